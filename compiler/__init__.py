@@ -1,0 +1,1 @@
+"""The compiler: ONNX to MLIR to OpenCL C and a memory plan."""

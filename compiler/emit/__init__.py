@@ -1,0 +1,1 @@
+"""Turns a finished module into OpenCL C and a plan."""

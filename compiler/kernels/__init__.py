@@ -1,0 +1,1 @@
+"""The kernel builder, tensor views and schedules."""

@@ -1,0 +1,1 @@
+"""The passes, one to a file. `texelc.compiler.pipeline` orders them."""

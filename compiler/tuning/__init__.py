@@ -1,0 +1,1 @@
+"""Searching, measuring and recording kernel configs."""

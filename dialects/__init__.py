@@ -1,0 +1,1 @@
+"""The MLIR bindings and the `nn`, `mem` and `ocl` dialects."""

@@ -1,0 +1,1 @@
+"""Runs compiled plans. Imports numpy and pyopencl, never the compiler."""

@@ -1,0 +1,1 @@
+"""texelc compiles ONNX models to OpenCL and runs them."""
