@@ -1,0 +1,1 @@
+"""Builders of real architectures with seeded weights; `models` is the way in."""
