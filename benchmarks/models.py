@@ -98,10 +98,15 @@ def _file(name: str) -> Path:
 
 
 def _download(name: str) -> str:
+    source = ("Xenova/all-MiniLM-L6-v2", _DOWNLOADS[name])
     try:
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub as hub
 
-        return hf_hub_download("Xenova/all-MiniLM-L6-v2", _DOWNLOADS[name])
+        if isinstance(cached := hub.try_to_load_from_cache(*source), str):
+            return cached
+        # With no network this fails at once, where a download would retry for a long while.
+        hub.get_hf_file_metadata(hub.hf_hub_url(*source), timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return hub.hf_hub_download(*source)
     except Exception as error:  # The hub's errors and those of its HTTP client share no other base.
         raise Unavailable(f"{name} cannot be downloaded ({type(error).__name__})") from error
 
