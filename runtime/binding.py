@@ -1,0 +1,145 @@
+"""A model that is bound to the caller's memory."""
+
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from texelc.runtime import drivers, host
+from texelc.runtime.borrowed import Borrowed, root_of
+from texelc.runtime.errors import InputError
+from texelc.runtime.executable import Executable, Memory
+from texelc.runtime.layouts import byte_range
+from texelc.runtime.plan import Port, Program
+from texelc.runtime.programs import Progress
+from texelc.runtime.session import port_memory
+from texelc.runtime.workspace import Workspace
+
+
+def copies_needed(device: cl.Device, program: Program, tensors: Sequence[Borrowed]) -> dict[str, str]:
+    """The host arrays that each run would copy, with the reasons."""
+    fixed = {port.name for port in program.plan.inputs if port.value is not None}
+    return {
+        tensor.name: reason
+        for tensor in tensors
+        if isinstance(tensor.memory, np.ndarray) and (tensor.output or tensor.name not in fixed)
+        if (reason := host.copy_reason(device, tensor.memory))
+    }
+
+
+class Binding:
+    """Made by `Model.bind`. It keeps the bound memory alive, and works until it or its model is closed."""
+
+    copies: Mapping[str, str]
+    """The inputs and outputs that every run has to copy, each with the reason."""
+
+    def __init__(
+        self,
+        program: Program,
+        workspace: Workspace,
+        lock: threading.RLock,
+        tensors: Sequence[Borrowed],
+        given: tuple[Mapping[str, Any], Mapping[str, Any]],
+        progress: Progress | None,
+    ) -> None:
+        self._queue, self._lock = workspace.queue, lock
+        self._transfers: deque[cl.Event] = deque()
+        self.copies = copies_needed(self._queue.device, program, tensors)
+        self._read, self._written = (
+            [each for each in side.values() if isinstance(each, Array)] for side in given
+        )
+        self._tensors = tensors
+        self._before: list[host.HostLink] = []
+        self._after: list[host.HostLink] = []
+        bound = {(tensor.name, tensor.output): tensor for tensor in tensors}
+        inputs = [self._memory(port, bound.get((port.name, False))) for port in program.plan.inputs]
+        outputs = [self._memory(port, bound.get((port.name, True))) for port in program.plan.outputs]
+        self._executable: Executable | None = Executable(program, workspace, inputs, outputs, progress)
+
+    def _memory(self, port: Port, tensor: Borrowed | None) -> Memory:
+        """What the kernels get for a port. An output that the caller does not want goes to private memory."""
+        context = self._queue.context
+        if tensor is None:
+            return port_memory(context, port)
+        if not isinstance(tensor.memory, np.ndarray):
+            if tensor.memory is None or not tensor.start:
+                return tensor.memory
+            root, offset = root_of(tensor.memory)
+            access = tensor.memory.flags & (cl.mem_flags.READ_ONLY | cl.mem_flags.WRITE_ONLY)
+            whole = cl.Buffer.from_int_ptr(root.int_ptr)
+            return whole.get_sub_region(offset + tensor.start, byte_range(port)[1], access)
+        if not tensor.memory.size:
+            return None
+        if port.value is not None:
+            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+            return cl.Buffer(context, flags, hostbuf=tensor.memory)
+        link = host.HostLink(self._queue, tensor.memory, output=tensor.output)
+        (self._after if tensor.output else self._before).append(link)
+        return link.buffer
+
+    def run(self, wait_for: Sequence[cl.Event] | cl.Event | None = None) -> cl.Event:
+        """Enqueues one run after `wait_for`, without blocking. The outputs are ready when the event is."""
+        awaited = self._awaited(wait_for) if wait_for is not None else []
+        with self._lock:
+            if self._executable is None:
+                raise InputError("the binding or its model is closed")
+            try:
+                return self._enqueue(self._executable, awaited)
+            except (cl.Error, MemoryError) as error:
+                raise drivers.translate(error) from error
+
+    def _awaited(self, wait_for: Any) -> list[cl.Event]:
+        events = list(wait_for) if isinstance(wait_for, Sequence) else [wait_for]
+        for event in events:
+            if not isinstance(event, cl.Event):
+                raise InputError(f"wait_for takes pyopencl events, not {type(event).__name__}")
+            if event.context != self._queue.context:
+                raise InputError("an event in wait_for belongs to another OpenCL context")
+        return events
+
+    def _enqueue(self, executable: Executable, awaited: list[cl.Event]) -> cl.Event:
+        queue = self._queue
+        # A pyopencl array lists the events that may still be writing it.
+        awaited += [event for array in self._read + self._written for event in array.events]
+        awaited = [event for event in awaited if event.command_queue != queue]
+        if awaited:
+            for other in {event.command_queue for event in awaited} - {None}:
+                other.flush()
+            cl.enqueue_barrier(queue, wait_for=awaited)
+        # pyopencl blocks when the event of an unfinished transfer is dropped.
+        while self._transfers and self._transfers[0].command_execution_status <= 0:
+            self._transfers.popleft()
+        self._transfers.extend(link.to_device() for link in self._before)
+        event = executable.enqueue()
+        if self._after or event is None:
+            self._transfers.extend(link.to_host() for link in self._after)
+            event = cl.enqueue_marker(queue)
+            queue.flush()
+        for array in self._written:
+            self._transfers.extend(each for each in array.events if isinstance(each, cl.NannyEvent))
+            array.events[:] = [event]
+        return event
+
+    def close(self) -> None:
+        """Waits for the runs in flight, and lets go of the bound memory."""
+        with self._lock, drivers.driver_errors():
+            if self._executable is not None:
+                self._queue.finish()
+            self._executable = None
+            self._tensors, self._read, self._written, self._before, self._after = [], [], [], [], []
+            self._transfers.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        # The device may still be using a host array that dies with this binding.
+        if self._transfers:
+            self._queue.finish()

@@ -1,0 +1,227 @@
+"""Works out what the caller's memory holds, and refuses memory that a kernel could not safely use."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from texelc.runtime import feeds, footprint, host, layouts, textures
+from texelc.runtime.catalogue import Catalogue, Entry, Values
+from texelc.runtime.errors import InputError
+from texelc.runtime.layouts import Layout, Padded, Shape
+from texelc.runtime.plan import Declared, Output, Plan, Port, PortLayout, Strided, Texture
+
+
+@dataclass(frozen=True)
+class View:
+    """A `cl.Buffer` or `cl.Image` with the shape and layout of the tensor in it."""
+
+    memory: cl.MemoryObjectHolder
+    shape: Shape | None = None
+    """The ONNX shape, whatever the order in memory. Needed only where the model leaves it open."""
+    layout: Layout | None = None
+    """The default is the layout given at compile time, or else dense."""
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """One input or output in the caller's memory."""
+
+    name: str
+    output: bool
+    memory: cl.MemoryObjectHolder | np.ndarray | None
+    shape: Shape | None
+    layout: Layout | None = None
+    """None leaves the choice to the model."""
+    start: int = 0
+    """The byte at which a sub-buffer for the kernels has to start."""
+
+    def __str__(self) -> str:
+        return f'{"output" if self.output else "input"} "{self.name}"'
+
+
+def match(
+    catalogue: Catalogue, queue: cl.CommandQueue, alignment: int, inputs: Any, outputs: Any
+) -> tuple[Entry, list[Borrowed]]:
+    """The specialisation for the caller's memory, and that memory once it has passed every check."""
+    signature = catalogue.signature
+    feeds.check_known(inputs, signature.inputs, "input")
+    feeds.check_known(outputs, signature.outputs, "output")
+    feeds.check_complete(signature, inputs)
+    tensors = [
+        _inspect(declared, given[declared.name], output, queue.context)
+        for output, given, side in ((False, inputs, signature.inputs), (True, outputs, signature.outputs))
+        for declared in side
+        if declared.name in given
+    ]
+    shapes = _input_shapes(catalogue, [tensor for tensor in tensors if not tensor.output])
+    values = {
+        each.name: each.memory for each in tensors if isinstance(each.memory, np.ndarray) and not each.output
+    }
+    placed = [_place(catalogue, tensor, shapes, values, alignment) for tensor in tensors]
+    chosen: dict[str, PortLayout | None] = {}
+    for tensor, layout in placed:
+        if chosen.setdefault(tensor.name, layout) != layout:
+            raise InputError(f'"{tensor.name}" is an input and an output: bind both in the same layout')
+    for port in _default_ports(catalogue, shapes, values):
+        chosen.setdefault(port.name, port.layout)
+    entry = catalogue.exactly(shapes, values, {name: each for name, each in chosen.items() if each})
+    tensors = [tensor for tensor, _ in placed]
+    for tensor in tensors:
+        _check_fit(tensor, entry.port(tensor.name), entry.program.plan)
+    _check_disjoint(tensors, entry)
+    return entry, tensors
+
+
+def _inspect(declared: Declared, given: Any, output: bool, context: cl.Context) -> Borrowed:
+    tensor = Borrowed(declared.name, output, None, None)
+    if isinstance(given, np.ndarray | Array):
+        feeds.check_dtype(declared, given.dtype)
+        offset = given.offset if isinstance(given, Array) else 0
+        tensor = replace(tensor, shape=given.shape, layout=Strided(tuple(given.strides), offset))
+    if isinstance(given, np.ndarray):
+        if not given.flags.c_contiguous:
+            raise InputError(f"{tensor} is not contiguous: bind np.ascontiguousarray of it, or use Model.run")
+        if output and not given.flags.writeable:
+            raise InputError(f"{tensor} is a read-only array")
+        return replace(tensor, memory=given)
+    if isinstance(given, Array):
+        if not given.size:
+            return tensor
+        given = given.base_data
+    elif isinstance(given, View):
+        shape = None if given.shape is None else feeds.as_shape(declared.name, given.shape)
+        tensor, given = replace(tensor, shape=shape, layout=given.layout), given.memory
+    return _inspect_memory(tensor, given, context)
+
+
+def _inspect_memory(tensor: Borrowed, memory: Any, context: cl.Context) -> Borrowed:
+    if not isinstance(memory, cl.MemoryObjectHolder):
+        raise InputError(
+            f"{tensor} must be a numpy or pyopencl array, a cl.Buffer, a cl.Image or a texelc.View of one, "
+            f"not {type(memory).__name__}"
+        )
+    if memory.context != context:
+        raise InputError(
+            f"{tensor} belongs to another OpenCL context: "
+            "pass your queue as device=, or allocate in model.queue.context"
+        )
+    if memory.flags & (cl.mem_flags.READ_ONLY if tensor.output else cl.mem_flags.WRITE_ONLY):
+        raise InputError(f"{tensor} is {'read' if tensor.output else 'write'}-only memory")
+    if isinstance(memory, cl.Image):
+        texture = Texture(textures.texel_type(memory, str(tensor)))
+        if tensor.layout not in (None, texture):
+            raise InputError(f"{tensor} is an image of {texture.dtype}, but its layout is {tensor.layout}")
+        return replace(tensor, memory=memory, layout=texture)
+    if isinstance(tensor.layout, Texture):
+        raise InputError(f"{tensor} is a buffer, but its layout is {tensor.layout}")
+    return replace(tensor, memory=memory)
+
+
+def _input_shapes(catalogue: Catalogue, inputs: list[Borrowed]) -> dict[str, Shape]:
+    """Bare memory has the shape that the model implies, or the only one that it was compiled for."""
+    shapes = {tensor.name: tensor.shape for tensor in inputs if tensor.shape is not None}
+    names = {tensor.name for tensor in inputs}
+    compiled = [
+        entry.request.shapes
+        for entry in catalogue.entries
+        if entry.pinned and entry.request.shapes.keys() == names
+        if shapes.items() <= entry.request.shapes.items()
+    ]
+    if compiled and all(each == compiled[0] for each in compiled):
+        return dict(compiled[0])
+    symbols = feeds.check_shapes(catalogue.signature, shapes)
+    for declared in catalogue.signature.inputs:
+        if declared.name in names - shapes.keys() and feeds.known_shape(declared, symbols) is None:
+            raise InputError(f'the shape of input "{declared.name}" is open: bind texelc.View(memory, shape)')
+    return feeds.complete_shapes(catalogue.signature, shapes, also=names)
+
+
+def _default_ports(catalogue: Catalogue, shapes: Mapping[str, Shape], values: Values) -> tuple[Port, ...]:
+    """The ports of the plan that was compiled in advance for these inputs, if there is one."""
+    for entry in catalogue.entries:
+        if entry.pinned and entry.accepts(shapes, values):
+            return (*entry.program.plan.inputs, *entry.program.plan.outputs)
+    return ()
+
+
+def _place(
+    catalogue: Catalogue, tensor: Borrowed, shapes: Mapping[str, Shape], values: Values, alignment: int
+) -> tuple[Borrowed, PortLayout | None]:
+    """Settles the layout that the kernels are compiled for."""
+    compiled = {port.name: port.layout for port in _default_ports(catalogue, shapes, values)}
+    default = catalogue.declared.get(tensor.name, compiled.get(tensor.name))
+    if tensor.layout is None and not isinstance(default, Texture):
+        tensor = replace(tensor, layout=default)
+    if tensor.output and tensor.shape is not None:
+        _check_shape(tensor, catalogue.output(tensor.name, shapes, values))
+    layout = catalogue.resolve(tensor.name, tensor.layout, shapes, values)
+    if isinstance(layout, Strided) and layout != compiled.get(tensor.name):
+        # A sub-buffer makes an aligned dense tensor a plain one, so that all such offsets share one plan.
+        dense = catalogue.resolve(tensor.name, Strided(layout.strides), shapes, values) is None
+        if dense and layout.offset % alignment == 0:
+            return replace(tensor, start=layout.offset), None
+    return tensor, layout
+
+
+def _check_shape(tensor: Borrowed, port: Port) -> None:
+    if tensor.shape is not None and tensor.shape != port.shape:
+        raise InputError(f"{tensor} must have the shape {list(port.shape)}, not {list(tensor.shape)}")
+
+
+def _check_fit(tensor: Borrowed, port: Port, plan: Plan) -> None:
+    _check_shape(tensor, port)
+    memory = tensor.memory
+    if memory is None or isinstance(memory, np.ndarray):
+        return
+    if isinstance(memory, cl.Image):
+        textures.corner(memory, port.shape, f"the image for {tensor}")
+    else:
+        needed = tensor.start + layouts.byte_range(port)[1]
+        if isinstance(tensor.layout, Padded):
+            needed = tensor.layout.nbytes(port.shape, port.dtype)
+        if memory.size < needed:
+            raise InputError(
+                f"the buffer for {tensor} is too small: it has {memory.size} bytes, and needs {needed}"
+            )
+    if memory.flags & cl.mem_flags.WRITE_ONLY:
+        argument = Output([each.name for each in plan.outputs].index(port.name))
+        if len({launch.kernel for launch in footprint.launches(plan) if argument in launch.arguments}) > 1:
+            raise InputError(f"{tensor} is write-only memory, but the model may read it back: use READ_WRITE")
+
+
+def root_of(memory: cl.MemoryObjectHolder) -> tuple[cl.MemoryObjectHolder, int]:
+    """The allocation that a sub-buffer, or an image over a buffer, is part of, and its offset there."""
+    offset = 0
+    while (parent := memory.associated_memobject) is not None:
+        offset += memory.offset
+        memory = parent
+    return memory, offset
+
+
+def _extent(tensor: Borrowed, port: Port) -> tuple[int | None, int, int]:
+    """Which allocation a tensor is in (None for host memory), and its first and last byte there."""
+    memory = tensor.memory
+    if memory is None:
+        return None, 0, 0
+    if isinstance(memory, np.ndarray):
+        return None, host.address(memory), host.address(memory) + memory.nbytes
+    start, end = (0, max(memory.size, 1)) if isinstance(memory, cl.Image) else layouts.byte_range(port)
+    root, offset = root_of(memory)
+    offset += tensor.start
+    if root.flags & cl.mem_flags.USE_HOST_PTR and root.type == cl.mem_object_type.BUFFER:
+        offset += host.address(root.get_host_array((root.size,), np.uint8))
+        return None, offset + start, offset + end
+    return root.int_ptr, offset + start, offset + end
+
+
+def _check_disjoint(tensors: list[Borrowed], entry: Entry) -> None:
+    """Inputs may share memory with each other. An output shares it with nothing."""
+    extents = [(tensor, *_extent(tensor, entry.port(tensor.name))) for tensor in tensors]
+    for (a, a_root, a_start, a_end), (b, b_root, b_start, b_end) in itertools.combinations(extents, 2):
+        if (a.output or b.output) and a_root == b_root and max(a_start, b_start) < min(a_end, b_end):
+            raise InputError(f"{b} overlaps {a} in memory: give each output memory of its own")

@@ -1,0 +1,157 @@
+"""Chooses a device, and describes it to the compiler."""
+
+import os
+import threading
+
+import pyopencl as cl
+
+from texelc.runtime import drivers
+from texelc.runtime.errors import DeviceError, OptionError
+from texelc.runtime.target import Kind, Target
+
+DeviceChoice = int | str | cl.Device | cl.CommandQueue | None
+
+_IMAGE_PITCH_ALIGNMENT = 0x104A
+_IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104B
+_NO_DRIVER = (
+    "no OpenCL device was found. Install your GPU vendor's OpenCL driver, or one for the CPU: "
+    "`pip install 'texelc[cpu]'` on x86-64, or PoCL (`apt install pocl-opencl-icd`)"
+)
+
+_contexts: dict[int, cl.Context] = {}
+_contexts_lock = threading.Lock()
+
+
+def available() -> list[cl.Device]:
+    """Every device, best first: discrete GPUs, integrated GPUs, then the rest."""
+    found = []
+    for platform in drivers.platforms():
+        try:
+            found += platform.get_devices()
+        except cl.Error:  # A driver whose hardware is absent.
+            continue
+    if not found:
+        raise DeviceError(_NO_DRIVER)
+    return sorted(found, key=_merit, reverse=True)
+
+
+def _merit(device: cl.Device) -> tuple[bool, int]:
+    # A simulator claims to be every type of device at once.
+    if device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU:
+        return not shares_host_memory(device), 1 + device.max_compute_units * device.max_clock_frequency
+    return False, 0
+
+
+def shares_host_memory(device: cl.Device) -> bool:
+    return bool(drivers.uint_info(device, cl.device_info.HOST_UNIFIED_MEMORY))
+
+
+def label(device: cl.Device) -> str:
+    return f"{device.name.strip()} ({device.platform.name.strip()})"
+
+
+def select(device: DeviceChoice = None) -> cl.CommandQueue:
+    """A queue on the chosen device: the caller's own, or a new one in the device's shared context."""
+    if isinstance(device, cl.CommandQueue):
+        if device.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+            raise OptionError("the queue runs commands out of order: pass an in-order queue of its context")
+        return device
+    if device is None:
+        device = os.environ.get("TEXELC_DEVICE") or 0
+    chosen = device if isinstance(device, cl.Device) else _find(device)
+    with _contexts_lock, drivers.driver_errors():
+        if chosen.int_ptr not in _contexts:
+            _contexts[chosen.int_ptr] = cl.Context([chosen])
+        return cl.CommandQueue(_contexts[chosen.int_ptr], chosen)
+
+
+def _find(choice: int | str) -> cl.Device:
+    if isinstance(choice, bool) or not isinstance(choice, int | str):
+        raise OptionError(
+            f"device must be an index, part of a name, or a pyopencl Device or CommandQueue, not {choice!r}"
+        )
+    devices = available()
+    text = str(choice).lower()
+    # A longer string of digits is a model number, such as "4090".
+    if isinstance(choice, int) or (text.isdecimal() and len(text) < 3):
+        matches = devices[int(choice) :] if int(choice) >= 0 else []
+    else:
+        # Platforms first: every CPU driver names its device after the same processor.
+        matches = [device for device in devices if text in _platform_names(device).lower()]
+        matches += [device for device in devices if text in device.name.lower()]
+    if matches:
+        return matches[0]
+    listing = "".join(f"\n  {index}: {label(device)}" for index, device in enumerate(devices))
+    raise DeviceError(f"no OpenCL device matches {choice!r}. The devices are:{listing}")
+
+
+def _platform_names(device: cl.Device) -> str:
+    """PoCL has its short name only in its version string."""
+    return f"{device.platform.name}\n{device.platform.version}"
+
+
+def describe(device: cl.Device) -> Target:
+    """The target for a device, from its queries and extensions alone. Rates are estimates."""
+    extensions = set(device.extensions.split())
+    kind = _kind(device, extensions)
+    images = bool(device.image_support)
+    pitch = drivers.uint_info(device, _IMAGE_PITCH_ALIGNMENT) if images else 0
+    over_buffers = pitch > 0 and "cl_khr_image2d_from_buffer" in extensions
+    nvidia = "cl_nv_device_attribute_query" in extensions
+    qualcomm = any(name.startswith("cl_qcom_") for name in extensions)
+    features = {
+        "fp64": "cl_khr_fp64" in extensions,
+        "image_from_buffer": over_buffers,
+        "prefetch": kind == "cpu",
+        "ptx_mma": nvidia and device.compute_capability_major_nv >= 8,
+    }
+    vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
+    gflops = _estimate_gflops(device, kind, vector_width, nvidia)
+    return Target(
+        name=device.name.strip(),
+        kind=kind,
+        driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
+        compute_units=device.max_compute_units,
+        vector_width=vector_width,
+        max_work_group=device.max_work_group_size,
+        work_group_multiple=_work_group_multiple(device, kind, nvidia),
+        local_memory=device.local_mem_size,
+        max_allocation=device.max_mem_alloc_size,
+        alignment=max(device.mem_base_addr_align // 8, 128),
+        max_image_width=device.image2d_max_width if images else 0,
+        max_image_height=device.image2d_max_height if images else 0,
+        image_pitch_alignment=pitch if over_buffers else 0,
+        image_base_alignment=drivers.uint_info(device, _IMAGE_BASE_ADDRESS_ALIGNMENT) if over_buffers else 0,
+        features=tuple(name for name, present in features.items() if present),
+        texture_cost=5.0 if kind == "cpu" else 0.8 if qualcomm else 1.2,
+        launch_us={"cpu": 3.0, "desktop": 6.0, "mobile": 50.0}[kind],
+        gflops=gflops,
+        bandwidth_gbs=round(min(max(gflops / 15, 10.0), 100.0 if kind == "cpu" else 3000.0), 1),
+    )
+
+
+def _kind(device: cl.Device, extensions: set[str]) -> Kind:
+    if not device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR):
+        return "cpu"
+    if any(name.startswith(("cl_qcom_", "cl_arm_")) for name in extensions):
+        return "mobile"
+    return "desktop" if device.local_mem_type == cl.device_local_mem_type.LOCAL else "mobile"
+
+
+def _work_group_multiple(device: cl.Device, kind: Kind, nvidia: bool) -> int:
+    if kind == "cpu":
+        return 1
+    if nvidia:
+        return int(device.warp_size_nv)
+    try:
+        return max(int(device.preferred_work_group_size_multiple), 1)
+    except (cl.Error, AttributeError):  # The query dates from OpenCL 3.0.
+        return min(64, int(device.max_work_group_size))
+
+
+def _estimate_gflops(device: cl.Device, kind: Kind, vector_width: int, nvidia: bool) -> float:
+    """Two thirds of the peak that typical hardware of this kind has at the device's size and clock."""
+    lanes = {"cpu": 2 * vector_width, "desktop": 128 if nvidia else 64, "mobile": 64}[kind]
+    # Some mobile drivers report a clock of 1 MHz.
+    gigahertz = max(device.max_clock_frequency, 600) / 1000
+    return float(round(device.max_compute_units * lanes * 2 * gigahertz * 2 / 3, 1))

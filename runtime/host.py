@@ -1,0 +1,74 @@
+"""Host arrays that a device uses in place, or copies as fast as it can."""
+
+import math
+
+import numpy as np
+import pyopencl as cl
+
+from texelc.runtime import devices
+from texelc.runtime.layouts import Shape
+from texelc.runtime.workspace import allocate
+
+_PAGE = 4096
+
+
+def address(array: np.ndarray) -> int:
+    return int(array.ctypes.data)
+
+
+def empty(queue: cl.CommandQueue, shape: Shape, dtype: str) -> np.ndarray:
+    """Page-aligned memory where the device shares the host's, and pinned memory elsewhere."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size and not devices.shares_host_memory(queue.device):
+        pinned = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+        # The array keeps the mapping, and the mapping keeps the buffer.
+        data, _ = cl.enqueue_map_buffer(
+            queue, pinned, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size,), np.uint8
+        )
+    else:
+        block = np.empty(size + _PAGE, np.uint8)
+        start = -address(block) % _PAGE
+        data = block[start : start + size]
+    return np.ndarray(shape, dtype, data)
+
+
+def copy_reason(device: cl.Device, array: np.ndarray) -> str | None:
+    """Why the device cannot use a contiguous array in place, or None if it can."""
+    alignment = device.mem_base_addr_align // 8
+    if not array.size:
+        return None
+    if not devices.shares_host_memory(device):
+        return "the device does not share the host's memory"
+    if address(array) % alignment:
+        return f"the array is not aligned to {alignment} bytes, as those from Model.host_array are"
+    return None
+
+
+class HostLink:
+    """A numpy array that is bound as an input or an output, and the buffer that the kernels see."""
+
+    def __init__(self, queue: cl.CommandQueue, array: np.ndarray, *, output: bool) -> None:
+        self._queue, self._array = queue, array
+        self._in_place = copy_reason(queue.device, array) is None
+        if self._in_place and array.size:
+            access = cl.mem_flags.READ_WRITE if output else cl.mem_flags.READ_ONLY
+            self.buffer = cl.Buffer(queue.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+        else:
+            self.buffer = allocate(queue.context, array.nbytes)
+
+    def to_device(self) -> cl.Event:
+        if self._in_place:
+            return self._synchronise(cl.map_flags.WRITE_INVALIDATE_REGION)
+        return cl.enqueue_copy(self._queue, self.buffer, self._array, is_blocking=False)
+
+    def to_host(self) -> cl.Event:
+        if self._in_place:
+            return self._synchronise(cl.map_flags.READ)
+        return cl.enqueue_copy(self._queue, self._array, self.buffer, is_blocking=False)
+
+    def _synchronise(self, direction: int) -> cl.Event:
+        """Mapping and unmapping moves no data. It tells a device with caches whose turn it is."""
+        mapped, _ = cl.enqueue_map_buffer(
+            self._queue, self.buffer, direction, 0, (self._array.nbytes,), np.uint8, is_blocking=False
+        )
+        return mapped.base.release(self._queue)

@@ -1,0 +1,193 @@
+"""A compiled model."""
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import pyopencl as cl
+
+from texelc.runtime import artifact, borrowed, devices, drivers, feeds, footprint, host
+from texelc.runtime.binding import Binding, copies_needed
+from texelc.runtime.catalogue import Catalogue, Entry
+from texelc.runtime.errors import DeviceError, InputError
+from texelc.runtime.files import PathLike
+from texelc.runtime.layouts import Shape, is_count
+from texelc.runtime.plan import Declared
+from texelc.runtime.programs import Progress
+from texelc.runtime.session import Session, Timing
+from texelc.runtime.workspace import Workspace
+
+Feeds = Mapping[str, np.typing.ArrayLike]
+
+
+class Model:
+    """Made by `texelc.compile` and `texelc.load`. Any thread may call it; its runs take turns."""
+
+    def __init__(
+        self, catalogue: Catalogue, device: devices.DeviceChoice = None, memory_budget: int | None = None
+    ) -> None:
+        self._catalogue = catalogue
+        self._device = device
+        self._memory_budget = memory_budget
+        self._workspace: Workspace | None = None
+        self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._closed = False
+
+    @property
+    def inputs(self) -> tuple[Declared, ...]:
+        """The name, type and shape of each input, as the ONNX model declares them."""
+        return self._catalogue.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[Declared, ...]:
+        return self._catalogue.signature.outputs
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """The queue that the model runs on. Memory to bind belongs in its context."""
+        with self._lock:
+            return self._open().queue
+
+    def run(self, inputs: Feeds) -> dict[str, np.ndarray]:
+        """Runs the model on host arrays, and returns new ones in the order of the graph's outputs."""
+        arrays = feeds.as_arrays(self._catalogue.signature, inputs)
+        with self._lock:
+            entry = self._entry(arrays)
+            try:
+                return (entry.session or self._start(entry)).run(arrays)
+            except (cl.Error, MemoryError) as error:
+                raise self._recover(entry, error) from None
+
+    def profile(self, inputs: Feeds, runs: int = 1) -> list[list[Timing]]:
+        """Runs the model `runs` times after a warm-up, and returns the time of each launch of each run."""
+        if not is_count(runs):
+            raise InputError(f"runs must be a count, not {runs!r}")
+        arrays = feeds.as_arrays(self._catalogue.signature, inputs)
+        with self._lock:
+            entry = self._entry(arrays)
+            try:
+                return (entry.session or self._start(entry)).profile(arrays, runs)
+            except (cl.Error, MemoryError) as error:
+                raise self._recover(entry, error) from None
+
+    def specialise(self, inputs: Feeds) -> None:
+        """Compiles for inputs like these and keeps the plan for `save`. It needs no device."""
+        arrays = feeds.as_arrays(self._catalogue.signature, inputs)
+        with self._lock:
+            self._entry(arrays).pinned = True
+
+    def bind(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, allow_copies: bool = True
+    ) -> Binding:
+        """Binds the caller's memory once, for many runs. Nothing is enqueued until `Binding.run`.
+
+        Each value is a `pyopencl.array.Array`, a `cl.Buffer`, a `cl.Image`, a `texelc.View` or a numpy
+        array. Without `allow_copies`, a numpy array that the device cannot use in place is an error.
+        """
+        with self._lock, drivers.driver_errors():
+            workspace = self._open()
+            queue, alignment = workspace.queue, workspace.target.alignment
+            entry, tensors = borrowed.match(self._catalogue, queue, alignment, inputs, outputs)
+            if not allow_copies and (copies := copies_needed(queue.device, entry.program, tensors)):
+                reasons = "; ".join(f'"{name}": {reason}' for name, reason in copies.items())
+                raise InputError(f"allow_copies is off, but every run would copy {reasons}")
+            workspace.check(entry.program.plan)
+            progress = self._catalogue.progress
+            try:
+                binding = Binding(entry.program, workspace, self._lock, tensors, (inputs, outputs), progress)
+            except (cl.Error, MemoryError) as error:
+                raise self._recover(entry, error) from None
+            self._bindings.add(binding)
+            return binding
+
+    def host_array(self, name: str, shape: Shape | None = None) -> np.ndarray:
+        """An uninitialised array for an input or output, in the host memory that suits the device best.
+
+        The default shape is the declared one, or else the one last compiled or run.
+        """
+        declared = next((each for each in (*self.inputs, *self.outputs) if each.name == name), None)
+        if declared is None:
+            names = feeds.quoted(each.name for each in (*self.inputs, *self.outputs))
+            raise InputError(f'the model has no input or output "{name}", only {names}')
+        with self._lock, drivers.driver_errors():
+            queue = self._open().queue
+            if shape is None and (shape := feeds.known_shape(declared, {})) is None:
+                stats = self.stats()
+                shape = (stats["inputs"] | stats["outputs"]).get(name)
+            return host.empty(queue, feeds.as_shape(name, shape), declared.dtype)
+
+    def stats(self) -> dict[str, Any]:
+        """Launches and memory for the shapes last compiled or run. It needs no device."""
+        with self._lock:
+            self._check_open()
+            return footprint.statistics(self._catalogue.last_used().program.plan)
+
+    def save(self, path: PathLike) -> None:
+        """Writes every specialisation that the model holds to one artifact."""
+        with self._lock:
+            self._check_open()
+            self._catalogue.last_used()
+            programs = [entry.program for entry in self._catalogue.entries]
+            artifact.write(path, self._catalogue.signature, programs, self._memory_budget)
+
+    def close(self) -> None:
+        """Frees the model's memory now, and closes its bindings."""
+        with self._lock:
+            self._closed = True
+            for binding in list(self._bindings):
+                binding.close()
+            self._catalogue.clear()
+            if self._workspace is not None:
+                self._workspace.release()
+            self._workspace = self._device = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (feeds.quoted(each.name for each in side) for side in (self.inputs, self.outputs))
+        return f"<texelc.Model from {inputs} to {outputs}>"
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("the model is closed")
+
+    def _open(self) -> Workspace:
+        """The device is first needed here, so a model for another machine compiles without a driver."""
+        self._check_open()
+        if self._workspace is None:
+            self._workspace = Workspace(devices.select(self._device), self._memory_budget)
+        return self._workspace
+
+    def _entry(self, arrays: Mapping[str, np.ndarray]) -> Entry:
+        self._check_open()
+        return self._catalogue.any_layout({name: array.shape for name, array in arrays.items()}, arrays)
+
+    def _start(self, entry: Entry) -> Session:
+        workspace = self._open()
+        workspace.check(entry.program.plan)
+        entry.session = Session(entry.program, workspace, self._catalogue.progress)
+        return entry.session
+
+    def _recover(self, entry: Entry, error: cl.Error | MemoryError) -> DeviceError:
+        """Gives back what a failed run took, so that a smaller one can succeed."""
+        entry.session = None
+        self._open().release()
+        return drivers.translate(error.with_traceback(None))
+
+
+def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progress | None = None) -> Model:
+    """Opens an artifact that `Model.save` wrote. It holds kernel code: trust it as you would a program."""
+    contents = artifact.read(path)
+    queue = devices.select(device)
+    workspace = Workspace(queue)
+    for program in contents.programs:
+        workspace.check(program.plan)
+    catalogue = Catalogue(contents.signature, programs=contents.programs, progress=progress)
+    return Model(catalogue, queue, contents.memory_budget)

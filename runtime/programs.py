@@ -1,0 +1,111 @@
+"""Builds kernels, and keeps the driver's binaries in memory and on disk."""
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pyopencl as cl
+import pyopencl.invoker
+
+from texelc.runtime.errors import ArtifactError, DeviceError
+from texelc.runtime.files import cache_directory, replacing
+from texelc.runtime.plan import Kernel
+
+Progress = Callable[[str, int, int], None]
+"""Receives what is being done, how many parts are finished, and how many there are."""
+
+_OPTIONS = b"-cl-std=CL1.2"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_MAX_THREADS = 8
+
+_invoker_lock = threading.Lock()
+
+
+def build_all(
+    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None
+) -> list[cl.Program]:
+    """The built program of each kernel. Drivers build outside the GIL, so threads overlap."""
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+    programs = []
+    try:
+        for program in pool.map(functools.partial(build, queue.context, queue.device), kernels):
+            programs.append(program)
+            if progress is not None:
+                progress("building kernels", len(programs), len(kernels))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return programs
+
+
+@functools.lru_cache(maxsize=1024)
+def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> cl.Program:
+    """Goes round `cl.Program.build`, which adds options and keeps a cache of its own."""
+    path = _cache_path(device, kernel.source)
+    if (binary := _read_entry(path)) is not None:
+        with suppress(cl.Error):
+            program = cl._cl._Program(context, [device], [binary])
+            program._build(_OPTIONS, [device])
+            return cl.Program(program)
+    program = cl._cl._Program(context, kernel.source)
+    try:
+        program._build(_OPTIONS, [device])
+    except cl.Error as error:
+        log = program.get_build_info(device, cl.program_build_info.LOG).strip()
+        raise DeviceError(f'the driver cannot build the kernel "{kernel.name}":\n{log or error}') from None
+    with suppress(cl.Error):
+        position = program.get_info(cl.program_info.DEVICES).index(device)
+        _write_entry(path, program.get_info(cl.program_info.BINARIES)[position])
+    return cl.Program(program)
+
+
+def _cache_path(device: cl.Device, source: str) -> Path:
+    platform = device.platform
+    # The vector width tells apart processors that a virtual machine gives one name.
+    machine = (device.name, device.version, device.native_vector_width_float, device.extensions)
+    key = repr((source, _OPTIONS, machine, platform.name, platform.version, device.driver_version))
+    return cache_directory() / "binaries" / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _read_entry(path: Path) -> bytes | None:
+    """An entry starts with the digest of the rest: drivers crash on a damaged binary."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    digest, binary = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return binary if hashlib.sha256(binary).digest() == digest else None
+
+
+def _write_entry(path: Path, binary: bytes) -> None:
+    """A cache that cannot be written costs time, and nothing else."""
+    with suppress(OSError, ArtifactError):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with replacing(path, durable=False) as file:
+            file.write(hashlib.sha256(binary).digest() + binary)
+
+
+@contextmanager
+def deferred_invokers() -> Iterator[None]:
+    """Makes a `cl.Kernel` cheap to create.
+
+    pyopencl generates Python code for the `__call__` of each one, which takes up to 3 ms and which a plan
+    never uses. Here that waits for the first call, so a kernel that another thread creates still works.
+    """
+    with _invoker_lock:
+        generate = pyopencl.invoker.generate_enqueue_and_set_args
+
+        def defer(*args: Any, **kwargs: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+            pair = functools.cache(lambda: generate(*args, **kwargs))
+            return lambda *a, **k: pair()[0](*a, **k), lambda *a, **k: pair()[1](*a, **k)
+
+        pyopencl.invoker.generate_enqueue_and_set_args = defer
+        try:
+            yield
+        finally:
+            pyopencl.invoker.generate_enqueue_and_set_args = generate

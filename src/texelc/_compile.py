@@ -1,0 +1,116 @@
+"""Joins the compiler to the runtime. The compiler is imported on first use, so artifacts run without it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+from texelc.runtime import devices, feeds
+from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.errors import OptionError, UnsupportedError
+from texelc.runtime.files import PathLike
+from texelc.runtime.layouts import Layout, Shape
+from texelc.runtime.model import Model
+from texelc.runtime.plan import Signature
+from texelc.runtime.programs import Progress
+from texelc.runtime.target import Target
+
+if TYPE_CHECKING:
+    import onnx
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@contextmanager
+def importing_compiler() -> Iterator[None]:
+    """Explains a failed import on a machine that has only the runtime's dependencies."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f'compiling needs the module "{error.name}", which is not installed: '
+            "install texelc with its dependencies, or compile elsewhere and load the artifact here"
+        ) from None
+
+
+def compile(
+    source: "PathLike | bytes | onnx.ModelProto",
+    device: devices.DeviceChoice = None,
+    target: PathLike | Target | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    precision: Literal["fp32", "fp16"] = "fp32",
+    memory: Literal["auto", "buffer", "texture"] = "auto",
+    optimize: Literal["performance", "size"] = "performance",
+    memory_budget: int | None = None,
+    weight_budget: int | None = None,
+    custom_ops: Iterable[Any] = (),
+    tuning: PathLike | None = None,
+    *,
+    layouts: Mapping[str, Layout] | None = None,
+    keep_fp32: Iterable[str] = (),
+    progress: Progress | None = None,
+) -> Model:
+    """Compiles an ONNX model: at once for `shapes` or a model of fixed shapes, and else on first use.
+
+    Args:
+        source: The path of an ONNX file, its bytes, or a `ModelProto`.
+        device: An index, part of a platform or device name, or a pyopencl `Device` or `CommandQueue`.
+            The default is `TEXELC_DEVICE`, or else the best GPU, or else a CPU.
+        target: A built-in profile or the path of one. With it, compiling and saving need no driver.
+        shapes: The shape of each input whose shape is open, or a list of such dicts.
+        precision: How weights and activations are stored.
+        memory: Where tensors live: in textures where the target gains, nowhere, or wherever they can.
+        optimize: Whether to plan for the least time or the least memory.
+        memory_budget: The most `activation_bytes` allowed.
+        weight_budget: The most `weight_bytes` allowed. Other weights stream from the host.
+        custom_ops: Operators written in OpenCL by the caller.
+        tuning: The path of tuning records.
+        layouts: The inputs and outputs that will be bound to padded buffers or to images.
+        keep_fp32: The names of ONNX nodes that `precision="fp16"` leaves alone.
+        progress: Called with what is being done, how many parts are finished, and how many there are.
+    """
+    with importing_compiler():
+        from texelc.compiler import targets
+        from texelc.compiler.driver import Compiler
+
+    if target is None or device is not None:
+        queue = device = devices.select(device)
+        target = devices.describe(queue.device) if target is None else target
+    compiler = Compiler(
+        source,
+        target if isinstance(target, Target) else targets.resolve(target),
+        precision=precision,
+        memory=memory,
+        optimize=optimize,
+        memory_budget=memory_budget,
+        weight_budget=weight_budget,
+        custom_ops=custom_ops,
+        tuning=tuning,
+        keep_fp32=keep_fp32,
+    )
+    signature = compiler.signature
+    catalogue = Catalogue(
+        signature, compiler, declared=_checked_layouts(signature, layouts), progress=progress
+    )
+    for each in _shapes_to_prepare(signature, shapes):
+        catalogue.prepare(each)
+    return Model(catalogue, device, memory_budget)
+
+
+def _checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None) -> dict[str, Layout]:
+    if layouts is None:
+        return {}
+    feeds.check_known(layouts, (*signature.inputs, *signature.outputs), "port")
+    for name, layout in layouts.items():
+        if not isinstance(layout, Layout):
+            raise OptionError(f'the layout of "{name}" must be a Strided, Padded or Texture, not {layout!r}')
+    return dict(layouts)
+
+
+def _shapes_to_prepare(
+    signature: Signature, shapes: Shapes | Sequence[Shapes] | None
+) -> list[dict[str, Shape]]:
+    if shapes is None:
+        fixed = all(each.optional or feeds.known_shape(each, {}) is not None for each in signature.inputs)
+        shapes = [{}] if fixed else []
+    listed = shapes if isinstance(shapes, list | tuple) else [shapes]
+    return [feeds.complete_shapes(signature, each) for each in listed]

@@ -1,0 +1,28 @@
+"""The OpenCL drivers that the tests run on."""
+
+import pyopencl as cl
+import pytest
+
+from texelc.runtime import devices
+from texelc.runtime.errors import DeviceError
+
+PLATFORMS = {"intel": "Intel(R) OpenCL", "pocl": "Portable Computing Language"}
+
+
+def find(driver: str) -> cl.Device:
+    """The device of "intel" or "pocl". Skips the test if that driver is not installed."""
+    try:
+        return devices.select(PLATFORMS[driver]).device
+    except DeviceError:
+        pytest.skip(f"the OpenCL driver {PLATFORMS[driver]} is not installed")
+
+
+def default() -> cl.Device:
+    """The device that texelc itself chooses: `TEXELC_DEVICE`, a GPU, Intel's runtime, or what is left."""
+    return devices.select().device
+
+
+def needs(device: cl.Device, feature: str) -> None:
+    """Skips the test if the device lacks a target feature."""
+    if feature not in devices.describe(device).features:
+        pytest.skip(f"{devices.label(device)} lacks {feature}")
