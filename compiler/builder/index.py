@@ -1,0 +1,251 @@
+"""Symbolic indices with known ranges. Nothing here builds IR.
+
+An index is a sum of atoms with integer coefficients. Division and remainder by constants simplify using the ranges,
+so that an address composed through reshapes, transposes and layouts comes out as a person would write it:
+
+    (16·i + lane) // 64    ->    i // 4
+    (m // 7)·7 + m % 7     ->    m
+
+A vector access is an index that contains `lane(width)`. If its address comes out as `base + lane`, it is contiguous.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from math import gcd
+from typing import Any
+
+_serial = itertools.count()
+_LANE_SERIAL = 1 << 62
+
+
+class Atom:
+    """A variable, a lane, or the quotient or remainder of a non-negative index by a constant."""
+
+    __slots__ = ("divisor", "high", "key", "kind", "lanes", "low", "source")
+
+    def __init__(self, kind: str, source: Any, divisor: int, low: int, high: int, key: tuple) -> None:
+        self.kind, self.source, self.divisor, self.low, self.high = kind, source, divisor, low, high
+        self.key = key
+        """Sorts atoms by their newest variable, so that the terms of outer loops are summed first."""
+        self.lanes: int = high + 1 if kind == "lane" else source.lanes if divisor else 1
+
+
+class Index:
+    __slots__ = ("constant", "high", "key", "lanes", "low", "terms")
+
+    def __init__(self, terms: Sequence[tuple[Atom, int]] = (), constant: int = 0) -> None:
+        self.terms, self.constant = tuple(terms), constant
+        self.low = self.high = constant
+        self.lanes = 1
+        for atom, factor in terms:
+            self.low += factor * (atom.low if factor > 0 else atom.high)
+            self.high += factor * (atom.high if factor > 0 else atom.low)
+            self.lanes = max(self.lanes, atom.lanes)
+        self.key: tuple = (tuple([(atom.key, factor) for atom, factor in terms]), constant)
+
+    def __add__(self, other: Indexish) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.constant + other) if other else self
+        return linear(((self, 1), (other, 1))) if isinstance(other, Index) else NotImplemented
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Indexish) -> Index:
+        return self + other * -1 if isinstance(other, Index | int) else NotImplemented
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __mul__(self, factor: int) -> Index:
+        if not isinstance(factor, int):
+            return NotImplemented
+        return Index([(atom, own * factor) for atom, own in self.terms if factor], self.constant * factor)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: int) -> Index:
+        whole, rest = self._split(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return whole + rest.low // divisor
+        if factored := rest._factor(divisor):
+            factor, outer, _ = factored
+            return whole + outer // (divisor // factor)
+        atom, factor = rest.terms[0]
+        if len(rest.terms) == 1 and factor == 1 and atom.kind == "div":
+            return whole + (atom.source + rest.constant * atom.divisor) // (atom.divisor * divisor)
+        shift = min(0, rest.low // divisor)
+        rest -= shift * divisor
+        return whole + shift + _derived("div", rest, divisor, rest.low // divisor, rest.high // divisor)
+
+    def __mod__(self, divisor: int) -> Index:
+        _, rest = self._split(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return rest - rest.low // divisor * divisor
+        if factored := rest._factor(divisor):
+            factor, outer, inner = factored
+            return outer % (divisor // factor) * factor + inner
+        atom, factor = rest.terms[0]
+        if len(rest.terms) == 1 and factor == 1 and atom.kind == "mod" and atom.divisor % divisor == 0:
+            return (atom.source + rest.constant) % divisor
+        return _derived("mod", rest - min(0, rest.low // divisor) * divisor, divisor, 0, divisor - 1)
+
+    def _split(self, divisor: int) -> tuple[Index, Index]:
+        """`whole` and `rest` with `self = whole·divisor + rest`."""
+        whole = [(atom, factor // divisor) for atom, factor in self.terms if factor % divisor == 0]
+        rest = [(atom, factor) for atom, factor in self.terms if factor % divisor]
+        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+
+    def _factor(self, divisor: int) -> tuple[int, Index, Index] | None:
+        """A factor of `divisor`, `outer` and `inner`, with `self = outer·factor + inner` and `inner < factor`."""
+        common = divisor
+        for size in sorted({abs(factor) for _, factor in self.terms}, reverse=True):
+            common = gcd(common, size)
+            if common == 1:
+                break
+            outer, inner = self._split(common)
+            carry = inner.low // common
+            if carry == inner.high // common:
+                return common, outer + carry, inner - carry * common
+        return None
+
+    def is_multiple(self, of: int) -> bool:
+        return self.constant % of == 0 and all(factor % of == 0 for _, factor in self.terms)
+
+    def at_lane(self, lane: Indexish) -> Index:
+        """This index with `lane` in place of the lane."""
+        if self.lanes == 1:
+            return self
+        parts: list[tuple[Indexish, int]] = [(Index([t for t in self.terms if t[0].lanes == 1]), 1)]
+        for atom, factor in self.terms:
+            if atom.kind == "lane":
+                parts.append((lane, factor))
+            elif atom.lanes > 1:
+                source = atom.source.at_lane(lane)
+                parts.append((source // atom.divisor if atom.kind == "div" else source % atom.divisor, factor))
+        return linear(parts) + self.constant
+
+    @property
+    def lane_step(self) -> int | None:
+        """The distance from one lane to the next, or None if it is not constant."""
+        varying = [(atom, factor) for atom, factor in self.terms if atom.lanes > 1]
+        if not varying:
+            return 0
+        return varying[0][1] if len(varying) == 1 and varying[0][0].kind == "lane" else None
+
+
+Indexish = Index | int
+Coords = Sequence[Index]
+
+
+def as_index(value: Indexish) -> Index:
+    return value if isinstance(value, Index) else Index((), value)
+
+
+def variable(source: Any, low: int, high: int) -> Index:
+    """An unknown between `low` and `high`, both included. `source` is its value in the IR."""
+    if low == high:
+        return Index((), low)
+    return Index([(Atom("var", source, 0, low, high, (next(_serial), 0)), 1)])
+
+
+@functools.cache
+def lane(width: int) -> Index:
+    """0, 1, 2 and so on, across a vector."""
+    return Index([(Atom("lane", None, 0, 0, width - 1, (_LANE_SERIAL, 0, width)), 1)] if width > 1 else ())
+
+
+def _derived(kind: str, source: Index, divisor: int, low: int, high: int) -> Index:
+    key = (source.terms[-1][0].key[0], 1, kind, divisor, source.key)
+    return Index([(Atom(kind, source, divisor, low, high, key), 1)])
+
+
+def linear(parts: Iterable[tuple[Indexish, int]]) -> Index:
+    """The sum of indices, each times a constant."""
+    terms: dict[tuple, tuple[Atom, int]] = {}
+    constant = 0
+    for part, scale in parts:
+        index = as_index(part)
+        constant += index.constant * scale
+        for atom, factor in index.terms:
+            known = terms.get(atom.key)
+            terms[atom.key] = (atom, factor * scale + (known[1] if known else 0))
+    return Index([term for _, term in sorted(terms.items()) if term[1]], constant)
+
+
+def address(coords: Sequence[Indexish], strides: Sequence[int]) -> Index:
+    """The sum of coordinates times strides, with each quotient and its remainder joined again."""
+    total = linear(zip(coords, strides, strict=True))
+    while True:
+        for atom, factor in total.terms:
+            if atom.kind != "mod":
+                continue
+            quotient = atom.source // atom.divisor * (atom.divisor * factor)
+            if set(quotient.key[0]) <= set(total.key[0]):
+                total = linear([(total, 1), (Index([(atom, factor)]), -1), (quotient, -1), (atom.source, factor)])
+                break
+        else:
+            return total
+
+
+def row_major_strides(shape: Sequence[int]) -> list[int]:
+    strides = [1] * len(shape)
+    for axis in reversed(range(1, len(shape))):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return strides
+
+
+def flatten(coords: Sequence[Indexish], shape: Sequence[int]) -> Index:
+    return address(coords, row_major_strides(shape))
+
+
+def unflatten(flat: Indexish, shape: Sequence[int]) -> list[Index]:
+    """Row-major coordinates. The slowest axis that is longer than 1 takes any excess."""
+    first = next((axis for axis, size in enumerate(shape) if size > 1), len(shape))
+    coords = [Index()] * len(shape)
+    for axis, stride in enumerate(row_major_strides(shape)):
+        if axis >= first:
+            quotient = as_index(flat) // stride
+            coords[axis] = quotient if axis == first else quotient % shape[axis]
+    return coords
+
+
+def reshape(coords: Coords, shape: Sequence[int], to: Sequence[int]) -> list[Index]:
+    """The coordinates of the same element in another shape. Axes that stay apart are mapped apart."""
+    result: list[Index] = []
+    start = 0
+    while len(result) < len(to):
+        end, to_end, size, to_size = start, len(result) + 1, 1, to[len(result)]
+        while size != to_size:
+            if size < to_size:
+                size, end = size * shape[end], end + 1
+            else:
+                to_size, to_end = to_size * to[to_end], to_end + 1
+        result += unflatten(flatten(coords[start:end], shape[start:end]), to[len(result) : to_end])
+        start = end
+    return result
+
+
+Bounds = Sequence[Index]
+"""Holds where every one of these indices is at least 0."""
+
+
+def at_least_zero(*indices: Index) -> list[Index]:
+    """The bounds that ranges do not already prove, without lanes where all lanes agree."""
+    bounds = []
+    for index in indices:
+        if index.low < 0:
+            factored = index._factor(0) if index.lanes > 1 else None
+            bounds.append(factored[1] if factored else index)
+    return bounds
+
+
+def within(coords: Coords, shape: Sequence[int]) -> list[Index]:
+    """The bounds under which `coords` lie inside `shape`."""
+    bounds = []
+    for index, size in zip(coords, shape, strict=True):
+        if index.low < 0 or index.high >= size:
+            bounds += at_least_zero(index, size - 1 - index)
+    return bounds

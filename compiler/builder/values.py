@@ -1,0 +1,298 @@
+"""Scalars and vectors with Python operators. Each operator appends an op at the insertion point.
+
+A Python number or an `Index` takes the type of the other operand, and a scalar spreads to its width.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from texelc.compiler.builder.index import Atom, Index
+from texelc.dialects.attributes import to_attribute
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import bits, describe, is_float, is_unsigned, value_type
+
+T = TypeVar("T")
+
+_scopes: list[dict[Hashable, Any]] = []
+"""What each open block has already built. The lock of the MLIR context guards it."""
+
+
+@contextmanager
+def building(block: ir.Block) -> Iterator[None]:
+    """Appends ops to `block`."""
+    _scopes.append({})
+    try:
+        with ir.InsertionPoint(block):
+            yield
+    finally:
+        _scopes.pop()
+
+
+def recall(key: Hashable) -> Any:
+    """What `once` built for `key` in this block or one around it, or None."""
+    for scope in reversed(_scopes):
+        if key in scope:
+            return scope[key]
+    return None
+
+
+def once(key: Hashable, build: Callable[[], T]) -> T:
+    result = recall(key)
+    if result is None:
+        result = _scopes[-1][key] = build()
+    return result
+
+
+class Val:
+    """An SSA value. Its `dtype` picks between the signed and the unsigned ops."""
+
+    __slots__ = ("dtype", "lanes", "value")
+
+    def __init__(self, value: ir.Value, dtype: str, lanes: int = 1) -> None:
+        self.value, self.dtype, self.lanes = value, dtype, lanes
+
+    @staticmethod
+    def of(value: ir.Value) -> Val:
+        shape, dtype = describe(value.type)
+        return Val(value, dtype, *shape)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Val is known only on the device: use select")
+
+    def __add__(self, other: Operand) -> Val:
+        return _binary("addf", "addi", "addi", self, other)
+
+    def __sub__(self, other: Operand) -> Val:
+        return _binary("subf", "subi", "subi", self, other)
+
+    def __rsub__(self, other: Operand) -> Val:
+        return _binary("subf", "subi", "subi", other, self)
+
+    def __mul__(self, other: Operand) -> Val:
+        return _binary("mulf", "muli", "muli", self, other)
+
+    def __truediv__(self, other: Operand) -> Val:
+        """Integers round towards zero. Dividing one by zero gives an unspecified value, and never traps."""
+        return _binary("divf", "divsi", "divui", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Val:
+        return _binary("divf", "divsi", "divui", other, self)
+
+    def __mod__(self, other: Operand) -> Val:
+        """The remainder has the sign of the dividend, as in C."""
+        return _binary("remf", "remsi", "remui", self, other)
+
+    def __and__(self, other: Operand) -> Val:
+        return apply("arith.andi", self, other)
+
+    def __or__(self, other: Operand) -> Val:
+        return apply("arith.ori", self, other)
+
+    def __xor__(self, other: Operand) -> Val:
+        return apply("arith.xori", self, other)
+
+    def __lshift__(self, other: Operand) -> Val:
+        return apply("arith.shli", self, other)
+
+    def __rshift__(self, other: Operand) -> Val:
+        return apply("arith.shrui" if is_unsigned(self.dtype) else "arith.shrsi", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Val:
+        return apply("arith.negf", self) if is_float(self.dtype) else 0 - self
+
+    def __invert__(self) -> Val:
+        return self ^ -1
+
+    def __lt__(self, other: Operand) -> Val:
+        return compare("lt", self, other)
+
+    def __le__(self, other: Operand) -> Val:
+        return compare("le", self, other)
+
+    def __gt__(self, other: Operand) -> Val:
+        return compare("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Val:
+        return compare("ge", self, other)
+
+    def eq(self, other: Operand) -> Val:
+        return compare("eq", self, other)
+
+    def ne(self, other: Operand) -> Val:
+        return compare("ne", self, other)
+
+    def __getitem__(self, lane: int) -> Val:
+        if self.lanes == 1:
+            return self
+        position = _dense(lane)
+        return once((self, lane), lambda: create("vector.extract", self.dtype, 1, [self], static_position=position))
+
+    def part(self, start: int, lanes: int) -> Val:
+        """Some consecutive lanes."""
+        if lanes in (1, self.lanes):
+            return self[start] if lanes == 1 else self
+        return create("vector.shuffle", self.dtype, lanes, [self, self], mask=_dense(*range(start, start + lanes)))
+
+    def spread(self, lanes: int) -> Val:
+        """A scalar in every lane."""
+        if self.lanes == lanes:
+            return self
+        return once((self, "spread", lanes), lambda: create("vector.broadcast", self.dtype, lanes, [self]))
+
+    def cast(self, dtype: str) -> Val:
+        """Converts as numpy's `astype` does."""
+        source = self.dtype
+        if value_type(source) == value_type(dtype):
+            return self if source == dtype else Val(self.value, dtype, self.lanes)
+        if dtype == "bool":
+            return self.ne(0)
+        if "index" in (source, dtype):
+            if is_float(source) or is_float(dtype):
+                return self.cast("int32").cast(dtype)
+            name = "index_castui" if is_unsigned(source) else "index_cast"
+        elif is_float(source) and is_float(dtype):
+            name = "extf" if bits(dtype) > bits(source) else "truncf"
+        elif is_float(source):
+            name = "fptoui" if is_unsigned(dtype) else "fptosi"
+        elif is_float(dtype):
+            name = "uitofp" if is_unsigned(source) else "sitofp"
+        else:
+            name = "trunci" if bits(dtype) < bits(source) else "extui" if is_unsigned(source) else "extsi"
+        return create(f"arith.{name}", dtype, self.lanes, [self])
+
+
+Operand = Val | Index | float
+
+
+@functools.cache
+def _dense(*items: int) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(items)
+
+
+def create(name: str, dtype: str, lanes: int, operands: Sequence[Val], **attributes: ir.Attribute) -> Val:
+    op = ir.Operation.create(name, [value_type(dtype, lanes)], [v.value for v in operands], attributes)
+    return Val(op.result, dtype, lanes)
+
+
+def constant(number: float, dtype: str, lanes: int = 1) -> Val:
+    def build() -> Val:
+        if is_float(dtype):
+            attribute = ir.FloatAttr.get(value_type(dtype), float(number))
+        else:
+            half = 1 << (bits(dtype) - 1)
+            attribute = ir.IntegerAttr.get(value_type(dtype), (int(number) + half) % (2 * half) - half)
+        return create("arith.constant", dtype, 1, [], value=attribute)
+
+    return once((repr(number), dtype), build).spread(lanes)
+
+
+def as_val(operand: Operand, dtype: str = "index") -> Val:
+    """A number or an index as a value of `dtype`. A value stays as it is."""
+    if isinstance(operand, Val):
+        return operand
+    return _index_value(operand).cast(dtype) if isinstance(operand, Index) else constant(operand, dtype)
+
+
+def _index_value(index: Index) -> Val:
+    def build() -> Val:
+        if index.lanes > 1:
+            step = index.lane_step
+            if step is None:
+                return join([_index_value(index.at_lane(lane)) for lane in range(index.lanes)])
+            return as_val(index.at_lane(0)) + join([as_val(step * lane) for lane in range(index.lanes)])
+        if not index.terms:
+            return as_val(index.constant)
+        if index.constant:
+            return _index_value(Index(index.terms)) + index.constant
+        if len(index.terms) > 1:
+            return _index_value(Index(index.terms[:-1])) + _index_value(Index(index.terms[-1:]))
+        atom, factor = index.terms[0]
+        return _atom_value(atom) if factor == 1 else _index_value(Index([(atom, 1)])) * factor
+
+    return once(index.key, build)
+
+
+def _atom_value(atom: Atom) -> Val:
+    if atom.kind == "var":
+        return as_val(atom.source)
+    return apply("arith.divui" if atom.kind == "div" else "arith.remui", as_val(atom.source), atom.divisor)
+
+
+def _unify(operands: Sequence[Operand]) -> list[Val]:
+    dtype = next((operand.dtype for operand in operands if isinstance(operand, Val)), "index")
+    values = [as_val(operand, dtype) for operand in operands]
+    lanes = max(value.lanes for value in values)
+    return [value.spread(lanes) for value in values]
+
+
+def apply(name: str, *operands: Operand) -> Val:
+    """An op whose operands and result have one type, such as "math.exp"."""
+    values = _unify(operands)
+    return create(name, values[0].dtype, values[0].lanes, values)
+
+
+def _binary(floating: str, signed: str, unsigned: str, lhs: Operand, rhs: Operand) -> Val:
+    values = _unify((lhs, rhs))
+    dtype = values[0].dtype
+    name = floating if is_float(dtype) else unsigned if is_unsigned(dtype) else signed
+    return create(f"arith.{name}", dtype, values[0].lanes, values)
+
+
+def maximum(lhs: Operand, rhs: Operand) -> Val:
+    """NaN if either is NaN."""
+    return _binary("maximumf", "maxsi", "maxui", lhs, rhs)
+
+
+def minimum(lhs: Operand, rhs: Operand) -> Val:
+    """NaN if either is NaN."""
+    return _binary("minimumf", "minsi", "minui", lhs, rhs)
+
+
+def multiply_add(lhs: Val, rhs: Val, addend: Val) -> Val:
+    return apply("math.fma", lhs, rhs, addend) if is_float(addend.dtype) else lhs * rhs + addend
+
+
+FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
+SIGNED_PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
+UNSIGNED_PREDICATES = {"eq": 0, "ne": 1, "lt": 6, "le": 7, "gt": 8, "ge": 9}
+
+
+def compare(relation: str, lhs: Operand, rhs: Operand) -> Val:
+    """NaN is unequal to everything, and neither less nor greater."""
+    values = _unify((lhs, rhs))
+    dtype = values[0].dtype
+    codes = FLOAT_PREDICATES if is_float(dtype) else UNSIGNED_PREDICATES if is_unsigned(dtype) else SIGNED_PREDICATES
+    name = "arith.cmpf" if is_float(dtype) else "arith.cmpi"
+    return create(name, "bool", values[0].lanes, values, predicate=to_attribute(codes[relation]))
+
+
+def select(condition: Val, if_true: Operand, if_false: Operand) -> Val:
+    values = _unify((if_true, if_false))
+    lanes = max(condition.lanes, values[0].lanes)
+    return create("arith.select", values[0].dtype, lanes, [condition, *(v.spread(lanes) for v in values)])
+
+
+def join(parts: Sequence[Val]) -> Val:
+    """One vector of the lanes of a power of two of equally wide parts."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if first.lanes == 1:
+        return create("vector.from_elements", first.dtype, len(parts), parts)
+    halves = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    lanes = first.lanes * len(parts)
+    return create("vector.shuffle", first.dtype, lanes, halves, mask=_dense(*range(lanes)))
+
+
+def across_lanes(combine: Callable[[Val, Val], Val], value: Val) -> Val:
+    """Combines the lanes of a vector into a scalar, as a tree."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = combine(value.part(0, half), value.part(half, half))
+    return value

@@ -1,0 +1,31 @@
+"""The MLIR context that holds our dialects."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from texelc.dialects import mem, nn, ocl
+from texelc.dialects.bindings import ir
+
+_lock = threading.RLock()
+
+
+@functools.cache
+def _context() -> ir.Context:
+    context = ir.Context()
+    context.enable_multithreading(False)
+    with context:
+        for dialect in (nn.Dialect, mem.Dialect, ocl.Dialect):
+            dialect.load()
+    return context
+
+
+@contextmanager
+def mlir_context() -> Iterator[ir.Context]:
+    """Enters the context, one thread at a time.
+
+    A process has one context: the bindings register Python dialects globally, and types can then be cached.
+    """
+    with _lock, _context() as context, ir.Location.unknown():
+        yield context

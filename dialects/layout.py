@@ -1,0 +1,93 @@
+"""Where each element of a tensor lies in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TypeVar
+
+from texelc.dialects.types import Shape
+
+SPACES = ("buffer", "texture", "texture:weight")
+TEXEL = 4
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A memory space and an arrangement in it. The default is a dense row-major buffer.
+
+    The logical axes are stored in `order`, slowest first. If `block` is over 1, `axis` is padded to a multiple of it
+    and split, and the inner part goes last. For an NCHW tensor:
+
+        Layout(order=(0, 2, 3, 1))                     NHWC
+        Layout("texture", axis=1, block=4, width=W)    [N, C/4, H, W, 4], in an image of height N·C/4·H
+    """
+
+    space: str = "buffer"
+    order: tuple[int, ...] = ()
+    axis: int = 0
+    block: int = 1
+    width: int = 0
+    """In a texture, the stored elements fill rows of this many texels."""
+    strides: tuple[int, ...] = ()
+    """In a caller's buffer, the distance in elements along each logical axis. Replaces `order` and `block`."""
+    offset: int = 0
+    ring_axis: int = 0
+    ring: int = 0
+    """If not 0, only this many indices of `ring_axis` are stored, and index `i` lies at `i % ring`."""
+
+    @property
+    def is_texture(self) -> bool:
+        return self.space != "buffer"
+
+    def permute(self, items: Sequence[T]) -> list[T]:
+        """Items that go with the logical axes, in stored order."""
+        return [items[axis] for axis in self.order] if self.order else list(items)
+
+    def fastest_axis(self, shape: Shape) -> int | None:
+        """The logical axis along which neighbours in memory lie. None if the tensor has one element."""
+        if self.block > 1:
+            return self.axis
+        return next((axis for axis in reversed(self.axes(shape)) if shape[axis] > 1), None)
+
+    def axes(self, shape: Shape) -> list[int]:
+        """The logical axes, slowest first."""
+        axes = range(len(shape))
+        return sorted(axes, key=lambda axis: -self.strides[axis]) if self.strides else self.permute(axes)
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        sizes = list(shape)
+        if self.ring:
+            sizes[self.ring_axis] = self.ring
+        if self.block == 1:
+            return tuple(self.permute(sizes))
+        sizes[self.axis] = -(-sizes[self.axis] // self.block)
+        return (*self.permute(sizes), self.block)
+
+    def elements(self, shape: Shape) -> int:
+        """How many elements the storage spans, padding included."""
+        if self.strides and prod(shape):
+            return self.offset + 1 + sum((n - 1) * s for n, s in zip(shape, self.strides, strict=True))
+        return prod(self.stored_shape(shape))
+
+    def image_size(self, shape: Shape) -> tuple[int, int]:
+        """The width and height of a texture, in texels."""
+        return self.width, -(-self.elements(shape) // (TEXEL * self.width))
+
+    def complaint(self, shape: Shape) -> str | None:
+        """Why this cannot be the layout of a tensor of `shape`."""
+        axes = list(range(len(shape)))
+        if self.space not in SPACES:
+            return f"the unknown space {self.space!r}"
+        if self.order and sorted(self.order) != axes:
+            return f"an order {list(self.order)} that is no permutation of its {len(shape)} axes"
+        if self.block < 1 or (self.block > 1 and self.axis not in axes):
+            return "a block that lies on none of its axes"
+        if self.ring < 0 or (self.ring and self.ring_axis not in axes):
+            return "a ring that lies on none of its axes"
+        if self.strides and (len(self.strides) != len(shape) or self.block > 1 or self.ring):
+            return "strides that do not give one distance for each plain axis"
+        if self.is_texture and (self.block % TEXEL or self.width < 1):
+            return "a texture that lacks a width or whole texels"
+        return None

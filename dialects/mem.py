@@ -1,0 +1,194 @@
+"""The `mem` dialect: memory with a layout, and its place in arenas and images.
+
+Allocations declare no effects on purpose. Were they pure, CSE would merge two of them.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from texelc.dialects import nn
+from texelc.dialects.attributes import from_attribute, get, to_attribute
+from texelc.dialects.bindings import ext, ir
+from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import describe, dtype_of, itemsize, shape_of, value_type
+from texelc.dialects.verify import Complaints, verifier
+
+Memory = ext.Operand[ir.MemRefType]
+NewMemory = ext.Result[ir.MemRefType]
+
+
+class Dialect(ext.Dialect, name="mem"):
+    pass
+
+
+class LayoutAttr(Dialect.Attribute, name="layout"):
+    """The fields of a `Layout`, as the memory space of a memref."""
+
+    fields: ir.DictAttr
+
+
+def memref_type(shape: Sequence[int], dtype: str, layout: Layout) -> ir.Type:
+    space = None if layout == Layout() else LayoutAttr.get(to_attribute(layout))
+    return ir.MemRefType.get(list(shape), value_type(dtype), memory_space=space)
+
+
+@functools.cache
+def _layout(type_: ir.Type) -> Layout:
+    space = type_.memory_space
+    return Layout(**from_attribute(space.fields)) if isinstance(space, LayoutAttr) else Layout()
+
+
+def layout_of(value: ir.Value) -> Layout:
+    return _layout(value.type)
+
+
+def size_of(value: ir.Value) -> int:
+    """The bytes of a memref, without any row pitch."""
+    (shape, dtype), layout = describe(value.type), layout_of(value)
+    if layout.is_texture:
+        width, height = layout.image_size(shape)
+        return width * height * TEXEL * itemsize(dtype)
+    return layout.elements(shape) * itemsize(dtype)
+
+
+def _check_layout(value: ir.Value) -> Complaints:
+    try:
+        layout = layout_of(value)
+    except TypeError:
+        yield "has a layout with an unknown field"
+        return
+    if complaint := layout.complaint(shape_of(value)):
+        yield f"has {complaint}"
+    if layout.is_texture and dtype_of(value) not in ("float16", "float32"):
+        yield "has a texture of neither f32 nor f16"
+
+
+def _check_holds(memory: ir.Value, tensor: ir.Value) -> Complaints:
+    yield from _check_layout(memory)
+    dtypes = dtype_of(memory), dtype_of(tensor)
+    if shape_of(memory) != shape_of(tensor) or (dtypes[0] != dtypes[1] and dtypes != ("float16", "float32")):
+        yield f"cannot hold {tensor.type} in {memory.type}"
+
+
+class ReadOp(Dialect.Operation, name="read"):
+    """The tensor that a dispatch's argument holds. An f32 tensor may be stored as f16."""
+
+    memory: Memory
+    output: nn.Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_holds(self.memory, self.output)
+
+
+class WriteOp(Dialect.Operation, name="write"):
+    """Stores a dispatch's result."""
+
+    input: nn.Operand
+    memory: Memory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_holds(self.memory, self.input)
+
+
+class PackOp(Dialect.Operation, name="pack", traits=[ext.Pure]):
+    """A constant on the device, cast and laid out on the host. Its padding is zero."""
+
+    input: nn.Operand
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not nn.is_constant(self.input):
+            yield "needs a constant operand"
+        yield from _check_holds(self.output, self.input)
+
+
+class AllocOp(Dialect.Operation, name="alloc"):
+    """Memory that has no place yet."""
+
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_layout(self.output)
+
+
+class ArenaOp(Dialect.Operation, name="arena"):
+    """One device buffer."""
+
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if len(shape_of(self.output)) != 1 or dtype_of(self.output) != "int8":
+            yield "must be a flat run of bytes"
+
+
+class ViewOp(Dialect.Operation, name="view"):
+    """Memory `offset` bytes into an arena. The rows of a texture lie `pitch` bytes apart; a buffer's is 0."""
+
+    arena: Memory
+    offset: ir.IntegerAttr
+    pitch: ir.IntegerAttr
+    output: NewMemory
+
+    @property
+    def size(self) -> int:
+        """The bytes of the arena that it takes."""
+        layout = layout_of(self.output)
+        if layout.is_texture:
+            return get(self, "pitch") * layout.image_size(shape_of(self.output))[1]
+        return size_of(self.output)
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_layout(self.output)
+        if not isinstance(self.arena.owner, ArenaOp):
+            yield "must be a view of an arena"
+        if self.size < size_of(self.output):
+            yield "has a pitch shorter than its rows"
+        if not 0 <= get(self, "offset") <= size_of(self.arena) - self.size:
+            yield "does not fit in its arena"
+
+
+class ImageOp(Dialect.Operation, name="image"):
+    """One RGBA image of the pool, as `memref<height x width x 4>`."""
+
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if shape_of(self.output)[2:] != (TEXEL,) or dtype_of(self.output) not in ("float16", "float32"):
+            yield "must be height x width x 4 of f32 or f16"
+
+
+class CornerOp(Dialect.Operation, name="corner"):
+    """A texture in the top left corner of a pooled image."""
+
+    image: Memory
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_layout(self.output)
+        layout = layout_of(self.output)
+        if not isinstance(self.image.owner, ImageOp) or not layout.is_texture:
+            yield "must be a texture in a pooled image"
+        width, height = layout.image_size(shape_of(self.output))
+        rows, columns, _ = shape_of(self.image)
+        if width > columns or height > rows or dtype_of(self.image) != dtype_of(self.output):
+            yield "does not fit in its image"
+
+
+class PrefetchOp(Dialect.Operation, name="prefetch"):
+    """Starts to upload a packed constant, which stays on the host, into `to`. Its first reader waits for it."""
+
+    source: Memory
+    to: Memory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not isinstance(self.source.owner, PackOp) or self.source.type != self.to.type:
+            yield "needs a packed constant and memory of the same type"

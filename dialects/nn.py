@@ -1,0 +1,220 @@
+"""The `nn` dialect: the tensor ops that have a fast schedule, and weights by name.
+
+Shapes are static and in ONNX's logical order. Biases, scales and activations are separate `linalg` ops.
+"""
+
+from math import prod
+
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ext, ir
+from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
+from texelc.dialects.verify import Complaints, verifier
+
+Operand = ext.Operand[ir.RankedTensorType]
+Result = ext.Result[ir.RankedTensorType]
+
+
+class Dialect(ext.Dialect, name="nn"):
+    pass
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+def _check_window(op: ir.OpView, kernel: Shape) -> Complaints:
+    source, result = shape_of(op.input), shape_of(op.output)
+    strides, dilations, pads = (get(op, name) for name in ("strides", "dilations", "pads"))
+    rank = len(source) - 2
+    if {len(kernel), len(strides), len(dilations), len(pads), len(result) - 2} != {rank}:
+        yield f"needs a kernel size, stride, dilation and pad for each of its {rank} spatial axes"
+    if min((*kernel, *strides, *dilations), default=1) < 1:
+        yield "needs positive kernel sizes, strides and dilations"
+    if source[0] != result[0]:
+        yield "cannot change the batch size"
+
+
+def _check_rows(op: ir.OpView) -> Complaints:
+    if op.input.type != op.output.type or not is_float(dtype_of(op.input)):
+        yield "needs one floating-point type for input and result"
+    if not 0 <= get(op, "axis") < len(shape_of(op.input)):
+        yield f"has no axis {get(op, 'axis')}"
+
+
+class WeightOp(Dialect.Operation, name="weight", traits=[ext.Pure]):
+    """A constant in the weight store. No finite element is larger in magnitude than `bound`."""
+
+    key: ir.StringAttr
+    bound: ir.FloatAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not get(self, "key"):
+            yield "needs a key"
+
+
+class DeriveOp(Dialect.Operation, name="derive", traits=[ext.Pure]):
+    """A constant made from one or two others. It is evaluated on the host, when the artifact is written."""
+
+    lhs: Operand
+    rhs: Operand | None
+    kind: ir.StringAttr
+    axes: ir.ArrayAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        arity = {"reshape": 1, "transpose": 1, "concat": 2, "add": 2, "mul": 2}.get(get(self, "kind"))
+        if arity != len(self.operands):
+            yield "must be a reshape or transpose of one constant, or a concat, add or mul of two"
+        if not all(is_constant(operand) for operand in self.operands):
+            yield "needs constant operands"
+
+
+def is_constant(value: ir.Value) -> bool:
+    return isinstance(value.owner, WeightOp | DeriveOp)
+
+
+class ReshapeOp(Dialect.Operation, name="reshape", traits=[ext.Pure]):
+    """The same elements in the same row-major order."""
+
+    input: Operand
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        before, after = ((prod(shape_of(value)), dtype_of(value)) for value in (self.input, self.output))
+        if before != after:
+            yield "must keep the number and type of elements"
+
+
+class ConvOp(Dialect.Operation, name="conv", traits=[ext.Pure]):
+    """Convolves `[N, G·I, *spatial]` with a `[G, O, I, *kernel]` weight into `[N, G·O, *spatial]`.
+
+    `pads` are the leading pads; the result's shape implies the trailing ones. The input is zero outside its
+    shape. Integer operands are signed, and are widened to the result's type.
+    """
+
+    input: Operand
+    weight: Operand
+    strides: ir.ArrayAttr
+    dilations: ir.ArrayAttr
+    pads: ir.ArrayAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        source, weight, result = (shape_of(value) for value in (self.input, self.weight, self.output))
+        if len(source) < 2 or len(weight) != len(source) + 1:
+            yield "needs an input [N, C, ...] and a weight [G, O, I, ...]"
+        yield from _check_window(self, weight[3:])
+        if (source[1], result[1]) != (weight[0] * weight[2], weight[0] * weight[1]):
+            yield f"cannot take {source[1]} channels to {result[1]} with a weight of shape {weight}"
+
+
+class PoolOp(Dialect.Operation, name="pool", traits=[ext.Pure]):
+    """The "max" or "sum" of the part of each window that lies inside the input. Integers are signed."""
+
+    input: Operand
+    kind: ir.StringAttr
+    kernel: ir.ArrayAttr
+    strides: ir.ArrayAttr
+    dilations: ir.ArrayAttr
+    pads: ir.ArrayAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if get(self, "kind") not in ("max", "sum"):
+            yield 'must be of kind "max" or "sum"'
+        yield from _check_window(self, get(self, "kernel"))
+        if shape_of(self.input)[1] != shape_of(self.output)[1]:
+            yield "cannot change the number of channels"
+
+
+class MatmulOp(Dialect.Operation, name="matmul", traits=[ext.Pure]):
+    """`[*batch, M, K]` times `[*batch, K, N]`, with broadcast batches. Integers are as for `nn.conv`."""
+
+    lhs: Operand
+    rhs: Operand
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        lhs, rhs, result = (shape_of(value) for value in (self.lhs, self.rhs, self.output))
+        if (
+            min(len(lhs), len(rhs)) < 2
+            or (lhs[-1], lhs[-2], rhs[-1]) != (rhs[-2], *result[-2:])
+            or not all(_broadcasts(operand[:-2], result[:-2]) for operand in (lhs, rhs))
+        ):
+            yield f"cannot multiply {lhs} by {rhs} into {result}"
+
+
+class SoftmaxOp(Dialect.Operation, name="softmax", traits=[ext.Pure]):
+    """Softmax along one axis, or its logarithm."""
+
+    input: Operand
+    axis: ir.IntegerAttr
+    log: ir.IntegerAttr
+    output: Result
+
+    verify_invariants = verifier(_check_rows)
+
+
+class NormOp(Dialect.Operation, name="norm", traits=[ext.Pure]):
+    """`d / sqrt(mean(d²) + epsilon)` along one axis, where `d` is the input, less its mean if `center`."""
+
+    input: Operand
+    axis: ir.IntegerAttr
+    epsilon: ir.FloatAttr
+    center: ir.IntegerAttr
+    output: Result
+
+    verify_invariants = verifier(_check_rows)
+
+
+class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
+    """`softmax(scale · query · keyᵀ + bias) · value` on `[*batch, length, depth]`, with broadcast batches."""
+
+    query: Operand
+    key: Operand
+    value: Operand
+    bias: Operand | None
+    scale: ir.FloatAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        query, key, value, result = (shape_of(v) for v in (self.query, self.key, self.value, self.output))
+        if (
+            min(len(query), len(key), len(value)) < 2
+            or (query[-1], key[-2], query[-2], value[-1]) != (key[-1], value[-2], *result[-2:])
+            or not all(_broadcasts(operand[:-2], result[:-2]) for operand in (query, key, value))
+        ):
+            yield f"cannot attend with {query} over {key} and {value} into {result}"
+        if self.bias is not None and not _broadcasts(shape_of(self.bias), (*result[:-1], key[-2])):
+            yield "needs a bias that broadcasts to the scores"
+
+
+class ScatterOp(Dialect.Operation, name="scatter", traits=[ext.Pure]):
+    """`input`, with each of `updates` combined into the element at the row-major position in `positions`.
+
+    `kind` is "set", "add", "mul", "max" or "min". Updates to one element apply in row-major order, and a position
+    outside the input is skipped. Integers are signed.
+    """
+
+    input: Operand
+    positions: Operand
+    updates: Operand
+    kind: ir.StringAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if get(self, "kind") not in ("set", "add", "mul", "max", "min"):
+            yield f"has the unknown kind {get(self, 'kind')!r}"
+        if self.input.type != self.output.type or dtype_of(self.updates) != dtype_of(self.input):
+            yield "needs an input, updates and result of one element type"
+        if shape_of(self.positions) != shape_of(self.updates) or dtype_of(self.positions) != "int32":
+            yield "needs one i32 position for each update"

@@ -1,0 +1,60 @@
+"""Element types by name.
+
+A dtype is a numpy name, or "index". Integers in the IR are signless, as `arith` wants: the sign lives in the ops
+(`divsi`, `divui`), and on the model's inputs and outputs as an attribute. Read back, an integer is called signed.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from texelc.dialects.bindings import ir
+
+_SPELLING = {"bool": "i1", "index": "index"}
+_SPELLING |= {f"float{bits}": f"f{bits}" for bits in (16, 32, 64)}
+_SPELLING |= {f"{sign}int{bits}": f"i{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)}
+_NAME = {spelling: name for name, spelling in _SPELLING.items()}
+
+DTYPES = frozenset(_SPELLING) - {"index"}
+Shape = tuple[int, ...]
+
+
+def is_float(dtype: str) -> bool:
+    return dtype[0] == "f"
+
+
+def is_unsigned(dtype: str) -> bool:
+    return dtype[0] in "ub"
+
+
+def bits(dtype: str) -> int:
+    return 32 if dtype == "index" else int(_SPELLING[dtype][1:])
+
+
+def itemsize(dtype: str) -> int:
+    return max(1, bits(dtype) // 8)
+
+
+@functools.cache
+def value_type(dtype: str, lanes: int = 1) -> ir.Type:
+    element = ir.Type.parse(_SPELLING[dtype])
+    return element if lanes == 1 else ir.VectorType.get([lanes], element)
+
+
+def tensor_type(shape: Sequence[int], dtype: str) -> ir.Type:
+    return ir.RankedTensorType.get(list(shape), value_type(dtype))
+
+
+@functools.cache
+def describe(type_: ir.Type) -> tuple[Shape, str]:
+    """The shape and dtype of a scalar, vector, tensor or memref type."""
+    if isinstance(type_, ir.ShapedType):
+        return tuple(type_.shape), _NAME[str(type_.element_type)]
+    return (), _NAME[str(type_)]
+
+
+def shape_of(value: ir.Value) -> Shape:
+    return describe(value.type)[0]
+
+
+def dtype_of(value: ir.Value) -> str:
+    return describe(value.type)[1]
