@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from texelc.runtime import schema
+from texelc.runtime import feeds, schema
 from texelc.runtime.audit import audit, weights_of
-from texelc.runtime.errors import ArtifactError
+from texelc.runtime.errors import ArtifactError, InputError
 from texelc.runtime.files import PathLike, as_path, replacing
+from texelc.runtime.layouts import Layout
 from texelc.runtime.plan import Kernel, Plan, Program, Signature
 from texelc.runtime.workspace import weight_data
 
@@ -37,7 +38,9 @@ class _Manifest:
     """The member that holds each weight."""
     sha256: Mapping[str, str]
     """The digest of each source and weight."""
-    memory_budget: int | None = None
+    memory_budget: int | None
+    layouts: Mapping[str, Layout]
+    """The layouts given at compile time, which a bare buffer is taken to have."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,15 @@ class Contents:
     signature: Signature
     programs: tuple[Program, ...]
     memory_budget: int | None
+    layouts: Mapping[str, Layout]
 
 
 def write(
-    path: PathLike, signature: Signature, programs: Sequence[Program], memory_budget: int | None = None
+    path: PathLike,
+    signature: Signature,
+    programs: Sequence[Program],
+    memory_budget: int | None = None,
+    layouts: Mapping[str, Layout] | None = None,
 ) -> None:
     """Equal arguments give equal bytes. Weights are evaluated one at a time, and each is stored once."""
     sources: dict[str, str] = {}
@@ -65,12 +73,10 @@ def write(
                     name = weights[weight.key] = f"weights/{len(weights)}.bin"
                     digests[name] = _add(archive, name, weight_data(weight, program.weights[weight.key]).data)
         plans = tuple(_with_sources(program.plan, sources) for program in programs)
-        manifest = _Manifest(FORMAT, VERSION, signature, plans, weights, digests, memory_budget)
+        manifest = _Manifest(FORMAT, VERSION, signature, plans, weights, digests, memory_budget, layouts or {})
         text = json.dumps(schema.encode(manifest), separators=(",", ":")).encode()
         if len(text) > _MAX_TEXT_BYTES:
-            raise ArtifactError(
-                f'cannot write "{path}": its plans are too long; save fewer shapes in one file'
-            )
+            raise ArtifactError(f'cannot write "{path}": its plans are too long; save fewer shapes in one file')
         _add(archive, _CHECKSUM, _add(archive, _MANIFEST, text).encode())
 
 
@@ -98,30 +104,26 @@ def read(path: PathLike) -> Contents:
         kernels = [kernel for plan in manifest.plans for kernel in plan.kernels]
         sources = _read_sources(archive, manifest, kernels)
         programs = tuple(_program(archive, manifest, _with_sources(plan, sources)) for plan in manifest.plans)
-    return Contents(manifest.signature, programs, manifest.memory_budget)
+    return Contents(manifest.signature, programs, manifest.memory_budget, manifest.layouts)
 
 
 @contextmanager
 def _reading(path: PathLike) -> Iterator[None]:
     try:
         yield
-    except schema.Invalid as error:
+    except (schema.Invalid, InputError) as error:
         raise ArtifactError(f'cannot load "{path}": {error}') from None
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise ArtifactError(f'cannot load "{path}": {error.strerror}') from None
     # zipfile reports a damaged header as any of these.
     except (zipfile.BadZipFile, OSError, EOFError, ValueError, OverflowError, RuntimeError) as error:
-        raise ArtifactError(
-            f'cannot load "{path}": it is damaged, or not a texelc artifact ({error})'
-        ) from None
+        raise ArtifactError(f'cannot load "{path}": it is damaged, or not a texelc artifact ({error})') from None
 
 
 def _check_members(archive: zipfile.ZipFile, file_size: int) -> None:
     """Without compression, nothing that is read can be larger than the file."""
     members = archive.infolist()
-    if any(
-        each.compress_type != zipfile.ZIP_STORED or each.compress_size != each.file_size for each in members
-    ):
+    if any(each.compress_type != zipfile.ZIP_STORED or each.compress_size != each.file_size for each in members):
         raise schema.Invalid("it has compressed members, so it is damaged or not a texelc artifact")
     if sum(each.file_size for each in members) > file_size:
         raise schema.Invalid("it is damaged: its members are larger than the file")
@@ -149,6 +151,8 @@ def _read_manifest(archive: zipfile.ZipFile) -> _Manifest:
     manifest = schema.decode(_Manifest, document, "manifest")
     if not manifest.plans:
         raise schema.Invalid("it holds no plan")
+    signature = manifest.signature
+    feeds.check_known(manifest.layouts, (*signature.inputs, *signature.outputs), "port")
     return manifest
 
 

@@ -6,7 +6,6 @@ import re
 import numpy as np
 
 from texelc.runtime import feeds, layouts
-from texelc.runtime.errors import InputError
 from texelc.runtime.footprint import arena_range
 from texelc.runtime.plan import (
     ArenaImage,
@@ -35,15 +34,12 @@ _MAX_SIZE = 1 << 48
 
 def weights_of(plan: Plan) -> list[Weight]:
     """Each weight that a plan names, whether it is resident or streamed."""
-    named = [
-        each
-        for step in plan.steps
-        for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)
-    ]
+    named = [each for step in plan.steps for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)]
     return list(dict.fromkeys(each for each in named if isinstance(each, Weight)))
 
 
 def audit(plan: Plan, signature: Signature) -> None:
+    """Raises `Invalid`, or `InputError` for a port that no caller could pass."""
     _check_signature(plan, signature)
     for arena in plan.arenas:
         _require(0 <= arena.size < _MAX_SIZE, f"an arena has {arena.size} bytes")
@@ -55,9 +51,7 @@ def audit(plan: Plan, signature: Signature) -> None:
         if isinstance(step, Upload):
             _require(0 <= step.weight.size <= step.to.size, f"step {index} uploads more than fits")
         else:
-            _require(
-                0 <= step.kernel < len(plan.kernels), f"step {index} launches a kernel that is not there"
-            )
+            _require(0 <= step.kernel < len(plan.kernels), f"step {index} launches a kernel that is not there")
             _require(_has_valid_sizes(step), f"step {index} has invalid launch sizes")
         for argument in (step.to,) if isinstance(step, Upload) else step.arguments:
             if not _is_in_bounds(argument, plan):
@@ -80,13 +74,10 @@ def _check_signature(plan: Plan, signature: Signature) -> None:
         and [port.name for port in plan.outputs] == [each.name for each in signature.outputs],
         "its inputs and outputs are not the model's",
     )
-    try:
-        feeds.check_complete(signature, shapes)
-        feeds.check_shapes(signature, shapes)
-        for port in (*plan.inputs, *plan.outputs):
-            _check_port(port)
-    except InputError as error:
-        raise Invalid(f"its plan is invalid: {error}") from None
+    feeds.check_complete(signature, shapes)
+    feeds.check_shapes(signature, shapes)
+    for port in (*plan.inputs, *plan.outputs):
+        _check_port(port)
 
 
 def _check_port(port: Port) -> None:

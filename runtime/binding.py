@@ -10,7 +10,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from texelc.runtime import drivers, host
-from texelc.runtime.borrowed import Borrowed, root_of
+from texelc.runtime.borrowed import Borrowed
 from texelc.runtime.errors import InputError
 from texelc.runtime.executable import Executable, Memory
 from texelc.runtime.layouts import byte_range
@@ -49,9 +49,7 @@ class Binding:
         self._queue, self._lock = workspace.queue, lock
         self._transfers: deque[cl.Event] = deque()
         self.copies = copies_needed(self._queue.device, program, tensors)
-        self._read, self._written = (
-            [each for each in side.values() if isinstance(each, Array)] for side in given
-        )
+        self._read, self._written = ([each for each in side.values() if isinstance(each, Array)] for side in given)
         self._tensors = tensors
         self._before: list[host.HostLink] = []
         self._after: list[host.HostLink] = []
@@ -68,10 +66,9 @@ class Binding:
         if not isinstance(tensor.memory, np.ndarray):
             if tensor.memory is None or not tensor.start:
                 return tensor.memory
-            root, offset = root_of(tensor.memory)
-            access = tensor.memory.flags & (cl.mem_flags.READ_ONLY | cl.mem_flags.WRITE_ONLY)
-            whole = cl.Buffer.from_int_ptr(root.int_ptr)
-            return whole.get_sub_region(offset + tensor.start, byte_range(port)[1], access)
+            whole = cl.Buffer.from_int_ptr(tensor.memory.int_ptr)
+            access = whole.flags & (cl.mem_flags.READ_ONLY | cl.mem_flags.WRITE_ONLY)
+            return whole.get_sub_region(tensor.start, byte_range(port)[1], access)
         if not tensor.memory.size:
             return None
         if port.value is not None:

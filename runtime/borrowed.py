@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from texelc.runtime import feeds, footprint, host, layouts, textures
+from texelc.runtime import drivers, feeds, footprint, host, layouts, textures
 from texelc.runtime.catalogue import Catalogue, Entry, Values
 from texelc.runtime.errors import InputError
 from texelc.runtime.layouts import Layout, Padded, Shape
@@ -59,16 +59,14 @@ def match(
         if declared.name in given
     ]
     shapes = _input_shapes(catalogue, [tensor for tensor in tensors if not tensor.output])
-    values = {
-        each.name: each.memory for each in tensors if isinstance(each.memory, np.ndarray) and not each.output
-    }
+    values = {each.name: each.memory for each in tensors if isinstance(each.memory, np.ndarray) and not each.output}
     placed = [_place(catalogue, tensor, shapes, values, alignment) for tensor in tensors]
     chosen: dict[str, PortLayout | None] = {}
     for tensor, layout in placed:
         if chosen.setdefault(tensor.name, layout) != layout:
             raise InputError(f'"{tensor.name}" is an input and an output: bind both in the same layout')
-    for port in _default_ports(catalogue, shapes, values):
-        chosen.setdefault(port.name, port.layout)
+    for name in catalogue.declared.keys() - chosen.keys():
+        chosen[name] = catalogue.resolve(name, catalogue.declared[name], shapes, values)
     entry = catalogue.exactly(shapes, values, {name: each for name, each in chosen.items() if each})
     tensors = [tensor for tensor, _ in placed]
     for tensor in tensors:
@@ -141,31 +139,27 @@ def _input_shapes(catalogue: Catalogue, inputs: list[Borrowed]) -> dict[str, Sha
     return feeds.complete_shapes(catalogue.signature, shapes, also=names)
 
 
-def _default_ports(catalogue: Catalogue, shapes: Mapping[str, Shape], values: Values) -> tuple[Port, ...]:
-    """The ports of the plan that was compiled in advance for these inputs, if there is one."""
-    for entry in catalogue.entries:
-        if entry.pinned and entry.accepts(shapes, values):
-            return (*entry.program.plan.inputs, *entry.program.plan.outputs)
-    return ()
-
-
 def _place(
     catalogue: Catalogue, tensor: Borrowed, shapes: Mapping[str, Shape], values: Values, alignment: int
 ) -> tuple[Borrowed, PortLayout | None]:
     """Settles the layout that the kernels are compiled for."""
-    compiled = {port.name: port.layout for port in _default_ports(catalogue, shapes, values)}
-    default = catalogue.declared.get(tensor.name, compiled.get(tensor.name))
+    default = catalogue.declared.get(tensor.name)
     if tensor.layout is None and not isinstance(default, Texture):
         tensor = replace(tensor, layout=default)
     if tensor.output and tensor.shape is not None:
         _check_shape(tensor, catalogue.output(tensor.name, shapes, values))
     layout = catalogue.resolve(tensor.name, tensor.layout, shapes, values)
-    if isinstance(layout, Strided) and layout != compiled.get(tensor.name):
+    if isinstance(layout, Strided) and layout != catalogue.resolve(tensor.name, default, shapes, values):
         # A sub-buffer makes an aligned dense tensor a plain one, so that all such offsets share one plan.
         dense = catalogue.resolve(tensor.name, Strided(layout.strides), shapes, values) is None
-        if dense and layout.offset % alignment == 0:
+        if dense and layout.offset % alignment == 0 and _is_whole(tensor.memory):
             return replace(tensor, start=layout.offset), None
     return tensor, layout
+
+
+def _is_whole(memory: cl.MemoryObjectHolder) -> bool:
+    """OpenCL has no sub-buffer of a sub-buffer."""
+    return drivers.allocation_of(memory) == (memory.int_ptr, 0)
 
 
 def _check_shape(tensor: Borrowed, port: Port) -> None:
@@ -185,22 +179,11 @@ def _check_fit(tensor: Borrowed, port: Port, plan: Plan) -> None:
         if isinstance(tensor.layout, Padded):
             needed = tensor.layout.nbytes(port.shape, port.dtype)
         if memory.size < needed:
-            raise InputError(
-                f"the buffer for {tensor} is too small: it has {memory.size} bytes, and needs {needed}"
-            )
+            raise InputError(f"the buffer for {tensor} is too small: it has {memory.size} bytes, and needs {needed}")
     if memory.flags & cl.mem_flags.WRITE_ONLY:
         argument = Output([each.name for each in plan.outputs].index(port.name))
         if len({launch.kernel for launch in footprint.launches(plan) if argument in launch.arguments}) > 1:
             raise InputError(f"{tensor} is write-only memory, but the model may read it back: use READ_WRITE")
-
-
-def root_of(memory: cl.MemoryObjectHolder) -> tuple[cl.MemoryObjectHolder, int]:
-    """The allocation that a sub-buffer, or an image over a buffer, is part of, and its offset there."""
-    offset = 0
-    while (parent := memory.associated_memobject) is not None:
-        offset += memory.offset
-        memory = parent
-    return memory, offset
 
 
 def _extent(tensor: Borrowed, port: Port) -> tuple[int | None, int, int]:
@@ -211,12 +194,11 @@ def _extent(tensor: Borrowed, port: Port) -> tuple[int | None, int, int]:
     if isinstance(memory, np.ndarray):
         return None, host.address(memory), host.address(memory) + memory.nbytes
     start, end = (0, max(memory.size, 1)) if isinstance(memory, cl.Image) else layouts.byte_range(port)
-    root, offset = root_of(memory)
-    offset += tensor.start
-    if root.flags & cl.mem_flags.USE_HOST_PTR and root.type == cl.mem_object_type.BUFFER:
-        offset += host.address(root.get_host_array((root.size,), np.uint8))
-        return None, offset + start, offset + end
-    return root.int_ptr, offset + start, offset + end
+    root: int | None
+    root, offset = drivers.allocation_of(memory)
+    if memory.flags & cl.mem_flags.USE_HOST_PTR and not isinstance(memory, cl.Image):
+        root, offset = None, host.address(memory.get_host_array((memory.size,), np.uint8))
+    return root, offset + tensor.start + start, offset + tensor.start + end
 
 
 def _check_disjoint(tensors: list[Borrowed], entry: Entry) -> None:

@@ -38,8 +38,7 @@ class Entry:
 
     def accepts(self, shapes: Mapping[str, Shape], values: Values) -> bool:
         return self.request.shapes == shapes and all(
-            name in values and values[name].tobytes() == value.tobytes()
-            for name, value in self.request.values.items()
+            name in values and values[name].tobytes() == value.tobytes() for name, value in self.request.values.items()
         )
 
     def port(self, name: str) -> Port:
@@ -91,9 +90,7 @@ class Catalogue:
     def as_declared(self, shapes: Mapping[str, Shape], values: Values) -> Entry:
         """The specialisation with the layouts given at compile time."""
         feeds.check_shapes(self.signature, shapes)
-        resolved = {
-            name: self.resolve(name, layout, shapes, values) for name, layout in self.declared.items()
-        }
+        resolved = {name: self.resolve(name, layout, shapes, values) for name, layout in self.declared.items()}
         return self.exactly(shapes, values, {name: each for name, each in resolved.items() if each})
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
@@ -101,9 +98,7 @@ class Catalogue:
         with suppress(ValuesMissing):
             self.as_declared(shapes, {}).pinned = True
 
-    def exactly(
-        self, shapes: Mapping[str, Shape], values: Values, laid_out: Mapping[str, PortLayout]
-    ) -> Entry:
+    def exactly(self, shapes: Mapping[str, Shape], values: Values, laid_out: Mapping[str, PortLayout]) -> Entry:
         for entry in self.entries:
             if entry.accepts(shapes, values) and entry.request.layouts == laid_out:
                 return self.touch(entry)
@@ -138,7 +133,7 @@ class Catalogue:
         shape = feeds.known_shape(declared, feeds.check_shapes(self.signature, shapes))
         if shape is not None:
             return Port(name, declared.dtype, shape)
-        return self._compile(Request(dict(shapes)), values).port(name)
+        return self.exactly(shapes, values, {}).port(name)
 
     def _compile(self, request: Request, values: Values) -> Entry:
         feeds.check_shapes(self.signature, request.shapes)
@@ -154,9 +149,7 @@ class Catalogue:
         deciding = {name for entry in self.entries for name in entry.request.values}
         asked = replace(request, values={name: values[name] for name in deciding if name in values})
         listing = "".join(f"\n  {_show(entry.request)}" for entry in self.entries)
-        return InputError(
-            f"the artifact has no plan for {_show(asked)}. Compile it for that, or use one of:{listing}"
-        )
+        return InputError(f"the artifact has no plan for {_show(asked)}. Compile it for that, or use one of:{listing}")
 
     def clear(self) -> None:
         for entry in self.entries:
@@ -167,7 +160,7 @@ class Catalogue:
 def _with_values(request: Request, names: Sequence[str], values: Values) -> Request:
     if missing := [name for name in names if name not in values]:
         raise ValuesMissing(
-            f"the value of {feeds.quoted(missing)} decides a shape or a branch: pass it as a numpy array"
+            f"the value of {feeds.quoted(missing)} decides a shape or a branch: give it as a host array"
         )
     if all(name in request.values for name in names):
         raise UnsupportedError(f"cannot specialise the model on the value of {feeds.quoted(names)}")

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from typing import TypeAlias
 
 import pyopencl as cl
 
@@ -9,7 +10,7 @@ from texelc.runtime import drivers
 from texelc.runtime.errors import DeviceError, OptionError
 from texelc.runtime.target import Kind, Target
 
-DeviceChoice = int | str | cl.Device | cl.CommandQueue | None
+DeviceChoice: TypeAlias = int | str | cl.Device | cl.CommandQueue | None
 
 _IMAGE_PITCH_ALIGNMENT = 0x104A
 _IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104B

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -24,10 +25,10 @@ from texelc.runtime.plan import (
 )
 from texelc.runtime.workspace import Workspace
 
-Memory = cl.MemoryObjectHolder | None
+Memory: TypeAlias = cl.MemoryObjectHolder | None
 """None stands for an empty tensor."""
 
-_Call = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]
+_Call: TypeAlias = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]
 
 _FLUSH_AFTER = (1, 4, 16)
 """A driver may hold commands back until a flush. Early ones let it work while the rest are enqueued."""
@@ -114,9 +115,7 @@ class Executable:
     def detach(self) -> None:
         self._parts = None
 
-    def _resolve(
-        self, argument: Argument, arenas: list[cl.Buffer], images: list[cl.Image]
-    ) -> Memory | np.int32:
+    def _resolve(self, argument: Argument, arenas: list[cl.Buffer], images: list[cl.Image]) -> Memory | np.int32:
         match argument:
             case Input(index):
                 return self._inputs[index]
@@ -188,9 +187,7 @@ def _batches(calls: list[_Call]) -> list[list[_Call]]:
 
 def _touches(launch: Launch, to: Slice) -> bool:
     return any(
-        part.arena == to.arena
-        and part.offset < to.offset + to.size
-        and to.offset < footprint.arena_range(part).stop
+        part.arena == to.arena and part.offset < to.offset + to.size and to.offset < footprint.arena_range(part).stop
         for part in launch.arguments
         if isinstance(part, Slice | ArenaImage)
     )

@@ -22,9 +22,7 @@ def check_known(given: Any, declared: Sequence[Declared], role: str) -> None:
     """`given` must map names of `declared` to something. `role` is "input" or "output"."""
     names = [each.name for each in declared]
     if not isinstance(given, Mapping):
-        raise InputError(
-            f"expected a dict keyed by {role} name ({quoted(names)}), not {type(given).__name__}"
-        )
+        raise InputError(f"expected a dict keyed by {role} name ({quoted(names)}), not {type(given).__name__}")
     if unknown := [name for name in given if name not in names]:
         raise InputError(f"the model has no {role} {quoted(unknown)}; its {role}s are {quoted(names)}")
 
@@ -37,15 +35,15 @@ def check_complete(signature: Signature, given: Collection[str]) -> None:
 def check_dtype(declared: Declared, dtype: np.dtype) -> None:
     if dtype != declared.dtype:
         raise InputError(
-            f'"{declared.name}" must be {declared.dtype}, not {dtype}: '
-            f'convert it with .astype("{declared.dtype}")'
+            f'"{declared.name}" must be {declared.dtype}, not {dtype}: convert it with .astype("{declared.dtype}")'
         )
 
 
-def as_arrays(signature: Signature, feeds: Any) -> dict[str, np.ndarray]:
+def as_arrays(signature: Signature, feeds: Any, *, complete: bool = True) -> dict[str, np.ndarray]:
     """The feeds as arrays of the declared types, in the model's order."""
     check_known(feeds, signature.inputs, "input")
-    check_complete(signature, feeds)
+    if complete:
+        check_complete(signature, feeds)
     return {each.name: as_array(each, feeds[each.name]) for each in signature.inputs if each.name in feeds}
 
 
@@ -73,6 +71,13 @@ def as_shape(name: str, shape: Any) -> Shape:
     if not isinstance(shape, tuple | list) or not all(map(is_count, shape)):
         raise InputError(f'the shape of "{name}" must be a tuple of sizes, not {shape!r}')
     return tuple(map(int, shape))
+
+
+def with_shapes_of(arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    for name, array in arrays.items():
+        if as_shape(name, shapes.get(name, array.shape)) != array.shape:
+            raise InputError(f'"{name}" is given the shape {list(shapes[name])} and an array of {list(array.shape)}')
+    return {**shapes, **{name: array.shape for name, array in arrays.items()}}
 
 
 def check_shapes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, int]:
@@ -119,6 +124,6 @@ def complete_shapes(signature: Signature, given: Any, also: Collection[str] = ()
         shape = shapes.get(declared.name, known_shape(declared, symbols))
         if shape is None:
             form = "of any rank" if declared.shape is None else show_shape(declared.shape)
-            raise InputError(f'the shape of input "{declared.name}" is open ({form}): give it')
+            raise InputError(f'input "{declared.name}" is {form}: give its shape')
         complete[declared.name] = shape
     return complete

@@ -36,9 +36,7 @@ def statistics(plan: Plan) -> dict[str, Any]:
         "activation_bytes": pooled + sum(arena.size for arena in plan.arenas if not arena.holds_weights),
         "weight_bytes": sum(weight.size for weight in weights)
         + sum(arena.size for arena in plan.arenas if arena.holds_weights),
-        "texture_bytes": pooled
-        + _bytes_under_images(plan)
-        + sum(weight.size for weight in weights if weight.image),
+        "texture_bytes": pooled + _bytes_under_images(plan) + sum(weight.size for weight in weights if weight.image),
         "flops": sum(launch.flops for launch in launches(plan)),
         "usage": {space: list(live) for space, live in plan.usage.items()},
         "inputs": {port.name: port.shape for port in plan.inputs},
@@ -87,9 +85,7 @@ def _images(plan: Plan, used: list[Argument]) -> list[ImageSpec]:
     ]
 
 
-def _lacking_for_images(
-    images: list[ImageSpec], over_arena: list[ArenaImage], device: Target
-) -> Iterator[str]:
+def _lacking_for_images(images: list[ImageSpec], over_arena: list[ArenaImage], device: Target) -> Iterator[str]:
     if not images:
         return
     width, height = max(image.width for image in images), max(image.height for image in images)

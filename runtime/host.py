@@ -22,9 +22,7 @@ def empty(queue: cl.CommandQueue, shape: Shape, dtype: str) -> np.ndarray:
     if size and not devices.shares_host_memory(queue.device):
         pinned = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
         # The array keeps the mapping, and the mapping keeps the buffer.
-        data, _ = cl.enqueue_map_buffer(
-            queue, pinned, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size,), np.uint8
-        )
+        data, _ = cl.enqueue_map_buffer(queue, pinned, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size,), np.uint8)
     else:
         block = np.empty(size + _PAGE, np.uint8)
         start = -address(block) % _PAGE

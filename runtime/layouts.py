@@ -72,9 +72,7 @@ def resolve(layout: Layout | None, name: str, shape: Shape, dtype: str) -> PortL
         return None
     if isinstance(layout, Texture):
         if layout.dtype not in TEXEL_TYPES or dtype not in TEXEL_TYPES:
-            raise InputError(
-                f'"{name}" is {dtype} in a texture of {layout.dtype}: both must be float32 or float16'
-            )
+            raise InputError(f'"{name}" is {dtype} in a texture of {layout.dtype}: both must be float32 or float16')
         return layout if math.prod(shape) else None
     if isinstance(layout, Padded):
         layout = layout.strided(shape, dtype)
@@ -87,9 +85,7 @@ def resolve(layout: Layout | None, name: str, shape: Shape, dtype: str) -> PortL
         return None
     dense = dense_strides(shape, itemsize)
     # An axis of one element is never stepped along.
-    strides = [
-        given if size > 1 else own for size, given, own in zip(shape, layout.strides, dense, strict=True)
-    ]
+    strides = [given if size > 1 else own for size, given, own in zip(shape, layout.strides, dense, strict=True)]
     if not all(map(is_count, (*strides, layout.offset))):
         raise InputError(f'the strides and offset of "{name}" must be integers of at least 0: {layout}')
     if any(step % itemsize for step in (*strides, layout.offset)):

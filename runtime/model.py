@@ -73,15 +73,20 @@ class Model:
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
 
-    def specialise(self, inputs: Feeds) -> None:
-        """Compiles for inputs like these and keeps the plan for `save`. It needs no device."""
-        arrays = feeds.as_arrays(self._catalogue.signature, inputs)
-        with self._lock:
-            self._entry(arrays).pinned = True
+    def specialise(self, inputs: Feeds, *, shapes: Mapping[str, Shape] | None = None) -> None:
+        """Compiles for inputs like these, and keeps the plan for `save`. It needs no device.
 
-    def bind(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, allow_copies: bool = True
-    ) -> Binding:
+        Only an input whose value decides the plan needs an array. For the others, a shape is enough.
+        """
+        signature = self._catalogue.signature
+        arrays = feeds.as_arrays(signature, inputs, complete=False)
+        feeds.check_known(shapes or {}, signature.inputs, "input")
+        complete = feeds.complete_shapes(signature, feeds.with_shapes_of(arrays, shapes or {}))
+        with self._lock:
+            self._check_open()
+            self._catalogue.as_declared(complete, arrays).pinned = True
+
+    def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, allow_copies: bool = True) -> Binding:
         """Binds the caller's memory once, for many runs. Nothing is enqueued until `Binding.run`.
 
         Each value is a `pyopencl.array.Array`, a `cl.Buffer`, a `cl.Image`, a `texelc.View` or a numpy
@@ -129,9 +134,10 @@ class Model:
         """Writes every specialisation that the model holds to one artifact."""
         with self._lock:
             self._check_open()
-            self._catalogue.last_used()
-            programs = [entry.program for entry in self._catalogue.entries]
-            artifact.write(path, self._catalogue.signature, programs, self._memory_budget)
+            catalogue = self._catalogue
+            catalogue.last_used()
+            programs = [entry.program for entry in catalogue.entries]
+            artifact.write(path, catalogue.signature, programs, self._memory_budget, catalogue.declared)
 
     def close(self) -> None:
         """Frees the model's memory now, and closes its bindings."""
@@ -189,5 +195,5 @@ def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progr
     workspace = Workspace(queue)
     for program in contents.programs:
         workspace.check(program.plan)
-    catalogue = Catalogue(contents.signature, programs=contents.programs, progress=progress)
+    catalogue = Catalogue(contents.signature, programs=contents.programs, declared=contents.layouts, progress=progress)
     return Model(catalogue, queue, contents.memory_budget)

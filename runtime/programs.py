@@ -27,9 +27,7 @@ _MAX_THREADS = 8
 _invoker_lock = threading.Lock()
 
 
-def build_all(
-    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None
-) -> list[cl.Program]:
+def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[cl.Program]:
     """The built program of each kernel. Drivers build outside the GIL, so threads overlap."""
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     programs = []

@@ -24,9 +24,7 @@ def create(context: cl.Context, spec: ImageSpec, constant: np.ndarray | None = N
     """A new image, which is read-only if it holds `constant` data."""
     flags = cl.mem_flags
     access = flags.READ_WRITE if constant is None else flags.READ_ONLY | flags.COPY_HOST_PTR
-    return cl.create_image(
-        context, access, image_format(spec.dtype), shape=(spec.width, spec.height), hostbuf=constant
-    )
+    return cl.create_image(context, access, image_format(spec.dtype), shape=(spec.width, spec.height), hostbuf=constant)
 
 
 def create_over(buffer: cl.Buffer, spec: ImageSpec, pitch: int) -> cl.Image:

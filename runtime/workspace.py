@@ -98,9 +98,7 @@ class Workspace:
         )
 
     def _grow(self, needed: dict[Slot, Block]) -> None:
-        wanted = self._blocks | {
-            slot: _cover(block, self._blocks.get(slot, block)) for slot, block in needed.items()
-        }
+        wanted = self._blocks | {slot: _cover(block, self._blocks.get(slot, block)) for slot, block in needed.items()}
         if not self._affords(wanted.values()):
             wanted = needed
         moved = self._evict()

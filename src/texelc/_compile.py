@@ -88,9 +88,7 @@ def compile(
         keep_fp32=keep_fp32,
     )
     signature = compiler.signature
-    catalogue = Catalogue(
-        signature, compiler, declared=_checked_layouts(signature, layouts), progress=progress
-    )
+    catalogue = Catalogue(signature, compiler, declared=_checked_layouts(signature, layouts), progress=progress)
     for each in _shapes_to_prepare(signature, shapes):
         catalogue.prepare(each)
     return Model(catalogue, device, memory_budget)
@@ -106,9 +104,7 @@ def _checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None)
     return dict(layouts)
 
 
-def _shapes_to_prepare(
-    signature: Signature, shapes: Shapes | Sequence[Shapes] | None
-) -> list[dict[str, Shape]]:
+def _shapes_to_prepare(signature: Signature, shapes: Shapes | Sequence[Shapes] | None) -> list[dict[str, Shape]]:
     if shapes is None:
         fixed = all(each.optional or feeds.known_shape(each, {}) is not None for each in signature.inputs)
         shapes = [{}] if fixed else []

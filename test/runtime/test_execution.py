@@ -112,9 +112,7 @@ def streaming(layers, count):
         steps.append(Launch(0, (values[layer], slots[layer], values[layer + 1]), (count,), None))
     ports = (Port("x", "float32", (count,)),), (Port("y", "float32", (count,)),)
     plan = Plan(*ports, (HORNER,), tuple(steps), (Arena(2 * size), Arena(2 * size, holds_weights=True)))
-    return Program(
-        plan, {str(layer): lambda layer=layer: plans.sample(count, layer) for layer in range(layers)}
-    )
+    return Program(plan, {str(layer): lambda layer=layer: plans.sample(count, layer) for layer in range(layers)})
 
 
 def test_streamed_weights_stay_on_the_host(each_device):

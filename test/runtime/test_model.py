@@ -87,9 +87,7 @@ def test_a_weight_is_freed_with_its_last_user(device, monkeypatch):
             key = str(request.shapes["x"][3])
             load, store = program.plan.steps
             load = replace(load, arguments=(load.arguments[0], Weight(key, 32), *load.arguments[2:]))
-            return replace(
-                program, plan=replace(program.plan, steps=(load, store)), weights={key: plans.SCALE.copy}
-            )
+            return replace(program, plan=replace(program.plan, steps=(load, store)), weights={key: plans.SCALE.copy})
 
     monkeypatch.setattr(catalogue, "CAPACITY", 1)
     model = texelc.Model(Catalogue(plans.SIGNATURE, Repacking()), device)

@@ -106,9 +106,7 @@ def dynamic_model(device, **declared):
 
 
 def signature_of(plan):
-    sides = (
-        [Declared(port.name, port.dtype, port.shape) for port in side] for side in (plan.inputs, plan.outputs)
-    )
+    sides = ([Declared(port.name, port.dtype, port.shape) for port in side] for side in (plan.inputs, plan.outputs))
     return Signature(*map(tuple, sides))
 
 

@@ -1,0 +1,72 @@
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import texelc
+from texelc.runtime import devices, programs
+from texelc.runtime.plan import Kernel
+
+ANSWER = Kernel("answer", "kernel void answer(global int *out) { *out = 42; }")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEXELC_CACHE_DIR", str(tmp_path))
+    return tmp_path / "binaries"
+
+
+def origins(queue, kernel=ANSWER):
+    """Builds and runs a kernel as a new process would, and tells what the driver was given."""
+    given, create = [], cl._cl._Program
+
+    def watched(context, *rest):
+        given.append("source" if len(rest) == 1 else "binary")
+        return create(context, *rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cl._cl, "_Program", watched)
+        program = programs.build.__wrapped__(queue.context, queue.device, kernel)
+    with programs.deferred_invokers():
+        launch = cl.Kernel(program, kernel.name)
+    out, result = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4), np.zeros(1, np.int32)
+    launch(queue, (1,), None, out)
+    cl.enqueue_copy(queue, result, out)
+    assert result[0] == 42
+    return given
+
+
+def test_a_binary_is_cached_and_rebuilt_when_damaged(each_device, cache):
+    queue = devices.select(each_device)
+    assert origins(queue) == ["source"]
+    assert origins(queue) == ["binary"]
+    (entry,) = cache.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert origins(queue) == ["source"]
+    assert origins(queue) == ["binary"]
+
+
+def test_the_key_holds_the_source_and_the_options(device, cache, monkeypatch):
+    queue = devices.select(device)
+    origins(queue)
+    assert origins(queue, Kernel("answer", ANSWER.source + "\n")) == ["source"]
+    monkeypatch.setattr(programs, "_OPTIONS", b"-cl-std=CL1.2 -w")
+    assert origins(queue) == ["source"]
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(device, cache):
+    cache.write_text("a file where the folder belongs")
+    assert origins(devices.select(device)) == ["source"]
+
+
+def test_a_process_builds_a_kernel_once(device):
+    steps = []
+    first = programs.build_all(devices.select(device), [ANSWER], lambda *step: steps.append(step))
+    assert programs.build_all(devices.select(device), [ANSWER])[0] is first[0]
+    assert steps == [("building kernels", 1, 1)]
+
+
+def test_a_build_error_shows_the_log(each_device, cache):
+    broken = Kernel("broken", "kernel void broken(global int *out) {\n*out = undeclared_name; }")
+    with pytest.raises(texelc.DeviceError, match=r'(?s)kernel "broken".*2:8.*undeclared_name'):
+        programs.build_all(devices.select(each_device), [broken])
+    assert not cache.exists()

@@ -1,0 +1,46 @@
+"""Compile an ONNX model to a .texelc artifact."""
+
+import argparse
+import os
+from pathlib import Path
+
+import texelc
+from texelc.runtime.errors import InputError, OptionError
+from texelc.runtime.sizes import format_size
+from texelc.tools.commands import arrays, options
+from texelc.tools.commands.terminal import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, "an ONNX model")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the artifact (default: MODEL's name with .texelc)"
+    )
+    arrays.add_inputs(parser, seeded=False)
+    parser.epilog = (
+        "A name that comes again in --shape starts another plan in the same artifact. "
+        "Use --input where the value of an input decides a shape or a branch."
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    if options.is_artifact(args.model):
+        raise OptionError(f'"{args.model}" is compiled already: pass the ONNX model')
+    if args.output is not None and os.path.realpath(args.output) == os.path.realpath(args.model):
+        raise OptionError(f'the artifact would replace the model "{args.model}": choose another --output')
+    with options.open_model(args) as model:
+        _specialise(model, args)
+        output = args.output or Path(args.model.with_suffix(".texelc").name)
+        model.save(output)
+        size, target = format_size(output.stat().st_size), model.stats()["target"]
+        print(printable(f"{output}: {size} for {target}; {options.summary(model)}"))
+    return 0
+
+
+def _specialise(model: texelc.Model, args: argparse.Namespace) -> None:
+    values = arrays.read_inputs(model.inputs, args.input)
+    for shapes in options.shape_sets(args.shape) or [{}]:
+        try:
+            model.specialise(values, shapes=shapes)
+        except InputError as error:
+            raise InputError(f"{error} (see --shape and --input)") from None
