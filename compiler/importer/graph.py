@@ -1,0 +1,222 @@
+"""Lowers an ONNX model, at one set of input shapes, to a module with one function."""
+
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from texelc.compiler.importer import limits, values
+from texelc.compiler.importer.coverage import Extras, check_supported, standard_lowering
+from texelc.compiler.importer.files import TensorReader
+from texelc.compiler.importer.nodes import Decoder, Graph, Node, Reference, blaming
+from texelc.compiler.importer.registry import Lowering, NotConstant, Site, check
+from texelc.compiler.importer.schemas import Schema
+from texelc.compiler.importer.source import Source
+from texelc.compiler.importer.values import Value, dtype_of, size_of
+from texelc.compiler.module import MAIN, body_of, create_function, create_return, set_ports, update_signature
+from texelc.compiler.tensors import Tensor
+from texelc.compiler.weights import WeightStore
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import tensor_type
+from texelc.runtime.errors import InputError, ModelError, UnsupportedError
+from texelc.runtime.plan import Declared, NeedsValue, Port, Request
+
+_SHAPE_ARITHMETIC = frozenset(
+    """Abs Add And Cast CastLike Ceil Clip Concat Div Equal Expand Flatten Floor Gather Greater GreaterOrEqual
+    Less LessOrEqual Max Min Mod Mul Neg Not Or Pad Pow Reciprocal ReduceProd Relu Reshape Round Slice Split
+    Sqrt Squeeze Sub Tile Transpose Unsqueeze Where Xor""".split()  # noqa: SIM905
+)
+"""An input may decide a shape through these ops. Any other makes computed data of it."""
+
+_DECODERS = frozenset(("Cast", "CastLike", "DequantizeLinear"))
+"""These ops also take constants of types that no kernel has, such as int4 or bfloat16."""
+
+
+def import_model(source: Source, request: Request, store: WeightStore, extras: Extras | None = None) -> ir.Module:
+    """Raises NeedsValue if `request` lacks the value of an input that decides a shape or a branch."""
+    check_supported(source, extras or {})
+    inputs = [
+        _input_port(declared, request)
+        for declared in source.signature.inputs
+        if declared.name in request.shapes or not declared.optional
+    ]
+    module = ir.Module.create()
+    with ir.InsertionPoint(module.body):
+        main = create_function(MAIN, [tensor_type(port.shape, port.dtype) for port in inputs])
+    importer = _Importer(source, extras or {})
+    budget = limits.FOLDING_BUDGET + 4 * source.weight_elements
+    with ir.InsertionPoint(body_of(main)), values.importing(store, budget):
+        arguments = zip(inputs, body_of(main).arguments, strict=True)
+        feeds = {port.name: importer.feed(port, argument) for port, argument in arguments}
+        results = [values.tensor(result) for result in importer.run(source.graph, feeds, _Scope({}, {}))]
+        create_return([result.value for result in results])
+    update_signature(main, [result.value.type for result in results])
+    outputs = zip(source.signature.outputs, results, strict=True)
+    set_ports(main, inputs, [_output_port(declared, result, request) for declared, result in outputs])
+    return module
+
+
+def _input_port(declared: Declared, request: Request) -> Port:
+    name = declared.name
+    if name not in request.shapes:
+        raise InputError(f'the shape of the input "{name}" is not given')
+    with blaming("the input", name):
+        shape, dtype = limits.checked_shape(request.shapes[name]), values.supported(declared.dtype)
+    pinned = tuple(np.asarray(request.values[name]).reshape(-1).tolist()) if name in request.values else None
+    return Port(name, dtype, shape, request.layouts.get(name), pinned)
+
+
+def _output_port(declared: Declared, result: Tensor, request: Request) -> Port:
+    if declared.dtype not in ("", result.dtype):
+        raise ModelError(f'the output "{declared.name}" is declared as {declared.dtype}, but is {result.dtype}')
+    return Port(declared.name, result.dtype, result.shape, request.layouts.get(declared.name))
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: MutableMapping[str, Any]
+    attributes: Mapping[str, Any]
+    """Those of the function call that is being expanded."""
+    prefix: str = ""
+    """Starts the names of the nodes in one of the model's functions."""
+    alias: str = ""
+    """Replaces the names of the nodes in the standard's definition of an op."""
+    depth: int = 0
+    turns: int = 1
+    """How many times the loops around it repeat the graph."""
+
+
+class _Importer:
+    def __init__(self, source: Source, extras: Extras) -> None:
+        self._source, self._extras = source, extras
+        self._nodes = 0
+        self._origins: dict[Tensor, frozenset[str]] = {}
+        """For a tensor that would fold if some inputs' values were known, those inputs."""
+
+    def feed(self, port: Port, argument: ir.Value) -> Value:
+        if port.value is not None or 0 in port.shape:
+            return np.array(port.value or (), port.dtype).reshape(port.shape)
+        tensor = Tensor(argument, port.shape, port.dtype)
+        if size_of(tensor) <= limits.MAX_PINNED:
+            self._origins[tensor] = frozenset([port.name])
+        return tensor
+
+    def run(self, graph: Graph, feeds: Mapping[str, Value | None], outer: _Scope) -> list[Any]:
+        limits.check_nesting(outer.depth)
+        self._nodes += len(graph.nodes)
+        limits.check_nodes(self._nodes)
+        known = {name: outer.values[name] for name in graph.captures} | {**graph.constants, **feeds, "": None}
+        scope = replace(outer, values=known)
+        for node in graph.nodes:
+            name = scope.alias or scope.prefix + node.name
+            with blaming(node.op_type, node.name), ir.Location.name(name):
+                results = self._results(node, [known[each] for each in node.inputs], scope, name)
+                check(not any(node.outputs[len(results) :]), f"gives {len(results)} outputs here, not more")
+                known.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])
+        return [known[name] for name in graph.outputs]
+
+    def _results(self, node: Node, operands: list[Any], scope: _Scope, name: str) -> Sequence[Any]:
+        remembers = scope.depth == 0 and not node.subgraphs
+        if remembers and (results := self._source.folded.recall(node, operands)):
+            return results
+        results = self._lower(node, operands, scope, name)
+        if remembers:
+            self._source.folded.offer(node, operands, results)
+        if node.op_type in _SHAPE_ARITHMETIC and not node.domain:
+            self._trace_origins(operands[:1] if node.op_type == "CastLike" else operands, results)
+        return results
+
+    def _lower(self, node: Node, operands: list[Any], scope: _Scope, name: str) -> Sequence[Any]:
+        attributes = {
+            key: scope.attributes[value.name] if isinstance(value, Reference) else value
+            for key, value in node.attributes.items()
+            if not isinstance(value, Reference) or value.name in scope.attributes
+        }
+        lowering = self._extras.get((node.domain, node.op_type))
+        if not lowering and (function := self._source.function_of(node)):
+            return self._call(function, operands, attributes, replace(scope, prefix=f"{name}/"))
+        if not lowering and node.schema:
+            _check_types(node, node.schema, operands)
+            lowering = standard_lowering(node)
+        if not lowering:
+            body = _standard_body(node, operands, attributes)
+            return self._call(body, operands, attributes, replace(scope, alias=name))
+        if "site" in _keywords(lowering):
+            attributes["site"] = self._site(node, scope)
+        return self._apply(lowering, operands, attributes)
+
+    def _call(self, body: Graph, operands: list[Any], attributes: dict[str, Any], scope: _Scope) -> list[Any]:
+        check(len(operands) <= len(body.inputs), f"has {len(operands)} inputs, but takes {len(body.inputs)}")
+        feeds = dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands, strict=False))
+        given = ChainMap(attributes, dict(body.defaults))
+        return self.run(body, feeds, replace(scope, attributes=given, depth=scope.depth + 1))
+
+    def _site(self, node: Node, scope: _Scope) -> Site:
+        inner = replace(scope, depth=scope.depth + 1)
+
+        def run(graph: Graph, operands: Sequence[Value]) -> list[Value]:
+            wanted = [name for name in graph.inputs if name not in graph.constants]
+            check(len(operands) == len(wanted), f"its subgraph takes {len(wanted)} inputs, not {len(operands)}")
+            return self.run(graph, dict(zip(wanted, operands, strict=True)), inner)
+
+        def reserve(turns: int, body: Graph | int) -> None:
+            nonlocal inner
+            limits.check_steps(turns)
+            inner = replace(inner, turns=scope.turns * turns)
+            limits.check_nodes(inner.turns * (body if isinstance(body, int) else 1 + self._source.size_of(body)))
+            self._nodes += turns * (body if isinstance(body, int) else 1)
+            limits.check_nodes(self._nodes)
+
+        return Site(node.opset, node.outputs, run, reserve)
+
+    def _apply(self, lowering: Lowering, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Any]:
+        keywords = _keywords(lowering)
+        if "**" not in keywords and (unknown := attributes.keys() - keywords):
+            raise UnsupportedError(f"the attribute {min(unknown)} is not supported")
+        try:
+            results = lowering(*operands, **attributes)
+        except NotConstant as error:
+            if names := self._origin_of(error.operands):
+                raise NeedsValue(tuple(sorted(names))) from None
+            raise UnsupportedError("a shape or a branch depends on computed data, which is not supported") from None
+        except (ValueError, LookupError, ArithmeticError, TypeError) as error:
+            # The lowerings name the common faults. A model can be invalid in many more ways.
+            shapes = ", ".join(f"{dtype_of(o)}{list(o.shape)}" for o in operands[:8] if o is not None)
+            raise ModelError(f"is invalid with its attributes and the inputs ({shapes}): {error}") from error
+        return results if isinstance(results, list | tuple) else [results]
+
+    def _origin_of(self, operands: Sequence[Any]) -> frozenset[str]:
+        origins = [self._origins.get(operand, frozenset()) for operand in operands if isinstance(operand, Tensor)]
+        return frozenset().union(*origins) if all(origins) else frozenset()
+
+    def _trace_origins(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        if 0 < len(origin := self._origin_of(operands)) <= limits.MAX_PINNED:
+            for result in results:
+                if isinstance(result, Tensor) and size_of(result) <= limits.MAX_PINNED:
+                    self._origins[result] = origin
+
+
+@functools.lru_cache(maxsize=1024)
+def _keywords(lowering: Lowering) -> frozenset[str]:
+    parameters = inspect.signature(lowering).parameters.values()
+    return frozenset("**" if each.kind == each.VAR_KEYWORD else each.name for each in parameters)
+
+
+def _check_types(node: Node, schema: Schema, operands: Sequence[Value | None]) -> None:
+    dtypes = tuple(None if operand is None else dtype_of(operand) for operand in operands)
+    if node.op_type not in _DECODERS or "string" in dtypes:
+        for dtype in filter(None, dtypes):
+            values.supported(dtype)
+    schema.check_operands(dtypes)
+
+
+def _standard_body(node: Node, operands: Sequence[Value | None], attributes: Mapping[str, Any]) -> Graph:
+    if not node.schema or not node.schema.has_body:
+        raise UnsupportedError("this op is not supported")
+    types = [None if operand is None else (dtype_of(operand), operand.shape) for operand in operands]
+    body = node.schema.body(node.encoded, attributes, types)
+    return Decoder(body.opset_import, TensorReader()).function(body, node.schema.defaults)

@@ -1,0 +1,1 @@
+"""The lowerings of ONNX ops, one file per family. `coverage` imports them all."""

@@ -1,0 +1,145 @@
+"""Ops that read or write at indices held in a tensor.
+
+An index out of range reads the nearest element, and writes nothing.
+"""
+
+from collections.abc import Sequence
+
+from texelc.compiler.importer import scalars as s
+from texelc.compiler.importer import values
+from texelc.compiler.importer.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
+from texelc.compiler.importer.scalars import Scalar, select
+from texelc.compiler.importer.values import Reader, Value, dtype_of, indexed, replaced, reshape
+from texelc.dialects.types import is_float
+
+
+def _position(index: Scalar, size: int) -> Scalar:
+    """A negative index counts from the end. One out of range stays so, however wide its type."""
+    return s.clip(select(index < 0, index + size, index), -1, size).cast("index")
+
+
+@op("Gather")
+def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, len(data.shape))
+    size, end = data.shape[axis], axis + len(indices.shape)
+    shape = replaced(data.shape, axis, *indices.shape)
+    if values.size_of(indices) == 1 and (index := values.number_in(indices)) is not None:
+        check(-size <= index < size, f"the index {index} is out of range for an axis of size {size}")
+        return reshape(values.part(data, axis, index % size, index % size + 1), shape)
+
+    def body(at: list[Scalar], read: Reader, read_index: Reader) -> Scalar:
+        return read(*at[:axis], _position(read_index(*at[axis:end]), size), *at[end:])
+
+    return indexed(shape, dtype_of(data), body, data, indices)
+
+
+def _check_elements(data: Value, indices: Value, axis: int) -> None:
+    check_rank(indices, "indices", len(data.shape), len(data.shape))
+    pairs = zip(replaced(indices.shape, axis), replaced(data.shape, axis), strict=True)
+    check(all(a <= b for a, b in pairs), f"indices {list(indices.shape)} exceed data {list(data.shape)}")
+
+
+@op("GatherElements")
+def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, len(data.shape))
+    _check_elements(data, indices, axis)
+
+    def body(at: list[Scalar], read: Reader, read_index: Reader) -> Scalar:
+        return read(*replaced(at, axis, _position(read_index(*at), data.shape[axis])))
+
+    return indexed(indices.shape, dtype_of(data), body, data, indices)
+
+
+def _addressed(read_index: Reader, at: Sequence[Scalar], sizes: Sequence[int]) -> list[Scalar]:
+    return [_position(read_index(*at, place), size) for place, size in enumerate(sizes)]
+
+
+@op("GatherND")
+def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    check_rank(indices, "indices", max(batch_dims, 0) + 1)
+    outer, end = len(indices.shape) - 1, batch_dims + indices.shape[-1]
+    check_rank(data, "data", end)
+    check(batch_dims >= 0 and data.shape[:batch_dims] == indices.shape[:batch_dims], "the batch axes differ")
+
+    def body(at: list[Scalar], read: Reader, read_index: Reader) -> Scalar:
+        return read(*at[:batch_dims], *_addressed(read_index, at[:outer], data.shape[batch_dims:end]), *at[outer:])
+
+    return indexed((*indices.shape[:-1], *data.shape[end:]), dtype_of(data), body, data, indices)
+
+
+def _kind(reduction: str) -> str:
+    check_choice("reduction", reduction, ("none", "add", "mul", "max", "min"))
+    return "set" if reduction == "none" else reduction
+
+
+@op("Scatter", "ScatterElements")
+def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
+    axis = axis_of(axis, len(data.shape))
+    _check_elements(data, indices, axis)
+    check_shape(updates, "updates", indices.shape)
+
+    def body(at: list[Scalar], read_index: Reader) -> Scalar:
+        index = _position(read_index(*at), data.shape[axis])
+        return select(s.inside([index], [data.shape[axis]]), s.ravel(replaced(at, axis, index), data.shape), -1)
+
+    return values.scatter(data, indexed(updates.shape, "int32", body, indices), updates, _kind(reduction))
+
+
+@op("ScatterND")
+def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    check_rank(indices, "indices", 1)
+    outer, depth = len(indices.shape) - 1, indices.shape[-1]
+    check_rank(data, "data", max(depth, 1))
+    check_shape(updates, "updates", (*indices.shape[:-1], *data.shape[depth:]))
+
+    def body(at: list[Scalar], read_index: Reader) -> Scalar:
+        target = _addressed(read_index, at[:outer], data.shape[:depth])
+        return select(s.inside(target, data.shape[:depth]), s.ravel([*target, *at[outer:]], data.shape), -1)
+
+    return values.scatter(data, indexed(updates.shape, "int32", body, indices), updates, _kind(reduction))
+
+
+@op("TensorScatter")
+def tensor_scatter(
+    cache: Value, update: Value, write_indices: Value | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Value:
+    check_choice("mode", mode, ("linear", "circular"))
+    axis = axis_of(axis, len(cache.shape))
+    check_rank(update, "update", len(cache.shape))
+    size, length = cache.shape[axis], update.shape[axis]
+    check_shape(update, "update", replaced(cache.shape, axis, min(size, length)))
+    starts = values.full(cache.shape[:1], 0, "int64") if write_indices is None else write_indices
+    check_shape(starts, "write_indices", cache.shape[:1])
+
+    def body(at: list[Scalar], read: Reader, read_update: Reader, read_start: Reader) -> Scalar:
+        offset = at[axis] - read_start(at[0])
+        offset = (offset % size + size) % size if mode == "circular" else offset
+        return select(s.inside([offset], [length]), read_update(*replaced(at, axis, offset)), read(*at))
+
+    return indexed(cache.shape, dtype_of(cache), body, cache, update, starts)
+
+
+@op("OneHot")
+def one_hot(indices: Value, depth: Value, levels: Value, *, axis: int = -1) -> Value:
+    axis, size = axis_of(axis, len(indices.shape) + 1), int(number(depth))
+    check_shape(levels, "values", [2])
+
+    def body(at: list[Scalar], read_index: Reader, read_level: Reader) -> Scalar:
+        index = read_index(*replaced(at, axis))
+        index = s.clip(s.widen(index), -size - 1, size) if is_float(index.dtype) else index
+        return select(_position(index.cast("int64"), size).eq(at[axis]), read_level(1), read_level(0))
+
+    return indexed((*indices.shape[:axis], size, *indices.shape[axis:]), dtype_of(levels), body, indices, levels)
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    check_rank(x, "the input", 2)
+    check({batch_axis, time_axis} == {0, 1}, "batch_axis and time_axis must be 0 and 1, in either order")
+    check_shape(lengths, "sequence_lens", [x.shape[batch_axis]])
+
+    def body(at: list[Scalar], read: Reader, read_length: Reader) -> Scalar:
+        length, time = read_length(at[batch_axis]).cast("index"), at[time_axis]
+        return read(*replaced(at, time_axis, select(time < length, length - 1 - time, time)))
+
+    return indexed(x.shape, dtype_of(x), body, x, lengths)
