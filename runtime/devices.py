@@ -37,10 +37,14 @@ def available() -> list[cl.Device]:
 
 
 def _merit(device: cl.Device) -> tuple[bool, int]:
-    # A simulator claims to be every type of device at once.
-    if device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU:
+    if device.type & cl.device_type.GPU and not is_simulator(device):
         return not shares_host_memory(device), 1 + device.max_compute_units * device.max_clock_frequency
     return False, 0
+
+
+def is_simulator(device: cl.Device) -> bool:
+    """A simulator claims to be every type of device at once."""
+    return bool(device.type & cl.device_type.GPU and device.type & cl.device_type.CPU)
 
 
 def shares_host_memory(device: cl.Device) -> bool:

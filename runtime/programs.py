@@ -8,17 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyopencl as cl
 import pyopencl.invoker
 
+from texelc.runtime.devices import is_simulator
 from texelc.runtime.errors import ArtifactError, DeviceError
 from texelc.runtime.files import cache_directory, replacing
 from texelc.runtime.plan import Kernel
 
 Progress = Callable[[str, int, int], None]
 """Receives what is being done, how many parts are finished, and how many there are."""
+
+Built: TypeAlias = cl._cl._Program
+"""What `cl.Kernel` takes."""
 
 _OPTIONS = b"-cl-std=CL1.2"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -27,9 +31,10 @@ _MAX_THREADS = 8
 _invoker_lock = threading.Lock()
 
 
-def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[cl.Program]:
+def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Built]:
     """The built program of each kernel. Drivers build outside the GIL, so threads overlap."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+    # Oclgrind crashes when two threads build at once.
+    pool = ThreadPoolExecutor(1 if is_simulator(queue.device) else min(os.cpu_count() or 1, _MAX_THREADS))
     programs = []
     try:
         for program in pool.map(functools.partial(build, queue.context, queue.device), kernels):
@@ -42,14 +47,14 @@ def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progr
 
 
 @functools.lru_cache(maxsize=1024)
-def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> cl.Program:
+def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     """Goes round `cl.Program.build`, which adds options and keeps a cache of its own."""
     path = _cache_path(device, kernel.source)
     if (binary := _read_entry(path)) is not None:
         with suppress(cl.Error):
             program = cl._cl._Program(context, [device], [binary])
             program._build(_OPTIONS, [device])
-            return cl.Program(program)
+            return program
     program = cl._cl._Program(context, kernel.source)
     try:
         program._build(_OPTIONS, [device])
@@ -59,7 +64,7 @@ def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> cl.Program:
     with suppress(cl.Error):
         position = program.get_info(cl.program_info.DEVICES).index(device)
         _write_entry(path, program.get_info(cl.program_info.BINARIES)[position])
-    return cl.Program(program)
+    return program
 
 
 def _cache_path(device: cl.Device, source: str) -> Path:
