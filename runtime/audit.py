@@ -64,7 +64,8 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _check_signature(plan: Plan, signature: Signature) -> None:
-    for declared in (*signature.inputs, *signature.outputs):
+    # A model need not declare the type of an output.
+    for declared in (*signature.inputs, *(each for each in signature.outputs if each.dtype)):
         _require(declared.dtype in _DTYPES, f'"{declared.name}" has the unknown type {declared.dtype!r:.40}')
     types = {each.name: each.dtype for each in signature.inputs}
     shapes = {port.name: port.shape for port in plan.inputs}

@@ -35,6 +35,7 @@ class Borrowed:
     output: bool
     memory: cl.MemoryObjectHolder | np.ndarray | None
     shape: Shape | None
+    dtype: np.dtype | None = None
     layout: Layout | None = None
     """None leaves the choice to the model."""
     start: int = 0
@@ -78,9 +79,10 @@ def match(
 def _inspect(declared: Declared, given: Any, output: bool, context: cl.Context) -> Borrowed:
     tensor = Borrowed(declared.name, output, None, None)
     if isinstance(given, np.ndarray | Array):
-        feeds.check_dtype(declared, given.dtype)
         offset = given.offset if isinstance(given, Array) else 0
-        tensor = replace(tensor, shape=given.shape, layout=Strided(tuple(given.strides), offset))
+        tensor = replace(tensor, shape=given.shape, dtype=given.dtype, layout=Strided(tuple(given.strides), offset))
+        if not output:
+            feeds.check_dtype(declared, given.dtype)
     if isinstance(given, np.ndarray):
         if not given.flags.c_contiguous:
             raise InputError(f"{tensor} is not contiguous: bind np.ascontiguousarray of it, or use Model.run")
@@ -147,7 +149,7 @@ def _place(
     if tensor.layout is None and not isinstance(default, Texture):
         tensor = replace(tensor, layout=default)
     if tensor.output and tensor.shape is not None:
-        _check_shape(tensor, catalogue.output(tensor.name, shapes, values))
+        _check_type(tensor, catalogue.output(tensor.name, shapes, values))
     layout = catalogue.resolve(tensor.name, tensor.layout, shapes, values)
     if isinstance(layout, Strided) and layout != catalogue.resolve(tensor.name, default, shapes, values):
         # A sub-buffer makes an aligned dense tensor a plain one, so that all such offsets share one plan.
@@ -162,13 +164,15 @@ def _is_whole(memory: cl.MemoryObjectHolder) -> bool:
     return drivers.allocation_of(memory) == (memory.int_ptr, 0)
 
 
-def _check_shape(tensor: Borrowed, port: Port) -> None:
+def _check_type(tensor: Borrowed, port: Port) -> None:
+    if tensor.dtype is not None:
+        feeds.check_dtype(port, tensor.dtype)
     if tensor.shape is not None and tensor.shape != port.shape:
         raise InputError(f"{tensor} must have the shape {list(port.shape)}, not {list(tensor.shape)}")
 
 
 def _check_fit(tensor: Borrowed, port: Port, plan: Plan) -> None:
-    _check_shape(tensor, port)
+    _check_type(tensor, port)
     memory = tensor.memory
     if memory is None or isinstance(memory, np.ndarray):
         return

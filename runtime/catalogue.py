@@ -131,7 +131,7 @@ class Catalogue:
                 return replace(entry.port(name), layout=None)
         declared = next(each for each in self.signature.outputs if each.name == name)
         shape = feeds.known_shape(declared, feeds.check_shapes(self.signature, shapes))
-        if shape is not None:
+        if shape is not None and declared.dtype:
             return Port(name, declared.dtype, shape)
         return self.exactly(shapes, values, {}).port(name)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from texelc.runtime.errors import InputError
 from texelc.runtime.layouts import Shape, is_count
-from texelc.runtime.plan import Declared, Signature
+from texelc.runtime.plan import Declared, Port, Signature
 
 
 def quoted(names: Iterable[object]) -> str:
@@ -32,7 +32,7 @@ def check_complete(signature: Signature, given: Collection[str]) -> None:
         raise InputError(f"missing input {quoted(missing)}")
 
 
-def check_dtype(declared: Declared, dtype: np.dtype) -> None:
+def check_dtype(declared: Declared | Port, dtype: np.dtype) -> None:
     if dtype != declared.dtype:
         raise InputError(
             f'"{declared.name}" must be {declared.dtype}, not {dtype}: convert it with .astype("{declared.dtype}")'

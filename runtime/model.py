@@ -119,10 +119,11 @@ class Model:
             raise InputError(f'the model has no input or output "{name}", only {names}')
         with self._lock, drivers.driver_errors():
             queue = self._open().queue
-            if shape is None and (shape := feeds.known_shape(declared, {})) is None:
-                stats = self.stats()
-                shape = (stats["inputs"] | stats["outputs"]).get(name)
-            return host.empty(queue, feeds.as_shape(name, shape), declared.dtype)
+            shape, dtype = feeds.known_shape(declared, {}) if shape is None else shape, declared.dtype
+            if (shape is None and not declared.optional) or not dtype:
+                port = self._catalogue.last_used().port(name)
+                shape, dtype = port.shape if shape is None else shape, port.dtype
+            return host.empty(queue, feeds.as_shape(name, shape), dtype)
 
     def stats(self) -> dict[str, Any]:
         """Launches and memory for the shapes last compiled or run. It needs no device."""

@@ -8,8 +8,8 @@ from support import plans
 from support.counting import counting
 
 import texelc
-from texelc.runtime import catalogue, devices, host, textures
-from texelc.runtime.plan import ImageSpec
+from texelc.runtime import artifact, catalogue, devices, host, textures
+from texelc.runtime.plan import Declared, ImageSpec, Signature
 
 SHAPE = (2, 5, 3, 4)
 X = plans.sample(SHAPE)
@@ -225,6 +225,17 @@ def test_bare_memory_needs_a_shape_where_the_model_leaves_it_open(device):
     model, _ = plans.dynamic_model(device)
     with pytest.raises(texelc.InputError, match=r"bind texelc\.View"):
         model.bind({"x": buffer(model.queue.context)}, {})
+
+
+def test_an_output_that_the_model_leaves_untyped(device, tmp_path):
+    signature = Signature(plans.SIGNATURE.inputs, (Declared("y", "", None),))
+    artifact.write(tmp_path / "m.texelc", signature, [plans.scale_and_shift(SHAPE)])
+    model = texelc.load(tmp_path / "m.texelc", device)
+    y = model.host_array("y")
+    model.bind({"x": X}, {"y": y}).run().wait()
+    np.testing.assert_array_equal(y, Y, strict=True)
+    with pytest.raises(texelc.InputError, match='"y" must be float32, not int32'):
+        model.bind({"x": X}, {"y": y.view(np.int32)})
 
 
 def test_wait_for_is_checked(device):
