@@ -10,7 +10,24 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, is_float, shape_of
 
 _POINTWISE = frozenset(
-    f"math.{name}" for name in "absf absi erf exp expm1 floor fma log log1p powf roundeven rsqrt sin sqrt tanh".split()
+    f"math.{name}"
+    for name in [
+        "absf",
+        "absi",
+        "erf",
+        "exp",
+        "expm1",
+        "floor",
+        "fma",
+        "log",
+        "log1p",
+        "powf",
+        "roundeven",
+        "rsqrt",
+        "sin",
+        "sqrt",
+        "tanh",
+    ]
 )
 
 _RULES: list[Callable[[ir.OpView], bool]] = []

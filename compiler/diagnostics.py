@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from texelc.dialects.bindings import ir
+from texelc.runtime.errors import Error
 
 _log = logging.getLogger("texelc")
 
@@ -43,9 +44,12 @@ class Remark:
     line: int | None
     message: str
 
+    @property
+    def where(self) -> str:
+        return f'"{self.nodes[0]}"' if self.nodes else f"line {self.line}"
+
     def __str__(self) -> str:
-        where = f'"{self.nodes[0]}"' if self.nodes else f"line {self.line}"
-        return f"{where}: remark: {self.message}"
+        return f"{self.where}: remark: {self.message}"
 
 
 _sink: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
@@ -66,3 +70,11 @@ def collecting_remarks() -> Iterator[list[Remark]]:
         yield remarks
     finally:
         _sink.reset(token)
+
+
+class PassError(Error):
+    """A pass found IR that it must not let through."""
+
+    def __init__(self, op: ir.OpView, message: str) -> None:
+        self.note = Remark(node_names(op.location), line_of(op.location), message)
+        super().__init__(f"{self.note.where}: {message}")

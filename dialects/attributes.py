@@ -28,7 +28,7 @@ def to_attribute(value: Any) -> ir.Attribute:
 
 
 def from_attribute(attribute: ir.Attribute) -> Any:
-    match attribute:
+    match attribute := attribute.maybe_downcast():
         case ir.ArrayAttr():
             return tuple(from_attribute(item) for item in attribute)
         case ir.DenseI64ArrayAttr() | ir.DenseI32ArrayAttr():

@@ -1,0 +1,62 @@
+"""Compiles one ONNX model for one target, at whatever shapes it is asked for."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from texelc.compiler.emit.program import emit_program
+from texelc.compiler.importer.graph import import_model
+from texelc.compiler.importer.source import Source
+from texelc.compiler.module import describe_compilation
+from texelc.compiler.options import Options
+from texelc.compiler.pipeline import PIPELINE, Pass
+from texelc.compiler.tuning.records import name_records
+from texelc.compiler.weights import WeightStore
+from texelc.dialects.bindings import ir
+from texelc.dialects.context import mlir_context
+from texelc.runtime.plan import Program, Request
+from texelc.runtime.target import Target
+
+Progress = Callable[[str, int, int], None]
+
+
+def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | None = None) -> None:
+    for done, step in enumerate(passes):
+        if progress:
+            progress("compiling", done, len(passes))
+        step.run(module)
+    module.operation.verify()
+    if progress:
+        progress("compiling", len(passes), len(passes))
+
+
+class Compiler:
+    def __init__(
+        self,
+        source: Any,
+        target: Target,
+        *,
+        custom_ops: Sequence[Any] = (),
+        tuning: str | os.PathLike[str] | None = None,
+        keep_fp32: Sequence[str] = (),
+        **options: Any,
+    ) -> None:
+        self.options = Options(keep_fp32=tuple(keep_fp32), **options)
+        self.target, self._tuning = target, tuning
+        self._source = Source(source)
+        self.signature = self._source.signature
+
+    def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
+        """The module before any pass, and its weights. Call it inside `mlir_context`."""
+        store = WeightStore()
+        module = import_model(self._source, request, store)
+        describe_compilation(module, self.target, self.options)
+        name_records(module, self._tuning)
+        module.operation.verify()
+        return module, store
+
+    def specialise(self, request: Request, progress: Progress | None = None) -> Program:
+        with mlir_context():
+            module, store = self.import_model(request)
+            run_passes(module, PIPELINE, progress)
+            return emit_program(module, store)

@@ -1,0 +1,140 @@
+"""Prints a `gpu.func` as OpenCL C 1.2, one statement for each op. It decides nothing.
+
+No name from the model reaches the text: variables are numbered.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from texelc.compiler import ops
+from texelc.compiler.diagnostics import PassError
+from texelc.compiler.emit.accesses import LOADS, PRELUDES, STATEMENTS, Pointer
+from texelc.compiler.emit.expressions import FORMS, Expr, literal
+from texelc.compiler.module import body_of
+from texelc.dialects import mem
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import describe, dtype_of
+
+_VALUES = FORMS | LOADS
+
+
+@dataclass(frozen=True)
+class Printed:
+    source: str
+    local_memory: int
+    features: frozenset[str]
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.local_memory = 0
+        self._names: dict[ir.Value, Any] = {}
+        self._count = 0
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def _variable(self, value: ir.Value) -> Expr:
+        shape, dtype = describe(value.type)
+        self._names[value] = Expr(self._fresh("v"), dtype, shape[0] if shape else 1)
+        return self._names[value]
+
+    def parameter(self, argument: ir.Value, is_aliased: bool) -> str:
+        if not isinstance(argument.type, ir.MemRefType):
+            return f"int {self._variable(argument)}"
+        pointer = self._names[argument] = Pointer(self._fresh("p"), dtype_of(argument), "__global")
+        is_written = any(ops.name_of(use.owner) in ("ocl.store", "ocl.write_image") for use in argument.uses)
+        if mem.layout_of(argument).is_texture:
+            return f"{'__write_only' if is_written else '__read_only'} image2d_t {pointer}"
+        return (
+            f"__global {'' if is_written else 'const '}{pointer.element}*{'' if is_aliased else ' restrict'} {pointer}"
+        )
+
+    def block(self, block: ir.Block, indent: str, results: list[Expr]) -> None:
+        """Prints a block whose terminator assigns to `results`."""
+        names, lines = self._names, self.lines
+        for op in block.operations:
+            name = op.operation.name
+            operands = [names[value] for value in op.operands]
+            if form := _VALUES.get(name):
+                result = self._variable(op.result)
+                lines.append(f"{indent}const {result.type} {result} = {form(op, result, *operands)};")
+            elif name == "arith.constant":
+                dtype = dtype_of(op.result)
+                names[op.result] = Expr(literal(get(op, "value"), dtype), dtype, 1)
+            elif form := STATEMENTS.get(name):
+                lines.append(indent + form(op, *operands))
+            elif name == "scf.yield":
+                self._assign(results, operands, indent)
+            elif name == "scf.for":
+                self._loop(op, operands, indent)
+            elif name == "scf.if":
+                self._branch(op, operands[0], indent)
+            elif name == "memref.alloca":
+                self._array(op.result, indent)
+            elif name != "gpu.return":
+                raise PassError(op, f"'{name}' has no OpenCL form")
+
+    def _assign(self, variables: list[Expr], values: list[Expr], indent: str) -> None:
+        """All at once: a value that is one of the variables is saved first."""
+        moves = [(variable, value) for variable, value in zip(variables, values, strict=True) if variable != value]
+        saved = {value: self._fresh("t") for _, value in moves if value in variables}
+        self.lines += [f"{indent}const {value.type} {name} = {value};" for value, name in saved.items()]
+        self.lines += [f"{indent}{variable} = {saved.get(value, value)};" for variable, value in moves]
+
+    def _loop(self, op: ir.OpView, operands: list[Expr], indent: str) -> None:
+        start, stop, step, *initial = operands
+        counter, *carried = body_of(op).arguments
+        results = [self._variable(result) for result in op.results]
+        self._names.update(zip(carried, results, strict=True))
+        self.lines += [f"{indent}{r.type} {r} = {value};" for r, value in zip(results, initial, strict=True)]
+        if unroll := get(op, "ocl.unroll"):
+            self.lines.append(f"{indent}#pragma unroll {unroll}")
+        i = self._variable(counter)
+        self.lines.append(f"{indent}for (int {i} = {start}; {i} < {stop}; {i} += {step}) {{")
+        self.block(body_of(op), indent + "  ", results)
+        self.lines.append(f"{indent}}}")
+
+    def _branch(self, op: ir.OpView, condition: Expr, indent: str) -> None:
+        results = [self._variable(result) for result in op.results]
+        self.lines += [f"{indent}{result.type} {result};" for result in results]
+        self.lines.append(f"{indent}if ({condition}) {{")
+        self.block(body_of(op), indent + "  ", results)
+        for otherwise in op.regions[1].blocks:
+            self.lines.append(f"{indent}}} else {{")
+            self.block(otherwise, indent + "  ", results)
+        self.lines.append(f"{indent}}}")
+
+    def _array(self, memory: ir.Value, indent: str) -> None:
+        (size,), dtype = describe(memory.type)
+        is_local = "workgroup" in str(memory.type.memory_space)
+        array = self._names[memory] = Pointer(self._fresh("a"), dtype, "__local" if is_local else "__private")
+        self.local_memory += mem.size_of(memory) if is_local else 0
+        alignment = 16 * (8 if dtype.endswith("64") else 4)
+        self.lines.append(
+            f"{indent}{array.space} {array.element} {array}[{size}] __attribute__((aligned({alignment})));"
+        )
+
+
+def print_kernel(function: ir.OpView) -> Printed:
+    printer = _Printer()
+    is_aliased = "ocl.aliased" in function.attributes
+    parameters = ",\n    ".join(printer.parameter(argument, is_aliased) for argument in body_of(function).arguments)
+    printer.block(body_of(function), "  ", [])
+    attributes = f"__attribute__((reqd_work_group_size{get(function, 'known_block_size')}))"
+    if (lanes := get(function, "ocl.vector", 1)) > 1:
+        attributes += f" __attribute__((vec_type_hint(float{lanes})))"
+    head = f"__kernel {attributes}\nvoid {get(function, 'sym_name')}(\n    {parameters}) {{"
+    text = "\n".join([head, *printer.lines, "}\n"])
+    preludes = [prelude for key, prelude in PRELUDES.items() if key in text]
+    features = frozenset(feature for key, feature in (("double", "fp64"), ("asm", "ptx_mma")) if key in text)
+    return Printed("\n".join([*preludes, text]), printer.local_memory, features)
+
+
+def kernels_of(module: ir.Module) -> dict[str, ir.OpView]:
+    """Each `gpu.func`, by the name of its `gpu.module`."""
+    programs = (op for op in module.body.operations if ops.name_of(op) == "gpu.module")
+    return {get(program, "sym_name"): body_of(program).operations[0] for program in programs}

@@ -1,0 +1,103 @@
+"""Reads a finished module into the runtime's `Program`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from texelc.compiler import ops
+from texelc.compiler.diagnostics import PassError, node_names
+from texelc.compiler.emit.constants import image_of, packed_weight
+from texelc.compiler.emit.opencl import kernels_of, print_kernel
+from texelc.compiler.live_ranges import steps_of, usage
+from texelc.compiler.module import body_of, main_of, ports_of, target_of
+from texelc.compiler.weights import WeightStore
+from texelc.dialects import mem
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import describe, dtype_of, shape_of
+from texelc.runtime import plan
+from texelc.runtime.errors import UnsupportedError
+
+_GRID_OPERANDS = 6
+
+
+class _Memory:
+    """What the plan calls each value of `@main`."""
+
+    def __init__(self, main: ir.OpView, inputs: int, store: WeightStore) -> None:
+        self.weights: dict[str, Callable[[], np.ndarray]] = {}
+        self.arenas: dict[ir.Value, int] = {}
+        self.images: dict[ir.Value, int] = {}
+        self.arguments: dict[ir.Value, plan.Argument] = {
+            argument: plan.Input(number) if number < inputs else plan.Output(number - inputs)
+            for number, argument in enumerate(body_of(main).arguments)
+        }
+        for op in body_of(main).operations:
+            if isinstance(op, mem.ArenaOp):
+                self.arenas[op.output] = len(self.arenas)
+            elif isinstance(op, mem.ImageOp):
+                self.images[op.output] = len(self.images)
+            elif isinstance(op, mem.ViewOp):
+                self.arguments[op.output] = self._view(op)
+            elif isinstance(op, mem.CornerOp):
+                self.arguments[op.output] = plan.PooledImage(self.images[op.image])
+            elif isinstance(op, mem.PackOp):
+                weight, evaluate = packed_weight(op, store)
+                self.arguments[op.output], self.weights[weight.key] = weight, evaluate
+            elif ops.name_of(op) == "arith.constant":
+                self.arguments[op.result] = plan.Scalar(get(op, "value"))
+            elif ops.name_of(op) not in ("gpu.launch_func", "mem.prefetch", "nn.weight", "nn.derive", "func.return"):
+                raise PassError(op, f"'{ops.name_of(op)}' cannot be emitted: run the rest of the pipeline first")
+
+    def _view(self, op: ir.OpView) -> plan.Argument:
+        arena, offset = self.arenas[op.arena], get(op, "offset")
+        if mem.layout_of(op.output).is_texture:
+            return plan.ArenaImage(arena, offset, get(op, "pitch"), image_of(op.output))
+        return plan.Slice(arena, offset, op.size)
+
+
+def _step(op: ir.OpView, memory: _Memory, kernels: dict[str, int]) -> plan.Step:
+    arguments = [memory.arguments[value] for value in op.operands]
+    if isinstance(op, mem.PrefetchOp):
+        return plan.Upload(*arguments)  # type: ignore[arg-type]
+    groups, items = (get(op.operands[position].owner, "value") for position in (0, 3))
+    return plan.Launch(
+        kernels[get(op, "kernel")[0]],
+        tuple(arguments[_GRID_OPERANDS:]),
+        (groups * items,),
+        (items,),
+        node_names(op.location),
+        get(op, "texelc.flops", 0),
+        get(op, "texelc.traffic", 0),
+    )
+
+
+def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
+    main, target, functions = main_of(module), target_of(module), kernels_of(module)
+    types = [describe(argument.type) for argument in body_of(main).arguments]
+    inputs = len(get(main, "texelc.inputs", ()))
+    memory = _Memory(main, inputs, store)
+    printed = {name: print_kernel(function) for name, function in functions.items()}
+    numbers = {name: number for number, name in enumerate(printed)}
+    steps = tuple(_step(op, memory, numbers) for op in steps_of(main))
+    features = {feature for kernel in printed.values() for feature in kernel.features}
+    if "fp64" in features - set(target.features):
+        raise UnsupportedError(f'the model computes in float64, which the target "{target.name}" lacks')
+    if any(isinstance(argument, plan.ArenaImage) for argument in memory.arguments.values()):
+        features.add("image_from_buffer")
+    streamed = {step.to.arena for step in steps if isinstance(step, plan.Upload)}
+    images = ((shape_of(image), dtype_of(image)) for image in memory.images)
+    result = plan.Plan(
+        inputs=tuple(ports_of(main, "inputs", types[:inputs])),
+        outputs=tuple(ports_of(main, "outputs", types[inputs:])),
+        kernels=tuple(plan.Kernel(get(functions[name], "sym_name"), printed[name].source) for name in printed),
+        steps=steps,
+        arenas=tuple(plan.Arena(mem.size_of(arena), number in streamed) for arena, number in memory.arenas.items()),
+        images=tuple(plan.ImageSpec(width, height, dtype) for (height, width, _), dtype in images),
+        target=target.name,
+        features=tuple(sorted(features)),
+        local_memory=max((kernel.local_memory for kernel in printed.values()), default=0),
+        regions=get(module.operation, "texelc.regions", 0),
+        usage=usage(main),
+    )
+    return plan.Program(result, memory.weights)

@@ -1,0 +1,297 @@
+"""Products straight from global memory into a register tile: the shape for CPUs and mobile GPUs.
+
+On a CPU a work-item is a micro-kernel: wide vectors of packed weights times scalars of the input. On Mali and Adreno
+it holds a few texels of output. On a desktop GPU it serves thin products, with the sum split across work-items.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from texelc.compiler import ops
+from texelc.compiler.builder.control import branch, clamp, fold, repeat
+from texelc.compiler.builder.index import Index, at_least_zero, lane, unflatten, within
+from texelc.compiler.builder.values import Val, as_val, constant, multiply_add
+from texelc.compiler.kernels.contraction import Contraction, packable_weight
+from texelc.compiler.kernels.cooperate import sum_slices
+from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.schedule import ceil_div, power_above, powers
+from texelc.compiler.kernels.storage import Stored
+from texelc.compiler.kernels.windows import common_bounds
+from texelc.dialects import mem
+from texelc.dialects.bindings import ir
+from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import dtype_of, itemsize
+
+STAGED_CHANNELS = 256
+CACHE_LINE = 64
+CACHED_WEIGHTS = 256 << 10
+"""Bytes of weights that stay in a core's cache while the input streams past."""
+
+
+@dataclass(frozen=True)
+class DirectConfig:
+    vector: int = 1
+    rows: int = 1
+    columns: int = 1
+    """The register tile is `rows` by `columns` vectors."""
+    depth: int = 1
+    """Channels of the input in one load."""
+    unroll: int = 1
+    group_rows: int = 1
+    group_columns: int = 1
+    split: int = 1
+    """Work-items that share one tile's sum."""
+    stage: bool = False
+    """Copies the input rows to private memory first, so that padding, conversion and producers run on vectors."""
+    rows_first: bool = False
+    """Whether consecutive work-groups share their weights, rather than their input."""
+    prefetch: bool = False
+    """Fetches the next panel of weights into the cache while this one is in use."""
+
+
+class Direct(Contraction[DirectConfig]):
+    name = "direct"
+    Config = DirectConfig
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        product, flags = self.product, [False, True] if self.on_cpu else [False]
+        groups = [1] if self.on_cpu else powers(1, 64)
+        rows = range(1, 29) if self.on_cpu else (1, 2, 4, 7, 8)
+        can_prefetch = "prefetch" in self.target.features and packable_weight(self.dispatch) is not None
+        return {
+            "vector": self.vectors(),
+            "rows": [count for count in rows if count <= product.m],
+            "columns": [1, 2, 3, 4, 5, 6] if self.on_cpu else [1, 2],
+            "depth": [1, TEXEL],
+            "unroll": [1, 2, 4, 8],
+            "group_rows": groups,
+            "group_columns": groups,
+            "split": powers(1, 64) if self.target.kind == "desktop" else [1],
+            "stage": flags,
+            "rows_first": [False, True],
+            "prefetch": flags if can_prefetch else [False],
+        }
+
+    def complaints(self, config: DirectConfig) -> Iterator[str]:
+        yield from super().complaints(config)
+        if config.rows * config.columns > (30 if self.on_cpu else 16):
+            yield "the tile needs too many registers"
+        if config.stage and config.depth > 1:
+            yield "a staged input is read by single channels"
+        if config.prefetch and not config.rows_first:
+            yield "prefetching needs the panels in order"
+
+    def work_group(self, config: DirectConfig) -> int:
+        return config.group_rows * config.group_columns * config.split
+
+    def local_elements(self, config: DirectConfig) -> int:
+        return self.work_group(config) * config.rows * config.columns * config.vector if config.split > 1 else 0
+
+    def packing(self, config: DirectConfig) -> dict[int, Layout]:
+        return self.panels(config.vector * config.columns) if self.on_cpu else self.plain_rows(8)
+
+    def default(self) -> DirectConfig:
+        return self._for_cpu() if self.on_cpu else self._for_gpu()
+
+    def _for_cpu(self) -> DirectConfig:
+        """The panel's width depends on the weight alone, so that all specialisations share one packing."""
+        product, lhs = self.product, self.dispatch.argument_of(self.anchor.operands[0])
+        rhs = self.dispatch.argument_of(self.anchor.operands[1])
+        in_image = rhs is not None and mem.layout_of(rhs).is_texture
+        vector = TEXEL if in_image else max(self.narrowest, min(self.widest, power_above(product.n)))
+        registers = 32 if self.widest == 16 else 16
+        vectors = ceil_div(product.n, vector)
+        widths = (4, 3, 2, 1) if registers == 32 and not in_image else (2, 1)
+        columns = min(widths, key=lambda width: ceil_div(vectors, width) * (width + 0.4))
+        most = min(product.m, (registers - 1 - columns) // columns, 14)
+        rows = min(range(most, 0, -1), key=lambda count: ceil_div(product.m, count) * (max(count, 8 / columns) + 0.7))
+        is_plain = lhs is not None and not mem.layout_of(lhs).is_texture and dtype_of(lhs) != "float16"
+        stage = self.lhs_is_contiguous and product.channels >= 8 and (not is_plain or product.taps > 1)
+        rows_first = product.k * product.n * itemsize(self.dtype) > CACHED_WEIGHTS
+        prefetch = rows_first and self.choices()["prefetch"][-1] and product.m > rows
+        return DirectConfig(vector, rows, columns, stage=stage, rows_first=rows_first, prefetch=bool(prefetch))
+
+    def _for_gpu(self) -> DirectConfig:
+        product, items = self.product, min(self.target.max_work_group, max(64, self.target.work_group_multiple))
+        outputs = product.batches * product.m * product.n // self.target.compute_units
+        rows, columns = (4, 2) if outputs >= 32 * 512 else (2, 2) if outputs >= 16 * 512 else (2, 1)
+        rows, columns = (rows if product.m >= rows else 1), (columns if product.n > TEXEL else 1)
+        split = 1
+        if self.target.kind == "desktop":
+            items = min(self.target.max_work_group, 256)
+            split = min(power_above(1024 * rows * columns * TEXEL // max(1, outputs)), power_above(product.k // 16), 64)
+            split = min(split, items)
+        group_columns = min(power_above(ceil_div(product.n, TEXEL * columns)), 8, items // split)
+        group_rows = min(power_above(ceil_div(product.m, rows)), items // split // group_columns, 64)
+        depth = TEXEL if self.lhs_is_contiguous else 1
+        return DirectConfig(TEXEL, rows, columns, depth, 2, group_rows, group_columns, split)
+
+    def build(self, kernel: Kernel, config: DirectConfig) -> None:
+        product, width = self.product, config.vector * config.columns
+        tiles_m, tiles_n = ceil_div(product.m, config.rows), ceil_div(product.n, width)
+        groups_m, groups_n = ceil_div(tiles_m, config.group_rows), ceil_div(tiles_n, config.group_columns)
+        group, item = kernel.launch(product.batches * groups_m * groups_n, self.work_group(config))
+        if config.rows_first:
+            batch, group_n, group_m = unflatten(group, [product.batches, groups_n, groups_m])
+        else:
+            batch, group_m, group_n = unflatten(group, [product.batches, groups_m, groups_n])
+        item_m, part, item_n = unflatten(item, [config.group_rows, config.split, config.group_columns])
+        tile_m, tile_n = group_m * config.group_rows + item_m, group_n * config.group_columns + item_n
+        top, left = tile_m * config.rows, clamp(tile_n, 0, tiles_n - 1) * width
+        if config.split > 1:
+            rows = [clamp(top + row, 0, product.m - 1) for row in range(config.rows)]
+        else:  # a ragged last tile moves up, so that its loads need no masks
+            rows = [clamp(top, 0, product.m - config.rows) + row for row in range(config.rows)]
+        offsets = [lane(config.vector) + column for column in range(0, width, config.vector)]
+        tile = _Tile(self, kernel, config, batch, rows, [left + offset for offset in offsets], tile_m)
+        totals = tile.split_sum(part) if config.split > 1 else tile.whole_sum()
+        places = [(row, offset) for row in range(config.rows) for offset in offsets]
+
+        if config.split > 1:
+            shape = config.group_rows * config.rows, config.group_columns * width
+            partials = [
+                (item_m * config.rows + row, item_n * width + offset, total)
+                for (row, offset), total in zip(places, totals, strict=True)
+            ]
+
+            def finish(row: Index, column: Index, value: Val) -> None:
+                self.store(kernel, batch, group_m * shape[0] + row, group_n * shape[1] + column, value)
+
+            sum_slices(
+                kernel, kernel.local(self.local_elements(config), self.dtype), partials, shape, part, item, finish
+            )
+            return
+
+        def store(row: Index | int, offset: Index, value: Val) -> None:
+            is_own = at_least_zero(rows[0] + row - top) if top.high > product.m - config.rows else []
+            self.store(kernel, batch, rows[0] + row, left + offset, value, [*is_own, *within([tile_n], [tiles_n])])
+
+        if not self._has_long_epilogue(config):
+            for (row, offset), total in zip(places, totals, strict=True):
+                store(row, offset, total)
+            return
+        spill = kernel.private(config.rows * width, self.dtype)
+        for (row, offset), total in zip(places, totals, strict=True):
+            spill[offset + row * width] = total
+
+        def store_row(row: Index) -> None:
+            def store_vector(column: Index) -> None:
+                offset = column * config.vector + lane(config.vector)
+                store(row, offset, spill[row * width + offset])
+
+            repeat(config.columns, store_vector, unroll=1)
+
+        repeat(config.rows, store_row, unroll=1)
+
+    def _has_long_epilogue(self, config: DirectConfig) -> bool:
+        """Whether a copy of the epilogue for each accumulator would make the kernel slow to build."""
+        names = [name for op, _ in self.dispatch.epilogue for name in ops.body_names(op)]
+        scattered = self.stored_axis() != self.dispatch.channel_axis or self.output_layout.is_texture
+        is_ragged = self.product.n % config.vector not in (0, config.vector // 2)
+        has_calls = any(not name.startswith("arith.") for name in names)
+        return self.on_cpu and (scattered or is_ragged or has_calls or len(names) > 8)
+
+
+@dataclass
+class _Tile:
+    """The sum of one work-item."""
+
+    schedule: Direct
+    kernel: Kernel
+    config: DirectConfig
+    batch: Index
+    rows: list[Index]
+    columns: list[Index]
+    number: Index
+    """Its place among the tiles that share its weights."""
+
+    def _zeros(self) -> list[Val]:
+        return [constant(0, self.schedule.dtype, self.config.vector)] * (len(self.rows) * len(self.columns))
+
+    def _step(self, tap: Index, c: Index, lhs: Callable[[int], Val], totals: list[Val]) -> list[Val]:
+        """Adds `depth` channels from `c`, where `lhs(row)` gives those of the input."""
+        totals = list(totals)
+        if self.config.prefetch:
+            self._prefetch(tap * self.schedule.product.channels + c)
+        for channel in range(self.config.depth):
+            weights = [self.schedule.load_rhs(self.kernel, self.batch, tap, c + channel, n) for n in self.columns]
+            for row in range(len(self.rows)):
+                value = lhs(row)[channel]
+                for at, weight in enumerate(weights, row * len(weights)):
+                    totals[at] = multiply_add(value, weight, totals[at])
+        return totals
+
+    def _prefetch(self, k: Index) -> None:
+        """One cache line for each step. The tiles that share this panel fetch the next one between them."""
+        weights = self.kernel.view(self.schedule.anchor.operands[1])
+        if isinstance(weights, Stored):
+            product, width = self.schedule.product, self.config.vector * self.config.columns
+            tiles = self.number.high + 1
+            stride = min(CACHE_LINE // itemsize(dtype_of(weights.memory)), ceil_div(width, tiles))
+            start = weights.offset(product.rhs(self.batch, Index(), Index(), self.columns[0].at_lane(0)))
+            offset = start + product.k * width + (self.number * product.k + k) * stride
+            ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_val(offset).value])
+
+    def _direct_step(self, tap: Index, step: Index, totals: list[Val]) -> list[Val]:
+        c = step * self.config.depth
+
+        def lhs(row: int) -> Val:
+            return self.schedule.load_lhs(self.kernel, self.batch, self.rows[row], tap, c + lane(self.config.depth))
+
+        return self._step(tap, c, lhs, totals)
+
+    def split_sum(self, part: Index) -> list[Val]:
+        product, config = self.schedule.product, self.config
+        per_tap = ceil_div(product.channels, config.depth)
+
+        def turn(number: Index, totals: list[Val]) -> list[Val]:
+            step = number * config.split + part
+            tap, step = (Index(), step) if product.taps == 1 else (step // per_tap, step % per_tap)
+            return self._direct_step(tap, step, totals)
+
+        return fold(ceil_div(product.taps * per_tap, config.split), self._zeros(), turn, config.unroll)
+
+    def whole_sum(self) -> list[Val]:
+        product, config = self.schedule.product, self.config
+        steps = ceil_div(product.channels, config.depth)
+
+        def add_tap(tap: Index, totals: list[Val]) -> list[Val]:
+            def add_channels() -> list[Val]:
+                if config.stage:
+                    return self._staged_channels(tap, totals)
+                unroll = steps if steps <= 4 else config.unroll
+                return fold(steps, totals, lambda step, carried: self._direct_step(tap, step, carried), unroll)
+
+            paddings = (product.lhs(self.kernel, self.batch, row, tap, Index())[1] for row in self.rows)
+            return branch(common_bounds(paddings), totals, add_channels)
+
+        return fold(product.taps, self._zeros(), add_tap, unroll=1)
+
+    def _staged_channels(self, tap: Index, totals: list[Val]) -> list[Val]:
+        channels = self.schedule.product.channels
+        lanes = self.schedule.vector_for(channels)
+        chunks = ceil_div(channels, STAGED_CHANNELS)
+        while (
+            channels % (chunks * lanes) and channels % lanes == 0 and chunks < 4 * ceil_div(channels, STAGED_CHANNELS)
+        ):
+            chunks += 1
+        chunk = channels if chunks == 1 else ceil_div(channels, chunks * lanes) * lanes
+        vectors = ceil_div(chunk, lanes)
+        pitch = (vectors | 1) * lanes  # an odd number of vectors spreads the rows over the cache's sets
+        staged = self.kernel.private(len(self.rows) * pitch, self.schedule.dtype)
+
+        def add_chunk(number: Index, carried: list[Val]) -> list[Val]:
+            def copy(vector: Index) -> None:
+                c = vector * lanes + lane(lanes)
+                for at, row in enumerate(self.rows):
+                    staged[c + at * pitch] = self.schedule.load_lhs(
+                        self.kernel, self.batch, row, tap, number * chunk + c
+                    )
+
+            def step(c: Index, sums: list[Val]) -> list[Val]:
+                return self._step(tap, number * chunk + c, lambda row: staged[c + row * pitch], sums)
+
+            repeat(vectors, copy, unroll=1)
+            return fold(chunk, carried, step, self.config.unroll)
+
+        return fold(ceil_div(channels, chunk), totals, add_chunk, unroll=1)

@@ -1,0 +1,66 @@
+"""The generic schedule: each work-item computes a few vectors of the output. It runs any dispatch with no anchor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from texelc.compiler.builder.control import narrow, repeat, when
+from texelc.compiler.builder.index import Index, lane, unflatten, within
+from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.schedule import Schedule, ceil_div, powers
+
+
+@dataclass(frozen=True)
+class MapConfig:
+    vector: int = 1
+    repeat: int = 1
+    """Consecutive vectors for each work-item."""
+    items: int = 1
+
+
+class Map(Schedule[MapConfig]):
+    name = "map"
+    Config = MapConfig
+
+    def applies(self) -> bool:
+        return self.dispatch.kind == "map"
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        vectors = [1] if self.dispatch.has_loops or not self.shape else self.vectors()
+        return {"vector": vectors, "repeat": powers(1, 256), "items": self.work_groups()}
+
+    def default(self) -> MapConfig:
+        vector = min(self.choices()["vector"][-1], self.vector_for(prod(self.shape)))
+        if self.shape and not self._is_flat(vector):
+            vector = min(vector, self.vector_for(self.shape[self._axes()[-1]]))
+        turns = prod(self.shape) // vector // (self.target.compute_units * 8)
+        return MapConfig(vector, powers(1, max(1, min(turns, 64)))[-1] if self.on_cpu else 1, self.default_work_group())
+
+    def _axes(self) -> list[int]:
+        """In the order of the output, so that stores are contiguous."""
+        axes, fastest = self.output_layout.axes(self.shape), self.stored_axis()
+        return sorted(axes, key=lambda axis: axis == fastest)
+
+    def _is_flat(self, vector: int) -> bool:
+        """Whether vectors run on from one short row into the next."""
+        layout, size = self.output_layout, self.shape[self._axes()[-1]]
+        is_dense = layout.block == 1 and not layout.strides and not self.dispatch.stripe
+        return is_dense and size % vector != 0 and size < 4 * vector
+
+    def build(self, kernel: Kernel, config: MapConfig) -> None:
+        axes, vector = self._axes(), config.vector
+        sizes = [self.shape[axis] for axis in axes]
+        is_flat = not sizes or self._is_flat(vector)
+        grid = [ceil_div(prod(sizes), vector)] if is_flat else [*sizes[:-1], ceil_div(sizes[-1], vector)]
+        count = prod(grid)
+
+        def compute(number: Index) -> None:
+            with when(within([number], [count])):
+                *outer, last = unflatten(narrow(number, 0, count - 1), grid)
+                last = last * vector + lane(vector)
+                stored = unflatten(last, sizes) if is_flat else [*outer, last]
+                coords = [stored[axes.index(axis)] for axis in range(len(axes))]
+                kernel.store(kernel.place(coords), bounds=within([last], [prod(sizes)]) if is_flat else ())
+
+        with kernel.each(ceil_div(count, config.repeat), config.items) as work:
+            repeat(min(config.repeat, count), lambda turn: compute(work * config.repeat + turn))

@@ -1,0 +1,259 @@
+"""Row reductions: softmax, norms and `linalg` reductions.
+
+A team of work-items takes each row. Its vectors lie along the row if that is contiguous; otherwise each lane is a
+row of its own.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from texelc.compiler import ops
+from texelc.compiler.builder.control import clamp, fold, holds, repeat
+from texelc.compiler.builder.index import Bounds, Index, lane, unflatten, within
+from texelc.compiler.builder.values import Val, across_lanes, apply, constant, select
+from texelc.compiler.kernels.cooperate import all_reduce, all_reduce_elements
+from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.producers import Generic, pick
+from texelc.compiler.kernels.schedule import Schedule, ceil_div, power_above, powers
+from texelc.compiler.module import body_of
+from texelc.dialects.attributes import get
+from texelc.dialects.types import bits, shape_of
+
+UNROLLED_STEPS = 4
+"""A work-item with no more steps than this keeps its part of the row in registers."""
+
+Combine = Callable[[Val, Val], Val]
+
+
+@dataclass(frozen=True)
+class RowsConfig:
+    vector: int = 1
+    team: int = 1
+    """Work-items that share a row."""
+    teams: int = 1
+    """Teams in a work-group."""
+
+
+class _Row:
+    """One work-item's share of a row."""
+
+    def __init__(self, kernel: Kernel, schedule: "_RowWise", config: RowsConfig) -> None:
+        self._kernel, self._schedule, self._config = kernel, schedule, config
+        sizes, kept, across = schedule.sizes, schedule.kept, schedule.lanes_loop
+        self._width = config.vector if schedule.along else 1
+        grid = [ceil_div(sizes[loop], config.vector) if loop == across else sizes[loop] for loop in kept]
+        rows = math.prod(grid)
+        group, item = kernel.launch(ceil_div(rows, config.teams), config.team * config.teams)
+        if schedule.along:
+            self._team, self._member = unflatten(item, [config.teams, config.team])
+        else:
+            self._member, self._team = unflatten(item, [config.team, config.teams])
+        row = group * config.teams + self._team
+        self.exists = within([row], [rows])
+        self.is_leader = within([self._member], [1])
+        self.loops = [Index()] * len(sizes)
+        for loop, index in zip(kept, unflatten(clamp(row, 0, rows - 1), grid), strict=True):
+            self.loops[loop] = index * config.vector + lane(config.vector) if loop == across else index
+        self._steps = ceil_div(schedule.length, self._width * config.team)
+
+    def _at(self, step: Index) -> tuple[list[Index], Bounds]:
+        position = (step * self._config.team + self._member) * self._width + lane(self._width)
+        reduced, loops = self._schedule.reduced, list(self.loops)
+        for loop, index in zip(reduced, unflatten(position, [self._schedule.sizes[r] for r in reduced]), strict=True):
+            loops[loop] = index
+        return loops, within([position], [self._schedule.length])
+
+    def scan(self, initial: Val, update: Callable[[list[Index], Val], Val]) -> Val:
+        """Runs `update(loops, total)` over this work-item's positions."""
+
+        def turn(step: Index, totals: list[Val]) -> list[Val]:
+            loops, inside = self._at(step)
+            updated = update(loops, totals[0]).spread(totals[0].lanes)
+            return [select(holds(inside), updated, totals[0]) if inside else updated]
+
+        totals = [initial.spread(self._config.vector)]
+        if self._steps > UNROLLED_STEPS:
+            return fold(self._steps, totals, turn, unroll=0 if self._schedule.on_cpu else UNROLLED_STEPS)[0]
+        for step in range(self._steps):
+            totals = turn(Index((), step), totals)
+        return totals[0]
+
+    def total(self, identity: float, combine: Combine, update: Callable[[list[Index], Val], Val]) -> Val:
+        """The same over the whole row."""
+        partial_total = self.scan(constant(identity, self._schedule.dtype), update)
+        if self._schedule.along:
+            partial_total = across_lanes(combine, partial_total)
+        return all_reduce(self._kernel, partial_total, combine, self._team, self._member, self._config.team)
+
+    def sum(self, term: Callable[[list[Index]], Val]) -> Val:
+        return self.total(0, operator.add, lambda loops, total: total + term(loops))
+
+    def store(self, element: Callable[[list[Index]], Val]) -> None:
+        def turn(step: Index) -> None:
+            loops, _ = self._at(step)
+            self._kernel.store(loops, element(loops), self.exists)
+
+        if self._steps > UNROLLED_STEPS:
+            repeat(self._steps, turn)
+        else:
+            for step in range(self._steps):
+                turn(Index((), step))
+
+
+class _RowWise(Schedule[RowsConfig]):
+    Config = RowsConfig
+    reduced: list[int]
+    """The loops that a row runs over."""
+    lanes_loop: int | None
+    can_split = True
+
+    @property
+    def kept(self) -> list[int]:
+        """The other loops, with the one that has lanes last."""
+        loops = (loop for loop in range(len(self.sizes)) if loop not in self.reduced)
+        return sorted(loops, key=lambda loop: loop == self.lanes_loop)
+
+    @property
+    def along(self) -> bool:
+        return self.lanes_loop in self.reduced
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.sizes[loop] for loop in self.reduced)
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.sizes) * 4
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        groups = self.work_groups()
+        vectors = [1] if self.lanes_loop is None else self.vectors()
+        return {"vector": vectors, "team": groups if self.can_split else [1], "teams": groups}
+
+    def work_group(self, config: RowsConfig) -> int:
+        return config.team * config.teams
+
+    def local_elements(self, config: RowsConfig) -> int:
+        return 2 * all_reduce_elements(config.teams, config.team, 1 if self.along else config.vector)
+
+    def default(self) -> RowsConfig:
+        size = self.length if self.along else 1 if self.lanes_loop is None else self.sizes[self.lanes_loop]
+        vector = min(self.choices()["vector"][-1], self.vector_for(size))
+        if self.on_cpu:
+            return RowsConfig(vector)
+        steps = ceil_div(self.length, vector) if self.along else self.length
+        rows = max(1, math.prod(self.sizes) // (steps * vector))
+        largest = min(self.target.max_work_group, 256 if self.target.kind == "desktop" else 64)
+        to_fill = power_above(self.target.compute_units * 512 // rows)
+        team = min(power_above(ceil_div(steps, UNROLLED_STEPS)), max(to_fill, 32 if self.along else 1), largest)
+        team = team if self.can_split else 1
+        spread = max(1 if self.along else 8, rows // self.target.compute_units)
+        teams = powers(1, max(1, min(min(largest, 128) // team, spread, rows)))[-1]
+        config = RowsConfig(vector, team, teams)
+        return config if self.is_valid(config) else RowsConfig(vector)
+
+
+class Normalise(_RowWise):
+    name = "rows"
+
+    def applies(self) -> bool:
+        return self.dispatch.kind in ("softmax", "norm")
+
+    @cached_property
+    def reduced(self) -> list[int]:  # type: ignore[override]
+        return [get(self.anchor, "axis")]
+
+    @cached_property
+    def lanes_loop(self) -> int | None:  # type: ignore[override]
+        stored = self.stored_axis()
+        return self.reduced[0] if stored is None else stored
+
+    def build(self, kernel: Kernel, config: RowsConfig) -> None:
+        row, x = _Row(kernel, self, config), kernel.view(self.anchor.input).load
+        if self.dispatch.kind == "norm":
+            mean = row.sum(x) / self.length if get(self.anchor, "center") else constant(0, self.dtype)
+            variance = row.sum(lambda at: (x(at) - mean) * (x(at) - mean)) / self.length
+            scale = 1 / apply("math.sqrt", variance + get(self.anchor, "epsilon"))
+            row.store(lambda at: (x(at) - mean) * scale)
+            return
+        larger = partial(apply, "arith.maxnumf")  # a NaN that this skips reaches every result through the sum
+        peak = row.total(-math.inf, larger, lambda at, total: larger(total, x(at)))
+        total = row.sum(lambda at: apply("math.exp", x(at) - peak))
+        if get(self.anchor, "log"):
+            logarithm = apply("math.log", total)
+            row.store(lambda at: x(at) - peak - logarithm)
+        else:
+            inverse = 1 / total
+            row.store(lambda at: apply("math.exp", x(at) - peak) * inverse)
+
+
+def _identities(width: int) -> dict[str, float]:
+    """For each op whose reduction may be split, the value that changes nothing."""
+    return {
+        **dict.fromkeys(("arith.addf", "arith.addi", "arith.ori", "arith.maxui"), 0),
+        **dict.fromkeys(("arith.mulf", "arith.muli"), 1),
+        **dict.fromkeys(("arith.andi", "arith.minui"), -1),
+        "arith.maximumf": -math.inf,
+        "arith.minimumf": math.inf,
+        "arith.maxsi": -(1 << width - 1),
+        "arith.minsi": (1 << width - 1) - 1,
+    }
+
+
+class Reduce(_RowWise):
+    name = "reduce"
+
+    def applies(self) -> bool:
+        return self.dispatch.kind == "reduce"
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        sizes = [1] * len(self.anchor.attributes["iterator_types"])
+        for operand, axes in zip(self.anchor.operands, ops.axis_maps(self.anchor), strict=True):
+            for size, loop in zip(shape_of(operand), axes, strict=True):
+                if loop is not None:
+                    sizes[loop] = size
+        return tuple(sizes)
+
+    @cached_property
+    def reduced(self) -> list[int]:  # type: ignore[override]
+        loops = [loop for loop in range(len(self.sizes)) if loop not in ops.axis_maps(self.anchor)[-1]]
+        return sorted(loops, key=lambda loop: loop == self._contiguous)
+
+    @cached_property
+    def _contiguous(self) -> int | None:
+        source, axes = self.anchor.operands[0], ops.axis_maps(self.anchor)[0]
+        return next((loop for axis, loop in enumerate(axes) if self.dispatch.is_contiguous(source, axis)), None)
+
+    @cached_property
+    def _combiner(self) -> str | None:
+        """The op that adds each term to the total, if the order of the terms does not matter."""
+        total, last = body_of(self.anchor).arguments[-1], ops.yielded(self.anchor).owner
+        is_last_use = [use.owner for use in total.uses] == [last]
+        return ops.name_of(last) if is_last_use and ops.name_of(last) in _identities(1) else None
+
+    @property
+    def can_split(self) -> bool:  # type: ignore[override]
+        return self._combiner is not None
+
+    @cached_property
+    def lanes_loop(self) -> int | None:  # type: ignore[override]
+        stored = self.stored_axis()
+        usable = self._contiguous is not None and (self.can_split or self._contiguous not in self.reduced)
+        if usable and not self.output_layout.is_texture:
+            return self._contiguous
+        return None if stored is None else ops.axis_maps(self.anchor)[-1][stored]
+
+    def build(self, kernel: Kernel, config: RowsConfig) -> None:
+        row, body = _Row(kernel, self, config), Generic(self.anchor, kernel.view)
+        coords = pick(row.loops, ops.axis_maps(self.anchor)[-1])
+        initial = kernel.view(self.anchor.operands[-1]).load(coords)
+        if self._combiner is None:
+            total = row.scan(initial, body.at)
+        else:
+            combine = partial(apply, self._combiner)
+            total = combine(initial, row.total(_identities(bits(self.dtype))[self._combiner], combine, body.at))
+        kernel.store(coords, total, [*row.exists, *row.is_leader])

@@ -1,0 +1,58 @@
+"""A view: a tensor that a kernel can read at logical coordinates, wherever it comes from."""
+
+from abc import ABC, abstractmethod
+
+from texelc.compiler.builder.control import branch, holds, unproven
+from texelc.compiler.builder.index import Bounds, Coords, Index
+from texelc.compiler.builder.values import Val, constant, once, select
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import describe
+
+
+def working_dtype(dtype: str) -> str:
+    """The type in which kernels compute on elements of `dtype`."""
+    return "float32" if dtype == "float16" else dtype
+
+
+def lanes_of(*groups: Coords) -> int:
+    return max((index.lanes for group in groups for index in group), default=1)
+
+
+def split_bounds(bounds: Bounds) -> tuple[list[Index], list[Index]]:
+    """Of the bounds still to be tested, those that are the same in all lanes, and the rest."""
+    bounds = unproven(bounds)
+    uniform = [bound for bound in bounds if bound.lanes == 1 or bound.high < 0]
+    return uniform, [bound for bound in bounds if bound not in uniform]
+
+
+class View(ABC):
+    def __init__(self, tensor: ir.Value) -> None:
+        self.shape, dtype = describe(tensor.type)
+        self.dtype = working_dtype(dtype)
+
+    def load(self, coords: Coords) -> Val:
+        """The element in each lane of `coords`, or a scalar if all lanes agree.
+
+        Any coordinates are safe. Outside the shape, the value is unspecified.
+        """
+        return once((self, *(index.key for index in coords)), lambda: self._load(coords))
+
+    def masked(self, coords: Coords, bounds: Bounds, fill: float = 0) -> Val:
+        """As `load` where `bounds` hold, and `fill` elsewhere."""
+        uniform, varying = split_bounds(bounds)
+        if not uniform and not varying:
+            return self.load(coords)
+
+        def build() -> Val:
+            outside = constant(fill, self.dtype, lanes_of(coords, varying))
+
+            def inside() -> list[Val]:
+                value = self.load(coords).spread(outside.lanes)
+                return [select(holds(varying), value, outside) if varying else value]
+
+            return branch(uniform, [outside], inside)[0]
+
+        return once((self, fill, *(index.key for index in (*coords, *uniform, *varying))), build)
+
+    @abstractmethod
+    def _load(self, coords: Coords) -> Val: ...

@@ -1,0 +1,150 @@
+"""Pools and depthwise convolutions. A work-item computes a patch of pixels for one vector of channels.
+
+Neighbouring pixels share the loads of their overlapping windows.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from texelc.compiler.builder.control import branch, fold, repeat
+from texelc.compiler.builder.index import Index, Indexish, as_index, lane, unflatten, within
+from texelc.compiler.builder.values import Val, constant, maximum, multiply_add
+from texelc.compiler.kernels.contraction import channels_last, is_depthwise, packable_weight, weight_axes
+from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.schedule import Schedule, ceil_div
+from texelc.compiler.kernels.windows import Geometry, common_bounds
+from texelc.dialects.attributes import get
+from texelc.dialects.layout import Layout
+from texelc.dialects.types import bits, is_float, shape_of
+
+UNROLLED_TAPS = 25
+UNROLLED_ROW = 7
+
+
+@dataclass(frozen=True)
+class WindowConfig:
+    vector: int = 1
+    rows: int = 1
+    columns: int = 1
+    items: int = 1
+    all_channels: bool = False
+    """Whether a work-item loops over the channels of its patch."""
+
+
+class Window(Schedule[WindowConfig]):
+    name = "window"
+    Config = WindowConfig
+
+    def applies(self) -> bool:
+        return self.dispatch.kind == "pool" or (self.dispatch.kind == "conv" and is_depthwise(self.anchor))
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.anchor)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (*self.shape, *self.geometry.kernel, *self.geometry.strides)
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape) * math.prod(self.geometry.kernel)
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        height, width = (1, 1, *self.shape[2:])[-2:]
+        return {
+            "vector": self.vectors(),
+            "rows": [rows for rows in (1, 2, 4) if rows <= height],
+            "columns": [columns for columns in (1, 2, 3, 4, 7, 8) if columns <= width],
+            "items": self.work_groups(),
+            "all_channels": [False, True] if self.on_cpu else [False],
+        }
+
+    def complaints(self, config: WindowConfig) -> Iterator[str]:
+        yield from super().complaints(config)
+        if config.rows * config.columns > 16:
+            yield "the patch needs too many registers"
+
+    def default(self) -> WindowConfig:
+        vector, choices = self.vector_for(self.shape[1]), self.choices()
+        vectors = math.prod(self.shape) // vector
+        if self.on_cpu:
+            columns = min(choices["columns"], key=lambda n: ceil_div(self.shape[-1], n) * (n + 2))
+            many_patches = math.prod(self.shape) // self.shape[1] // columns >= 4 * self.target.compute_units
+            return WindowConfig(vector, 1, columns, all_channels=many_patches)
+        spare = vectors // (self.target.compute_units * 512)
+        rows, columns = (2, 4) if spare >= 16 else (2, 2) if spare >= 4 else (1, 2) if spare >= 2 else (1, 1)
+        columns = max(n for n in choices["columns"] if n <= columns and n != 3)
+        return WindowConfig(vector, min(rows, choices["rows"][-1]), columns, self.default_work_group())
+
+    def packing(self, config: WindowConfig) -> dict[int, Layout]:
+        number = packable_weight(self.dispatch)
+        if number is None:
+            return {}
+        order, axis = weight_axes(self.anchor)
+        return {number: Layout(order=channels_last(order, axis), axis=axis, block=config.vector)}
+
+    def build(self, kernel: Kernel, config: WindowConfig) -> None:
+        batch, channels, *spatial = self.shape
+        patch = [*[1] * len(spatial), config.rows, config.columns][2:]
+        vectors = ceil_div(channels, config.vector)
+        inner = vectors if config.all_channels else 1
+        grid = [batch, *map(ceil_div, spatial, patch), vectors // inner]
+        with kernel.each(math.prod(grid), config.items) as work:
+            image, *corner, block = unflatten(work, grid)
+
+            def compute(turn: Index) -> None:
+                channel = (block + turn) * config.vector + lane(config.vector)
+                pixels = [
+                    kernel.place([image, channel, *(c * n + i for c, n, i in zip(corner, patch, offset, strict=True))])
+                    for offset in itertools.product(*map(range, patch))
+                ]
+                for coords, total in zip(pixels, self._totals(kernel, pixels, config.vector), strict=True):
+                    kernel.store(coords, total)
+
+            repeat(inner, compute)
+
+    def _totals(self, kernel: Kernel, pixels: list[list[Index]], lanes: int) -> list[Val]:
+        source, taps = kernel.view(self.anchor.input), self.geometry.kernel
+        is_max = get(self.anchor, "kind") == "max"
+        lowest = -math.inf if is_float(self.dtype) else -(1 << bits(source.dtype) - 1)
+        identity = lowest if is_max else 0
+        image, channel = pixels[0][:2]
+        per_group = shape_of(self.anchor.weight)[1] if self.dispatch.kind == "conv" else 1
+
+        def reads(tap: Sequence[Indexish]) -> list[tuple[list[Index], list[Index]]]:
+            places = [self.geometry.source(pixel[2:], tap) for pixel in pixels]
+            return [([image, channel // per_group, *place], within(place, source.shape[2:])) for place in places]
+
+        def add_tap(tap: Sequence[Indexish], totals: list[Val]) -> list[Val]:
+            values = [source.masked(coords, bounds, identity).cast(self.dtype) for coords, bounds in reads(tap)]
+            if self.dispatch.kind == "pool":
+                return [maximum(t, value) if is_max else t + value for t, value in zip(totals, values, strict=True)]
+            at = [channel // per_group, channel % per_group, Index(), *map(as_index, tap)]
+            weight = kernel.view(self.anchor.weight).load(at).cast(self.dtype)
+            return [multiply_add(value, weight, total) for total, value in zip(totals, values, strict=True)]
+
+        def add_row(leading: Sequence[Indexish], totals: list[Val]) -> list[Val]:
+            row = [[*leading, last] for last in range(taps[-1])]
+
+            def add_all() -> list[Val]:
+                result = totals
+                for tap in row:
+                    result = add_tap(tap, result)
+                return result
+
+            # A GPU is better off issuing all loads at once, each under its own predicate.
+            shared = common_bounds(bounds for tap in row for _, bounds in reads(tap)) if self.on_cpu else []
+            return branch(shared, totals, add_all)
+
+        totals = [constant(identity, self.dtype, lanes)] * len(pixels)
+        if not taps or taps[-1] > UNROLLED_ROW:
+            return fold(math.prod(taps), totals, lambda tap, carried: add_tap(unflatten(tap, taps), carried))
+        if math.prod(taps) > UNROLLED_TAPS:
+            return fold(math.prod(taps[:-1]), totals, lambda row, carried: add_row(unflatten(row, taps[:-1]), carried))
+        for leading in itertools.product(*map(range, taps[:-1])):
+            totals = add_row(leading, totals)
+        return totals

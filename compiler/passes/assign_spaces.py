@@ -1,0 +1,106 @@
+"""Moves temporaries, and the weights of products, into textures.
+
+    memref<1x6x8x8xf32>    ->    memref<1x6x8x8xf32, #mem.layout<{space = "texture", axis = 1, block = 4, ...}>>
+
+`memory="texture"` does so wherever it is legal. `"auto"` does so inside regions, on a target that gains by it.
+"""
+
+from texelc.compiler import tensors, textures
+from texelc.compiler.diagnostics import remark
+from texelc.compiler.dispatch import Dataflow, Dispatch
+from texelc.compiler.kernels.contraction import weight_axes
+from texelc.compiler.module import body_of, create_call, create_function, create_return, options_of, target_of
+from texelc.compiler.tensors import Tensor
+from texelc.dialects import mem
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import describe, dtype_of, shape_of
+from texelc.runtime.errors import OptionError
+from texelc.runtime.target import Target
+
+
+def _is_float(memory: ir.Value) -> bool:
+    return dtype_of(memory) in ("float32", "float16")
+
+
+def _writes_texels(writer: Dispatch, axis: int) -> bool:
+    """Whether a dispatch can store four neighbours along `axis` of its result at once."""
+    if writer.kind == "scatter" or writer.has_loops:
+        return False
+    if writer.anchor is not None and writer.kind == "conv":
+        groups, per_group, inputs, *_ = shape_of(writer.anchor.weight)
+        if groups > 1 and inputs > 1 and per_group % TEXEL:
+            return False
+    along = writer.computed_axis(axis, TEXEL)
+    return along is not None and writer.channel_axis in (None, along)
+
+
+def _move_result(flow: Dataflow, call: ir.OpView, memory: ir.Value, target: Target) -> None:
+    shape = shape_of(memory)
+    axes = reversed(mem.layout_of(memory).axes(shape))
+    ranked = sorted(axes, key=lambda axis: shape[axis] == 1)
+    axis = next((axis for axis in ranked if _writes_texels(flow.dispatch(call), axis)), None)
+    if not _is_float(memory):
+        remark(call, "the result stays in a buffer: textures hold f32 and f16")
+    elif axis is None:
+        remark(call, "the result stays in a buffer: its kernel cannot write whole texels")
+    elif layout := textures.for_activation(shape, axis, target):
+        flow.retype(memory, layout)
+    else:
+        remark(call, "the result stays in a buffer: it exceeds the target's largest image")
+
+
+def _move_weight(flow: Dataflow, call: ir.OpView, target: Target) -> None:
+    dispatch = flow.dispatch(call)
+    if dispatch.anchor is None or dispatch.kind not in ("conv", "matmul"):
+        return
+    number = dispatch.reads.get(dispatch.anchor.operands[1])
+    if number is None or not isinstance((memory := call.operands[number]).owner, mem.PackOp) or not _is_float(memory):
+        return
+    if layout := textures.for_weight(shape_of(memory), *weight_axes(dispatch.anchor), target):
+        flow.retype(memory, layout)
+    else:
+        remark(call, "the weight stays in a buffer: it exceeds the target's largest image")
+
+
+def _write_through_buffer(flow: Dataflow, call: ir.OpView, image: ir.Value) -> None:
+    """Gives `call` a buffer to write, and copies that to an output image that it cannot write itself."""
+    remark(call, "an extra launch fills the output image: this kernel cannot write whole texels")
+    result = flow.dispatch(call).result
+    with ir.InsertionPoint(call), call.location:
+        buffer = mem.AllocOp(image.type).output
+    for use in list(image.uses):
+        use.owner.operands[use.operand_number] = buffer
+    flow.retype(buffer, Layout(), describe(result.type)[1])
+    name = f"{get(call, 'callee')}_copy"
+    with call.location:
+        with ir.InsertionPoint(flow.main):
+            body = body_of(create_function(name, [buffer.type, image.type]))
+        with ir.InsertionPoint(body):
+            read = Tensor.of(mem.ReadOp(body.arguments[0], result.type).output)
+            mem.WriteOp(tensors.pointwise(lambda x: x, read).value, body.arguments[1])
+            create_return()
+        with ir.InsertionPoint(call):
+            create_call(name, [buffer, image]).move_after(call)
+
+
+def run(module: ir.Module) -> None:
+    target, choice = target_of(module), options_of(module).memory
+    flow = Dataflow(module)
+    images = [port for port in body_of(flow.main).arguments if mem.layout_of(port).is_texture]
+    if not target.max_image_width and (choice == "texture" or images):
+        raise OptionError(f'the target "{target.name}" has no images: use memory="auto" or "buffer", and bind buffers')
+    for call in flow.calls if choice != "buffer" and target.max_image_width else []:
+        region, memory = get(call, "texelc.region"), flow.written(call)
+        if choice == "auto" and (target.texture_cost >= 1 or region is None):
+            continue
+        if options_of(module).weight_budget is None:  # streamed weights pass through buffers
+            _move_weight(flow, call, target)
+        is_inside = all(get(reader, "texelc.region") == region for reader, _ in flow.readers[memory])
+        if isinstance(memory.owner, mem.AllocOp) and (choice == "texture" or is_inside):
+            _move_result(flow, call, memory, target)
+    for image in images:
+        for call in flow.writers[image]:
+            if not _writes_texels(flow.dispatch(call), mem.layout_of(image).axis):
+                _write_through_buffer(flow, call, image)

@@ -1,0 +1,29 @@
+"""Picks a schedule and a config for each dispatch, and packs its weight to suit them.
+
+    func.func @dispatch(...)    ->    func.func @dispatch(...) attributes {texelc.config = {schedule = "map", ...}}
+
+A config that is already there stays. Otherwise it comes from the tuning records, or from the schedule's heuristic.
+"""
+
+from texelc.compiler.dispatch import Dataflow
+from texelc.compiler.kernels.schedules import configured, default_choice, set_choice
+from texelc.compiler.module import target_of
+from texelc.compiler.tuning.records import records_of
+from texelc.dialects import mem
+from texelc.dialects.attributes import get, put
+from texelc.dialects.bindings import ir
+
+
+def run(module: ir.Module) -> None:
+    target, flow, records = target_of(module), Dataflow(module), records_of(module)
+    first_calls = {flow.dispatch(call): call for call in reversed(flow.calls)}
+    for dispatch, call in first_calls.items():
+        constants = [
+            number for number in dispatch.reads.values() if isinstance(call.operands[number].owner, mem.PackOp)
+        ]
+        put(dispatch.function, "texelc.constants", constants)
+        if get(dispatch.function, "texelc.config") is None:
+            set_choice(dispatch, *(records.choice(dispatch, target) or default_choice(dispatch, target)))
+        schedule, config = configured(dispatch, target)
+        for number, layout in schedule.packing(config).items():
+            flow.retype(call.operands[number], layout)

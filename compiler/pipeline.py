@@ -1,0 +1,79 @@
+"""The passes, in order. The module is the only state between them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+from texelc.compiler.passes import (
+    assign_layouts,
+    assign_precision,
+    assign_spaces,
+    audit_memory,
+    bufferize,
+    build_kernels,
+    configure,
+    fold_batch_norm,
+    fold_movement,
+    fold_pads,
+    form_regions,
+    fuse,
+    inline_regions,
+    merge_matmuls,
+    plan_arenas,
+    pool_textures,
+    recognise_attention,
+    recognise_gelu,
+    recognise_norm,
+)
+from texelc.dialects.bindings import PassManager, ir
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[ir.Module], None]
+    summary: str
+
+
+def _ours(file: ModuleType) -> Pass:
+    name = file.__name__.rpartition(".")[2].replace("_", "-")
+    return Pass(name, file.run, (file.__doc__ or "").partition("\n")[0])
+
+
+def upstream(pipeline: str) -> Pass:
+    """One of MLIR's own passes, or several, in its textual syntax."""
+
+    def run(module: ir.Module) -> None:
+        manager = PassManager.parse(f"builtin.module({pipeline})")
+        manager.enable_verifier(False)
+        manager.run(module.operation)
+
+    return Pass(pipeline, run, "From upstream MLIR.")
+
+
+PHASES: dict[str, tuple[Pass, ...]] = {
+    "simplify": (
+        upstream("canonicalize"),
+        upstream("cse"),
+        _ours(fold_pads),
+        _ours(fold_batch_norm),
+        _ours(recognise_norm),
+        _ours(recognise_gelu),
+        _ours(recognise_attention),
+        _ours(fold_movement),
+        _ours(merge_matmuls),
+    ),
+    "fuse": (_ours(fuse),),
+    "regions": (_ours(form_regions), _ours(inline_regions)),
+    "spaces": (_ours(bufferize), _ours(assign_layouts), _ours(assign_precision), _ours(assign_spaces)),
+    "schedule": (_ours(configure),),
+    "lifetimes": (_ours(pool_textures), _ours(plan_arenas), _ours(audit_memory)),
+    "kernels": (_ours(build_kernels),),
+}
+PIPELINE = tuple(step for passes in PHASES.values() for step in passes)
+
+
+def between(start: str | None = None, stop: str | None = None) -> Sequence[Pass]:
+    """The passes from the one named `start` up to, but without, the one named `stop`."""
+    names = [step.name for step in PIPELINE]
+    return PIPELINE[names.index(start) if start else 0 : names.index(stop) if stop else None]

@@ -1,0 +1,152 @@
+"""Tuning records: the best known config for a problem on a device.
+
+The file is JSON lines: a header with the format's version, then one record to a line. Files merge by concatenation;
+of two records for one problem, the faster counts.
+"""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from texelc.compiler.dispatch import Dispatch
+from texelc.compiler.kernels.schedules import Choice, from_fields, schedules_for
+from texelc.dialects import mem
+from texelc.dialects.attributes import get, put
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of
+from texelc.runtime.errors import ArtifactError
+from texelc.runtime.files import replacing
+from texelc.runtime.target import Target
+
+FORMAT, VERSION = "texelc-tuning", 1
+NEIGHBOURHOOD = 1.0
+"""How far a neighbour may be: the sum, over the sizes, of how often one must be doubled or halved."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What decides a kernel's best config. Dispatches that differ only in their pointwise work share one."""
+
+    family: str
+    """The anchor, and the type and space of its operands and its result."""
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def of(dispatch: Dispatch, target: Target) -> "Problem":
+        def storage(memory: ir.Value | None) -> str:
+            if memory is None:
+                return "fused"
+            return dtype_of(memory) + (":texture" if mem.layout_of(memory).is_texture else "")
+
+        schedule = schedules_for(dispatch, target)[-1]
+        operands = [] if dispatch.anchor is None else list(dispatch.anchor.operands)[:2]
+        memories = [*map(dispatch.argument_of, operands), dispatch.output]
+        return Problem(" ".join([dispatch.kind, schedule.name, *map(storage, memories)]), schedule.sizes)
+
+    def distance(self, other: "Problem") -> float:
+        if self.family != other.family or len(self.sizes) != len(other.sizes):
+            return math.inf
+        return sum(abs(math.log2(own / theirs)) for own, theirs in zip(self.sizes, other.sizes, strict=True))
+
+
+@dataclass(frozen=True)
+class Record:
+    device: str
+    driver: str
+    problem: Problem
+    config: dict[str, Any]
+    microseconds: float
+
+
+def _parse(fields: Any) -> Record:
+    match fields:
+        case {
+            "device": str(device),
+            "driver": str(driver),
+            "problem": {"family": str(family), "sizes": list(sizes)},
+            "config": {"schedule": str()} as config,
+            "microseconds": float(time) | int(time),
+        } if all(type(size) is int and size > 0 for size in sizes) and 0 <= time < math.inf:
+            if all(isinstance(value, int) for key, value in config.items() if key != "schedule"):
+                return Record(device, driver, Problem(family, tuple(sizes)), config, time)
+    raise ValueError("it is not a record")
+
+
+class Records:
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self._best: dict[tuple[str, str], dict[Problem, Record]] = defaultdict(dict)
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        known = self._best[record.device, record.driver]
+        if record.problem not in known or record.microseconds <= known[record.problem].microseconds:
+            known[record.problem] = record
+
+    def replace(self, record: Record) -> None:
+        """Adds a record that was measured against the one it replaces."""
+        self._best[record.device, record.driver][record.problem] = record
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> "Records":
+        try:
+            lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        except (OSError, UnicodeError) as error:
+            raise ArtifactError(f"cannot read the tuning records {path}: {error}") from error
+        records, has_header = Records(), False
+        for number, line in enumerate(lines, 1):
+            try:
+                match json.loads(line) if line.strip() else None:
+                    case None if not line.strip():
+                        pass
+                    case {"format": str(name), "version": int(version)} if name == FORMAT:
+                        if version > VERSION:
+                            raise ValueError(f"version {version} is newer than this texelc reads: upgrade texelc")
+                        has_header = True
+                    case fields if has_header:
+                        records.add(_parse(fields))
+                    case _:
+                        raise ValueError("it is not the header of a tuning file")
+            except (ValueError, RecursionError) as error:
+                raise ArtifactError(f"cannot read the tuning records {path}, line {number}: {error}") from error
+        return records
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        lines = sorted(json.dumps(asdict(record)) for known in self._best.values() for record in known.values())
+        with replacing(path) as file:
+            file.write("\n".join([json.dumps({"format": FORMAT, "version": VERSION}), *lines, ""]).encode())
+
+    def nearest(self, problem: Problem, target: Target) -> list[tuple[float, Record]]:
+        """The records of the problem's family on this device, nearest first. Its own driver's win a tie."""
+        found = [
+            (distance, driver != target.driver, record)
+            for (device, driver), known in self._best.items()
+            for record in known.values()
+            if device == target.name and (distance := problem.distance(record.problem)) < math.inf
+        ]
+        return [(distance, record) for distance, _, record in sorted(found, key=lambda entry: entry[:2])]
+
+    def choice(self, dispatch: Dispatch, target: Target) -> Choice | None:
+        """The config of this problem, or else of the nearest close neighbour whose config is valid for it."""
+        for distance, record in self.nearest(Problem.of(dispatch, target), target) if self._best else []:
+            if distance <= NEIGHBOURHOOD and not isinstance(
+                choice := from_fields(dispatch, target, record.config), str
+            ):
+                return choice
+        return None
+
+
+def name_records(module: ir.Module, path: str | os.PathLike[str] | None) -> None:
+    """Has the module name the records that `configure` is to use."""
+    if path is not None:
+        put(module.operation, "texelc.tuning", os.fspath(path))
+
+
+def records_of(module: ir.Module) -> Records:
+    path = get(module.operation, "texelc.tuning")
+    return Records() if path is None else Records.read(path)
