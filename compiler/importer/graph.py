@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from texelc.compiler.importer import limits, values
 from texelc.compiler.importer.coverage import Extras, check_supported, standard_lowering
 from texelc.compiler.importer.files import TensorReader
 from texelc.compiler.importer.nodes import Decoder, Graph, Node, Reference, blaming
 from texelc.compiler.importer.registry import Lowering, NotConstant, Site, check
-from texelc.compiler.importer.schemas import Schema
+from texelc.compiler.importer.schemas import NEWEST_OPSET, Schema
 from texelc.compiler.importer.source import Source
 from texelc.compiler.importer.values import Value, dtype_of, size_of
 from texelc.compiler.module import MAIN, body_of, create_function, create_return, set_ports, update_signature
@@ -219,4 +220,6 @@ def _standard_body(node: Node, operands: Sequence[Value | None], attributes: Map
         raise UnsupportedError("this op is not supported")
     types = [None if operand is None else (dtype_of(operand), operand.shape) for operand in operands]
     body = node.schema.body(node.encoded, attributes, types)
-    return Decoder(body.opset_import, TensorReader()).function(body, node.schema.defaults)
+    del body.output[len(node.outputs) :]
+    opsets = [helper.make_opsetid("", NEWEST_OPSET), *body.opset_import]
+    return Decoder(opsets, TensorReader()).function(body, node.schema.defaults)

@@ -206,6 +206,13 @@ def extremes(dtype: str) -> tuple[float, float]:
     return (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
+def saturate(x: Scalar, dtype: str) -> Scalar:
+    """Limits a float to what converts to an integer type without overflow."""
+    low, high = extremes(dtype)
+    bound = np.dtype(x.dtype).type(high)
+    return clip(x, low, high if int(bound) == high else float(np.nextafter(bound, 0)))
+
+
 def _math(name: str, host: Callable[..., Any]) -> Callable[..., Scalar]:
     return _lift(functools.partial(values.apply, f"math.{name}"), host)
 

@@ -41,11 +41,11 @@ class Schema:
             if not least <= count <= most:
                 bound = f"at least {least}" if count < least else f"at most {most}"
                 raise ModelError(f"has {count} {side}, but takes {bound}")
-        given = {attribute.name: attribute.type for attribute in node.attribute}
-        for name, kind in given.items():
+        given = {attribute.name: attribute for attribute in node.attribute}
+        for name, value in given.items():
             if name not in self._attributes:
                 raise ModelError(f"version {self.version} of this op has no attribute {name!r}")
-            if kind != int(self._attributes[name].type):
+            if not value.ref_attr_name and value.type != int(self._attributes[name].type):
                 raise ModelError(f"the attribute {name} must be of type {self._attributes[name].type.name}")
         for name, attribute in self._attributes.items():
             if attribute.required and name not in given:

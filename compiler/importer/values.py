@@ -264,6 +264,11 @@ def part(value: Value, axis: int, start: int, stop: int, step: int = 1) -> Value
     return take(value, replaced([range(size) for size in value.shape], axis, range(start, stop, step)))
 
 
+def row(value: Value, index: int, axis: int = 0) -> Value:
+    """The elements at one index of an axis, which disappears."""
+    return reshape(part(value, axis, index, index + 1), replaced(value.shape, axis))
+
+
 def replaced(items: Sequence[Any], axis: int, *new: Any) -> list[Any]:
     """A shape or coordinates, with `new` in place of one axis."""
     return [*items[:axis], *new, *items[axis + 1 :]]

@@ -11,6 +11,7 @@ from texelc.compiler.importer.registry import Lowering, check, check_choice, ele
 from texelc.compiler.importer.scalars import Scalar, as_scalar, select
 from texelc.compiler.importer.values import Value, dtype_of, number_in, pointwise
 from texelc.dialects.types import bits, is_float, is_unsigned, itemsize
+from texelc.runtime.errors import UnsupportedError
 
 
 def _sign(x: Scalar) -> Scalar:
@@ -203,6 +204,8 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 def bit_cast(x: Value, *, to: int) -> Value:
     dtype = element_type(to)
     check(itemsize(dtype) == itemsize(dtype_of(x)), f"{dtype_of(x)} and {dtype} differ in width")
-    if "bool" in (dtype, dtype_of(x)):
+    if "bool" in (dtype, dtype_of(x)) or dtype == dtype_of(x):
         return values.cast(x, dtype)
+    if "float16" in (dtype, dtype_of(x)) and not values.constants(values.size_of(x), [x]):
+        raise UnsupportedError("kernels compute float16 in float32, so they cannot reinterpret its bits")
     return pointwise(lambda element: element.reinterpret(dtype), x, dtype=dtype)

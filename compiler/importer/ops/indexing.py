@@ -10,7 +10,7 @@ from texelc.compiler.importer import values
 from texelc.compiler.importer.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
 from texelc.compiler.importer.scalars import Scalar, select
 from texelc.compiler.importer.values import Reader, Value, dtype_of, indexed, replaced, reshape
-from texelc.dialects.types import is_float
+from texelc.dialects.types import is_float, is_unsigned
 
 
 def _position(index: Scalar, size: int) -> Scalar:
@@ -25,7 +25,7 @@ def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
     shape = replaced(data.shape, axis, *indices.shape)
     if values.size_of(indices) == 1 and (index := values.number_in(indices)) is not None:
         check(-size <= index < size, f"the index {index} is out of range for an axis of size {size}")
-        return reshape(values.part(data, axis, index % size, index % size + 1), shape)
+        return reshape(values.row(data, index % size, axis), shape)
 
     def body(at: list[Scalar], read: Reader, read_index: Reader) -> Scalar:
         return read(*at[:axis], _position(read_index(*at[axis:end]), size), *at[end:])
@@ -67,9 +67,20 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexed((*indices.shape[:-1], *data.shape[end:]), dtype_of(data), body, data, indices)
 
 
-def _kind(reduction: str) -> str:
-    check_choice("reduction", reduction, ("none", "add", "mul", "max", "min"))
-    return "set" if reduction == "none" else reduction
+def _scatter(data: Value, positions: Value, updates: Value, reduction: str) -> Value:
+    check_choice("reduction", reduction, ("none", "add", "mul", "max", "min", "mean"))
+    if reduction != "mean":
+        return values.scatter(data, positions, updates, "set" if reduction == "none" else reduction)
+    dtype = dtype_of(data)
+    check(dtype != "bool", "truth values have no mean")
+    wide = s.wide(dtype) if is_float(dtype) else "uint64" if is_unsigned(dtype) else "int64"
+    sums = values.scatter(values.cast(data, wide), positions, values.cast(updates, wide), "add")
+    ones = [values.full(each.shape, 1, "int32") for each in (data, updates)]
+
+    def mean(total: Scalar, count: Scalar) -> Scalar:
+        return total / count if is_float(dtype) else total / count - (total % count < 0).cast(wide)
+
+    return values.pointwise(mean, sums, values.scatter(ones[0], positions, ones[1], "add"), dtype=dtype)
 
 
 @op("Scatter", "ScatterElements")
@@ -82,7 +93,7 @@ def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int =
         index = _position(read_index(*at), data.shape[axis])
         return select(s.inside([index], [data.shape[axis]]), s.ravel(replaced(at, axis, index), data.shape), -1)
 
-    return values.scatter(data, indexed(updates.shape, "int32", body, indices), updates, _kind(reduction))
+    return _scatter(data, indexed(updates.shape, "int32", body, indices), updates, reduction)
 
 
 @op("ScatterND")
@@ -96,7 +107,7 @@ def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = 
         target = _addressed(read_index, at[:outer], data.shape[:depth])
         return select(s.inside(target, data.shape[:depth]), s.ravel([*target, *at[outer:]], data.shape), -1)
 
-    return values.scatter(data, indexed(updates.shape, "int32", body, indices), updates, _kind(reduction))
+    return _scatter(data, indexed(updates.shape, "int32", body, indices), updates, reduction)
 
 
 @op("TensorScatter")

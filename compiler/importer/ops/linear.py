@@ -60,9 +60,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    check_rank(a, "A", 2, 2)
+    check_rank(a, "A", 1)
     check_rank(b, "B", 2, 2)
-    result = _scaled(multiply(swap_last(a) if transA else a, swap_last(b) if transB else b), alpha)
+    result = _scaled(multiply(swap_last(a) if transA and len(a.shape) > 1 else a, swap_last(b) if transB else b), alpha)
     if c is not None and beta:
         fits = values.broadcast_shapes(c.shape, result.shape) == result.shape
         check(fits, f"C of shape {list(c.shape)} does not broadcast to {list(result.shape)}")

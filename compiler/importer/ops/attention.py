@@ -1,0 +1,128 @@
+"""Attention, spelled out so that the pass that recognises it in any model also finds it here."""
+
+import math
+import operator
+
+from texelc.compiler.importer import scalars as s
+from texelc.compiler.importer import values
+from texelc.compiler.importer.ops.linear import multiply, swap_last
+from texelc.compiler.importer.ops.norms import softmax_along
+from texelc.compiler.importer.ops.reductions import keep_axes
+from texelc.compiler.importer.registry import Site, check, check_choice, check_rank, check_shape, op
+from texelc.compiler.importer.scalars import Scalar, select
+from texelc.compiler.importer.values import Reader, Value, cast, dtype_of, pointwise, reshape, widened
+
+
+def _split_heads(x: Value, name: str, heads: int) -> Value:
+    """As `[batch, heads, length, depth]`."""
+    check_rank(x, name, 3, 4)
+    if len(x.shape) == 4:
+        return x
+    batch, length, width = x.shape
+    check(heads > 0 and width % heads == 0, f"the width {width} of {name} cannot be split into {heads} heads")
+    return values.transpose(reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
+
+
+def _mask_bias(mask: Value, keys: int, dtype: str) -> Value:
+    """The mask as a number to add to each score. Keys past its end are hidden."""
+    check_rank(mask, "attn_mask", 1, 4)
+    check(mask.shape[-1] <= keys, f"attn_mask covers {mask.shape[-1]} keys, but there are {keys}")
+    if dtype_of(mask) == "bool":
+        mask = pointwise(lambda kept: select(kept, s.as_scalar(0, dtype), -math.inf), mask, dtype=dtype)
+    rank = len(mask.shape)
+    return values.pad(cast(mask, dtype), [0] * rank, [*[0] * (rank - 1), keys - mask.shape[-1]], -math.inf)
+
+
+def _position_bias(
+    queries: int, keys: int, past: int, lengths: Value | None, left: int, right: int, dtype: str
+) -> Value:
+    """Hides keys that are padding, or more than `left` before or `right` after the query. -1 is no bound."""
+    counts = values.full([1], keys, "int64") if lengths is None else lengths
+
+    def body(at: list[Scalar], read_count: Reader) -> Scalar:
+        batch, _, query, key = at
+        count = read_count(batch).cast("index")
+        ahead = key - query - (past if lengths is None else count - queries)
+        visible = key < count
+        visible &= ahead >= -min(left, queries + keys) if left >= 0 else True
+        visible &= ahead <= min(right, queries + keys) if right >= 0 else True
+        return select(visible, s.as_scalar(0, dtype), -math.inf)
+
+    return values.indexed((*counts.shape, 1, queries if max(left, right) >= 0 else 1, keys), dtype, body, counts)
+
+
+def _group_heads(x: Value, groups: int) -> Value:
+    """Splits the heads into those that share a key and a value, so that these broadcast."""
+    batch, heads, *matrix = (*[1] * (4 - len(x.shape)), *x.shape)
+    return reshape(x, (batch, *((groups, heads // groups) if heads > 1 else (1, 1)), *matrix))
+
+
+def _zero_hidden_rows(x: Value, bias: Value | None) -> Value:
+    """A query that sees no key gives zeros, where softmax gives NaN."""
+    if bias is None:
+        return x
+    axes = [len(bias.shape) - 1]
+    hidden = pointwise(lambda peak: peak.eq(-math.inf), values.reduce(bias, axes, "max"), dtype="bool")
+    if not values.size_of(hidden) or values.number_in(values.reduce(hidden, range(axes[0]), "max")) is False:
+        return x
+    return pointwise(lambda element, gone: select(gone, 0, element), x, keep_axes(hidden, bias, axes))
+
+
+@op("Attention")
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 0,
+    site: Site,
+) -> list[Value]:
+    """Softmax is never narrower than float32, whatever `softmax_precision` says."""
+    check_choice("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
+    check((past_key is None) == (past_value is None), "past_key and past_value must be given together")
+    query = _split_heads(q, "Q", q_num_heads)
+    key, value = _split_heads(k, "K", kv_num_heads), _split_heads(v, "V", kv_num_heads)
+    new_keys = key.shape[2]
+    if past_key is not None and past_value is not None:
+        key, value = values.concat([past_key, key], 2), values.concat([past_value, value], 2)
+    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
+    check(groups and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads")
+    dtype = s.wide(dtype_of(q))
+
+    bias = None if mask is None else _mask_bias(mask, keys, dtype)
+    right = 0 if is_causal else right_window_size
+    if lengths is not None:
+        check_shape(lengths, "nonpad_kv_seqlen", [batch])
+    if lengths is not None or max(left_window_size, right) >= 0:
+        placed = _position_bias(queries, keys, keys - new_keys, lengths, left_window_size, right, dtype)
+        bias = placed if bias is None else pointwise(operator.add, bias, placed)
+    operands = [widened(query), widened(key), cast(value, dtype)]
+    if groups not in (1, heads):
+        operands = [_group_heads(each, groups) for each in operands]
+        bias = None if bias is None else _group_heads(bias, groups)
+
+    factor = 1 / math.sqrt(depth) if scale is None else scale
+    scores = pointwise(lambda x: x * factor, multiply(operands[0], swap_last(operands[1])))
+    capped = pointwise(lambda x: s.tanh(x / softcap) * softcap, scores) if softcap else scores
+    biased = capped if bias is None else pointwise(operator.add, capped, bias)
+    weights = softmax_along(biased, len(biased.shape) - 1)
+    y = cast(_zero_hidden_rows(multiply(weights, operands[2]), bias), dtype_of(q))
+    y = reshape(y, (batch, heads, queries, value.shape[3]))
+    if len(q.shape) == 3:
+        y = reshape(values.transpose(y, (0, 2, 1, 3)), (batch, queries, heads * value.shape[3]))
+    if not site.wants(3):
+        return [y, key, value]
+    stage = [scores, capped, biased, _zero_hidden_rows(weights, bias)][qk_matmul_output_mode]
+    return [y, key, value, reshape(cast(stage, dtype_of(q)), (batch, heads, queries, keys))]

@@ -1,0 +1,148 @@
+"""Quantisation, and the integer convolutions and matrix products."""
+
+import operator
+from typing import Any
+
+from texelc.compiler.importer import scalars as s
+from texelc.compiler.importer import values
+from texelc.compiler.importer.ops.convolution import add_bias, convolve
+from texelc.compiler.importer.ops.linear import multiply
+from texelc.compiler.importer.registry import axis_of, check, check_shape, element_type, op
+from texelc.compiler.importer.scalars import Scalar, select
+from texelc.compiler.importer.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
+from texelc.dialects.types import DTYPES
+
+
+def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or zero point for the whole tensor, for each index of an axis, or for each block, ready to broadcast."""
+    if parameter is None:
+        return values.full((), 0, "int8")
+    if size_of(parameter) == 1:
+        return reshape(parameter, ())
+    along = axis_of(axis, len(x.shape))
+    if not block_size:
+        check_shape(parameter, "a scale or zero point", [x.shape[along]])
+        return reshape(parameter, (x.shape[along], *[1] * (len(x.shape) - along - 1)))
+    check_shape(parameter, "a scale or zero point", replaced(x.shape, along, -(-x.shape[along] // block_size)))
+
+    def body(at: list[Scalar], read: Reader) -> Scalar:
+        return read(*replaced(at, along, at[along] // block_size))
+
+    return values.indexed(x.shape, dtype_of(parameter), body, parameter)
+
+
+def _quantize(scaled: Scalar, zero: Scalar, dtype: str) -> Scalar:
+    return s.saturate(s.round_even(s.widen(scaled)) + zero, dtype)
+
+
+@op("QuantizeLinear")
+def quantize_linear(
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = element_type(output_dtype) if output_dtype else "uint8" if zero_point is None else dtype_of(zero_point)
+    check("int" in dtype, f"cannot quantise to {dtype}")
+    division = element_type(precision) if precision else dtype_of(scale).replace("int", "float")
+
+    def body(element: Scalar, step: Scalar, zero: Scalar) -> Scalar:
+        return _quantize(element.cast(division) / step, zero, dtype)
+
+    return pointwise(body, x, *(_spread(each, x, axis, block_size) for each in (scale, zero_point)), dtype=dtype)
+
+
+@op("DequantizeLinear")
+def dequantize_linear(
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = element_type(output_dtype) if output_dtype else dtype_of(scale)
+    codes = x if dtype_of(x) in DTYPES else values.cast(x, "int8" if "int" in dtype_of(x) else "float32")
+    step, zero = (
+        _spread(None if each is None else values.cast(each, "float32"), x, axis, block_size)
+        for each in (scale, zero_point)
+    )
+    return pointwise(lambda element, by, at: (element.cast("float32") - at) * by, codes, step, zero, dtype=dtype)
+
+
+@op("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Value) -> list[Value]:
+    def step(low: Scalar, high: Scalar) -> Scalar:
+        span = s.maximum(high, 0) - s.minimum(low, 0)
+        return select(span.eq(0), 1, span / 255)
+
+    low, high = (values.reduce(x, range(len(x.shape)), kind) for kind in ("min", "max"))
+    scale = pointwise(step, low, high)
+    zero = pointwise(lambda least, by: s.saturate(s.round_even(-least / by), "uint8"), low, scale, dtype="uint8")
+    return [quantize_linear(x, scale, zero), scale, zero]
+
+
+def _centered(x: Value, zero_point: Value) -> Value:
+    return pointwise(lambda element, zero: element.cast("int16") - zero, x, zero_point, dtype="int16")
+
+
+def _per_line(parameter: Value | None, x: Value, axis: int) -> Value:
+    """For a matrix product: one number, one for each row or column, or a tensor that broadcasts already."""
+    if parameter is None or len(parameter.shape) <= 1:
+        return _spread(parameter, x, axis)
+    fits = values.broadcast_shapes(parameter.shape, x.shape) == x.shape
+    check(fits, f"a scale or zero point of shape {list(parameter.shape)} does not fit {list(x.shape)}")
+    return parameter
+
+
+@op("MatMulInteger")
+def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    return multiply(_centered(a, _per_line(a_zero, a, -2)), _centered(b, _per_line(b_zero, b, -1)), "int32")
+
+
+@op("ConvInteger")
+def conv_integer(
+    x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **attributes: Any
+) -> Value:
+    operands = _centered(x, _spread(x_zero, x, 1)), _centered(weight, _spread(weight_zero, weight, 0))
+    return convolve(*operands, "int32", **attributes)
+
+
+def _requantize(sums: Value, lhs_scale: Value, rhs_scale: Value, scale: Value, zero_point: Value) -> Value:
+    dtype = dtype_of(zero_point)
+    factor = pointwise(operator.mul, values.widened(lhs_scale), rhs_scale)
+    factor = pointwise(operator.truediv, factor, reshape(scale, ()))
+    return pointwise(
+        lambda total, by, zero: _quantize(by * total, zero, dtype), sums, factor, reshape(zero_point, ()), dtype=dtype
+    )
+
+
+@op("QLinearMatMul")
+def qlinear_matmul(
+    a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero_point: Value
+) -> Value:
+    scales = _per_line(a_scale, a, -2), _per_line(b_scale, b, -1)
+    return _requantize(matmul_integer(a, b, a_zero, b_zero), *scales, scale, zero_point)
+
+
+@op("QLinearConv")
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weight: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    scale: Value,
+    zero_point: Value,
+    bias: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    sums = add_bias(conv_integer(x, weight, x_zero, weight_zero, **attributes), bias)
+    return _requantize(sums, reshape(x_scale, ()), _spread(weight_scale, sums, 1), scale, zero_point)

@@ -1,0 +1,259 @@
+"""Resize. Each axis has a small table of where it reads, which folds unless `roi` is computed."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from texelc.compiler.importer import scalars as s
+from texelc.compiler.importer import values
+from texelc.compiler.importer.registry import (
+    axes_of,
+    check,
+    check_choice,
+    check_shape,
+    numbers,
+    op,
+    require_constants,
+)
+from texelc.compiler.importer.scalars import Scalar, select
+from texelc.compiler.importer.values import Reader, Value, dtype_of, indexed, pointwise, replaced
+from texelc.dialects.types import is_float
+
+_CROP = "tf_crop_and_resize"
+_TRANSFORMS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "asymmetric",
+    _CROP,
+)
+_ROUNDING: dict[str, Callable[[Scalar], Scalar]] = {
+    "round_prefer_floor": lambda x: s.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: s.floor(x + 0.5),
+    "floor": s.floor,
+    "ceil": s.ceil,
+}
+_UNROLLED_TAPS = 4
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The scale is `more / less`. A ratio of sizes stays a ratio, in float64, so that ties are exact.
+
+    A given scale is applied in float32, its own type: 0.6 then means 0.6, and not a little more.
+    """
+
+    number: int
+    size: int
+    length: int
+    more: float
+    less: float
+    dtype: str
+
+    @property
+    def scale(self) -> float:
+        return self.more / self.less
+
+
+def _scaled_axes(shape: Sequence[int], axes: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
+    check(len(scales) == len(axes) and all(scale > 0 for scale in scales), f"needs {len(axes)} positive scales")
+    return [
+        _Axis(axis, shape[axis], int(np.float32(shape[axis]) * np.float32(scale)), scale, 1, "float32")
+        for axis, scale in zip(axes, scales, strict=True)
+    ]
+
+
+def _sized_axes(shape: Sequence[int], axes: Sequence[int], sizes: Sequence[int], policy: str) -> list[_Axis]:
+    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+    check(len(sizes) == len(axes), f"needs {len(axes)} sizes, not {len(sizes)}")
+    check(all(shape[axis] or not size for axis, size in zip(axes, sizes, strict=True)), "cannot grow an empty axis")
+    ratios = [(size, shape[axis]) if shape[axis] else (1, 1) for axis, size in zip(axes, sizes, strict=True)]
+    if policy != "stretch":
+        ratios = [(min if policy == "not_larger" else max)(ratios, key=lambda pair: pair[0] / pair[1])] * len(axes)
+    return [
+        _Axis(axis, shape[axis], (2 * shape[axis] * more + less) // (2 * less), more, less, "float64")
+        for axis, (more, less) in zip(axes, ratios, strict=True)
+    ]
+
+
+def _positions(axis: _Axis, transform: str) -> Value:
+    """Where in the input each output element lies."""
+    width = axis.size * axis.more / axis.less
+
+    def body(at: list[Scalar]) -> s.Operand:
+        x = at[0].cast(axis.dtype)
+        if transform == "asymmetric":
+            return x * axis.less / axis.more
+        if transform in ("align_corners", "pytorch_half_pixel") and axis.length == 1:
+            return 0
+        if transform == "align_corners":
+            return x * (axis.size - 1) / (axis.length - 1)
+        center = (x + 0.5) * axis.less / axis.more
+        if transform == "half_pixel_symmetric":
+            return center - 0.5 + axis.size / 2 * (1 - axis.length / width)
+        return center if transform == "tf_half_pixel_for_nn" else center - 0.5
+
+    return indexed([axis.length], axis.dtype, body)
+
+
+def _cropped_positions(axis: _Axis, bounds: Value) -> Value:
+    def body(at: list[Scalar], read: Reader) -> Scalar:
+        start, end = read(0), read(1)
+        share = at[0].cast(start.dtype) / (axis.length - 1) if axis.length > 1 else s.as_scalar(0.5, start.dtype)
+        return (start * (1 - share) + end * share) * (axis.size - 1)
+
+    return indexed([axis.length], dtype_of(bounds), body, bounds)
+
+
+def _repeat_factor(table: Value, size: int) -> int:
+    """How many times in a row the table names each index, if that is all it does. Otherwise 0."""
+    factor = table.shape[0] // size
+    regular = isinstance(table, np.ndarray) and factor and (table == np.arange(table.size) // factor).all()
+    return factor if regular else 0
+
+
+def _nearest(x: Value, positions: dict[_Axis, Value], rounding: Callable[[Scalar], Scalar]) -> Value:
+    tables = [
+        pointwise(lambda place: s.clip(rounding(place), 0, axis.size - 1), places, dtype="int32")
+        for axis, places in positions.items()
+    ]
+    shape = list(x.shape)
+    for axis in positions:
+        shape[axis.number] = axis.length
+
+    def body(at: list[Scalar], read: Reader, *lookups: Reader) -> Scalar:
+        for axis, table, lookup in zip(positions, tables, lookups, strict=True):
+            factor, coord = _repeat_factor(table, axis.size), at[axis.number]
+            at = replaced(at, axis.number, coord // factor if factor else lookup(coord))
+        return read(*at)
+
+    return indexed(shape, dtype_of(x), body, x, *tables)
+
+
+def cubic_weight(distance: Scalar, a: float) -> Scalar:
+    """Keys' kernel, at a distance that is not negative."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return select(distance <= 1, near, select(distance < 2, far, 0))
+
+
+@dataclass(frozen=True)
+class _Filter:
+    cubic: bool
+    a: float
+    antialias: int
+    exclude_outside: int
+
+    def taps(self, axis: _Axis, positions: Value, dtype: str) -> tuple[Value, Value]:
+        """For each output element, the first index that it reads, and the weights of that and the next ones."""
+        squeeze = min(axis.scale, 1) if self.antialias else 1
+        radius = math.ceil((2 if self.cubic else 1) / squeeze)
+        first = pointwise(lambda place: s.floor(place) - (radius - 1), positions, dtype="int32")
+
+        def weight(at: list[Scalar], read_first: Reader, read_place: Reader) -> Scalar:
+            index, place = read_first(at[0]) + at[1], read_place(at[0])
+            distance = abs(index.cast(place.dtype) - place) * squeeze
+            amount = cubic_weight(distance, self.a) if self.cubic else s.maximum(1 - distance, 0)
+            return select(s.inside([index], [axis.size]), amount, 0) if self.exclude_outside else amount
+
+        weights = indexed((axis.length, 2 * radius), dtype_of(positions), weight, first, positions)
+        if self.antialias or self.exclude_outside:
+            totals = values.reshape(values.reduce(weights, [1], "add"), (axis.length, 1))
+            weights = pointwise(lambda amount, total: amount / select(total.eq(0), 1, total), weights, totals)
+        return first, values.cast(weights, dtype)
+
+
+def _interpolate(x: Value, axis: int, first: Value, weights: Value) -> Value:
+    length, taps = weights.shape
+
+    def body(at: list[Scalar], read: Reader, read_first: Reader, read_weight: Reader) -> Scalar:
+        start = read_first(at[axis])
+
+        def term(tap: s.Operand) -> Scalar:
+            return read(*replaced(at, axis, start + tap)) * read_weight(at[axis], tap)
+
+        if taps <= _UNROLLED_TAPS:
+            return sum(map(term, range(1, taps)), term(0))
+        return s.loop(taps, [s.as_scalar(0, dtype_of(x))], lambda tap, total: [total + term(tap)])[0]
+
+    return indexed(replaced(x.shape, axis, length), dtype_of(x), body, x, first, weights, turns=taps)
+
+
+def _filtered(x: Value, positions: dict[_Axis, Value], kernel: _Filter) -> Value:
+    dtype = dtype_of(x)
+    result = values.cast(x, "float64" if dtype == "float64" else "float32")
+    # Shrinking first keeps the tensors between the passes small.
+    for axis in sorted(positions, key=lambda axis: axis.scale):
+        result = _interpolate(result, axis.number, *kernel.taps(axis, positions[axis], dtype_of(result)))
+    if is_float(dtype):
+        return values.cast(result, dtype)
+    return pointwise(lambda element: s.saturate(s.round_even(element), dtype), result, dtype=dtype)
+
+
+def _extrapolate(x: Value, axis: _Axis, positions: Value, filler: float) -> Value:
+    places = values.reshape(positions, [axis.length, *[1] * (len(x.shape) - axis.number - 1)])
+    return pointwise(lambda element, at: select((at < 0) | (at > axis.size - 1), filler, element), x, places)
+
+
+@op("Resize", since=11)
+def resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | Sequence[float] | None = None,
+    sizes: Value | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    transform = coordinate_transformation_mode
+    check_choice("coordinate_transformation_mode", transform, _TRANSFORMS)
+    check_choice("mode", mode, ("nearest", "linear", "cubic"))
+    check_choice("nearest_mode", nearest_mode, _ROUNDING)
+    require_constants(scales, sizes)
+    check(bool(numbers(scales)) != bool(numbers(sizes)), "needs either scales or sizes")
+    chosen = axes_of(axes or range(len(x.shape)), len(x.shape))
+    if numbers(sizes):
+        resized = _sized_axes(x.shape, chosen, numbers(sizes), keep_aspect_ratio_policy)
+    else:
+        resized = _scaled_axes(x.shape, chosen, numbers(scales))
+    lengths = {axis.number: axis.length for axis in resized}
+    if 0 in (shape := [lengths.get(axis, size) for axis, size in enumerate(x.shape)]):
+        return values.full(shape, 0, dtype_of(x))
+
+    if transform == _CROP:
+        roi = values.full([0], 0, "float32") if roi is None else values.widened(roi)
+        check_shape(roi, "roi", [2 * len(chosen)])
+        bounds = (values.part(roi, 0, place, 2 * len(chosen), len(chosen)) for place in range(len(chosen)))
+        positions = {axis: _cropped_positions(axis, pair) for axis, pair in zip(resized, bounds, strict=True)}
+    else:
+        positions = {axis: _positions(axis, transform) for axis in resized if axis.scale != 1}
+    if mode == "nearest":
+        result = _nearest(x, positions, _ROUNDING[nearest_mode])
+    else:
+        result = _filtered(x, positions, _Filter(mode == "cubic", cubic_coeff_a, antialias, exclude_outside))
+    for axis in positions if transform == _CROP else ():
+        result = _extrapolate(result, axis, positions[axis], extrapolation_value)
+    return result
+
+
+@op("Resize", "Upsample")
+def upsample(x: Value, scales: Value | Sequence[float], *, mode: str = "nearest") -> Value:
+    """The old opsets leave the rounding open. As in onnxruntime, it is down when growing and up when shrinking."""
+    factors = numbers(scales)
+    steps = {"floor": [max(factor, 1) for factor in factors], "ceil": [min(factor, 1) for factor in factors]}
+    mode = "linear" if mode in ("bilinear", "trilinear") else mode
+    for rounding, step in steps.items():
+        if set(step) != {1}:
+            x = resize(x, None, step, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode=rounding)
+    return x
