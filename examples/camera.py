@@ -4,6 +4,8 @@ Our own kernel fills a padded NHWC frame, a model finds the edges in it, and a s
 locates them. The three chain through events; only two numbers a frame come back to the host.
 """
 
+import warnings
+
 import numpy as np
 import onnx
 import pyopencl as cl
@@ -58,7 +60,9 @@ def main() -> None:
     model = texelc.compile(edge_detector(), layouts={"frame": LAYOUT})
     context = model.queue.context
     queue = cl.CommandQueue(context)
-    program = cl.Program(context, KERNELS).build()
+    # Intel's runtime writes a log for every build, which pyopencl turns into a warning.
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        program = cl.Program(context, KERNELS).build()
     capture, locate = program.capture, program.locate
 
     frame = cl.Buffer(context, cl.mem_flags.READ_WRITE, LAYOUT.nbytes(SHAPE, np.float32))

@@ -1,5 +1,7 @@
 """texelc compiles ONNX models to OpenCL and runs them."""
 
+from types import ModuleType as _ModuleType
+
 from texelc._compile import compile
 from texelc.runtime import drivers as _drivers
 from texelc.runtime.binding import Binding
@@ -16,12 +18,14 @@ from texelc.runtime.errors import (
 from texelc.runtime.layouts import Padded
 from texelc.runtime.model import Model, load
 from texelc.runtime.plan import Strided, Texture
+from texelc.session import InferenceSession
 
 __all__ = [
     "ArtifactError",
     "Binding",
     "DeviceError",
     "Error",
+    "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
@@ -36,3 +40,12 @@ __all__ = [
 ]
 
 _drivers.announce()
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`texelc.backend` imports onnx, so it loads on first use."""
+    if name != "backend":
+        raise AttributeError(f"module 'texelc' has no attribute {name!r}")
+    import texelc.backend
+
+    return texelc.backend

@@ -1,6 +1,6 @@
 """Joins the compiler to the runtime. The compiler is imported on first use, so artifacts run without it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,7 +21,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 @contextmanager
-def importing_compiler() -> Iterator[None]:
+def _importing_compiler() -> Iterator[None]:
     """Explains a failed import on a machine that has only the runtime's dependencies."""
     try:
         yield
@@ -42,11 +42,11 @@ def compile(
     optimize: Literal["performance", "size"] = "performance",
     memory_budget: int | None = None,
     weight_budget: int | None = None,
-    custom_ops: Iterable[Any] = (),
+    custom_ops: Sequence[Any] = (),
     tuning: PathLike | None = None,
     *,
     layouts: Mapping[str, Layout] | None = None,
-    keep_fp32: Iterable[str] = (),
+    keep_fp32: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Model:
     """Compiles an ONNX model: at once for `shapes` or a model of fixed shapes, and else on first use.
@@ -68,7 +68,7 @@ def compile(
         keep_fp32: The names of ONNX nodes that `precision="fp16"` leaves alone.
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
-    with importing_compiler():
+    with _importing_compiler():
         from texelc.compiler import targets
         from texelc.compiler.driver import Compiler
 
@@ -85,7 +85,7 @@ def compile(
         weight_budget=weight_budget,
         custom_ops=custom_ops,
         tuning=tuning,
-        keep_fp32=keep_fp32,
+        keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
     )
     signature = compiler.signature
     catalogue = Catalogue(signature, compiler, declared=_checked_layouts(signature, layouts), progress=progress)

@@ -142,3 +142,31 @@ assert [*statuses, main(["run", "m.onnx"])] == [0, 0, 0, 1]
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stderr.startswith("texelc: error: compiling needs the module")
+
+
+def test_an_onnx_model_runs_with_open_sizes_of_one(texelc):
+    assert '"x" is [n, 2, h, w]: using [1, 2, 1, 1]' in texelc("run m.onnx --check")
+    assert "ms with transfers" in texelc("bench m.onnx --shape x=1x2x3x4 --memory-budget 1MiB --runs 1 --top 1")
+
+
+def test_compile_takes_several_shapes_a_profile_and_a_layout(texelc):
+    texelc("devices -o board.json")
+    flags = "--target board.json --shape x=1x2x3x4 --shape x=2x2x1x5 --layout x=NHWC:0,2,0,0"
+    assert texelc(f"compile m.onnx {flags}").startswith("m.texelc: ")
+    inputs = [program.plan.inputs[0] for program in artifact.read("m.texelc").programs]
+    assert [(port.shape, port.layout.strides[3]) for port in inputs] == [(SHAPE, 16), ((2, 2, 1, 5), 16)]
+    texelc("run m.texelc --shape x=2x2x1x5 --reference m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile m.onnx", "--shape"),
+        ("compile absent.onnx", "absent.onnx"),
+        ("run junk.onnx", "junk.onnx"),
+        ("run m.onnx --target abacus", "mali-g610"),
+    ],
+)
+def test_the_compilers_errors_are_one_message(texelc, tmp_path, line, message):
+    (tmp_path / "junk.onnx").write_text("junk")
+    assert message in texelc(line, status=1)
