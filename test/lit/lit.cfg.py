@@ -1,0 +1,22 @@
+"""Run with `lit test/lit`, or through pytest."""
+
+import os
+import sysconfig
+from pathlib import Path
+
+import lit.formats
+
+config = globals()["config"]
+tests = Path(__file__).resolve().parent
+
+config.name = "texelc"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir", ".onnxtxt"]
+config.test_source_root = str(tests)
+config.test_exec_root = str(tests.parents[1] / ".pytest_cache" / "lit")
+config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+config.substitutions += [
+    ("%opt", "texelc-opt --split-input-file --verify-diagnostics --mlir-print-debuginfo=false %s"),
+    ("%import", "texelc-translate --import-onnx %s"),
+    ("FileCheck", "filecheck"),
+]
