@@ -23,6 +23,7 @@ from texelc.compiler.passes import (
     pool_textures,
     recognise_attention,
     recognise_gelu,
+    recognise_log_softmax,
     recognise_norm,
 )
 from texelc.dialects.bindings import PassManager, ir
@@ -59,6 +60,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         _ours(fold_batch_norm),
         _ours(recognise_norm),
         _ours(recognise_gelu),
+        _ours(recognise_log_softmax),
         _ours(recognise_attention),
         _ours(fold_movement),
         _ours(merge_matmuls),

@@ -65,6 +65,20 @@ def permutation(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]] | None:
     return op.operands[0], tuple(source.index(loop) for loop in result)
 
 
+def summed_axis(op: ir.OpView) -> int | None:
+    """The axis, if `op` adds the elements along one axis of its one input to zero."""
+    if len(op.operands) != 2 or not ops.is_reduction(op) or ops.body_names(op) != ["arith.addf"]:
+        return None
+    start = ops.producer(op.operands[1], ops.GENERIC)
+    if start is None or ops.scalar_constant(ops.yielded(start)) != 0:
+        return None
+    source, kept = ops.axis_maps(op)
+    summed = [axis for axis, loop in enumerate(source) if loop not in kept]
+    in_order = tuple(loop for loop in source if loop in kept) == kept
+    adds_both = set(ops.yielded(op).owner.operands) == set(body_of(op).arguments)
+    return summed[0] if len(summed) == 1 and in_order and adds_both else None
+
+
 def has_one_user(value: ir.Value) -> bool:
     owners = (use.owner for use in value.uses)
     first = next(owners, None)

@@ -181,12 +181,14 @@ class Normalise(_RowWise):
             return
         larger = partial(apply, "arith.maxnumf")  # a NaN that this skips reaches every result through the sum
         peak = row.total(-math.inf, larger, lambda at, total: larger(total, x(at)))
-        total = row.sum(lambda at: apply("math.exp", x(at) - peak))
         if get(self.anchor, "log"):
-            logarithm = apply("math.log", total)
+            # Beside the 1 that the peak adds, a small rest would be rounded away.
+            rest = row.sum(lambda at: select((x(at) - peak).eq(0), 0, apply("math.exp", x(at) - peak)))
+            peaks = row.sum(lambda at: (x(at) - peak).eq(0).cast(self.dtype))
+            logarithm = apply("math.log1p", rest + (peaks - 1))
             row.store(lambda at: x(at) - peak - logarithm)
         else:
-            inverse = 1 / total
+            inverse = 1 / row.sum(lambda at: apply("math.exp", x(at) - peak))
             row.store(lambda at: apply("math.exp", x(at) - peak) * inverse)
 
 

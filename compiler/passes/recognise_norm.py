@@ -7,25 +7,10 @@ x · (1 / sqrt(mean(x·x) + ε))                ->    nn.norm(x) {center = false
 from math import isclose
 
 from texelc.compiler import ops, tensors
-from texelc.compiler.module import body_of
-from texelc.compiler.rewriting import Term, operands_of, replacing, rewrite, same, unscaled
+from texelc.compiler.rewriting import Term, operands_of, replacing, rewrite, same, summed_axis, unscaled
 from texelc.compiler.tensors import Tensor
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
-
-
-def _summed_axis(op: ir.OpView) -> int | None:
-    """The axis, if `op` adds the elements along one axis of its one input to zero."""
-    if len(op.operands) != 2 or not ops.is_reduction(op) or ops.body_names(op) != ["arith.addf"]:
-        return None
-    start = ops.producer(op.operands[1], ops.GENERIC)
-    if start is None or ops.scalar_constant(ops.yielded(start)) != 0:
-        return None
-    source, kept = ops.axis_maps(op)
-    summed = [axis for axis, loop in enumerate(source) if loop not in kept]
-    in_order = tuple(loop for loop in source if loop in kept) == kept
-    adds_both = set(ops.yielded(op).owner.operands) == set(body_of(op).arguments)
-    return summed[0] if len(summed) == 1 and in_order and adds_both else None
 
 
 def _mean(value: Term, matched: list[ir.OpView]) -> tuple[ir.Value, int] | None:
@@ -34,7 +19,7 @@ def _mean(value: Term, matched: list[ir.OpView]) -> tuple[ir.Value, int] | None:
         return None
     total, factor = unscaled(reshape.input, matched)
     op = ops.producer(total, ops.GENERIC)
-    if op is None or (axis := _summed_axis(op)) is None:
+    if op is None or (axis := summed_axis(op)) is None:
         return None
     source = op.operands[0]
     shape = list(shape_of(source))
