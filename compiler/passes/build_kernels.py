@@ -43,7 +43,8 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
         schedule.build(kernel, config)
         ir.Operation.create("gpu.return")
     put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
-    put(function, "ocl.vector", schedule.explicit_lanes(config))
+    # Any width turns off a driver's vectoriser, which a lone work-item cannot use and on which Intel's can crash.
+    put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))
     if "texelc.in_place" in dispatch.function.attributes:
         put(function, "ocl.aliased", ir.UnitAttr.get())
     traffic = sum(mem.size_of(argument) for argument in dispatch.arguments[: dispatch.output_number + 1])
