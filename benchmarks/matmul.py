@@ -61,9 +61,7 @@ def burst(product: Callable[[], object], wait: Callable[[], object], count: int)
     wait()
 
 
-def with_texelc(
-    a: np.ndarray, b: np.ndarray, count: int, queue: cl.CommandQueue, tuning: str | None
-) -> Contender:
+def with_texelc(a: np.ndarray, b: np.ndarray, count: int, queue: cl.CommandQueue, tuning: str | None) -> Contender:
     left, right = cl.array.to_device(queue, a), cl.array.to_device(queue, b)
     out = cl.array.to_device(queue, np.zeros((*a.shape[:2], b.shape[2]), np.float32))
     product = partial(texelc.matmul, left, right, out=out, tuning=tuning)
@@ -76,9 +74,7 @@ def with_torch(a: np.ndarray, b: np.ndarray, count: int) -> Contender:
     torch.backends.cuda.matmul.allow_tf32 = False
     left, right = torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()
     product = partial(torch.bmm, left, right, out=left.new_zeros((*a.shape[:2], b.shape[2])))
-    return Contender(
-        partial(burst, product, torch.cuda.synchronize, count), lambda: [product().cpu().numpy()]
-    )
+    return Contender(partial(burst, product, torch.cuda.synchronize, count), lambda: [product().cpu().numpy()])
 
 
 def with_numpy(a: np.ndarray, b: np.ndarray, count: int) -> Contender:
@@ -86,9 +82,7 @@ def with_numpy(a: np.ndarray, b: np.ndarray, count: int) -> Contender:
     return Contender(partial(burst, product, lambda: None, count), lambda: [product()])
 
 
-def measure(
-    shape: Shape, queue: cl.CommandQueue, tuning: str | None, seconds: float
-) -> dict[str, race.Result]:
+def measure(shape: Shape, queue: cl.CommandQueue, tuning: str | None, seconds: float) -> dict[str, race.Result]:
     """texelc's result, then the peer's, with times for one product."""
     rng = np.random.default_rng(0)
     a = rng.standard_normal((shape.batch, shape.m, shape.k), np.float32)

@@ -18,6 +18,10 @@ class Dialect(ext.Dialect, name="ocl"):
     pass
 
 
+def is_local(memory: ir.Value) -> bool:
+    return "workgroup" in str(memory.type.memory_space)
+
+
 def _check_buffer(memory: ir.Value, value: ir.Value) -> Complaints:
     if layout_of(memory).is_texture:
         yield "needs a buffer"
@@ -84,3 +88,62 @@ class WriteImageOp(Dialect.Operation, name="write_image"):
     @verifier
     def verify_invariants(self) -> Complaints:
         yield from _check_image(self.image, self.value)
+
+
+class CopyAsyncOp(Dialect.Operation, name="copy_async"):
+    """Starts to copy 16 aligned bytes from global to local memory; zeros unless `valid`. Needs "ptx_mma"."""
+
+    to: Memory
+    to_offset: Address
+    source: Memory
+    source_offset: Address
+    valid: ext.Operand[ir.IntegerType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not is_local(self.to) or is_local(self.source) or layout_of(self.source).is_texture:
+            yield "needs a global buffer to copy from and local memory to copy to"
+
+
+class CommitCopiesOp(Dialect.Operation, name="commit_copies"):
+    """Closes a group of this work-item's asynchronous copies."""
+
+
+class AwaitCopiesOp(Dialect.Operation, name="await_copies"):
+    """Waits until at most the `pending` newest groups of this work-item's copies are unfinished."""
+
+    pending: ir.IntegerAttr
+
+
+class LoadMatricesOp(Dialect.Operation, name="load_matrices"):
+    """PTX `ldmatrix.x4`: each of 32 work-items names one row of four 8×8 matrices of f16. Needs "ptx_mma"."""
+
+    memory: Memory
+    offset: Address
+    output: ext.Result[ir.VectorType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not is_local(self.memory) or describe(self.output.type) != ((4,), "int32"):
+            yield "needs local memory and gives a vector<4xi32>"
+
+
+class MmaOp(Dialect.Operation, name="mma"):
+    """PTX `mma.m16n8k16`: 32 work-items add a product of f16 fragments to an f32 one. Needs "ptx_mma"."""
+
+    lhs: ext.Operand[ir.VectorType]
+    rhs: ext.Operand[ir.VectorType]
+    addend: ext.Operand[ir.VectorType]
+    output: ext.Result[ir.VectorType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        types = [describe(value.type) for value in (*self.operands, self.output)]
+        if types != [((4,), "int32"), ((2,), "int32"), ((4,), "float32"), ((4,), "float32")]:
+            yield "needs fragments of 4xi32, 2xi32 and 4xf32"
+
+
+class ExitUnlessOp(Dialect.Operation, name="exit_unless"):
+    """Ends the work-item if the condition is false. Before a barrier, it must be the same in the whole group."""
+
+    condition: ext.Operand[ir.IntegerType]

@@ -8,15 +8,18 @@ from typing import Any
 
 from texelc.compiler import ops
 from texelc.compiler.diagnostics import PassError
-from texelc.compiler.emit.accesses import LOADS, PRELUDES, STATEMENTS, Pointer
+from texelc.compiler.emit import custom
+from texelc.compiler.emit.accesses import LOADS, STATEMENTS, Pointer
 from texelc.compiler.emit.expressions import FORMS, Expr, literal
+from texelc.compiler.emit.preludes import PRELUDES
 from texelc.compiler.module import body_of
-from texelc.dialects import mem
+from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.custom import has_definition
 from texelc.dialects.types import describe, dtype_of
 
-_VALUES = FORMS | LOADS
+_VALUES = FORMS | LOADS | custom.FORMS
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class _Printer:
 
     def _array(self, memory: ir.Value, indent: str) -> None:
         (size,), dtype = describe(memory.type)
-        is_local = "workgroup" in str(memory.type.memory_space)
+        is_local = ocl.is_local(memory)
         array = self._names[memory] = Pointer(self._fresh("a"), dtype, "__local" if is_local else "__private")
         self.local_memory += mem.size_of(memory) if is_local else 0
         alignment = 16 * (8 if dtype.endswith("64") else 4)
@@ -120,6 +123,8 @@ class _Printer:
 
 
 def print_kernel(function: ir.OpView) -> Printed:
+    if has_definition(function):
+        return Printed(custom.kernel_source(function), 0, frozenset())
     printer = _Printer()
     is_aliased = "ocl.aliased" in function.attributes
     parameters = ",\n    ".join(printer.parameter(argument, is_aliased) for argument in body_of(function).arguments)
@@ -130,8 +135,10 @@ def print_kernel(function: ir.OpView) -> Printed:
     head = f"__kernel {attributes}\nvoid {get(function, 'sym_name')}(\n    {parameters}) {{"
     text = "\n".join([head, *printer.lines, "}\n"])
     preludes = [prelude for key, prelude in PRELUDES.items() if key in text]
-    features = frozenset(feature for key, feature in (("double", "fp64"), ("asm", "ptx_mma")) if key in text)
-    return Printed("\n".join([*preludes, text]), printer.local_memory, features)
+    features = frozenset(feature for key, feature in (("double", "fp64"), ("ptx_", "ptx_mma")) if key in text)
+    return Printed(
+        "\n".join([*preludes, *custom.expression_functions(function, text), text]), printer.local_memory, features
+    )
 
 
 def kernels_of(module: ir.Module) -> dict[str, ir.OpView]:

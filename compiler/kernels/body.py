@@ -124,5 +124,5 @@ def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) 
     if name in ("arith.extf", "arith.truncf"):
         return operands[0].cast(dtype).cast(working_dtype(dtype))
     lanes = max(operand.lanes for operand in operands)
-    attributes = {"predicate": op.attributes["predicate"]} if name.startswith("arith.cmp") else {}
+    attributes = {key: op.attributes[key] for key in ("predicate", "definition") if key in op.attributes}
     return create(name, working_dtype(dtype), lanes, [operand.spread(lanes) for operand in operands], **attributes)

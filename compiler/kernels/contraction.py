@@ -160,19 +160,30 @@ class Contraction(Schedule[C]):
     def _in_sum(self, tap: Index, c: Index) -> list[Index]:
         return within([tap, c], [self.product.taps, self.product.channels])
 
-    def load_lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Val:
+    def lhs_access(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Access:
         """Zero in the padding and past the end of the sum; unspecified past the last row."""
         coords, bounds = self.product.lhs(kernel, batch, m, tap, c)
-        return kernel.view(self.anchor.operands[0]).masked(coords, [*bounds, *self._in_sum(tap, c)]).cast(self.dtype)
+        return coords, [*bounds, *self._in_sum(tap, c)]
+
+    def rhs_access(self, batch: Index, tap: Index, c: Index, n: Index) -> Access:
+        """Zero past the end of the sum; unspecified past the last column."""
+        return self.product.rhs(batch, tap, c, n), self._in_sum(tap, c)
+
+    def load_lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Val:
+        return kernel.view(self.anchor.operands[0]).masked(*self.lhs_access(kernel, batch, m, tap, c)).cast(self.dtype)
 
     def load_rhs(self, kernel: Kernel, batch: Index, tap: Index, c: Index, n: Index) -> Val:
-        """Zero past the end of the sum; unspecified past the last column."""
-        coords = self.product.rhs(batch, tap, c, n)
-        return kernel.view(self.anchor.operands[1]).masked(coords, self._in_sum(tap, c)).cast(self.dtype)
+        return kernel.view(self.anchor.operands[1]).masked(*self.rhs_access(batch, tap, c, n)).cast(self.dtype)
 
     def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
         inside = within([m, n], [self.product.m, self.product.n])
         kernel.store(kernel.place(self.product.output(batch, m, n)), value, [*bounds, *inside])
+
+    def exit_past_stripe(self, kernel: Kernel, batch: Index, top: Index) -> None:
+        """Ends a work-group whose rows, from `top`, all lie beyond the stripe. A tile may span images of a batch."""
+        stripe = self.dispatch.stripe
+        if stripe and all(self.shape[a] == 1 or a == self.dispatch.channel_axis for a in range(stripe["axis"])):
+            kernel.exit_past_stripe(kernel.place(self.product.output(batch, top, Index())))
 
     def split_k(self, k: Index) -> tuple[Index, Index]:
         """The tap and the channel at one position of the whole sum."""

@@ -4,8 +4,9 @@ On a CPU a work-item is a micro-kernel: wide vectors of packed weights times sca
 it holds a few texels of output. On a desktop GPU it serves thin products, with the sum split across work-items.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from texelc.compiler import ops
 from texelc.compiler.builder.control import branch, clamp, fold, repeat
@@ -93,6 +94,15 @@ class Direct(Contraction[DirectConfig]):
     def default(self) -> DirectConfig:
         return self._for_cpu() if self.on_cpu else self._for_gpu()
 
+    def promising(self) -> Sequence[DirectConfig]:
+        default = self.default()
+        if not self.on_cpu:
+            return [default]
+        tiles = [(default.rows, default.columns), (7, 4), (14, 2), (6, 4), (8, 3), (12, 2), (7, 3)]
+        variants = itertools.product(tiles, (default.stage, not default.stage))
+        configs = (replace(default, rows=rows, columns=columns, stage=stage) for (rows, columns), stage in variants)
+        return list(filter(self.is_valid, configs))
+
     def _for_cpu(self) -> DirectConfig:
         """The panel's width depends on the weight alone, so that all specialisations share one packing."""
         product, lhs = self.product, self.dispatch.argument_of(self.anchor.operands[0])
@@ -135,6 +145,7 @@ class Direct(Contraction[DirectConfig]):
             batch, group_n, group_m = unflatten(group, [product.batches, groups_n, groups_m])
         else:
             batch, group_m, group_n = unflatten(group, [product.batches, groups_m, groups_n])
+        self.exit_past_stripe(kernel, batch, group_m * (config.group_rows * config.rows))
         item_m, part, item_n = unflatten(item, [config.group_rows, config.split, config.group_columns])
         tile_m, tile_n = group_m * config.group_rows + item_m, group_n * config.group_columns + item_n
         top, left = tile_m * config.rows, clamp(tile_n, 0, tiles_n - 1) * width

@@ -1,23 +1,19 @@
-"""Products through tiles in local memory: the shape for desktop GPUs.
-
-A work-group computes one tile of the output. When there are too few tiles to fill the device, as at batch 1, it also
-splits the sum among its work-items, which costs no second launch.
-"""
+"""Products through tiles in local memory and a tile of registers: the shape for desktop GPUs."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
 from texelc.compiler.builder.values import Val, constant, multiply_add
-from texelc.compiler.kernels.contraction import Contraction, packable_weight
-from texelc.compiler.kernels.cooperate import sum_slices
+from texelc.compiler.kernels.contraction import packable_weight, weight_axes
+from texelc.compiler.kernels.contraction_staged import Place, Staged
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedule import ceil_div, power_above, powers
-from texelc.compiler.kernels.staging import Tile, pipelined
+from texelc.compiler.kernels.staging import Pipeline, Tile
 from texelc.dialects.layout import Layout
-from texelc.dialects.types import shape_of
 
 VECTOR = 4
 
@@ -35,6 +31,8 @@ class TiledConfig:
     buffers: int = 2
     transpose: bool = False
     """Whether the input's tile is kept with its rows contiguous, rather than its channels."""
+    asynchronous: bool = False
+    """Whether the tiles are copied without passing through registers."""
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -56,16 +54,17 @@ class TiledConfig:
         return self.lhs_size + self.tile[1] * self.tile[2]
 
 
-class Tiled(Contraction[TiledConfig]):
+class Tiled(Staged[TiledConfig]):
     name = "tiled"
     Config = TiledConfig
 
-    def applies(self) -> bool:
-        has_room = self.target.max_work_group >= 64 and self.target.local_memory >= 16384
-        return super().applies() and self.target.kind == "desktop" and has_room
-
     def is_suited(self) -> bool:
-        return self.product.m >= 8
+        return self.product.m >= 8 and self.product.k >= 16
+
+    @cached_property
+    def _can_copy(self) -> bool:
+        operands = (0, self.product.lhs_axis), (1, weight_axes(self.anchor)[1])
+        return "ptx_mma" in self.target.features and all(self.can_copy(*each, "float32") for each in operands)
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
@@ -75,98 +74,69 @@ class Tiled(Contraction[TiledConfig]):
             "group_columns": powers(1, 32),
             "split": powers(1, 32),
             "depth": powers(VECTOR, 64),
-            "buffers": [1, 2],
+            "buffers": [1, 2, 3, 4, 5, 6] if self._can_copy else [1, 2],
             "transpose": [False, True],
+            "asynchronous": [False, True] if self._can_copy else [False],
         }
+
+    def registers(self, config: TiledConfig) -> int:
+        m, n, k = config.tile
+        in_flight = 0 if config.asynchronous else (m + n) * k // self.work_group(config)
+        return config.rows * config.columns * VECTOR + config.rows * (2 if config.transpose else 4) + 8 + in_flight
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
         yield from super().complaints(config)
         m, n, k = config.tile
-        items = self.work_group(config)
-        registers = config.rows * config.columns * VECTOR + (m + n) * k // items
-        if items < 16 or registers > 144 or (registers + 32) * items > 1 << 16:
-            yield "it needs too many registers"
+        if self.work_group(config) < 16 or (m + n) * k > 64 * self.work_group(config):
+            yield "each work-item would copy too much"
+        if config.transpose or config.buffers < 2 if config.asynchronous else config.buffers > 2:
+            yield "asynchronous copies need two buffers or more and cannot transpose; other copies use one or two"
 
     def work_group(self, config: TiledConfig) -> int:
         return config.group_rows * config.group_columns * config.split
 
-    def local_elements(self, config: TiledConfig) -> int:
-        m, n, k = config.tile
-        buffers = config.buffers if self.product.k > k else 1
-        return max(buffers * config.buffer_size, m * n * config.split if config.split > 1 else 0)
-
-    def explicit_lanes(self, config: TiledConfig) -> int:
-        return 1
-
     def packing(self, config: TiledConfig) -> dict[int, Layout]:
         return self.plain_rows(8)
 
-    def default(self) -> TiledConfig:
-        tiles = [(8, 2, 16, 16), (8, 2, 16, 8), (8, 1, 16, 8), (8, 1, 8, 16), (4, 1, 16, 8), (4, 1, 8, 8)]
+    def candidates(self) -> Iterator[TiledConfig]:
+        tiles = [(8, 2, 16, 16), (8, 2, 16, 8), (8, 2, 8, 8), (8, 1, 16, 8), (8, 1, 8, 16), (4, 1, 16, 8), (4, 1, 8, 8)]
         tiles += [(4, 1, 4, 8), (4, 1, 4, 4), (2, 1, 4, 4), (4, 1, 32, 4), (4, 1, 32, 2), (4, 1, 32, 1)]
-        candidates = (
-            TiledConfig(*tile, split, depth, 2, tile[0] == 8)
-            for tile, split, depth in itertools.product(tiles, powers(1, 16), (4, 8, 16))
-        )
-        return min(filter(self.is_valid, candidates), key=self._cycles)
+        for tile, split, depth in itertools.product(tiles, powers(1, 16), (4, 8, 16)):
+            yield TiledConfig(*tile, split, depth, 2, tile[0] == 8)
+            if self._can_copy:
+                yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
 
-    def _cycles(self, config: TiledConfig) -> float:
-        """A rough model of the kernel's time."""
-        product, (m, n, k), items = self.product, config.tile, self.work_group(config)
-        groups = ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
-        registers = config.rows * config.columns * VECTOR + (m + n) * k // items + 48
-        resident = max(1, min(groups, (1 << 16) // (registers * items), 56000 // self.local_elements(config), 16))
-        warps = ceil_div(items, 32)
-        multiplies = config.rows * config.columns * VECTOR * config.depth / 4
+    def step_work(self, config: TiledConfig) -> tuple[float, float, float]:
+        m, n, k = config.tile
         reads = (config.rows / 4 + config.columns) * config.depth * 2
-        busy = warps * max(multiplies, reads) + (m + n) * k / 12
-        step = max(busy * resident, busy * max(1, 4 / warps) + 150, 600)
-        return ceil_div(groups, resident) * (ceil_div(product.k, k) * step + 900 + config.split * 20)
+        return config.rows * config.columns * VECTOR * config.depth, reads, (m + n) * k * 4
 
-    def _tiles(self, kernel: Kernel, config: TiledConfig, batch: Index, top: Index, left: Index) -> list[Tile]:
-        (m, n, k), product = config.tile, self.product
-
-        def lhs(step: Index, row: Index, term: Index) -> Val:
-            return self.load_lhs(kernel, batch, top + row, *self.split_k(step * k + term))
-
-        def rhs(step: Index, term: Index, column: Index) -> Val:
-            return self.load_rhs(kernel, batch, *self.split_k(step * k + term), left + column)
+    def _tiles(self, kernel: Kernel, config: TiledConfig, place: Place) -> list[Tile]:
+        """Each is copied along the axis on which its operand is contiguous."""
 
         def lhs_offset(row: Index, term: Index) -> Index:
             return term * config.lhs_pitch + row if config.transpose else row * config.lhs_pitch + term
 
         def rhs_offset(term: Index, column: Index) -> Index:
-            return config.lhs_size + term * n + column
+            return config.lhs_size + term * config.tile[1] + column
 
-        lanes = VECTOR if product.channels % VECTOR == 0 else 1
-        if self.lhs_is_contiguous or product.taps > 1:
-            first = Tile(m, k, lanes if self.lhs_is_contiguous else 1, lhs, lhs_offset)
-        else:
-            first = Tile(k, m, 1, lambda step, term, row: lhs(step, row, term), lambda term, row: lhs_offset(row, term))
-        weight = self.anchor.operands[1]
-        is_packed = packable_weight(self.dispatch) is not None
-        if (
-            self.dispatch.kind == "matmul"
-            and not is_packed
-            and self.dispatch.is_contiguous(weight, len(shape_of(weight)) - 2)
-        ):
-            return [
-                first,
-                Tile(n, k, lanes, lambda step, c, term: rhs(step, term, c), lambda c, term: rhs_offset(term, c)),
-            ]
-        return [first, Tile(k, n, VECTOR if is_packed or product.n % VECTOR == 0 else 1, rhs, rhs_offset)]
+        product, is_packed = self.product, packable_weight(self.dispatch) is not None
+        along_sum = VECTOR if product.channels % VECTOR == 0 else 1
+        lhs = self.lhs_tile(kernel, config, place, along_sum if self.lhs_is_contiguous else 1, lhs_offset)
+        rhs = self.rhs_tile(kernel, config, place, VECTOR if is_packed or product.n % VECTOR == 0 else 1, rhs_offset)
+        rhs_along_sum = self.dispatch.is_contiguous(self.anchor.operands[1], weight_axes(self.anchor)[0][-1])
+        return [
+            lhs if self.lhs_is_contiguous or product.taps > 1 else lhs.transposed(1),
+            rhs.transposed(along_sum) if rhs_along_sum and not is_packed else rhs,
+        ]
 
     def build(self, kernel: Kernel, config: TiledConfig) -> None:
-        product, (m, n, k) = self.product, config.tile
-        grid = [product.batches, ceil_div(product.m, m), ceil_div(product.n, n)]
-        group, item = kernel.launch(grid[0] * grid[1] * grid[2], self.work_group(config))
-        batch, tile_m, tile_n = unflatten(group, grid)
-        top, left = tile_m * m, tile_n * n
-        part, item_m, item_n = unflatten(item, [config.split, config.group_rows, config.group_columns])
+        place, n = self.start(kernel, config), config.tile[1]
+        part, item_m, item_n = unflatten(place.item, [config.split, config.group_rows, config.group_columns])
         run = min(config.rows, VECTOR) if config.transpose and config.rows == power_above(config.rows) else 1
         rows = [(row // run * config.group_rows + item_m) * run + row % run for row in range(config.rows)]
         columns = [(j * config.group_columns + item_n) * VECTOR + lane(VECTOR) for j in range(config.columns)]
-        shared = kernel.local(self.local_elements(config), self.dtype)
+        shared = place.shared
 
         def compute(start: Index, totals: list[Val]) -> list[Val]:
             def add_terms(number: Index, sums: list[Val]) -> list[Val]:
@@ -188,16 +158,8 @@ class Tiled(Contraction[TiledConfig]):
             return fold(config.depth // VECTOR, totals, add_terms, unroll=min(4, config.depth // VECTOR))
 
         zeros = [constant(0, self.dtype, VECTOR)] * (config.rows * config.columns)
-        tiles, buffers = self._tiles(kernel, config, batch, top, left), (config.buffers, config.buffer_size)
-        totals = pipelined(kernel, item, tiles, shared, buffers, ceil_div(product.k, k), zeros, compute)
-        partials = [(*place, total) for place, total in zip(itertools.product(rows, columns), totals, strict=True)]
-
-        def finish(row: Index, column: Index, value: Val) -> None:
-            self.store(kernel, batch, top + row, left + column, value)
-
-        if config.split == 1:
-            for partial in partials:
-                finish(*partial)
-        else:
-            kernel.barrier()
-            sum_slices(kernel, shared, partials, (m, n), part, item, finish)
+        tiles = self._tiles(kernel, config, place)
+        pipeline = Pipeline(kernel, place.item, tiles, shared, config.buffers, config.buffer_size)
+        stream = pipeline.asynchronously if config.asynchronous else pipeline.through_registers
+        totals = zip(itertools.product(rows, columns), stream(self.steps(config), zeros, compute), strict=True)
+        self.finish(kernel, config, place, part, [(row, column, total) for (row, column), total in totals])

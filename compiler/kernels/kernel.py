@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from texelc.compiler import ops
-from texelc.compiler.builder.control import narrow, when
+from texelc.compiler.builder.control import holds, narrow, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, reshape, variable, within
 from texelc.compiler.builder.values import Val, create
 from texelc.compiler.dispatch import Dispatch
@@ -92,6 +92,12 @@ class Kernel:
         if self._dispatch.stripe:
             bounds += at_least_zero(self._end - 1 - coords[self._dispatch.stripe["axis"]])
         return bounds
+
+    def exit_past_stripe(self, coords: Coords) -> None:
+        """Ends the work-item if its first element lies beyond the end of a short stripe."""
+        if self._dispatch.stripe:
+            before_end = self._end - 1 - coords[self._dispatch.stripe["axis"]]
+            ir.Operation.create("ocl.exit_unless", operands=[holds([before_end]).value])
 
     def store(self, coords: Coords, value: Val | None = None, bounds: Bounds = ()) -> None:
         """Runs the epilogue on the anchor's `value` at placed coordinates, and writes the lanes that are inside."""

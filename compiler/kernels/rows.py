@@ -137,7 +137,7 @@ class _RowWise(Schedule[RowsConfig]):
         return config.team * config.teams
 
     def local_elements(self, config: RowsConfig) -> int:
-        return 2 * all_reduce_elements(config.teams, config.team, 1 if self.along else config.vector)
+        return 3 * all_reduce_elements(config.teams, config.team, 1 if self.along else config.vector)
 
     def default(self) -> RowsConfig:
         size = self.length if self.along else 1 if self.lanes_loop is None else self.sizes[self.lanes_loop]

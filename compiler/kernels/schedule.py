@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -57,6 +58,10 @@ class Schedule(ABC, Generic[C]):
     def default(self) -> C:
         """A good config, found without running anything."""
 
+    def promising(self) -> Sequence[C]:
+        """Valid configs for the tuner to try first, the likeliest to win in front."""
+        return [self.default()]
+
     @abstractmethod
     def choices(self) -> Mapping[str, Sequence[Any]]:
         """The values that the tuner may try for each field of the config. Not every combination is valid."""
@@ -64,9 +69,13 @@ class Schedule(ABC, Generic[C]):
     @abstractmethod
     def build(self, kernel: Kernel, config: C) -> None: ...
 
+    @cached_property
+    def _choices(self) -> Mapping[str, Sequence[Any]]:
+        return self.choices()
+
     def complaints(self, config: C) -> Iterator[str]:
         """Why a config cannot be built for this dispatch and target."""
-        for field, values in self.choices().items():
+        for field, values in self._choices.items():
             if getattr(config, field) not in values:
                 yield f"{field} must be one of {list(values)}"
         if self.work_group(config) > self.target.max_work_group:

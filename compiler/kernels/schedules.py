@@ -7,6 +7,7 @@ from texelc.compiler.diagnostics import PassError
 from texelc.compiler.dispatch import Dispatch
 from texelc.compiler.kernels.attention import AttentionInItems, AttentionInLanes
 from texelc.compiler.kernels.contraction_direct import Direct
+from texelc.compiler.kernels.contraction_matrix import Matrix
 from texelc.compiler.kernels.contraction_tiled import Tiled
 from texelc.compiler.kernels.map import Map
 from texelc.compiler.kernels.rows import Normalise, Reduce
@@ -16,7 +17,10 @@ from texelc.compiler.kernels.window import Window
 from texelc.dialects.attributes import get, put
 from texelc.runtime.target import Target
 
+CONFIG = "texelc.config"
+
 SCHEDULES: tuple[type[Schedule], ...] = (
+    Matrix,
     Tiled,
     Direct,
     Window,
@@ -61,11 +65,11 @@ def from_fields(dispatch: Dispatch, target: Target, fields: dict[str, Any]) -> C
 
 
 def set_choice(dispatch: Dispatch, schedule: Schedule, config: Any) -> None:
-    put(dispatch.function, "texelc.config", as_fields(schedule, config))
+    put(dispatch.function, CONFIG, as_fields(schedule, config))
 
 
 def configured(dispatch: Dispatch, target: Target) -> Choice:
-    choice = from_fields(dispatch, target, get(dispatch.function, "texelc.config", {}))
+    choice = from_fields(dispatch, target, get(dispatch.function, CONFIG, {}))
     if isinstance(choice, str):
         raise PassError(dispatch.function, f"invalid config: {choice}")
     return choice

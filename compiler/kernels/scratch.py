@@ -10,12 +10,12 @@ from texelc.dialects.types import value_type
 class Array:
     """Flat memory. An offset with lanes moves a vector: in one access if it is contiguous. Nothing is checked."""
 
-    def __init__(self, memory: ir.Value, dtype: str, aligned: bool = True) -> None:
-        self.memory, self.dtype, self._aligned = memory, dtype, aligned
+    def __init__(self, memory: ir.Value, dtype: str) -> None:
+        self.memory, self.dtype = memory, dtype
 
     def _address(self, offset: Index) -> tuple[ir.Value, dict[str, ir.Attribute]]:
         start = offset.at_lane(0)
-        return as_val(start).value, {"aligned": to_attribute(self._aligned and start.is_multiple(offset.lanes))}
+        return as_val(start).value, {"aligned": to_attribute(start.is_multiple(offset.lanes))}
 
     def __getitem__(self, at: Indexish) -> Val:
         offset = as_index(at)

@@ -37,7 +37,7 @@ class Stored(View):
     def __init__(self, tensor: ir.Value, memory: ir.Value, private: Callable[[int, str], Array]) -> None:
         super().__init__(tensor)
         self.memory, self.layout, self._private = memory, mem.layout_of(memory), private
-        self._array = Array(memory, self.dtype, aligned=not self.layout.strides)
+        self._array = Array(memory, self.dtype)
         self._extent = list(self.shape)
         if self.layout.block > 1:
             self._extent[self.layout.axis] += -self.shape[self.layout.axis] % self.layout.block
@@ -53,6 +53,10 @@ class Stored(View):
             inner.append(coords[layout.axis] % layout.block)
             coords[layout.axis] //= layout.block
         return flatten(layout.permute(coords) + inner, layout.stored_shape(self.shape))
+
+    def bounds(self, coords: Coords) -> list[Index]:
+        """Under which it is safe to read."""
+        return within(coords, self._extent)
 
     def _is_one_access(self, offset: Index) -> bool:
         return offset.lanes == 1 or offset.lane_step == 1
@@ -71,7 +75,7 @@ class Stored(View):
         return width
 
     def _load(self, coords: Coords) -> Val:
-        return self._load_at(self.offset(coords), within(coords, self._extent))
+        return self._load_at(self.offset(coords), self.bounds(coords))
 
     def _load_at(self, offset: Index, bounds: Bounds) -> Val:
         uniform, varying = split_bounds(bounds)

@@ -96,6 +96,10 @@ class Window(Schedule[WindowConfig]):
         with kernel.each(math.prod(grid), config.items) as work:
             image, *corner, block = unflatten(work, grid)
 
+            kernel.exit_past_stripe(
+                kernel.place([image, Index(), *(c * n for c, n in zip(corner, patch, strict=True))])
+            )
+
             def compute(turn: Index) -> None:
                 channel = (block + turn) * config.vector + lane(config.vector)
                 pixels = [

@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -83,14 +83,12 @@ class Records:
         for record in records:
             self.add(record)
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, retimed: Sequence[dict[str, Any]] = ()) -> None:
+        """Keeps the faster record. An old time no longer counts if its config is among those `retimed`."""
         known = self._best[record.device, record.driver]
-        if record.problem not in known or record.microseconds <= known[record.problem].microseconds:
+        old = known.get(record.problem)
+        if old is None or record.microseconds <= old.microseconds or old.config in retimed:
             known[record.problem] = record
-
-    def replace(self, record: Record) -> None:
-        """Adds a record that was measured against the one it replaces."""
-        self._best[record.device, record.driver][record.problem] = record
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Records":

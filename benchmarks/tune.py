@@ -1,0 +1,62 @@
+"""Tunes benchmark models, or the shapes of matmul.py, into one file of records.
+
+    python benchmarks/tune.py benchmarks/tuning/h100.tuning --models resnet50 --batches 1 32 --budget 60
+
+It keeps one tuner for all cells, where `texelc tune` would start one for each.
+"""
+
+import argparse
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+
+import matmul
+import models
+import numpy as np
+
+from texelc._matmul import product_model
+from texelc.compiler.driver import Compiler
+from texelc.compiler.tuning.tasks import Task, collect_tasks
+from texelc.compiler.tuning.tuner import Tuner
+from texelc.runtime import devices
+from texelc.runtime.target import Target
+
+
+def cells(arguments: argparse.Namespace, target: Target) -> Iterator[tuple[str, list[Task]]]:
+    for precision, batch, name in itertools.product(arguments.precisions, arguments.batches, arguments.models):
+        shapes = {key: array.shape for key, array in models.feeds(name, batch).items()}
+        compiler = Compiler(models.path(name), target, precision=precision)
+        yield f"{name} {precision} batch {batch}", collect_tasks(compiler, [shapes], {})
+    for shape in matmul.SHAPES if arguments.matmul else []:
+        shapes = {"a": (shape.batch, shape.m, shape.k), "b": (shape.batch, shape.k, shape.n)}
+        yield str(shape), collect_tasks(Compiler(product_model(np.dtype(np.float32)), target), [shapes], {})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("records", help="the file to add to")
+    parser.add_argument("--device")
+    parser.add_argument("--models", nargs="*", default=["resnet50", "mobilenetv2", "minilm"])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1])
+    parser.add_argument("--precisions", nargs="+", default=["fp32"])
+    parser.add_argument("--matmul", action="store_true", help="also the shapes of matmul.py")
+    parser.add_argument("--budget", type=float, default=60, help="seconds for each cell")
+    parser.add_argument("--log", help="a file for every trial's config and time, as JSON lines")
+    arguments = parser.parse_args()
+    if arguments.log:
+        logging.getLogger("texelc.tuning").addHandler(logging.FileHandler(arguments.log))
+        logging.getLogger("texelc.tuning").setLevel(logging.DEBUG)
+    target = devices.describe(devices.select(arguments.device).device)
+    with closing(Tuner(target)) as tuner:
+        for label, tasks in cells(arguments, target):
+            tuned = tuner.tune(tasks, arguments.records, arguments.budget)
+            print(
+                f"{label}: {tuned.problems} of {len(tasks)} problems, {tuned.trials} trials, {tuned.failures} failed, "
+                f"{tuned.default_us:.0f} us untuned, {tuned.tuned_us:.0f} us tuned",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The helpers that printed kernels call. Each goes before a kernel whose text contains its key."""
+
+_PREFETCH = """\
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__INTEL_LLVM_COMPILER))
+#define PREFETCH(p) __builtin_prefetch((const void*)(size_t)(p), 0, 2)
+#else
+#define PREFETCH(p) prefetch(p, 1)
+#endif"""
+
+_ROUND_TO_HALF = """\
+float{n} round_to_half{n}(float{n} x) {{
+  ushort{n} h;
+  vstore_half{n}_rte(x, 0, (half*)&h);
+  return vload_half{n}(0, (const half*)&h);
+}}"""
+
+# Some drivers split vloada_half into one access for each element. These move the bits at once.
+_LOAD_HALVES = """\
+float{n} load_halves{n}(__global const half* p) {{
+  const uint{words} h = *(__global const uint{words}*)p;
+  return vload_half{n}(0, (const half*)&h);
+}}"""
+
+_STORE_HALVES = """\
+void store_halves{n}(float{n} x, __global half* p) {{
+  uint{words} h;
+  vstore_half{n}_rte(x, 0, (half*)&h);
+  *(__global uint{words}*)p = h;
+}}"""
+
+_COPY = """\
+void ptx_copy(__local float* to, __global const void* from, uint valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"((uint)(size_t)to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+#define ptx_commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
+#define ptx_await_copies(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")"""
+
+_MMA = """\
+uint4 ptx_load_matrices(__local const float* row) {
+  uint x, y, z, w;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"((uint)(size_t)row) : "memory");
+  return (uint4)(x, y, z, w);
+}
+float4 ptx_mma(uint4 a, uint2 b, float4 c) {
+  float x = c.x, y = c.y, z = c.z, w = c.w;
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  return (float4)(x, y, z, w);
+}"""
+
+_WORDS = {2: "", 4: "2", 8: "4", 16: "8"}
+
+PRELUDES = {
+    "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
+    "nearest": "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;",
+    "PREFETCH(": _PREFETCH,
+    "ptx_copy(": _COPY,
+    "ptx_mma(": _MMA,
+    **{f"round_to_half{n}(": _ROUND_TO_HALF.format(n=n) for n in ("", *_WORDS)},
+    **{f"load_halves{n}(": _LOAD_HALVES.format(n=n, words=words) for n, words in _WORDS.items()},
+    **{f"store_halves{n}(": _STORE_HALVES.format(n=n, words=words) for n, words in _WORDS.items()},
+}

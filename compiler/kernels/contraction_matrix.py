@@ -1,0 +1,153 @@
+"""Products of f16 operands on NVIDIA's matrix units, summed in f32. Its portable twin is the tiled schedule.
+
+Both tiles lie in local memory with the sum along their rows. The columns of the weight are shuffled on their way
+there, so that each work-item ends with eight neighbouring results and stores them at once.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from texelc.compiler.builder.control import fold
+from texelc.compiler.builder.index import Index, lane, unflatten
+from texelc.compiler.builder.values import Val, as_val, constant, create, join
+from texelc.compiler.kernels.contraction import packable_weight, weight_axes
+from texelc.compiler.kernels.contraction_staged import Staged
+from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.schedule import powers
+from texelc.compiler.kernels.staging import Pipeline
+from texelc.dialects.layout import Layout
+
+WARP = 32
+HALVES = 8
+"""In 16 bytes: one copy, and one row of an `ldmatrix`."""
+FRAGMENT = 16
+"""Rows of the input, and terms of the sum, in one `mma`."""
+
+
+@dataclass(frozen=True)
+class MatrixConfig:
+    rows: int = 1
+    columns: int = 1
+    """A warp's tile is `rows` times 16 by `columns` times 32."""
+    group_rows: int = 1
+    group_columns: int = 1
+    split: int = 1
+    """These three count warps."""
+    depth: int = FRAGMENT
+    buffers: int = 2
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.rows * FRAGMENT * self.group_rows, self.columns * 32 * self.group_columns, self.depth * self.split
+
+    @property
+    def pitch(self) -> int:
+        """In floats, the type of the local array. Padded by one vector, against bank conflicts."""
+        return (self.tile[2] + HALVES) // 2
+
+    @property
+    def buffer_size(self) -> int:
+        return (self.tile[0] + self.tile[1]) * self.pitch
+
+
+def _shuffled(column: Index) -> Index:
+    """The row of local memory for a column: work-item `t` of a fragment's four gets columns `8t` to `8t + 7`."""
+    return column // 32 * 32 + column // 2 % 4 * 8 + column // 8 % 4 * 2 + column % 2
+
+
+class Matrix(Staged[MatrixConfig]):
+    name = "matrix"
+    Config = MatrixConfig
+
+    def applies(self) -> bool:
+        if not super().applies() or "ptx_mma" not in self.target.features:
+            return False
+        rhs_axis = weight_axes(self.anchor)[0][-1]
+        return self.can_copy(0, self.product.lhs_axis, "float16") and self.can_copy(1, rhs_axis, "float16")
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        return {
+            "rows": [1, 2, 4],
+            "columns": [1, 2],
+            "group_rows": powers(1, 8),
+            "group_columns": powers(1, 4),
+            "split": powers(1, 8),
+            "depth": powers(FRAGMENT, 128),
+            "buffers": [2, 3, 4, 5, 6],
+        }
+
+    def registers(self, config: MatrixConfig) -> int:
+        return config.rows * config.columns * 16 + config.rows * 4 + config.columns * 8
+
+    def complaints(self, config: MatrixConfig) -> Iterator[str]:
+        yield from super().complaints(config)
+        if sum(config.tile[:2]) * config.tile[2] > 16 * HALVES * self.work_group(config):
+            yield "each work-item would copy too much"
+
+    def work_group(self, config: MatrixConfig) -> int:
+        return WARP * config.group_rows * config.group_columns * config.split
+
+    def packing(self, config: MatrixConfig) -> dict[int, Layout]:
+        number = packable_weight(self.dispatch)
+        return {} if number is None else {number: Layout(order=weight_axes(self.anchor)[0])}
+
+    def candidates(self) -> Iterator[MatrixConfig]:
+        tiles = [(4, 2, 2, 2), (2, 2, 4, 2), (4, 1, 2, 4), (2, 2, 4, 1), (4, 1, 2, 2), (2, 1, 4, 2), (2, 1, 2, 2)]
+        tiles += [(2, 1, 4, 1), (1, 1, 4, 2), (1, 1, 4, 1), (1, 1, 2, 2), (1, 1, 2, 1), (2, 1, 1, 1), (1, 1, 1, 1)]
+        for tile, split, depth, buffers in itertools.product(tiles, powers(1, 8), (16, 32, 64), (2, 3, 4)):
+            yield MatrixConfig(*tile, split, depth, buffers)
+
+    def step_work(self, config: MatrixConfig) -> tuple[float, float, float]:
+        fragments = config.depth // FRAGMENT
+        m, n, k = config.tile
+        return (
+            config.rows * config.columns * 4 * fragments * 2,
+            (config.rows + 2 * config.columns) * 4 * fragments,
+            (m + n) * k * 2,
+        )
+
+    def build(self, kernel: Kernel, config: MatrixConfig) -> None:
+        place, m = self.start(kernel, config), config.tile[0]
+        part, warp_m, warp_n, member = unflatten(
+            place.item, [config.split, config.group_rows, config.group_columns, WARP]
+        )
+        top, left = warp_m * (config.rows * FRAGMENT), warp_n * (config.columns * 32)
+        lhs = self.lhs_tile(kernel, config, place, HALVES, lambda row, term: row * config.pitch + term // 2)
+        rhs = self.rhs_tile(kernel, config, place, 1, lambda term, at: (m + _shuffled(at)) * config.pitch + term // 2)
+
+        def compute(start: Index, totals: list[Val]) -> list[Val]:
+            def matrices(row: Index, term: Index) -> Val:
+                offset = as_val(start + row * config.pitch + term // 2)
+                return create("ocl.load_matrices", "int32", 4, [Val(place.shared.memory, "float32"), offset])
+
+            def add_fragments(number: Index, sums: list[Val]) -> list[Val]:
+                first = part * config.depth + number * FRAGMENT
+                inputs = [
+                    matrices(top + row * FRAGMENT + member % 16, first + member // 16 * HALVES)
+                    for row in range(config.rows)
+                ]
+                pairs = [
+                    matrices(m + left + pair * 16 + member // 16 * 8 + member % 8, first + member // 8 % 2 * HALVES)
+                    for pair in range(2 * config.columns)
+                ]
+                weights = [pair.part(half, 2) for pair in pairs for half in (0, 2)]
+                operands = zip(itertools.product(inputs, weights), sums, strict=True)
+                return [create("ocl.mma", "float32", 4, [*factors, total]) for factors, total in operands]
+
+            count = config.depth // FRAGMENT
+            return fold(count, totals, add_fragments, unroll=count)
+
+        zeros = [constant(0, "float32", 4)] * (config.rows * config.columns * 4)
+        pipeline = Pipeline(
+            kernel, place.item, [lhs, rhs.transposed(HALVES)], place.shared, config.buffers, config.buffer_size
+        )
+        totals = iter(pipeline.asynchronously(self.steps(config), zeros, compute))
+        partials = []
+        for row, column in itertools.product(range(config.rows), range(config.columns)):
+            fragments = list(itertools.islice(totals, 4))
+            columns = left + column * 32 + member % 4 * HALVES + lane(HALVES)
+            for half in range(2):
+                value = join([fragment.part(2 * half, 2) for fragment in fragments])
+                partials.append((top + row * FRAGMENT + half * 8 + member // 4, columns, value))
+        self.finish(kernel, config, place, part, partials)

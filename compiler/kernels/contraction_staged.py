@@ -1,0 +1,159 @@
+"""What the products that stage their operands in local memory share.
+
+A work-group computes one tile of the output. When there are too few tiles to fill the device, as at batch 1, it also
+splits the sum among its work-items, which costs no second launch.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from texelc.compiler.builder.index import Index, unflatten
+from texelc.compiler.builder.values import Val
+from texelc.compiler.kernels.contraction import Access, Contraction, packable_weight
+from texelc.compiler.kernels.cooperate import sum_slices
+from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.schedule import ceil_div
+from texelc.compiler.kernels.scratch import Array
+from texelc.compiler.kernels.staging import Tile
+from texelc.dialects import mem
+from texelc.dialects.types import dtype_of, itemsize, shape_of
+
+REGISTER_FILE = 1 << 16
+"""Of one compute unit."""
+COPY_BYTES = 16
+
+
+class StagedConfig(Protocol):
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        """The rows, columns and terms of the sum that a work-group holds at once."""
+
+    @property
+    def buffer_size(self) -> int: ...
+
+    @property
+    def buffers(self) -> int: ...
+
+    @property
+    def split(self) -> int: ...
+
+
+S = TypeVar("S", bound=StagedConfig)
+Offset = Callable[[Index, Index], Index]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A work-item, its group's tile of the output, and their local memory."""
+
+    item: Index
+    batch: Index
+    top: Index
+    left: Index
+    shared: Array
+
+
+class Staged(Contraction[S]):
+    def applies(self) -> bool:
+        has_room = self.target.max_work_group >= 64 and self.target.local_memory >= 16384
+        return super().applies() and self.target.kind == "desktop" and has_room
+
+    @abstractmethod
+    def registers(self, config: S) -> int:
+        """That a work-item needs for data."""
+
+    @abstractmethod
+    def step_work(self, config: S) -> tuple[float, float, float]:
+        """For one step: a warp's cycles of arithmetic and of local reads, and the bytes that the group loads."""
+
+    def complaints(self, config: S) -> Iterator[str]:
+        yield from super().complaints(config)
+        registers = self.registers(config)
+        if registers > 176 or (registers + 32) * self.work_group(config) > REGISTER_FILE:
+            yield "it needs too many registers"
+
+    def steps(self, config: S) -> int:
+        return ceil_div(self.product.k, config.tile[2])
+
+    def local_elements(self, config: S) -> int:
+        m, n, _ = config.tile
+        staged = min(config.buffers, self.steps(config)) * config.buffer_size
+        return max(staged, m * n * config.split if config.split > 1 else 0)
+
+    def explicit_lanes(self, config: S) -> int:
+        return 1
+
+    def can_copy(self, operand: int, axis: int, dtype: str) -> bool:
+        """Whether an operand lies in a buffer of `dtype`, in aligned vectors along `axis`, or can be packed so."""
+        memory = self.dispatch.argument_of(self.anchor.operands[operand])
+        if memory is None or dtype_of(memory) != dtype:
+            return False
+        layout, shape = mem.layout_of(memory), shape_of(memory)
+        size = self.product.channels if operand == 0 else shape[axis]
+        is_packed = operand == 1 and packable_weight(self.dispatch) is not None
+        is_dense = not layout.is_texture and not layout.strides and layout.fastest_axis(shape) == axis
+        return size % (COPY_BYTES // itemsize(dtype)) == 0 and (is_packed or is_dense)
+
+    def default(self) -> S:
+        return self.promising()[0]
+
+    def promising(self) -> Sequence[S]:
+        return sorted(filter(self.is_valid, self.candidates()), key=self.cycles)
+
+    @abstractmethod
+    def candidates(self) -> Iterator[S]: ...
+
+    def cycles(self, config: S) -> float:
+        """A rough model of the kernel's time."""
+        product, (m, n, _), items = self.product, config.tile, self.work_group(config)
+        groups = ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
+        by_registers = REGISTER_FILE // ((self.registers(config) + 40) * items)
+        resident = max(1, min(groups, by_registers, 56000 // self.local_elements(config), 16))
+        warps = ceil_div(items, 32)
+        arithmetic, reads, loaded = self.step_work(config)
+        busy = warps * max(arithmetic / 4, reads) + loaded / 48
+        step = max(busy * resident, busy * max(1, 4 / warps) + 150, 700 / max(1, config.buffers - 1))
+        return ceil_div(groups, resident) * (self.steps(config) * step + 900 + config.split * 20)
+
+    def start(self, kernel: Kernel, config: S) -> Place:
+        m, n, _ = config.tile
+        grid = [self.product.batches, ceil_div(self.product.m, m), ceil_div(self.product.n, n)]
+        group, item = kernel.launch(grid[0] * grid[1] * grid[2], self.work_group(config))
+        batch, tile_m, tile_n = unflatten(group, grid)
+        self.exit_past_stripe(kernel, batch, tile_m * m)
+        return Place(item, batch, tile_m * m, tile_n * n, kernel.local(self.local_elements(config), self.dtype))
+
+    def lhs_tile(self, kernel: Kernel, config: S, place: Place, lanes: int, offset: Offset) -> Tile:
+        """Rows by terms."""
+        m, _, k = config.tile
+
+        def access(step: Index, row: Index, term: Index) -> Access:
+            return self.lhs_access(kernel, place.batch, place.top + row, *self.split_k(step * k + term))
+
+        return Tile(kernel.view(self.anchor.operands[0]), m, k, lanes, access, offset)
+
+    def rhs_tile(self, kernel: Kernel, config: S, place: Place, lanes: int, offset: Offset) -> Tile:
+        """Terms by columns."""
+        _, n, k = config.tile
+
+        def access(step: Index, term: Index, column: Index) -> Access:
+            return self.rhs_access(place.batch, *self.split_k(step * k + term), place.left + column)
+
+        return Tile(kernel.view(self.anchor.operands[1]), k, n, lanes, access, offset)
+
+    def finish(
+        self, kernel: Kernel, config: S, place: Place, part: Index, partials: list[tuple[Index, Index, Val]]
+    ) -> None:
+        """Stores this work-item's vectors, each at its row and columns of the tile, once the parts are summed."""
+
+        def store(row: Index, column: Index, value: Val) -> None:
+            self.store(kernel, place.batch, place.top + row, place.left + column, value)
+
+        if config.split == 1:
+            for partial in partials:
+                store(*partial)
+        else:
+            kernel.barrier()
+            sum_slices(kernel, place.shared, partials, config.tile[:2], part, place.item, store)

@@ -1,0 +1,136 @@
+"""A task: one distinct kernel of a model, cut out so that any process can build it with any config."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from texelc.compiler.dispatch import Dataflow, Dispatch
+from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.emit.constants import arrange, image_of
+from texelc.compiler.emit.opencl import kernels_of, print_kernel
+from texelc.compiler.kernels.schedules import CONFIG, configured
+from texelc.compiler.live_ranges import steps_of
+from texelc.compiler.module import (
+    MAIN,
+    body_of,
+    create_call,
+    create_function,
+    create_return,
+    describe_compilation,
+)
+from texelc.compiler.options import Options
+from texelc.compiler.passes import build_kernels
+from texelc.compiler.pipeline import between
+from texelc.compiler.tuning.records import Problem
+from texelc.dialects import mem
+from texelc.dialects.attributes import get, put
+from texelc.dialects.bindings import ir
+from texelc.dialects.context import mlir_context
+from texelc.dialects.layout import Layout
+from texelc.dialects.types import Shape, describe, dtype_of
+from texelc.runtime.errors import InputError
+from texelc.runtime.feeds import quoted
+from texelc.runtime.plan import Kernel, NeedsValue, Request
+from texelc.runtime.target import Target
+from texelc.runtime.trials import Operand, Trial, Weights, seeded
+
+Fields = dict[str, Any]
+"""A schedule's name and a config."""
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    function: str
+    """The dispatch, as text."""
+    target: Target
+    launches: int
+    model_weights: int
+
+    def parse(self) -> tuple[ir.Module, Dispatch]:
+        module = ir.Module.parse(self.function)
+        return module, Dispatch(module.body.operations[0])
+
+
+def _configured(compiler: Compiler, shapes: Mapping[str, Shape], inputs: Mapping[str, np.ndarray]) -> ir.Module:
+    values: dict[str, np.ndarray] = {}
+    while True:
+        try:
+            module, _ = compiler.import_model(Request(shapes, values))
+            break
+        except NeedsValue as needed:
+            if missing := [name for name in needed.names if name not in inputs]:
+                raise InputError(f"give the value of {quoted(missing)}, which decides a shape or a branch") from None
+            values |= {name: inputs[name] for name in needed.names}
+    run_passes(module, [*between(stop="configure"), between("configure")[0]])
+    return module
+
+
+def collect_tasks(
+    compiler: Compiler, shapes: Sequence[Mapping[str, Shape]], inputs: Mapping[str, np.ndarray]
+) -> list[Task]:
+    """The distinct problems of a model at some sets of shapes."""
+    tasks: dict[Problem, Task] = {}
+    for each in shapes:
+        with mlir_context():
+            module = _configured(compiler, each, inputs)
+            flow = Dataflow(module)
+            weights = sum(mem.size_of(op.output) for op in body_of(flow.main).operations if isinstance(op, mem.PackOp))
+            for dispatch in map(flow.dispatch, flow.calls):
+                if CONFIG in dispatch.function.attributes:
+                    problem = Problem.of(dispatch, compiler.target)
+                    if problem not in tasks:
+                        text = dispatch.function.operation.get_asm(use_local_scope=True)
+                        tasks[problem] = Task(problem, text, compiler.target, 0, weights)
+                    tasks[problem] = replace(tasks[problem], launches=tasks[problem].launches + 1)
+    return list(tasks.values())
+
+
+@dataclass(frozen=True)
+class Candidate:
+    trial: Trial
+    constants: dict[int, tuple[Shape, Layout]]
+
+    def weights(self) -> Weights:
+        """The same seeded constants for any config, packed as this one wants them."""
+        return {
+            number: arrange(seeded(self.trial.operands[number].dtype, int(np.prod(shape))).reshape(shape), layout)
+            for number, (shape, layout) in self.constants.items()
+        }
+
+
+def generate(task: Task, fields: Fields) -> Candidate:
+    with mlir_context():
+        module, dispatch = task.parse()
+        describe_compilation(module, task.target, Options())
+        put(dispatch.function, CONFIG, fields)
+        with ir.InsertionPoint(module.body):
+            body = body_of(create_function(MAIN, [argument.type for argument in dispatch.arguments]))
+        with ir.InsertionPoint(body):
+            create_call(get(dispatch.function, "sym_name"), list(body.arguments))
+            create_return()
+        flow, (schedule, config) = Dataflow(module), configured(dispatch, task.target)
+        for number, layout in schedule.packing(config).items():
+            flow.retype(body.arguments[number], layout)
+        memories = list(body.arguments)[: dispatch.output_number + 1]
+        constants = get(dispatch.function, "texelc.constants")
+        operands = tuple(
+            Operand(
+                dtype_of(memory),
+                mem.size_of(memory),
+                image_of(memory) if mem.layout_of(memory).is_texture else None,
+                number in constants,
+            )
+            for number, memory in enumerate(memories)
+        )
+        layouts = {
+            number: (describe(memories[number].type)[0], mem.layout_of(memories[number])) for number in constants
+        }
+        scalars = (0, dispatch.stripe["rows"]) if dispatch.stripe else ()
+        build_kernels.run(module)
+        (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
+        groups, items = (get(launch.operands[position].owner, "value") for position in (0, 3))
+        kernel = Kernel(get(function, "sym_name"), print_kernel(function).source)
+        return Candidate(Trial(kernel, groups, items, operands, scalars, task.model_weights), layouts)

@@ -1,0 +1,142 @@
+"""`texelc.matmul`: batched matrix products, compiled for each shape."""
+
+import functools
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from texelc._compile import _importing_compiler, compile
+from texelc.runtime import devices, drivers
+from texelc.runtime.errors import InputError
+from texelc.runtime.executable import Executable
+from texelc.runtime.files import PathLike
+from texelc.runtime.layouts import dense_strides
+from texelc.runtime.model import Model
+from texelc.runtime.plan import Input, Output, Request, Strided
+from texelc.runtime.workspace import Workspace
+
+if TYPE_CHECKING:
+    import onnx
+
+CACHED_SHAPES = 256
+
+Form = tuple[tuple[int, ...], tuple[int, ...], int, np.dtype]
+"""A device array's shape, strides, offset and type."""
+
+_lock = threading.Lock()
+
+
+def product_model(dtype: np.dtype) -> "onnx.ModelProto":
+    """An ONNX model that multiplies `a` by `b` into `out`, at any shapes."""
+    with _importing_compiler():
+        from onnx import helper
+
+    a, b, out = (
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(dtype), None) for n in ("a", "b", "out")
+    )
+    graph = helper.make_graph([helper.make_node("MatMul", ["a", "b"], ["out"], "matmul")], "matmul", [a, b], [out])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+
+
+def _check_types(a: np.dtype, b: np.dtype) -> None:
+    if a != b or a.name not in ("float16", "float32", "float64", "int32", "int64"):
+        raise InputError(f"matmul needs two arrays of one float type, int32 or int64, not {a} and {b}")
+
+
+class _Product(Executable):
+    """A plan whose inputs and output change from run to run, so that it keeps no caller's memory alive."""
+
+    def point_at(self, a: Array, b: Array, out: Array) -> None:
+        for kernel, number, port in self._ports:
+            kernel.set_arg(number, (a, b, out)[port].base_data)
+
+    @functools.cached_property
+    def _ports(self) -> list[tuple[cl.Kernel, int, int]]:
+        return [
+            (kernel, number, argument.index if isinstance(argument, Input) else 2)
+            for (kernel, _, _), launch in zip(self._calls, self._launches, strict=True)
+            for number, argument in enumerate(launch.arguments)
+            if isinstance(argument, Input | Output)
+        ]
+
+
+@functools.lru_cache(maxsize=CACHED_SHAPES)
+def _on_device(queue: cl.CommandQueue, a: Form, b: Form, out: Form | None, tuning: str | None) -> _Product:
+    with _importing_compiler():
+        from texelc.compiler.driver import Compiler
+
+    _check_types(a[3], b[3])
+    layouts = {}
+    for name, (shape, strides, offset, dtype) in ({"a": a, "b": b} | ({"out": out} if out else {})).items():
+        if any(step < 0 or step % dtype.itemsize for step in (*strides, offset)):
+            raise InputError(f"{name} has negative or misaligned strides {strides}: copy it first")
+        if offset or strides != dense_strides(shape, dtype.itemsize):
+            layouts[name] = Strided(strides, offset)
+    workspace = Workspace(devices.select(queue))
+    compiler = Compiler(product_model(a[3]), workspace.target, tuning=tuning, memory="buffer")
+    program = compiler.specialise(Request({"a": a[0], "b": b[0]}, layouts=layouts))
+    shape = program.plan.outputs[0].shape
+    if out and (out[0], out[3]) != (shape, a[3]):
+        raise InputError(f"out must be {a[3]} of shape {shape}, not {out[3]} of shape {out[0]}")
+    return _Product(program, workspace, [None, None], [None])
+
+
+@functools.lru_cache(maxsize=16)
+def _on_host(dtype: np.dtype, device: devices.DeviceChoice, tuning: str | None) -> Model:
+    return compile(product_model(dtype), device, tuning=tuning, memory="buffer")
+
+
+def _form(array: Array) -> Form:
+    return array.shape, array.strides, array.offset, array.dtype
+
+
+def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -> Array:
+    queue = a.queue
+    if queue is None or b.context != a.context or (out is not None and out.context != a.context):
+        raise InputError("the arrays must belong to one context, and the first needs a queue")
+    if out is not None and out.size and (out.base_data == a.base_data or out.base_data == b.base_data):
+        raise InputError("out shares its buffer with an operand")
+    try:
+        with _lock:
+            product = _on_device(queue, _form(a), _form(b), None if out is None else _form(out), tuning)
+            if out is None:
+                out = Array(queue, product.plan.outputs[0].shape, a.dtype, allocator=a.allocator)
+            if foreign := [event for event in a.events + b.events + out.events if event.command_queue != queue]:
+                for event in foreign:
+                    event.command_queue.flush()
+                cl.enqueue_barrier(queue, wait_for=foreign)
+            product.point_at(a, b, out)
+            if (event := product.enqueue()) is not None:
+                out.events[:] = [event]
+    except (cl.Error, MemoryError) as error:
+        raise drivers.translate(error) from error
+    return out
+
+
+def matmul(
+    a: Any, b: Any, *, out: Any = None, device: devices.DeviceChoice = None, tuning: PathLike | None = None
+) -> Any:
+    """`a @ b` as numpy defines it, with broadcast batches. Each shape compiles on first use.
+
+    Two `pyopencl.array.Array`s, which may be transposed or sliced views, are multiplied in place on the first one's
+    queue without waiting, into an `Array`. Anything else is copied to `device`, and gives a numpy array.
+    """
+    records = None if tuning is None else os.fspath(tuning)
+    on_device = isinstance(a, Array), isinstance(b, Array)
+    if on_device == (True, True) and (out is None or isinstance(out, Array)):
+        return _device_product(a, b, out, records)
+    if any(on_device) or not (out is None or isinstance(out, np.ndarray)):
+        raise InputError("a, b and out must all be pyopencl arrays, or all be on the host")
+    a, b = np.asarray(a), np.asarray(b)
+    _check_types(a.dtype, b.dtype)
+    result = _on_host(a.dtype, device, records).run({"a": a, "b": b})["out"]
+    if out is None:
+        return result
+    if (out.shape, out.dtype) != (result.shape, result.dtype):
+        raise InputError(f"out must be {result.dtype} of shape {result.shape}, not {out.dtype} of shape {out.shape}")
+    out[...] = result
+    return out

@@ -1,0 +1,71 @@
+"""`texelc.tune`. Like `texelc.compile`, it imports the compiler on first use."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from texelc._compile import Shapes, _importing_compiler
+from texelc.runtime import devices, feeds
+from texelc.runtime.errors import OptionError
+from texelc.runtime.files import PathLike
+from texelc.runtime.programs import Progress
+from texelc.runtime.target import Target
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def tune(
+    source: "PathLike | bytes | onnx.ModelProto",
+    tuning: PathLike,
+    budget: float = 60,
+    *,
+    device: devices.DeviceChoice = None,
+    target: PathLike | Target | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Searches for the fastest config of each kernel of a model, and adds what it finds to the file `tuning`.
+
+    Args:
+        budget: Seconds to search for.
+        inputs: Example inputs. They give shapes, and the values that decide a shape or a branch.
+        scheduler: The address of a Dask scheduler. Its workers that have the target's device do the timing.
+        options: Those of `texelc.compile`, such as `precision`. The other arguments are as there too.
+
+    Returns:
+        The number of `problems`, `trials` and `failures`, and the kernel time of one run before and after, as
+        `default_us` and `tuned_us`.
+    """
+    with _importing_compiler():
+        from texelc.compiler import targets
+        from texelc.compiler.driver import Compiler
+        from texelc.compiler.tuning.tasks import collect_tasks
+        from texelc.compiler.tuning.tuner import Tuner
+        from texelc.runtime.trials import has_device
+
+    if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
+        raise OptionError(f"budget is {budget!r}: give a positive number of seconds")
+    if target is None:
+        target = devices.describe(devices.select(device).device)
+    elif not isinstance(target, Target):
+        target = targets.resolve(target)
+    if scheduler is None and not has_device(target.name, target.driver):
+        raise OptionError(
+            f'tuning needs the real device, and this machine has no "{target.name}": '
+            "pass the profile from `texelc devices --json` and a scheduler whose workers have it"
+        )
+    compiler = Compiler(source, target, **options)
+    arrays = feeds.as_arrays(compiler.signature, inputs or {}, complete=False)
+    listed = shapes if isinstance(shapes, list | tuple) else [shapes or {}]
+    complete = [feeds.complete_shapes(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]
+    tasks = collect_tasks(compiler, complete, arrays)
+    with closing(Tuner(target, scheduler)) as tuner:
+        return asdict(tuner.tune(tasks, tuning, budget, progress))

@@ -1,0 +1,67 @@
+"""The schedules that use inline PTX, with the instructions emulated."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from support.plans import fixed_model
+from support.ptx import emulated
+
+from texelc.compiler import targets
+from texelc.compiler.dispatch import Dataflow
+from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.emit.program import emit_program
+from texelc.compiler.kernels.schedules import CONFIG
+from texelc.compiler.pipeline import between
+from texelc.dialects.attributes import put
+from texelc.dialects.context import mlir_context
+from texelc.runtime.plan import Request
+
+TARGET = replace(targets.resolve("desktop-gpu"), features=("ptx_mma",), local_memory=49152, max_work_group=1024)
+
+
+def two_convolutions():
+    """The second has padding, a stride, a ragged tile on every side, and a sum that ends inside a step."""
+    random = np.random.default_rng(0)
+    weights = {"v": (24, 3, 1, 1), "w": (44, 24, 3, 3), "b": (44,)}
+    nodes = [
+        helper.make_node("Conv", ["x", "v"], ["t"]),
+        helper.make_node("Conv", ["t", "w", "b"], ["y"], pads=[1, 1, 1, 1], strides=[1, 2]),
+    ]
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [2, 3, 5, 9])
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    constants = [numpy_helper.from_array(random.standard_normal(s, np.float32), n) for n, s in weights.items()]
+    graph = helper.make_graph(nodes, "two", [x], [y], constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+TILED = {"schedule": "tiled", "asynchronous": True}
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance", "config"),
+    [
+        ("fp16", 2e-3, None),
+        ("fp16", 2e-3, {"schedule": "matrix", "rows": 2, "columns": 2, "depth": 32, "buffers": 3}),
+        ("fp16", 2e-3, {"schedule": "matrix", "group_rows": 2, "group_columns": 2, "split": 2}),
+        ("fp32", 1e-5, TILED | {"rows": 4, "group_rows": 4, "group_columns": 8, "split": 2, "buffers": 4}),
+        ("fp32", 1e-5, TILED | {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "depth": 16}),
+    ],
+)
+def test_matches_onnxruntime(device, precision, tolerance, config):
+    model, x = two_convolutions(), np.random.default_rng(1).standard_normal((2, 3, 5, 9), np.float32)
+    with mlir_context():
+        module, store = Compiler(model, TARGET, precision=precision).import_model(Request({"x": x.shape}))
+        run_passes(module, between(stop="configure"))
+        if config:
+            flow = Dataflow(module)
+            put(flow.dispatch(flow.calls[1]).function, CONFIG, config)
+        run_passes(module, between("configure"))
+        program = emit_program(module, store)
+    assert "ptx_mma" in program.plan.features
+    assert ("mma.sync" in program.plan.kernels[1].source) == (precision == "fp16")
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    actual = fixed_model(device, emulated(program)).run({"x": x})["y"]
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
