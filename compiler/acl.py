@@ -41,7 +41,7 @@ def _rule(check: Callable[[ir.OpView], bool]) -> Callable[[ir.OpView], bool]:
 @_rule
 def _operator(op: ir.OpView) -> bool:
     """ACL has no such operator"""
-    return ops.name_of(op) not in ("nn.attention", "nn.scatter", "nn.custom") and "scf.for" not in ops.body_names(op)
+    return ops.name_of(op) not in ("nn.attention", "nn.scatter", ops.CUSTOM) and "scf.for" not in ops.body_names(op)
 
 
 @_rule
@@ -66,7 +66,7 @@ def _groups(op: ir.OpView) -> bool:
 @_rule
 def _functions(op: ir.OpView) -> bool:
     """ACL has no such pointwise function"""
-    return all(name in _POINTWISE for name in ops.body_names(op) if name.startswith("math."))
+    return all(name in _POINTWISE for name in ops.body_names(op) if name.startswith(("math.", "nn.")))
 
 
 def rejection(dispatch_ops: list[ir.OpView]) -> str | None:

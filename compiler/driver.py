@@ -1,10 +1,12 @@
 """Compiles one ONNX model for one target, at whatever shapes it is asked for."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from texelc.compiler.emit.program import emit_program
+from texelc.compiler.importer.custom import CustomOps
 from texelc.compiler.importer.graph import import_model
 from texelc.compiler.importer.source import Source
 from texelc.compiler.module import describe_compilation
@@ -14,6 +16,7 @@ from texelc.compiler.tuning.records import name_records
 from texelc.compiler.weights import WeightStore
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
+from texelc.runtime.custom import CustomOp
 from texelc.runtime.plan import Program, Request
 from texelc.runtime.target import Target
 
@@ -36,20 +39,22 @@ class Compiler:
         source: Any,
         target: Target,
         *,
-        custom_ops: Sequence[Any] = (),
+        custom_ops: Iterable[CustomOp] = (),
         tuning: str | os.PathLike[str] | None = None,
         keep_fp32: Sequence[str] = (),
         **options: Any,
     ) -> None:
         self.options = Options(keep_fp32=tuple(keep_fp32), **options)
         self.target, self._tuning = target, tuning
+        self._custom = CustomOps(custom_ops, target)
         self._source = Source(source)
         self.signature = self._source.signature
 
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
         """The module before any pass, and its weights. Call it inside `mlir_context`."""
         store = WeightStore()
-        module = import_model(self._source, request, store)
+        self._custom.functions.clear()
+        module = import_model(self._source, request, store, self._custom.lowerings)
         describe_compilation(module, self.target, self.options)
         name_records(module, self._tuning)
         module.operation.verify()
@@ -59,4 +64,4 @@ class Compiler:
         with mlir_context():
             module, store = self.import_model(request)
             run_passes(module, PIPELINE, progress)
-            return emit_program(module, store)
+            return replace(emit_program(module, store), functions=dict(self._custom.functions))

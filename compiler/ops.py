@@ -13,7 +13,8 @@ from texelc.dialects.types import shape_of
 from texelc.runtime.errors import UnsupportedError
 
 GENERIC = "linalg.generic"
-ANCHORS = frozenset({"nn.conv", "nn.matmul", "nn.pool", "nn.softmax", "nn.norm", "nn.attention", "nn.scatter"})
+CUSTOM = "nn.custom"
+ANCHORS = frozenset({"nn.conv", "nn.matmul", "nn.pool", "nn.softmax", "nn.norm", "nn.attention", "nn.scatter", CUSTOM})
 
 
 def name_of(op: ir.OpView | ir.Block) -> str:
@@ -46,7 +47,7 @@ def body_names(op: ir.OpView) -> list[str]:
 
 def gathered(op: ir.OpView) -> list[ir.Value]:
     """The tensors that an op's body reads at positions of its own choosing."""
-    return [inner.operands[0] for inner in nested(op) if name_of(inner) == "tensor.extract"]
+    return [inner.operands[0] for inner in nested(op) if name_of(inner) in ("tensor.extract", "nn.operand")]
 
 
 def tensor_inputs(op: ir.OpView) -> list[ir.Value]:
@@ -101,6 +102,8 @@ def follow_axis(op: ir.OpView, source: ir.Value, target: ir.Value, axis: int, wh
     Across a reshape, both axes must be equally long or multiples of `whole`.
     """
     name = name_of(op)
+    if name == CUSTOM:
+        return None
     if name == GENERIC:
         maps = dict(zip([*list(op.operands)[:-1], op.result], axis_maps(op), strict=True))
         if source not in maps or target not in maps:

@@ -3,11 +3,14 @@
 Shapes are static and in ONNX's logical order. Biases, scales and activations are separate `linalg` ops.
 """
 
+from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ext, ir
-from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
+from texelc.dialects.custom import check_definition, definition_of
+from texelc.dialects.types import Shape, dtype_of, is_float, shape_of, tensor_type
 from texelc.dialects.verify import Complaints, verifier
 
 Operand = ext.Operand[ir.RankedTensorType]
@@ -218,3 +221,50 @@ class ScatterOp(Dialect.Operation, name="scatter", traits=[ext.Pure]):
             yield "needs an input, updates and result of one element type"
         if shape_of(self.positions) != shape_of(self.updates) or dtype_of(self.positions) != "int32":
             yield "needs one i32 position for each update"
+
+
+class ExpressionOp(Dialect.Operation, name="expression", traits=[ext.Pure]):
+    """A user's OpenCL expression, on f32 in the body of a `linalg.generic` and on vectors of it in a kernel."""
+
+    inputs: Sequence[ext.Operand[Any]]
+    definition: ir.DictAttr
+    output: ext.Result[Any]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from check_definition(self, len(self.operands))
+        if dtype_of(self.output) != "float32" or {value.type for value in self.operands} != {self.output.type}:
+            yield "needs inputs and a result of one type, f32 or a vector of it"
+
+
+class OperandOp(Dialect.Operation, name="operand"):
+    """An input of the `nn.custom` around it. The bindings allow no list of operands whose types differ."""
+
+    input: Operand
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if self.operation.parent.name != "nn.custom":
+            yield "must be inside an 'nn.custom'"
+
+
+class CustomOp(Dialect.Operation, name="custom", traits=[ext.Pure, ir.NoTerminatorTrait]):
+    """A user's OpenCL kernel or Python function. Several outputs are parts of one flat result."""
+
+    definition: ir.DictAttr
+    output: Result
+    inputs: ir.Region
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        inner = [op for block in self.regions[0].blocks for op in block.operations]
+        if len(self.regions[0].blocks) != 1 or not all(isinstance(op, OperandOp) for op in inner):
+            yield "needs one block that holds only 'nn.operand'"
+        yield from check_definition(self, len(inner))
+        definition = definition_of(self)
+        if not definition.outputs or not (definition.function or (definition.kernel and definition.global_size)):
+            yield "needs an output, and a function or a kernel with its launch size"
+        values = [op.input for op in inner] + ([self.output] if len(definition.outputs) == 1 else [])
+        for each, value in zip(definition.inputs + definition.outputs, values, strict=False):
+            if tensor_type(each.shape, each.dtype) != value.type:
+                yield f"defines {each.name} as {each.dtype}{list(each.shape)}, but it is {value.type}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from texelc.runtime import feeds, schema
+from texelc.runtime import feeds, footprint, schema
 from texelc.runtime.audit import audit, weights_of
 from texelc.runtime.errors import ArtifactError, InputError
 from texelc.runtime.files import PathLike, as_path, replacing
@@ -59,6 +59,11 @@ def write(
     layouts: Mapping[str, Layout] | None = None,
 ) -> None:
     """Equal arguments give equal bytes. Weights are evaluated one at a time, and each is stored once."""
+    if nodes := [node for program in programs for call in footprint.host_calls(program.plan) for node in call.nodes]:
+        raise ArtifactError(
+            f'cannot write "{path}": a Python function computes "{nodes[0]}", and an artifact holds only OpenCL. '
+            "Write that op as a PointwiseOp or a KernelOp"
+        )
     sources: dict[str, str] = {}
     weights: dict[str, str] = {}
     digests: dict[str, str] = {}

@@ -10,6 +10,7 @@ from texelc.runtime.footprint import arena_range
 from texelc.runtime.plan import (
     ArenaImage,
     Argument,
+    HostCall,
     ImageSpec,
     Input,
     Launch,
@@ -48,6 +49,8 @@ def audit(plan: Plan, signature: Signature) -> None:
     for kernel in plan.kernels:
         _require(bool(re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII)), "a kernel has no valid name")
     for index, step in enumerate(plan.steps):
+        if isinstance(step, HostCall):
+            raise Invalid(f"its plan is invalid: step {index} calls a Python function")
         if isinstance(step, Upload):
             _require(0 <= step.weight.size <= step.to.size, f"step {index} uploads more than fits")
         else:

@@ -9,11 +9,14 @@ from typing import TypeAlias
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime import footprint, programs, textures
+from texelc.runtime import footprint, host_calls, programs, textures
+from texelc.runtime.errors import DeviceError
 from texelc.runtime.plan import (
     ArenaImage,
     Argument,
+    HostCall,
     Input,
+    Kernel,
     Launch,
     Output,
     PooledImage,
@@ -37,7 +40,7 @@ _FLUSH_EVERY = 64
 
 @dataclass(frozen=True)
 class _Dispatch:
-    call: _Call
+    call: _Call | HostCall
     awaits: tuple[int, ...]
     """The uploads that must be complete, by their position among the uploads."""
 
@@ -54,17 +57,13 @@ class Executable:
         progress: programs.Progress | None = None,
     ) -> None:
         self.plan = plan = program.plan
-        self._workspace = workspace
+        self._workspace, self._functions = workspace, program.functions
         self._inputs, self._outputs = inputs, outputs
         self._launches = footprint.launches(plan)
         built = programs.build_all(workspace.queue, plan.kernels, progress)
         with programs.deferred_invokers():
             self._calls: list[_Call] = [
-                (
-                    cl.Kernel(built[each.kernel], plan.kernels[each.kernel].name),
-                    each.global_size,
-                    each.local_size,
-                )
+                (_instance(built[each.kernel], plan.kernels[each.kernel], each), each.global_size, each.local_size)
                 for each in self._launches
             ]
         self._weights = {
@@ -93,10 +92,10 @@ class Executable:
                 pending[uploads] = step.to
                 uploads += 1
                 steps.append(step)
-            elif isinstance(step, Launch) and all(step.global_size):
+            elif isinstance(step, HostCall) or (isinstance(step, Launch) and all(step.global_size)):
                 awaits = tuple(index for index, to in pending.items() if _touches(step, to))
                 pending = {index: to for index, to in pending.items() if index not in awaits}
-                steps.append(_Dispatch(next(calls), awaits))
+                steps.append(_Dispatch(step if isinstance(step, HostCall) else next(calls), awaits))
         return steps
 
     def attach(self) -> None:
@@ -136,7 +135,7 @@ class Executable:
     def enqueue(self) -> cl.Event | None:
         """Starts one run without waiting. Returns its last event, if it has any work."""
         queue = self._workspace.queue
-        if self._streamed:
+        if self._streamed or self._functions:
             self.trace(queue)
             event = cl.enqueue_marker(queue)
             queue.flush()
@@ -151,7 +150,7 @@ class Executable:
         return event
 
     def trace(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        """Starts one run on any queue of the context, with its uploads. Returns each launch's event."""
+        """Starts one run on any queue of the context, with its uploads and host calls. Returns each launch's event."""
         if self._parts is None:
             self.attach()
         # pyopencl blocks when the event of an unfinished upload is dropped.
@@ -162,8 +161,13 @@ class Executable:
         for step in self._steps:
             if isinstance(step, Upload):
                 uploads.append(self._upload(step, queue))
+                continue
+            awaited = [uploads[index] for index in step.awaits]
+            if isinstance(step.call, HostCall):
+                cl.enqueue_barrier(queue, wait_for=awaited)
+                memories = [(self._parts or {})[argument] for argument in step.call.arguments]
+                host_calls.run(queue, step.call, self._functions[step.call.function], memories)
             else:
-                awaited = [uploads[index] for index in step.awaits]
                 launches.append(cl.enqueue_nd_range_kernel(queue, *step.call, None, awaited))
         if uploads:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
@@ -180,14 +184,29 @@ class Executable:
         return event
 
 
+def _instance(program: programs.Built, kernel: Kernel, launch: Launch) -> cl.Kernel:
+    """A user's kernel may not be what its op declares."""
+    label = f'the kernel "{kernel.name}" of "{", ".join(launch.nodes[:1])}"'
+    try:
+        instance = cl.Kernel(program, kernel.name)
+    except cl.LogicError:
+        raise DeviceError(f"{label} is not in its source") from None
+    if instance.num_args != len(launch.arguments):
+        raise DeviceError(
+            f"{label} has {instance.num_args} parameters, "
+            f"but needs {len(launch.arguments)}: one for each input, output and scratch buffer"
+        )
+    return instance
+
+
 def _batches(calls: list[_Call]) -> list[list[_Call]]:
     cuts = [0, *_FLUSH_AFTER, *range(_FLUSH_EVERY, len(calls), _FLUSH_EVERY), len(calls)]
     return [calls[start:end] for start, end in pairwise(cuts) if calls[start:end]]
 
 
-def _touches(launch: Launch, to: Slice) -> bool:
+def _touches(step: Launch | HostCall, to: Slice) -> bool:
     return any(
         part.arena == to.arena and part.offset < to.offset + to.size and to.offset < footprint.arena_range(part).stop
-        for part in launch.arguments
+        for part in step.arguments
         if isinstance(part, Slice | ArenaImage)
     )

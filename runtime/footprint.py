@@ -6,7 +6,7 @@ from typing import Any
 
 from texelc.runtime.drivers import OUT_OF_MEMORY_ADVICE
 from texelc.runtime.layouts import byte_range, image_bytes, image_for, texel_bytes
-from texelc.runtime.plan import ArenaImage, Argument, ImageSpec, Launch, Plan, Slice, Texture, Weight
+from texelc.runtime.plan import ArenaImage, Argument, HostCall, ImageSpec, Launch, Plan, Slice, Texture, Weight
 from texelc.runtime.sizes import format_size
 from texelc.runtime.target import Target
 
@@ -16,9 +16,14 @@ def launches(plan: Plan) -> list[Launch]:
     return [step for step in plan.steps if isinstance(step, Launch) and all(step.global_size)]
 
 
+def host_calls(plan: Plan) -> list[HostCall]:
+    return [step for step in plan.steps if isinstance(step, HostCall)]
+
+
 def arguments(plan: Plan) -> list[Argument]:
-    """Each distinct argument of the plan's launches, in order of first use."""
-    return list(dict.fromkeys(argument for launch in launches(plan) for argument in launch.arguments))
+    """Each distinct argument of the plan's launches and host calls."""
+    steps: list[Launch | HostCall] = [*launches(plan), *host_calls(plan)]
+    return list(dict.fromkeys(argument for step in steps for argument in step.arguments))
 
 
 def arena_range(part: Slice | ArenaImage) -> range:
@@ -32,6 +37,7 @@ def statistics(plan: Plan) -> dict[str, Any]:
     return {
         "launches": len(launches(plan)),
         "kernels": len(plan.kernels),
+        "python_calls": len(host_calls(plan)),
         "regions": plan.regions,
         "activation_bytes": pooled + sum(arena.size for arena in plan.arenas if not arena.holds_weights),
         "weight_bytes": sum(weight.size for weight in weights)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -137,7 +138,20 @@ class Upload:
     to: Slice
 
 
-Step = Launch | Upload
+@dataclass(frozen=True)
+class HostCall:
+    """Maps some buffers, and calls a Python function of the user's on them. No artifact holds one."""
+
+    function: str
+    """A key of `Program.functions`."""
+    arguments: tuple[Argument, ...]
+    """The buffers of the inputs and then of the outputs."""
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    nodes: tuple[str, ...] = ()
+
+
+Step = Launch | Upload | HostCall
 
 
 @dataclass(frozen=True)
@@ -171,6 +185,7 @@ class Program:
 
     plan: Plan
     weights: Mapping[str, Callable[[], np.ndarray]]
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,14 @@
 """The `texelc` command."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from texelc.runtime.errors import Error
-from texelc.tools.commands import bench, compile, devices, run
-from texelc.tools.commands.terminal import clear_progress, printable
+from texelc.tools.commands import bench, compile, devices, run, tune
+from texelc.tools.commands.terminal import exit_status
 
-COMMANDS = (devices, compile, run, bench)
+COMMANDS = (devices, compile, run, bench, tune)
 """Each module is one subcommand. Its docstring is the help, and it has `configure` and `execute`."""
 
 
@@ -36,22 +34,7 @@ def _version() -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for an error or a failed check. Wrong usage exits with 2."""
     args = _parser().parse_args(argv)
-    try:
-        status: int = args.execute(args)
-        sys.stdout.flush()
-    except (Error, MemoryError) as error:
-        clear_progress()
-        lines = (str(error) or "the host is out of memory").split("\n")
-        print("texelc: error:", "\n".join(map(printable, lines)), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        clear_progress()
-        return 130
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would complain again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return status
+    return exit_status("texelc", lambda: args.execute(args))
 
 
 if __name__ == "__main__":

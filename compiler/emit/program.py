@@ -1,12 +1,14 @@
 """Reads a finished module into the runtime's `Program`."""
 
 from collections.abc import Callable
+from math import prod
 
 import numpy as np
 
 from texelc.compiler import ops
 from texelc.compiler.diagnostics import PassError, node_names
 from texelc.compiler.emit.constants import image_of, packed_weight
+from texelc.compiler.emit.custom import layouts_of
 from texelc.compiler.emit.opencl import kernels_of, print_kernel
 from texelc.compiler.live_ranges import steps_of, usage
 from texelc.compiler.module import body_of, main_of, ports_of, target_of
@@ -14,7 +16,8 @@ from texelc.compiler.weights import WeightStore
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import describe, dtype_of, shape_of
+from texelc.dialects.custom import Definition, definition_of, has_definition, strides_of
+from texelc.dialects.types import Shape, describe, dtype_of, itemsize, shape_of
 from texelc.runtime import plan
 from texelc.runtime.errors import UnsupportedError
 
@@ -39,6 +42,8 @@ class _Memory:
                 self.images[op.output] = len(self.images)
             elif isinstance(op, mem.ViewOp):
                 self.arguments[op.output] = self._view(op)
+            elif isinstance(op, mem.PartOp):
+                self.arguments[op.output] = self.arguments[op.whole]
             elif isinstance(op, mem.CornerOp):
                 self.arguments[op.output] = plan.PooledImage(self.images[op.image])
             elif isinstance(op, mem.PackOp):
@@ -56,20 +61,51 @@ class _Memory:
         return plan.Slice(arena, offset, op.size)
 
 
-def _step(op: ir.OpView, memory: _Memory, kernels: dict[str, int]) -> plan.Step:
-    arguments = [memory.arguments[value] for value in op.operands]
+def _step(op: ir.OpView, memory: _Memory, functions: dict[str, ir.OpView], numbers: dict[str, int]) -> plan.Step:
+    arguments = tuple(memory.arguments[value] for value in op.operands)
     if isinstance(op, mem.PrefetchOp):
         return plan.Upload(*arguments)  # type: ignore[arg-type]
+    name, arguments = get(op, "kernel")[0], arguments[_GRID_OPERANDS:]
     groups, items = (get(op.operands[position].owner, "value") for position in (0, 3))
-    return plan.Launch(
-        kernels[get(op, "kernel")[0]],
-        tuple(arguments[_GRID_OPERANDS:]),
-        (groups * items,),
-        (items,),
-        node_names(op.location),
-        get(op, "texelc.flops", 0),
-        get(op, "texelc.traffic", 0),
+    sizes: tuple[Shape, Shape | None] = (groups * items,), (items,)
+    if has_definition(functions[name]):
+        definition = definition_of(functions[name])
+        arguments = _custom_arguments(op, definition, arguments)
+        if definition.function:
+            return _host_call(op, functions[name], arguments)
+        sizes = definition.global_size, definition.local_size or None
+    work = get(op, "texelc.flops", 0), get(op, "texelc.traffic", 0)
+    return plan.Launch(numbers[name], arguments, *sizes, node_names(op.location), *work)
+
+
+def _custom_arguments(
+    op: ir.OpView, definition: Definition, arguments: tuple[plan.Argument, ...]
+) -> tuple[plan.Argument, ...]:
+    """In the user's order: inputs, outputs, scratch. Each of several outputs is a sub-buffer of their block."""
+    inputs, scratch, block = arguments[: len(definition.inputs)], arguments[len(definition.inputs) : -1], arguments[-1]
+    if len(definition.outputs) == 1:
+        return (*inputs, block, *scratch)
+    if not isinstance(block, plan.Slice):
+        raise PassError(op, "the outputs of a custom op must lie in an arena")
+    outputs = (
+        plan.Slice(block.arena, block.offset + each.offset, prod(each.shape) * itemsize(each.dtype))
+        for each in definition.outputs
     )
+    return (*inputs, *outputs, *scratch)
+
+
+def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argument, ...]) -> plan.HostCall:
+    definition, ports = definition_of(function), []
+    for each, layout in zip(definition.inputs + definition.outputs, layouts_of(function), strict=True):
+        size = itemsize(each.dtype)
+        strided = plan.Strided(tuple(size * step for step in strides_of(layout, each.shape)), size * layout.offset)
+        ports.append(plan.Port(each.name, each.dtype, each.shape, strided))
+    inputs, outputs = tuple(ports[: len(definition.inputs)]), tuple(ports[len(definition.inputs) :])
+    return plan.HostCall(definition.function, arguments, inputs, outputs, node_names(op.location))
+
+
+def _is_python(function: ir.OpView) -> bool:
+    return has_definition(function) and bool(definition_of(function).function)
 
 
 def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
@@ -77,9 +113,9 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     types = [describe(argument.type) for argument in body_of(main).arguments]
     inputs = len(get(main, "texelc.inputs", ()))
     memory = _Memory(main, inputs, store)
-    printed = {name: print_kernel(function) for name, function in functions.items()}
+    printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
     numbers = {name: number for number, name in enumerate(printed)}
-    steps = tuple(_step(op, memory, numbers) for op in steps_of(main))
+    steps = tuple(_step(op, memory, functions, numbers) for op in steps_of(main))
     features = {feature for kernel in printed.values() for feature in kernel.features}
     if "fp64" in features - set(target.features):
         raise UnsupportedError(f'the model computes in float64, which the target "{target.name}" lacks')

@@ -5,17 +5,17 @@
 `memory="texture"` does so wherever it is legal. `"auto"` does so inside regions, on a target that gains by it.
 """
 
-from texelc.compiler import tensors, textures
+from texelc.compiler import copies, textures
 from texelc.compiler.diagnostics import remark
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.kernels.contraction import weight_axes
-from texelc.compiler.module import body_of, create_call, create_function, create_return, options_of, target_of
-from texelc.compiler.tensors import Tensor
+from texelc.compiler.module import body_of, options_of, target_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.custom import definition_of, texel_axis
 from texelc.dialects.layout import TEXEL, Layout
-from texelc.dialects.types import describe, dtype_of, shape_of
+from texelc.dialects.types import dtype_of, shape_of
 from texelc.runtime.errors import OptionError
 from texelc.runtime.target import Target
 
@@ -24,8 +24,10 @@ def _is_float(memory: ir.Value) -> bool:
     return dtype_of(memory) in ("float32", "float16")
 
 
-def _writes_texels(writer: Dispatch, axis: int) -> bool:
+def writes_texels(writer: Dispatch, axis: int) -> bool:
     """Whether a dispatch can store four neighbours along `axis` of its result at once."""
+    if writer.anchor is not None and writer.kind == "custom":
+        return "texture" in definition_of(writer.anchor).outputs[0].layouts and axis == texel_axis(writer.shape)
     if writer.kind == "scatter" or writer.has_loops:
         return False
     if writer.anchor is not None and writer.kind == "conv":
@@ -40,7 +42,7 @@ def _move_result(flow: Dataflow, call: ir.OpView, memory: ir.Value, target: Targ
     shape = shape_of(memory)
     axes = reversed(mem.layout_of(memory).axes(shape))
     ranked = sorted(axes, key=lambda axis: shape[axis] == 1)
-    axis = next((axis for axis in ranked if _writes_texels(flow.dispatch(call), axis)), None)
+    axis = next((axis for axis in ranked if writes_texels(flow.dispatch(call), axis)), None)
     if not _is_float(memory):
         remark(call, "the result stays in a buffer: textures hold f32 and f16")
     elif axis is None:
@@ -64,25 +66,10 @@ def _move_weight(flow: Dataflow, call: ir.OpView, target: Target) -> None:
         remark(call, "the weight stays in a buffer: it exceeds the target's largest image")
 
 
-def _write_through_buffer(flow: Dataflow, call: ir.OpView, image: ir.Value) -> None:
+def _write_through_buffer(flow: Dataflow, call: ir.OpView) -> None:
     """Gives `call` a buffer to write, and copies that to an output image that it cannot write itself."""
     remark(call, "an extra launch fills the output image: this kernel cannot write whole texels")
-    result = flow.dispatch(call).result
-    with ir.InsertionPoint(call), call.location:
-        buffer = mem.AllocOp(image.type).output
-    for use in list(image.uses):
-        use.owner.operands[use.operand_number] = buffer
-    flow.retype(buffer, Layout(), describe(result.type)[1])
-    name = f"{get(call, 'callee')}_copy"
-    with call.location:
-        with ir.InsertionPoint(flow.main):
-            body = body_of(create_function(name, [buffer.type, image.type]))
-        with ir.InsertionPoint(body):
-            read = Tensor.of(mem.ReadOp(body.arguments[0], result.type).output)
-            mem.WriteOp(tensors.pointwise(lambda x: x, read).value, body.arguments[1])
-            create_return()
-        with ir.InsertionPoint(call):
-            create_call(name, [buffer, image]).move_after(call)
+    flow.retype(copies.write_through_copy(flow, call), Layout(), dtype_of(flow.dispatch(call).result))
 
 
 def run(module: ir.Module) -> None:
@@ -102,5 +89,5 @@ def run(module: ir.Module) -> None:
             _move_result(flow, call, memory, target)
     for image in images:
         for call in flow.writers[image]:
-            if not _writes_texels(flow.dispatch(call), mem.layout_of(image).axis):
-                _write_through_buffer(flow, call, image)
+            if not writes_texels(flow.dispatch(call), mem.layout_of(image).axis):
+                _write_through_buffer(flow, call)

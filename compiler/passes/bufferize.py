@@ -5,8 +5,10 @@
                                          call @dispatch(%x, %p, %y)
 
 The outputs of `@main` become arguments. Each use of a weight is packed apart, since its reader chooses the layout.
+A custom kernel's scratch buffers go between its inputs and its output.
 """
 
+from texelc.compiler import ops
 from texelc.compiler.module import (
     body_of,
     callee_of,
@@ -22,6 +24,7 @@ from texelc.compiler.module import (
 from texelc.compiler.rewriting import erase_unused
 from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
+from texelc.dialects.custom import definition_of
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import describe, itemsize
 from texelc.runtime.plan import Port, Strided, Texture
@@ -43,14 +46,20 @@ def _port_type(port: Port) -> ir.Type:
     return mem.memref_type(shape, port.dtype, Layout())
 
 
+def _scratch(function: ir.OpView) -> list[ir.Value]:
+    custom = ops.producer(ops.yielded(function), ops.CUSTOM)
+    sizes = () if custom is None else definition_of(custom).scratch
+    return [mem.AllocOp(mem.memref_type([size], "int8", Layout())).output for size in sizes]
+
+
 def _convert(function: ir.OpView, memories: list[ir.Value]) -> None:
     body = body_of(function)
     tensors, terminator = list(body.arguments), body.operations[-1]
     *inputs, output = [body.add_argument(memory.type, function.location) for memory in memories]
     with ir.InsertionPoint.at_block_begin(body):
-        for tensor, memory in zip(tensors, inputs, strict=True):
+        for tensor, memory in zip(tensors, inputs, strict=False):
             tensor.replace_all_uses_with(mem.ReadOp(memory, tensor.type).output)
-    for _ in inputs:
+    for _ in tensors:
         body.erase_argument(0)
     with ir.InsertionPoint(terminator):
         mem.WriteOp(terminator.operands[0], output)
@@ -72,6 +81,7 @@ def run(module: ir.Module) -> None:
     for call in calls:
         with ir.InsertionPoint(call), call.location:
             operands = [mem.PackOp(v, _dense(v)).output if nn.is_constant(v) else memories[v] for v in call.operands]
+            operands += _scratch(callees[callee_of(call)])
             if call.result not in memories:
                 memories[call.result] = mem.AllocOp(_dense(call.result)).output
             operands.append(memories[call.result])

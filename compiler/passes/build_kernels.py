@@ -4,15 +4,17 @@ call @dispatch(%x, %y)    ->    gpu.launch_func @kernel_0::@conv blocks in (...)
 """
 
 from dataclasses import dataclass
+from operator import floordiv
 
 from texelc.compiler.builder.values import building
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedules import configured
-from texelc.compiler.module import target_of
+from texelc.compiler.module import body_of, target_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import put, to_attribute
 from texelc.dialects.bindings import ir
+from texelc.dialects.custom import Definition, definition_of
 from texelc.dialects.types import value_type
 from texelc.runtime.target import Target
 
@@ -20,26 +22,33 @@ from texelc.runtime.target import Target
 @dataclass(frozen=True)
 class _Built:
     symbol: ir.Attribute
-    groups: int
-    items: int
+    groups: tuple[int, ...]
+    items: tuple[int, ...]
     flops: int
-    traffic: int
 
 
-def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
-    schedule, config = configured(dispatch, target)
+def _declare(dispatch: Dispatch, program_name: str, name: str) -> tuple[ir.OpView, ir.Attribute]:
+    """A `gpu.func` with an empty body in a `gpu.module` of its own, and its symbol."""
     types = [argument.type for argument in dispatch.arguments]
-    program = ir.Operation.create("gpu.module", attributes={"sym_name": to_attribute(name)}, regions=1)
+    program = ir.Operation.create("gpu.module", attributes={"sym_name": to_attribute(program_name)}, regions=1)
     attributes = {
-        "sym_name": to_attribute(dispatch.kind),
+        "sym_name": to_attribute(name),
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
         "kernel": ir.UnitAttr.get(),
     }
     with ir.InsertionPoint(program.regions[0].blocks.append()):
         function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
-    block = function.regions[0].blocks.append(*types)
-    with building(block):
-        kernel = Kernel(dispatch, block)
+    function.regions[0].blocks.append(*types)
+    return function, ir.SymbolRefAttr.get([program_name, name])
+
+
+def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
+    if dispatch.anchor is not None and dispatch.kind == "custom":
+        return _adopt(dispatch, name, definition_of(dispatch.anchor))
+    schedule, config = configured(dispatch, target)
+    function, symbol = _declare(dispatch, name, dispatch.kind)
+    with building(body_of(function)):
+        kernel = Kernel(dispatch, body_of(function))
         schedule.build(kernel, config)
         ir.Operation.create("gpu.return")
     put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
@@ -47,24 +56,33 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))
     if "texelc.in_place" in dispatch.function.attributes:
         put(function, "ocl.aliased", ir.UnitAttr.get())
-    traffic = sum(mem.size_of(argument) for argument in dispatch.arguments[: dispatch.output_number + 1])
-    return _Built(ir.SymbolRefAttr.get([name, dispatch.kind]), kernel.groups, kernel.items, schedule.flops, traffic)
+    return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops)
 
 
-def _launch(call: ir.OpView, built: _Built) -> None:
+def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
+    """A custom op's `gpu.func` has a definition in place of a body."""
+    function, symbol = _declare(dispatch, name, definition.kernel or "python")
+    put(function, "definition", definition)
+    ir.Operation.create("gpu.return", ip=ir.InsertionPoint(body_of(function)))
+    items = definition.local_size or (1,) * len(definition.global_size)
+    return _Built(symbol, tuple(map(floordiv, definition.global_size, items)), items, 0)
+
+
+def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
     def index(number: int) -> ir.Value:
         attributes = {"value": ir.IntegerAttr.get(value_type("index"), number)}
         return ir.Operation.create("arith.constant", [value_type("index")], attributes=attributes).result
 
-    groups, items, one = index(built.groups), index(built.items), index(1)
+    one = index(1)
+    grid = [size for sizes in (built.groups, built.items) for size in [*map(index, sizes), one, one, one][:3]]
+    traffic = sum(mem.size_of(argument) for argument in dispatch.arguments[: dispatch.output_number + 1])
     attributes = {
         "kernel": built.symbol,
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, *[1] * 6, 0, 0, 0, 0, len(call.operands), 0]),
         "texelc.flops": to_attribute(built.flops),
-        "texelc.traffic": to_attribute(built.traffic),
+        "texelc.traffic": to_attribute(traffic),
     }
-    operands = [groups, one, one, items, one, one, *call.operands]
-    ir.Operation.create("gpu.launch_func", operands=operands, attributes=attributes)
+    ir.Operation.create("gpu.launch_func", operands=[*grid, *call.operands], attributes=attributes)
 
 
 def run(module: ir.Module) -> None:
@@ -80,6 +98,6 @@ def run(module: ir.Module) -> None:
                     by_text[text] = _build(dispatch, f"kernel_{len(by_text)}", target)
             built[dispatch] = by_text[text]
         with ir.InsertionPoint(call), call.location:
-            _launch(call, built[dispatch])
+            _launch(call, dispatch, built[dispatch])
     for op in (*flow.calls, *(dispatch.function for dispatch in built)):
         op.erase()

@@ -32,6 +32,7 @@ MAX_REPEATED_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 
 _NOT_WORK = ("nn.weight", "nn.derive", "arith.constant", "tensor.empty", "func.return")
+_NO_EPILOGUE = ("nn.scatter", ops.CUSTOM)
 _CHEAP = ("add", "sub", "mul", "max", "min", "neg", "ext", "trunc", "sitofp", "uitofp", "cmp", "select")
 
 
@@ -85,7 +86,8 @@ class _Group:
         node.groups.append(self)
 
     def has_room(self, node: _Node) -> bool:
-        return len(self.members) < MAX_OPS and len(self.inputs | set(node.inputs)) <= MAX_INPUTS
+        is_open = self.root.name != ops.CUSTOM and len(self.members) < MAX_OPS
+        return is_open and len(self.inputs | set(node.inputs)) <= MAX_INPUTS
 
     def repeats(self, node: _Node) -> bool:
         readers = [user for user in node.users if user in self.members]
@@ -123,7 +125,7 @@ def _with_epilogue(anchor: _Node) -> list[_Node]:
     run, length = [anchor], 1
     inside, inputs = {anchor.op.result}, set(anchor.inputs)
     waiting = [(user.position, user) for user in anchor.users]
-    while waiting and len(run) < MAX_OPS // 2 and not run[-1].is_output and anchor.name != "nn.scatter":
+    while waiting and len(run) < MAX_OPS // 2 and not run[-1].is_output and anchor.name not in _NO_EPILOGUE:
         _, node = heapq.heappop(waiting)
         inputs |= set(node.inputs) - inside
         is_only_live = length == len(run) and not waiting
@@ -196,6 +198,8 @@ def _give_each_output_a_producer(terminator: ir.OpView) -> None:
 def _outline(group: _Group, name: str, main: ir.OpView) -> tuple[list[ir.Value], ir.Location]:
     members = sorted(group.members, key=lambda node: node.position)
     inputs = list(dict.fromkeys(value for node in members for value in node.inputs if value in group.inputs))
+    if is_custom := group.root.name == ops.CUSTOM:  # it may want one tensor in two layouts
+        inputs = ops.gathered(group.root.op)
     location = fused_location(node.op for node in sorted(members, key=lambda node: not ops.is_anchor(node.op)))
     with ir.InsertionPoint(main), location:
         body = body_of(create_function(name, [value.type for value in inputs], [group.root.op.result.type]))
@@ -204,6 +208,8 @@ def _outline(group: _Group, name: str, main: ir.OpView) -> tuple[list[ir.Value],
             for node in members:
                 copy_op(node.op, copies)
             create_return([copies[group.root.op.result]])
+    for number, operand in enumerate(ops.nested(copies[group.root.op.result].owner) if is_custom else ()):
+        operand.operands[0] = body.arguments[number]
     return inputs, location
 
 

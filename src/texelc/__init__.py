@@ -3,9 +3,12 @@
 from types import ModuleType as _ModuleType
 
 from texelc._compile import compile
+from texelc._matmul import matmul
+from texelc._tune import tune
 from texelc.runtime import drivers as _drivers
 from texelc.runtime.binding import Binding
 from texelc.runtime.borrowed import View
+from texelc.runtime.custom import KernelOp, Operand, PointwiseOp, PythonOp
 from texelc.runtime.errors import (
     ArtifactError,
     DeviceError,
@@ -27,16 +30,22 @@ __all__ = [
     "Error",
     "InferenceSession",
     "InputError",
+    "KernelOp",
     "Model",
     "ModelError",
+    "Operand",
     "OptionError",
     "Padded",
+    "PointwiseOp",
+    "PythonOp",
     "Strided",
     "Texture",
     "UnsupportedError",
     "View",
     "compile",
     "load",
+    "matmul",
+    "tune",
 ]
 
 _drivers.announce()

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from texelc.runtime import devices, feeds
 from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.custom import CustomOp
 from texelc.runtime.errors import OptionError, UnsupportedError
 from texelc.runtime.files import PathLike
 from texelc.runtime.layouts import Layout, Shape
@@ -42,7 +43,7 @@ def compile(
     optimize: Literal["performance", "size"] = "performance",
     memory_budget: int | None = None,
     weight_budget: int | None = None,
-    custom_ops: Sequence[Any] = (),
+    custom_ops: Sequence[CustomOp] = (),
     tuning: PathLike | None = None,
     *,
     layouts: Mapping[str, Layout] | None = None,
@@ -62,7 +63,7 @@ def compile(
         optimize: Whether to plan for the least time or the least memory.
         memory_budget: The most `activation_bytes` allowed.
         weight_budget: The most `weight_bytes` allowed. Other weights stream from the host.
-        custom_ops: Operators written in OpenCL by the caller.
+        custom_ops: The caller's own operators: `PointwiseOp`, `KernelOp` and `PythonOp`.
         tuning: The path of tuning records.
         layouts: The inputs and outputs that will be bound to padded buffers or to images.
         keep_fp32: The names of ONNX nodes that `precision="fp16"` leaves alone.

@@ -2,11 +2,14 @@
 
 import argparse
 import re
+import runpy
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import texelc
+from texelc.runtime.custom import CustomOp
 from texelc.runtime.errors import Error, OptionError
 from texelc.runtime.layouts import Layout, Shape
 from texelc.runtime.sizes import format_size, parse_size
@@ -19,6 +22,7 @@ _COMPILE_OPTIONS = (
     "optimize",
     "memory_budget",
     "weight_budget",
+    "custom_ops",
     "tuning",
     "keep_fp32",
     "layouts",
@@ -32,6 +36,10 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_model(parser: argparse.ArgumentParser, help: str = "an ONNX model or a .texelc artifact") -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help=help)
+    add_compilation(parser)
+
+
+def add_compilation(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     parser.add_argument(
         "--shape",
@@ -48,6 +56,9 @@ def add_model(parser: argparse.ArgumentParser, help: str = "an ONNX model or a .
     group.add_argument("--optimize", choices=("performance", "size"), help="the goal (default: performance)")
     group.add_argument("--memory-budget", type=_size, metavar="SIZE", help="for activations, such as 64MiB")
     group.add_argument("--weight-budget", type=_size, metavar="SIZE", help="for weights on the device")
+    group.add_argument(
+        "--custom-ops", action="append", type=Path, metavar="FILE", help="a Python file that defines custom ops"
+    )
     group.add_argument("--tuning", type=Path, metavar="FILE", help="tuning records")
     group.add_argument("--keep-fp32", action="append", metavar="NODE", help="a node that fp16 leaves alone")
     group.add_argument(
@@ -110,19 +121,35 @@ def is_artifact(path: Path) -> bool:
         return False
 
 
+def _custom_ops_in(path: Path) -> list[CustomOp]:
+    """Runs a Python file, and takes the ops that its variables hold, alone or in lists."""
+    try:
+        variables = runpy.run_path(str(path), run_name="custom_ops")
+    except Exception as error:  # It is the user's code.
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f", line {lines[-1]}" if lines else ""
+        raise OptionError(f'cannot run "{path}"{where}: {type(error).__name__}: {error}') from None
+    held = (each for value in variables.values() for each in (value if isinstance(value, list | tuple) else [value]))
+    ops = {id(each): each for each in held if isinstance(each, CustomOp)}
+    if not ops:
+        raise OptionError(f'"{path}" defines no custom op: assign a PointwiseOp, KernelOp or PythonOp to a variable')
+    return list(ops.values())
+
+
 def compile_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `texelc.compile` that the flags set."""
     given = {name: getattr(args, name) for name in _COMPILE_OPTIONS if getattr(args, name) is not None}
+    if args.custom_ops:
+        given["custom_ops"] = [op for path in args.custom_ops for op in _custom_ops_in(path)]
     return given | ({"layouts": dict(args.layouts)} if args.layouts else {})
 
 
 def open_model(args: argparse.Namespace) -> texelc.Model:
     """Loads an artifact, or opens an ONNX model, which compiles when it is first used."""
-    given = compile_options(args)
     if not is_artifact(args.model):
-        return texelc.compile(args.model, args.device, shapes=[], progress=show_progress, **given)
-    if given:
-        flag = next(iter(given)).replace("_", "-").removesuffix("s")
+        return texelc.compile(args.model, args.device, shapes=[], progress=show_progress, **compile_options(args))
+    if given := [name for name in _COMPILE_OPTIONS if getattr(args, name) is not None]:
+        flag = given[0].replace("_", "-").replace("layouts", "layout")
         raise OptionError(f'"{args.model}" is compiled already, so --{flag} cannot apply: pass the ONNX model')
     return texelc.load(args.model, args.device, progress=show_progress)
 

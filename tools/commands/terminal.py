@@ -1,7 +1,10 @@
 """Progress, tables and notes for a person at a terminal."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from texelc.runtime.errors import Error
 
 _BAR_WIDTH = 24
 _ERASE_LINE = "\r\x1b[K"
@@ -39,3 +42,23 @@ def print_table(rows: Sequence[Sequence[str]], alignment: str) -> None:
     for row in cells:
         padded = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
         print("  ".join(padded).rstrip())
+
+
+def exit_status(tool: str, work: Callable[[], int]) -> int:
+    """What `work` returns. A failure that a user can cause is printed without a traceback, and gives 1."""
+    try:
+        status = work()
+        sys.stdout.flush()
+    except (Error, MemoryError) as error:
+        clear_progress()
+        lines = (str(error) or "the host is out of memory").split("\n")
+        print(f"{tool}: error:", "\n".join(map(printable, lines)), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        clear_progress()
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

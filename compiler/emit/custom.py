@@ -1,0 +1,125 @@
+"""The OpenCL C around a user's own: a function for each pointwise expression, and macros before a whole kernel.
+
+`#line` makes the driver report errors against the user's lines.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from math import prod
+
+from texelc.compiler import ops
+from texelc.compiler.emit.expressions import Expr, Form, literal
+from texelc.compiler.module import body_of
+from texelc.dialects import mem
+from texelc.dialects.bindings import ir
+from texelc.dialects.custom import Constant, Definition, Parameter, definition_of, strides_of
+from texelc.dialects.layout import TEXEL, Layout
+
+_PREFIX = "custom_"
+_RESUME = '#line 1 "generated"'
+_TYPES = {"bool": "uchar", "float16": "half", "float32": "float", "float64": "double"}
+_TYPES |= {
+    f"{sign}int{bits}": f"{sign}{name}"
+    for sign in ("", "u")
+    for bits, name in {8: "char", 16: "short", 32: "int", 64: "long"}.items()
+}
+
+
+def _own_lines(definition: Definition) -> str:
+    """The blank line ends a continuation that the source may leave open."""
+    return f'#line 1 "{re.sub(r"[^A-Za-z0-9_.+-]", "_", definition.label)}"\n{definition.source}\n'
+
+
+def _number(number: float) -> str:
+    if isinstance(number, float):
+        return literal(number, "float32")
+    return f"({number}{'' if abs(number) < 1 << 31 else 'l'})"
+
+
+def _stem(definition: Definition) -> str:
+    return _PREFIX + hashlib.blake2b(repr(definition).encode(), digest_size=6).hexdigest()
+
+
+def _call(op: ir.OpView, result: Expr, *operands: Expr) -> str:
+    definition = definition_of(op)
+    stem = _stem(definition)
+    if not definition.vectorised:
+        lanes = [f".s{lane:x}" for lane in range(result.lanes)] if result.lanes > 1 else [""]
+        calls = (f"{stem}_1({', '.join(f'{operand}{lane}' for operand in operands)})" for lane in lanes)
+        return f"({result.type})({', '.join(calls)})"
+    if result.lanes > 1:
+        return f"{stem}_{result.lanes}({', '.join(map(str, operands))})"
+    # A scalar goes through a vector too, so that an expression means the same in every kernel.
+    return f"{stem}_2({', '.join(f'(float2)({operand})' for operand in operands)}).s0"
+
+
+FORMS: dict[str, Form] = {"nn.expression": _call}
+
+
+def _function(definition: Definition, lanes: int) -> str:
+    type_ = Expr("", "float32", lanes).type
+    parameters = ", ".join(f"{type_} {each.name}" for each in definition.inputs)
+    lines = [f"__attribute__((always_inline)) {type_} {_stem(definition)}_{lanes}({parameters}) {{"]
+    lines.append(f"  typedef {type_} T;")
+    for name, value in definition.constants.items():
+        if isinstance(value, tuple):
+            lines.append(f"  const {'float' if isinstance(value[0], float) else 'long'} {name}[] = {_constant(value)};")
+        else:
+            lines.append(f"  const {'T' if isinstance(value, float) else 'int'} {name} = {_constant(value)};")
+    returns = re.search(r"\breturn\b", re.sub(r"//[^\n]*|/\*.*?\*/", "", definition.source, flags=re.DOTALL))
+    return "\n".join([*lines, *([] if returns else ["  return"]), _own_lines(definition), ";}", _RESUME])
+
+
+def expression_functions(function: ir.OpView, text: str) -> list[str]:
+    """The functions that `text`, the printed `function`, calls."""
+    needed = {}
+    for op in ops.nested(function) if _PREFIX in text else ():
+        if ops.name_of(op) in FORMS:
+            definition = definition_of(op)
+            needed[_function(definition, max(2, ops.elements(op.result)) if definition.vectorised else 1)] = None
+    return list(needed)
+
+
+def _constant(value: Constant) -> str:
+    return f"{{{', '.join(map(_number, value))}}}" if isinstance(value, tuple) else _number(value)
+
+
+def _weighted_sum(weights: list[int], start: int = 0) -> str:
+    return " + ".join([str(start), *(f"(i{axis}) * {weight}" for axis, weight in enumerate(weights))])
+
+
+def _macros(parameter: Parameter, layout: Layout) -> Iterator[tuple[str, object]]:
+    shape = parameter.shape
+    coords = ", ".join(f"i{axis}" for axis in range(len(shape)))
+    yield from {"TYPE": _TYPES[parameter.dtype], "RANK": len(shape), "SIZE": prod(shape)}.items()
+    yield from ((f"DIM{axis}", size) for axis, size in enumerate(shape))
+    yield "IS_TEXTURE", int(layout.is_texture)
+    if layout.is_texture:
+        texel = f"({_weighted_sum([stride // TEXEL for stride in strides_of(layout, shape)])})"
+        yield f"TEXEL({coords})", f"((int2)({texel} % {layout.width}, {texel} / {layout.width}))"
+    else:
+        yield from ((f"STRIDE{axis}", stride) for axis, stride in enumerate(strides_of(layout, shape)))
+        yield "OFFSET", layout.offset
+        yield f"AT({coords})", f"({_weighted_sum(strides_of(layout, shape), layout.offset)})"
+
+
+def layouts_of(function: ir.OpView) -> list[Layout]:
+    """The layout of each input and output of the `gpu.func` of a custom op. Several outputs share one dense block."""
+    definition = definition_of(function)
+    layouts = [mem.layout_of(argument) for argument in body_of(function).arguments]
+    return layouts[: len(definition.inputs)] + layouts[-1:] * len(definition.outputs)
+
+
+def kernel_source(function: ir.OpView) -> str:
+    definition = definition_of(function)
+    if definition.function:
+        return "// A Python function computes this step.\n"
+    lines = []
+    for parameter, layout in zip(definition.inputs + definition.outputs, layouts_of(function), strict=True):
+        lines += [f"#define {parameter.name.upper()}_{name} {value}" for name, value in _macros(parameter, layout)]
+    for name, value in definition.constants.items():
+        lines.append(f"#define {name.upper()} {_constant(value)}")
+        if isinstance(value, tuple):
+            lines.append(f"#define {name.upper()}_SIZE {len(value)}")
+    return "\n".join([*lines, _own_lines(definition)])

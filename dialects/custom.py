@@ -1,0 +1,92 @@
+"""What the IR records of a user's op at one node: the attribute `definition`."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+from texelc.dialects.attributes import from_attribute
+from texelc.dialects.bindings import ir
+from texelc.dialects.layout import Layout
+from texelc.dialects.types import DTYPES, Shape
+from texelc.dialects.verify import Complaints
+
+LAYOUTS = ("dense", "channels-last", "strided", "texture")
+
+Constant = float | tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: str = "float32"
+    shape: Shape = ()
+    layouts: tuple[str, ...] = ("dense",)
+    """Those that the op accepts."""
+    offset: int = 0
+    """For one of several outputs, its first byte in the block that holds them all."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    label: str
+    """What a build log calls the source."""
+    inputs: tuple[Parameter, ...] = ()
+    outputs: tuple[Parameter, ...] = ()
+    source: str = ""
+    constants: Mapping[str, Constant] = field(default_factory=dict)
+    vectorised: bool = True
+    """Whether an expression computes on whole vectors."""
+    kernel: str = ""
+    global_size: tuple[int, ...] = ()
+    local_size: tuple[int, ...] = ()
+    """Empty if the driver chooses."""
+    scratch: tuple[int, ...] = ()
+    """The bytes of each scratch buffer."""
+    function: str = ""
+    """In place of a kernel, the key of a Python function."""
+
+
+@functools.lru_cache(maxsize=256)
+def _definition(attribute: ir.Attribute) -> Definition:
+    fields = from_attribute(attribute)
+    sides = {side: tuple(Parameter(**each) for each in fields.get(side, ())) for side in ("inputs", "outputs")}
+    return Definition(**(fields | sides))
+
+
+def has_definition(op: ir.OpView) -> bool:
+    return "definition" in op.attributes
+
+
+def definition_of(op: ir.OpView) -> Definition:
+    return _definition(op.attributes["definition"])
+
+
+def check_definition(op: ir.OpView, inputs: int) -> Complaints:
+    try:
+        definition = definition_of(op)
+    except TypeError as error:
+        yield f"has an invalid definition: {error}"
+        return
+    parameters = definition.inputs + definition.outputs
+    if len(definition.inputs) != inputs:
+        yield f"has {inputs} inputs, but its definition has {len(definition.inputs)}"
+    names = [*(each.name for each in parameters), *definition.constants, definition.kernel or "none"]
+    if not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in names):
+        yield "has a name that is no C identifier"
+    if any(each.dtype not in DTYPES or not each.layouts or set(each.layouts) - set(LAYOUTS) for each in parameters):
+        yield "has a parameter of an unknown type or layout"
+
+
+def strides_of(layout: Layout, shape: Shape) -> list[int]:
+    """The elements from one index of each logical axis to the next; along a blocked axis, from block to block."""
+    if layout.strides:
+        return list(layout.strides)
+    stored, axes = layout.stored_shape(shape), layout.axes(shape)
+    return [prod(stored[axes.index(axis) + 1 :]) for axis in range(len(shape))]
+
+
+def texel_axis(shape: Shape) -> int:
+    """The axis along which a custom kernel finds four neighbours in each texel."""
+    return 1 if len(shape) == 4 else len(shape) - 1
