@@ -113,7 +113,8 @@ def main() -> int:
     parser.add_argument("--tuning", metavar="FILE", help="tuning records")
     arguments = race.parse_arguments(parser)
     print(race.describe(arguments.device), flush=True)
-    queue = cl.CommandQueue(cl.Context([arguments.device]))
+    context = cl.Context([arguments.device])
+    queue = cl.CommandQueue(context)
     rows, ratios = [], {}
     for shape in SHAPES:
         results = measure(shape, queue, arguments.tuning, arguments.seconds)

@@ -67,7 +67,8 @@ def measure(model: str, batch: int, arguments: argparse.Namespace) -> list[dict[
     """Races all settings on one model and batch, and prints and returns a row for each contender."""
     file, feeds = models.path(model), models.feeds(model, batch, arguments.length)
     # A context of its own keeps a device fault from spoiling the models that follow.
-    queue = cl.CommandQueue(cl.Context([arguments.device]))
+    context = cl.Context([arguments.device])
+    queue = cl.CommandQueue(context)
     work = Workload(model, file, feeds, queue)
     tunings = [None if tuning == "none" else tuning for tuning in arguments.tuning]
     settings = itertools.product(arguments.precisions, arguments.data, arguments.memory, tunings)

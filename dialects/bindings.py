@@ -4,4 +4,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.passmanager import PassManager
 
+# The bindings look for a module named after each op's dialect, and search again at every handle until they find one.
+ext._cext.globals.append_dialect_search_prefix("texelc.dialects")
+
 __all__ = ["PassManager", "ext", "ir"]

@@ -1,0 +1,51 @@
+"""Enqueues a fixed list of launches at the least cost to the host, which bounds a GPU's latency at batch 1."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import pyopencl as cl
+
+Call: TypeAlias = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]
+"""A kernel with its arguments set, its global size and its local size."""
+
+FIRST_FLUSH = 2
+"""A driver may hold commands back until a flush. An early one lets it work while the rest are enqueued."""
+FLUSH_EVERY = 64
+
+
+@functools.cache
+def _enqueue_without_event() -> Any:
+    """The function of the loader that pyopencl is linked with. pyopencl itself always asks for an event."""
+    return getattr(ctypes.CDLL(cl._cl.__file__), "clEnqueueNDRangeKernel", None)
+
+
+def _sizes(sizes: tuple[int, ...] | None) -> Any:
+    return None if sizes is None else (ctypes.c_size_t * len(sizes))(*sizes)
+
+
+class Replay:
+    """Only the last launch makes an event: each costs a third of a launch on NVIDIA's driver."""
+
+    def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call]) -> None:
+        self._queue, self._calls = queue, calls
+        self._enqueue = _enqueue_without_event() if queue.device.type & cl.device_type.GPU else None
+        handle = ctypes.c_void_p(queue.int_ptr)
+        self._raw = [
+            (handle, ctypes.c_void_p(kernel.int_ptr), len(grid), None, _sizes(grid), _sizes(group), 0, None, None)
+            for kernel, grid, group in calls[:-1]
+        ]
+
+    def __call__(self) -> cl.Event | None:
+        if not self._calls:
+            return None
+        queue, enqueue = self._queue, self._enqueue
+        for number, arguments in enumerate(self._raw):
+            if enqueue is None or enqueue(*arguments):  # on a failure, pyopencl tries again and raises its error
+                cl.enqueue_nd_range_kernel(queue, *self._calls[number])
+            if number % FLUSH_EVERY == FIRST_FLUSH:
+                queue.flush()
+        event = cl.enqueue_nd_range_kernel(queue, *self._calls[-1])
+        queue.flush()
+        return event
