@@ -15,6 +15,12 @@ from texelc.runtime.errors import UnsupportedError
 GENERIC = "linalg.generic"
 CUSTOM = "nn.custom"
 ANCHORS = frozenset({"nn.conv", "nn.matmul", "nn.pool", "nn.softmax", "nn.norm", "nn.attention", "nn.scatter", CUSTOM})
+RECOMPUTE = "texelc.recompute"
+"""Marks an op that is worth computing again wherever it is read, whatever it costs."""
+MAX_RECOMPUTE_COST = 6
+"""How many scalar ops a dispatch may compute again each time it reads an element."""
+
+_CHEAP = ("add", "sub", "mul", "max", "min", "neg", "ext", "trunc", "sitofp", "uitofp", "cmp", "select")
 
 
 def name_of(op: ir.OpView | ir.Block) -> str:
@@ -84,6 +90,15 @@ def is_anchor(op: ir.OpView) -> bool:
 
 def elements(value: ir.Value) -> int:
     return prod(shape_of(value))
+
+
+def recompute_cost(op: ir.OpView) -> int:
+    """Of computing an element again. Beyond the limit unless it is a little arithmetic on one large input."""
+    if RECOMPUTE in op.attributes:
+        return 0
+    body, large = body_names(op), [value for value in tensor_inputs(op) if elements(value) == elements(op.result)]
+    cheap = all(name.removeprefix("arith.").startswith(_CHEAP) for name in body)
+    return len(body) if name_of(op) == GENERIC and cheap and len(large) <= 1 else MAX_RECOMPUTE_COST + 1
 
 
 def scalar_constant(value: ir.Value) -> float | None:

@@ -105,6 +105,7 @@ def describe(device: cl.Device) -> Target:
     nvidia = "cl_nv_device_attribute_query" in extensions
     qualcomm = any(name.startswith("cl_qcom_") for name in extensions)
     features = {
+        "arena_offsets": nvidia,
         "fp64": "cl_khr_fp64" in extensions,
         "image_from_buffer": over_buffers,
         "prefetch": kind == "cpu",

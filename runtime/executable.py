@@ -1,9 +1,8 @@
 """A plan on a device: one kernel object for each launch, with its arguments bound once."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -16,31 +15,32 @@ from texelc.runtime.plan import (
     Argument,
     HostCall,
     Input,
-    Kernel,
     Launch,
     Output,
+    Plan,
     PooledImage,
     Program,
     Scalar,
     Slice,
+    Texture,
     Upload,
     Weight,
 )
+from texelc.runtime.replay import Call, Replay
 from texelc.runtime.workspace import Workspace
 
 Memory: TypeAlias = cl.MemoryObjectHolder | None
 """None stands for an empty tensor."""
 
-_Call: TypeAlias = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]
-
-_FLUSH_AFTER = (1, 4, 16)
-"""A driver may hold commands back until a flush. Early ones let it work while the rest are enqueued."""
-_FLUSH_EVERY = 64
+Observer = Callable[[int, Sequence[Memory]], None]
+"""Gets the number of a step that was just enqueued, and its arguments."""
 
 
 @dataclass(frozen=True)
 class _Dispatch:
-    call: _Call | HostCall
+    number: int
+    arguments: tuple[Argument, ...]
+    call: Call | HostCall
     awaits: tuple[int, ...]
     """The uploads that must be complete, by their position among the uploads."""
 
@@ -62,8 +62,8 @@ class Executable:
         self._launches = footprint.launches(plan)
         built = programs.build_all(workspace.queue, plan.kernels, progress)
         with programs.deferred_invokers():
-            self._calls: list[_Call] = [
-                (_instance(built[each.kernel], plan.kernels[each.kernel], each), each.global_size, each.local_size)
+            self._calls: list[Call] = [
+                (_instance(built[each.kernel], plan, each), each.global_size, each.local_size)
                 for each in self._launches
             ]
         self._weights = {
@@ -76,10 +76,13 @@ class Executable:
             for step in plan.steps
             if isinstance(step, Upload)
         }
-        self._batches = _batches(self._calls)
+        self._replay = Replay(workspace.queue, self._calls)
         self._steps = self._order_steps()
         self._uploading: deque[cl.Event] = deque()
-        self._parts: dict[Argument, Memory] | None = None
+        self._parts: dict[Argument, Memory | np.int32] = {}
+        self._arenas: list[cl.Buffer] = []
+        self._images: list[cl.Image] = []
+        self._is_attached = False
         self.attach()
 
     def _order_steps(self) -> list[_Dispatch | Upload]:
@@ -87,7 +90,7 @@ class Executable:
         steps: list[_Dispatch | Upload] = []
         pending: dict[int, Slice] = {}
         calls, uploads = iter(self._calls), 0
-        for step in self.plan.steps:
+        for number, step in enumerate(self.plan.steps):
             if isinstance(step, Upload) and step.weight.size:
                 pending[uploads] = step.to
                 uploads += 1
@@ -95,24 +98,45 @@ class Executable:
             elif isinstance(step, HostCall) or (isinstance(step, Launch) and all(step.global_size)):
                 awaits = tuple(index for index, to in pending.items() if _touches(step, to))
                 pending = {index: to for index, to in pending.items() if index not in awaits}
-                steps.append(_Dispatch(step if isinstance(step, HostCall) else next(calls), awaits))
+                call = step if isinstance(step, HostCall) else next(calls)
+                steps.append(_Dispatch(number, step.arguments, call, awaits))
         return steps
 
     def attach(self) -> None:
         """Points every kernel at the workspace's present arenas and images."""
-        arenas, images = self._workspace.reserve(self)
-        destinations = [step.to for step in self._steps if isinstance(step, Upload)]
-        parts = {
-            argument: self._resolve(argument, arenas, images)
-            for argument in dict.fromkeys([*footprint.arguments(self.plan), *destinations])
-        }
+        self.detach()
+        self._arenas, self._images = self._workspace.reserve(self)
         for (kernel, _, _), launch in zip(self._calls, self._launches, strict=True):
-            for index, argument in enumerate(launch.arguments):
-                kernel.set_arg(index, parts[argument])
-        self._parts = parts
+            for index, value in enumerate(self._values(launch)):
+                kernel.set_arg(index, value)
+        for step in self._steps:
+            if isinstance(step, Upload):
+                self._part(step.to)
+            elif isinstance(step.call, HostCall):
+                self._memories(step)
+        self._is_attached = True
 
     def detach(self) -> None:
-        self._parts = None
+        self._parts, self._arenas, self._images, self._is_attached = {}, [], [], False
+
+    def _values(self, launch: Launch) -> list[Memory | np.integer]:
+        """What a launch's kernel takes."""
+        if not self.plan.kernels[launch.kernel].takes_offsets:
+            return [self._part(argument) for argument in launch.arguments]
+        values, offsets = [], []
+        for argument in launch.arguments:
+            if isinstance(argument, Slice) and not self.plan.arenas[argument.arena].holds_weights:
+                values.append(self._arenas[argument.arena])
+                offsets.append(argument.offset)
+            else:
+                values.append(self._part(argument))
+                offsets += [0] * _is_buffer(argument, self.plan)
+        return [*values, *map(np.uint64, offsets)]
+
+    def _part(self, argument: Argument) -> Memory | np.int32:
+        if argument not in self._parts:
+            self._parts[argument] = self._resolve(argument, self._arenas, self._images)
+        return self._parts[argument]
 
     def _resolve(self, argument: Argument, arenas: list[cl.Buffer], images: list[cl.Image]) -> Memory | np.int32:
         match argument:
@@ -140,18 +164,13 @@ class Executable:
             event = cl.enqueue_marker(queue)
             queue.flush()
             return event
-        if self._parts is None:
+        if not self._is_attached:
             self.attach()
-        event, launch, flush = None, cl.enqueue_nd_range_kernel, queue.flush
-        for batch in self._batches:
-            for kernel, global_size, local_size in batch:
-                event = launch(queue, kernel, global_size, local_size)
-            flush()
-        return event
+        return self._replay()
 
-    def trace(self, queue: cl.CommandQueue) -> list[cl.Event]:
+    def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[cl.Event]:
         """Starts one run on any queue of the context, with its uploads and host calls. Returns each launch's event."""
-        if self._parts is None:
+        if not self._is_attached:
             self.attach()
         # pyopencl blocks when the event of an unfinished upload is dropped.
         while self._uploading and self._uploading[0].command_execution_status <= 0:
@@ -165,43 +184,55 @@ class Executable:
             awaited = [uploads[index] for index in step.awaits]
             if isinstance(step.call, HostCall):
                 cl.enqueue_barrier(queue, wait_for=awaited)
-                memories = [(self._parts or {})[argument] for argument in step.call.arguments]
-                host_calls.run(queue, step.call, self._functions[step.call.function], memories)
+                host_calls.run(queue, step.call, self._functions[step.call.function], self._memories(step))
             else:
                 launches.append(cl.enqueue_nd_range_kernel(queue, *step.call, None, awaited))
+            if observer is not None:
+                observer(step.number, self._memories(step))
         if uploads:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
         return launches
+
+    def _memories(self, step: _Dispatch) -> list[Memory]:
+        return [self._part(argument) for argument in step.arguments]
 
     def _upload(self, step: Upload, queue: cl.CommandQueue) -> cl.Event:
         earlier = cl.enqueue_marker(queue)
         queue.flush()
         second = self._workspace.upload_queue
-        to, data = (self._parts or {})[step.to], self._streamed[step.weight].data
+        to, data = self._part(step.to), self._streamed[step.weight].data
         event = cl.enqueue_copy(second, to, data, wait_for=[earlier], is_blocking=False)
         second.flush()
         self._uploading.append(event)
         return event
 
 
-def _instance(program: programs.Built, kernel: Kernel, launch: Launch) -> cl.Kernel:
+def _is_buffer(argument: Argument, plan: Plan) -> bool:
+    match argument:
+        case Input(index):
+            return not isinstance(plan.inputs[index].layout, Texture)
+        case Output(index):
+            return not isinstance(plan.outputs[index].layout, Texture)
+        case Weight(image=image):
+            return image is None
+    return isinstance(argument, Slice)
+
+
+def _instance(program: programs.Built, plan: Plan, launch: Launch) -> cl.Kernel:
     """A user's kernel may not be what its op declares."""
+    kernel = plan.kernels[launch.kernel]
+    needed = sum(1 + (kernel.takes_offsets and _is_buffer(each, plan)) for each in launch.arguments)
     label = f'the kernel "{kernel.name}" of "{", ".join(launch.nodes[:1])}"'
     try:
         instance = cl.Kernel(program, kernel.name)
     except cl.LogicError:
         raise DeviceError(f"{label} is not in its source") from None
-    if instance.num_args != len(launch.arguments):
+    if instance.num_args != needed:
         raise DeviceError(
             f"{label} has {instance.num_args} parameters, "
-            f"but needs {len(launch.arguments)}: one for each input, output and scratch buffer"
+            f"but needs {needed}: one for each input, output and scratch buffer"
         )
     return instance
-
-
-def _batches(calls: list[_Call]) -> list[list[_Call]]:
-    cuts = [0, *_FLUSH_AFTER, *range(_FLUSH_EVERY, len(calls), _FLUSH_EVERY), len(calls)]
-    return [calls[start:end] for start, end in pairwise(cuts) if calls[start:end]]
 
 
 def _touches(step: Launch | HostCall, to: Slice) -> bool:

@@ -112,6 +112,8 @@ class Kernel:
 
     name: str
     source: str
+    takes_offsets: bool = False
+    """Whether a `ulong` for each buffer follows the arguments: the bytes to skip in it."""
 
 
 @dataclass(frozen=True)

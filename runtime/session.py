@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.runtime import footprint, textures
-from texelc.runtime.executable import Executable, Memory
+from texelc.runtime.executable import Executable, Memory, Observer
 from texelc.runtime.layouts import byte_range, image_for
 from texelc.runtime.plan import Input, Port, Program, Strided, Texture
 from texelc.runtime.programs import Progress
@@ -47,11 +47,14 @@ class Session:
         self._inputs = [pair for pair in zip(plan.inputs, inputs, strict=True) if pair[1] is not None]
         self._outputs = list(zip(plan.outputs, outputs, strict=True))
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def run(self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None) -> dict[str, np.ndarray]:
         queue = self._queue
         # Dropping the event of a transfer waits for it, so all are kept until the end.
         transfers = [_write(queue, port, memory, feeds[port.name]) for port, memory in self._inputs]
-        self._executable.enqueue()
+        if observer is None:
+            self._executable.enqueue()
+        else:
+            self._executable.trace(queue, observer)
         results = {}
         for port, memory in self._outputs:
             if port.layout is None:

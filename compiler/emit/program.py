@@ -104,6 +104,10 @@ def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argumen
     return plan.HostCall(definition.function, arguments, inputs, outputs, node_names(op.location))
 
 
+def _kernel(function: ir.OpView, source: str) -> plan.Kernel:
+    return plan.Kernel(get(function, "sym_name"), source, "ocl.offsets" in function.attributes)
+
+
 def _is_python(function: ir.OpView) -> bool:
     return has_definition(function) and bool(definition_of(function).function)
 
@@ -126,7 +130,7 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     result = plan.Plan(
         inputs=tuple(ports_of(main, "inputs", types[:inputs])),
         outputs=tuple(ports_of(main, "outputs", types[inputs:])),
-        kernels=tuple(plan.Kernel(get(functions[name], "sym_name"), printed[name].source) for name in printed),
+        kernels=tuple(_kernel(functions[name], printed[name].source) for name in printed),
         steps=steps,
         arenas=tuple(plan.Arena(mem.size_of(arena), number in streamed) for arena, number in memory.arenas.items()),
         images=tuple(plan.ImageSpec(width, height, dtype) for (height, width, _), dtype in images),

@@ -5,7 +5,7 @@
 `memory="texture"` does so wherever it is legal. `"auto"` does so inside regions, on a target that gains by it.
 """
 
-from texelc.compiler import copies, textures
+from texelc.compiler import copies, ops, textures
 from texelc.compiler.diagnostics import remark
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.kernels.contraction import weight_axes
@@ -53,17 +53,27 @@ def _move_result(flow: Dataflow, call: ir.OpView, memory: ir.Value, target: Targ
         remark(call, "the result stays in a buffer: it exceeds the target's largest image")
 
 
-def _move_weight(flow: Dataflow, call: ir.OpView, target: Target) -> None:
-    dispatch = flow.dispatch(call)
+def _weights(dispatch: Dispatch) -> dict[ir.Value, tuple[tuple[int, ...], int]]:
+    """The tensors that are weights if they are constant, each with its order and its axis of output channels."""
     if dispatch.anchor is None or dispatch.kind not in ("conv", "matmul"):
-        return
-    number = dispatch.reads.get(dispatch.anchor.operands[1])
-    if number is None or not isinstance((memory := call.operands[number]).owner, mem.PackOp) or not _is_float(memory):
-        return
-    if layout := textures.for_weight(shape_of(memory), *weight_axes(dispatch.anchor), target):
-        flow.retype(memory, layout)
-    else:
-        remark(call, "the weight stays in a buffer: it exceeds the target's largest image")
+        return {}
+    # A depthwise convolution that was spelled out reads a row of its weight for each tap.
+    operands = (value for op in dispatch.ops if ops.RECOMPUTE in op.attributes for value in op.operands)
+    rows = (ops.producer(value, "tensor.extract_slice") for value in operands if len(shape_of(value)) == 2)
+    weights: dict[ir.Value, tuple[tuple[int, ...], int]] = {row.operands[0]: ((1, 0), 1) for row in rows if row}
+    return weights | {dispatch.anchor.operands[1]: weight_axes(dispatch.anchor)}
+
+
+def _move_weights(flow: Dataflow, call: ir.OpView, target: Target) -> None:
+    dispatch = flow.dispatch(call)
+    for tensor, axes in _weights(dispatch).items():
+        memory = call.operands[dispatch.reads[tensor]] if tensor in dispatch.reads else None
+        if memory is None or not isinstance(memory.owner, mem.PackOp) or not _is_float(memory):
+            continue
+        if layout := textures.for_weight(shape_of(memory), *axes, target):
+            flow.retype(memory, layout)
+        else:
+            remark(call, "the weight stays in a buffer: it exceeds the target's largest image")
 
 
 def _write_through_buffer(flow: Dataflow, call: ir.OpView) -> None:
@@ -83,7 +93,7 @@ def run(module: ir.Module) -> None:
         if choice == "auto" and (target.texture_cost >= 1 or region is None):
             continue
         if options_of(module).weight_budget is None:  # streamed weights pass through buffers
-            _move_weight(flow, call, target)
+            _move_weights(flow, call, target)
         is_inside = all(get(reader, "texelc.region") == region for reader, _ in flow.readers[memory])
         if isinstance(memory.owner, mem.AllocOp) and (choice == "texture" or is_inside):
             _move_result(flow, call, memory, target)

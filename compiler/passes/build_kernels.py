@@ -54,6 +54,8 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
     # Any width turns off a driver's vectoriser, which a lone work-item cannot use and on which Intel's can crash.
     put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))
+    if "arena_offsets" in target.features:
+        put(function, "ocl.offsets", ir.UnitAttr.get())
     if "texelc.in_place" in dispatch.function.attributes:
         put(function, "ocl.aliased", ir.UnitAttr.get())
     return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops)

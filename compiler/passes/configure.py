@@ -5,6 +5,8 @@
 A config that is already there stays. Otherwise it comes from the tuning records, or from the schedule's heuristic.
 """
 
+from typing import Any
+
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.kernels.schedules import configured, default_choice, set_choice
 from texelc.compiler.module import target_of
@@ -12,6 +14,7 @@ from texelc.compiler.tuning.records import records_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
+from texelc.dialects.layout import Layout
 
 
 def _first_calls(flow: Dataflow) -> dict[Dispatch, ir.OpView]:
@@ -31,9 +34,14 @@ def mark_constants(flow: Dataflow) -> None:
 def run(module: ir.Module) -> None:
     target, flow, records = target_of(module), Dataflow(module), records_of(module)
     mark_constants(flow)
+    chosen: dict[str, tuple[dict[str, Any], dict[int, Layout]]] = {}
     for dispatch, call in _first_calls(flow).items():
-        if get(dispatch.function, "texelc.config") is None:
-            set_choice(dispatch, *(records.choice(dispatch, target) or default_choice(dispatch, target)))
-        schedule, config = configured(dispatch, target)
-        for number, layout in schedule.packing(config).items():
+        if (text := dispatch.text) not in chosen:
+            if get(dispatch.function, "texelc.config") is None:
+                set_choice(dispatch, *(records.choice(dispatch, target) or default_choice(dispatch, target)))
+            schedule, config = configured(dispatch, target)
+            chosen[text] = get(dispatch.function, "texelc.config"), schedule.packing(config)
+        fields, packing = chosen[text]
+        put(dispatch.function, "texelc.config", fields)
+        for number, layout in packing.items():
             flow.retype(call.operands[number], layout)

@@ -10,6 +10,7 @@ can make a cycle.
 
 import heapq
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from texelc.compiler import ops, tensors
 from texelc.compiler.diagnostics import fused_location
@@ -28,12 +29,9 @@ MAX_OPS = 48
 """Bounds the size of a kernel and the depth of its views."""
 MAX_INPUTS = 32
 """Drivers limit a kernel's arguments."""
-MAX_REPEATED_COST = 6
-"""How many scalar ops a dispatch may compute again each time it reads an element."""
 
 _NOT_WORK = ("nn.weight", "nn.derive", "arith.constant", "tensor.empty", "func.return")
 _NO_EPILOGUE = ("nn.scatter", ops.CUSTOM)
-_CHEAP = ("add", "sub", "mul", "max", "min", "neg", "ext", "trunc", "sitofp", "uitofp", "cmp", "select")
 
 
 @dataclass(eq=False)
@@ -55,12 +53,9 @@ class _Node:
         """Whether it only changes indices."""
         return self.name != "tensor.concat" and not self.body and not ops.is_anchor(self.op)
 
-    @property
+    @cached_property
     def cost(self) -> int:
-        """Of computing an element again. Beyond any limit unless it is a little arithmetic on one large input."""
-        large = [value for value in self.inputs if ops.elements(value) == ops.elements(self.op.result)]
-        cheap = all(name.removeprefix("arith.").startswith(_CHEAP) for name in self.body)
-        return len(self.body) if self.name == ops.GENERIC and cheap and len(large) <= 1 else MAX_REPEATED_COST + 1
+        return ops.recompute_cost(self.op)
 
     def reads_once(self, value: ir.Value) -> bool:
         """Whether computing all of this op's result takes each element of `value` at most once."""
@@ -148,7 +143,7 @@ def _rearranges_stored_work(node: _Node, nodes: dict[ir.Value, _Node]) -> bool:
         if ops.elements(source.op.result) != ops.elements(node.op.result):
             return False
         if not source.is_view:
-            return source.cost > MAX_REPEATED_COST
+            return source.cost > ops.MAX_RECOMPUTE_COST
         node = source
     return False
 
@@ -159,7 +154,7 @@ def _can_inline(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]
     repeated = any(group.repeats(node) for group in readers)
     if node.is_view:
         return not (repeated and _rearranges_stored_work(node, nodes))
-    return len(readers) == 1 and not (repeated and readers[0].repeated_cost + node.cost > MAX_REPEATED_COST)
+    return len(readers) == 1 and not (repeated and readers[0].repeated_cost + node.cost > ops.MAX_RECOMPUTE_COST)
 
 
 def _partition(nodes: dict[ir.Value, _Node]) -> list[_Group]:

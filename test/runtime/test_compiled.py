@@ -1,6 +1,7 @@
 """The public API, with the real compiler behind it."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 from support.counting import counting
 
 import texelc
-from texelc.runtime import drivers, textures
+from texelc.runtime import devices, drivers, textures
 from texelc.runtime.plan import ImageSpec
 
 RANDOM = np.random.default_rng(0)
@@ -73,6 +74,23 @@ def test_stats_agree_with_pyopencl(device, memory):
     assert stats["launches"] == len(calls.launches)
     assert stats["weight_bytes"] == calls.allocated(constant=True)
     assert stats["activation_bytes"] == calls.allocated(constant=False) - X.nbytes - y.nbytes
+
+
+@pytest.mark.parametrize("options", [{"memory": "buffer"}, {"memory": "texture"}, {"weight_budget": 4608}])
+def test_kernels_may_take_the_arena_and_offsets(device, tmp_path, options):
+    source = parse(
+        """net (float[1, 3, 9, 7] x) => (float[1, 3, 9, 7] y) {
+            a = Conv(x, k1)  b = Conv(a, k2)  c = Conv(b, k2)  d = Sub(c, a)  y = Conv(d, k3)
+        }""",
+        **{f"k{n}": RANDOM.random((*size, 1, 1), np.float32) for n, size in enumerate([(32, 3), (32, 32), (3, 32)], 1)},
+    )
+    target = replace(devices.describe(device), features=("arena_offsets",))
+    texelc.compile(source, target=target, **options).save(tmp_path / "m.texelc")
+    with counting() as calls:
+        y = texelc.load(tmp_path / "m.texelc", device).run({"x": X})["y"]
+    (expected,) = onnx.reference.ReferenceEvaluator(source).run(None, {"x": X})
+    np.testing.assert_allclose(y, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    assert bool(calls.views) == ("weight_budget" in options)
 
 
 def test_an_input_that_decides_a_shape(device, tmp_path):
