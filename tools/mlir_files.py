@@ -1,15 +1,15 @@
-"""What `texelc-opt` and `texelc-translate` share: modules as files, diagnostics, and the exit status."""
+"""What `texelc-opt` and `texelc-translate` share: modules as files, and diagnostics."""
 
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from texelc.compiler.diagnostics import PassError, Remark, line_of, node_names
 from texelc.dialects.bindings import ir
-from texelc.runtime.errors import Error, ModelError
+from texelc.runtime.errors import ModelError
 from texelc.runtime.files import replacing
 from texelc.tools.commands.terminal import printable
 
@@ -43,7 +43,8 @@ def errors_of(error: Exception) -> list[Diagnostic]:
     return [Diagnostic("error", note) for note in list(notes) or [Remark((), None, str(error))]]
 
 
-def add_output(parser: argparse.ArgumentParser) -> None:
+def add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", nargs="?", default=STREAM, metavar="FILE", help="default: standard input")
     parser.add_argument("-o", dest="output", default=STREAM, metavar="FILE", help="default: standard output")
     parser.add_argument(
         "--mlir-print-debuginfo",
@@ -73,19 +74,3 @@ def write_text(path: str, text: str) -> None:
 def module_text(module: ir.Module, args: argparse.Namespace) -> str:
     locations = args.mlir_print_debuginfo == "true"
     return module.operation.get_asm(enable_debug_info=locations, use_local_scope=True).rstrip() + "\n"
-
-
-def exit_status(tool: str, work: Callable[[], int]) -> int:
-    """Runs a tool. A failure that its user caused becomes a message and the status 1."""
-    try:
-        status = work()
-        sys.stdout.flush()
-    except Error as error:
-        print(f"{tool}: error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return status

@@ -14,6 +14,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.runtime.errors import Error, ModelError
 from texelc.tools import mlir_files
+from texelc.tools.commands.terminal import exit_status
 from texelc.tools.expectations import mismatches
 from texelc.tools.mlir_files import Diagnostic
 from texelc.tools.pass_names import listing, parse_pipeline
@@ -37,8 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("input", nargs="?", default=mlir_files.STREAM, metavar="FILE", help="default: standard input")
-    mlir_files.add_output(parser)
+    mlir_files.add_files(parser)
     parser.add_argument(
         "--pass-pipeline",
         action="append",
@@ -131,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for an error. Wrong usage exits with 2."""
     parser = _parser()
     args = parser.parse_args([_as_pipeline(each) for each in (sys.argv[1:] if argv is None else argv)])
-    return mlir_files.exit_status(parser.prog, lambda: _execute(args))
+    return exit_status(parser.prog, lambda: _execute(args))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from texelc.runtime.files import replacing
 from texelc.runtime.plan import Declared, NeedsValue, Request, Signature
 from texelc.tools import mlir_files
 from texelc.tools.commands import options
+from texelc.tools.commands.terminal import exit_status
 
 
 def _request(compiler: Compiler, args: argparse.Namespace) -> Request:
@@ -38,7 +39,7 @@ def _import_onnx(args: argparse.Namespace) -> None:
     else:
         target = devices.describe(devices.select(args.device).device)
     given.pop("layouts", None)
-    source = sys.stdin.buffer.read() if str(args.model) == mlir_files.STREAM else args.model
+    source = sys.stdin.buffer.read() if args.input == mlir_files.STREAM else args.input
     compiler = Compiler(source, target, **given)
     try:
         module, store = compiler.import_model(_request(compiler, args))
@@ -53,7 +54,7 @@ def _import_onnx(args: argparse.Namespace) -> None:
 
 
 def _emit_opencl(args: argparse.Namespace) -> None:
-    module = ir.Module.parse(mlir_files.read_text(str(args.model)))
+    module = ir.Module.parse(mlir_files.read_text(args.input))
     if not (kernels := kernels_of(module)):
         raise ModelError("the module has no kernels: run `texelc-opt --all` on it first")
     mlir_files.write_text(args.output, "\n".join(print_kernel(function).source for function in kernels.values()))
@@ -62,7 +63,7 @@ def _emit_opencl(args: argparse.Namespace) -> None:
 def _emit_artifact(args: argparse.Namespace) -> None:
     if args.output == mlir_files.STREAM:
         raise OptionError("--emit-artifact writes a binary file: name it with -o")
-    module = ir.Module.parse(mlir_files.read_text(str(args.model)))
+    module = ir.Module.parse(mlir_files.read_text(args.input))
     program = emit_program(module, WeightStore.read(args.weights) if args.weights else WeightStore())
     inputs, outputs = (
         tuple(Declared(port.name, port.dtype, port.shape) for port in side)
@@ -80,9 +81,9 @@ def _parser() -> argparse.ArgumentParser:
         ("--emit-artifact", _emit_artifact, "a module that has been through every pass to a .texelc file"),
     ):
         actions.add_argument(flag, dest="action", action="store_const", const=action, help=help)
-    options.add_model(parser, help='an ONNX model, or MLIR text; "-" is standard input')
-    mlir_files.add_output(parser)
+    mlir_files.add_files(parser)
     parser.add_argument("--weights", metavar="FILE", help="the weight store: written on import, read for an artifact")
+    options.add_compilation(parser)
     return parser
 
 
@@ -94,7 +95,7 @@ def _execute(args: argparse.Namespace) -> int:
             args.action(args)
         except ir.MLIRError as error:
             for diagnostic in mlir_files.errors_of(error):
-                diagnostic.report(str(args.model))
+                diagnostic.report(args.input)
             return 1
     return 0
 
@@ -103,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for an error. Wrong usage exits with 2."""
     parser = _parser()
     args = parser.parse_args(argv)
-    return mlir_files.exit_status(parser.prog, lambda: _execute(args))
+    return exit_status(parser.prog, lambda: _execute(args))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,65 @@
+// RUN: %opt
+
+// Each rule of each verifier of the ocl dialect, broken once.
+
+func.func @main(%a: memref<2x8xf32, #mem.layout<{space = "texture", axis = 1, block = 4, width = 2}>>, %b: index) {
+  // expected-error @below {{needs a buffer}}
+  %0 = "ocl.load"(%a, %b) {aligned = 0} : (memref<2x8xf32, #mem.layout<{space = "texture", axis = 1, block = 4, width = 2}>>, index) -> f32
+  return
+}
+
+// -----
+
+func.func @main(%a: memref<4xi32>, %b: index) {
+  // expected-error @below {{cannot convert between int32 and float32}}
+  %0 = "ocl.load"(%a, %b) {aligned = 0} : (memref<4xi32>, index) -> f32
+  return
+}
+
+// -----
+
+func.func @main(%a: vector<4xf16>, %b: memref<4xf32>, %c: index) {
+  // expected-error @below {{cannot convert between float32 and float16}}
+  "ocl.store"(%a, %b, %c) {aligned = 1} : (vector<4xf16>, memref<4xf32>, index) -> ()
+  return
+}
+
+// -----
+
+func.func @main(%a: memref<4xf32>, %b: index, %c: index) {
+  // expected-error @below {{needs a texture and a vector<4xf32>}}
+  %0 = "ocl.read_image"(%a, %b, %c) : (memref<4xf32>, index, index) -> vector<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: vector<2xf32>, %b: memref<2x8xf32, #mem.layout<{space = "texture", axis = 1, block = 4, width = 2}>>, %c: index, %d: index) {
+  // expected-error @below {{needs a texture and a vector<4xf32>}}
+  "ocl.write_image"(%a, %b, %c, %d) : (vector<2xf32>, memref<2x8xf32, #mem.layout<{space = "texture", axis = 1, block = 4, width = 2}>>, index, index) -> ()
+  return
+}
+
+// -----
+
+func.func @main(%a: memref<4xf32>, %b: index, %c: memref<4xf32>, %d: index, %e: i1) {
+  // expected-error @below {{needs a global buffer to copy from and local memory to copy to}}
+  "ocl.copy_async"(%a, %b, %c, %d, %e) : (memref<4xf32>, index, memref<4xf32>, index, i1) -> ()
+  return
+}
+
+// -----
+
+func.func @main(%a: memref<256xf16>, %b: index) {
+  // expected-error @below {{needs local memory and gives a vector<4xi32>}}
+  %0 = "ocl.load_matrices"(%a, %b) : (memref<256xf16>, index) -> vector<4xi32>
+  return
+}
+
+// -----
+
+func.func @main(%a: vector<4xi32>, %b: vector<4xi32>, %c: vector<4xf32>) {
+  // expected-error @below {{needs fragments of 4xi32, 2xi32 and 4xf32}}
+  %0 = "ocl.mma"(%a, %b, %c) : (vector<4xi32>, vector<4xi32>, vector<4xf32>) -> vector<4xf32>
+  return
+}

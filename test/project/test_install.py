@@ -1,0 +1,74 @@
+"""Installs that are not editable work outside the checkout. Building them needs the package index."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import onnx
+import pytest
+from support.classifier import classifier
+
+ROOT = Path(__file__).parents[2]
+SHAPE = "--shape=input=1x3x8x8"
+
+
+def output_of(*command, **keywords):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **keywords)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def environment_in(folder, *requirements):
+    """A virtual environment that holds just these packages. Returns the folder of its commands."""
+    output_of(sys.executable, "-m", "venv", "--without-pip", folder)
+    output_of(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", *requirements)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from a clone, which has no files that were never committed."""
+    folder = tmp_path_factory.mktemp("wheel")
+    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, f"git+file://{ROOT}")
+    return next(folder.glob("texelc-*.whl"))
+
+
+@pytest.fixture
+def outside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    onnx.save(classifier(), "model.onnx")
+    return tmp_path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job(source, wheel, outside):
+    commands = environment_in(outside / "venv", wheel if source == "wheel" else f"git+file://{ROOT}")
+    # The dependencies come from this environment. As a plain path it does not bring its own editable texelc.
+    (next(outside.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    where = output_of(commands / "python", "-c", "import texelc.compiler.driver as d; print(d.__file__)")
+    assert where.startswith(str(outside))
+    output_of(commands / "texelc", "run", "model.onnx", SHAPE, "--check")
+    module = output_of(commands / "texelc-translate", "--import-onnx", "model.onnx", SHAPE)
+    assert "gpu.launch_func" in output_of(commands / "texelc-opt", "--all", input=module)
+
+
+@pytest.mark.slow
+def test_an_artifact_runs_with_only_numpy_and_pyopencl(wheel, outside):
+    if not any(Path("/etc/OpenCL/vendors").glob("*.icd")):
+        pytest.skip("the system has no OpenCL driver of its own")
+    output_of(
+        Path(sysconfig.get_path("scripts"), "texelc"), "compile", "model.onnx", SHAPE, "--target=cpu", "-o", "a.texelc"
+    )
+    commands = environment_in(outside / "venv", wheel)
+    output_of(sys.executable, "-m", "pip", "--python", commands / "python", "install", "numpy", "pyopencl")
+    script = (
+        "import importlib.util, numpy, texelc\n"
+        "assert not any(map(importlib.util.find_spec, ['onnx', 'torch_mlir']))\n"
+        "print(texelc.load('a.texelc').run({'input': numpy.ones((1, 3, 8, 8), 'float32')})['output'].sum())"
+    )
+    bare = {name: value for name, value in os.environ.items() if name not in ("OCL_ICD_FILENAMES", "TEXELC_DEVICE")}
+    assert float(output_of(commands / "python", "-c", script, env=bare)) == pytest.approx(1, abs=1e-5)

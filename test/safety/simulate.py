@@ -1,0 +1,55 @@
+"""Runs every schedule that applies to a few ragged problems, and prints the name of each that it ran.
+
+test_oclgrind.py starts this, since the simulator reads its options as it loads and reports on standard error.
+"""
+
+import itertools
+import random
+import sys
+
+from support.generator.builder import Builder
+from support.generator.settings import Settings
+from support.generator.trial import RIGHT, Trial
+
+import texelc
+from texelc.runtime import devices
+
+PROBLEMS = {
+    "conv": lambda b: b.op("Conv", b.input([1, 6, 5, 7]), b.positive([10, 6, 3, 3]), pads=[1] * 4, strides=[2, 1]),
+    "matmul": lambda b: b.op("MatMul", b.input([19, 37]), b.input([37, 21])),
+    "depthwise": lambda b: b.op("Conv", b.input([1, 5, 6, 7]), b.positive([5, 1, 3, 3]), pads=[1] * 4, group=5),
+    "softmax": lambda b: b.op("Softmax", b.input([3, 70])),
+    "reduce": lambda b: b.op("ReduceSum", b.input([70, 6]), b.parameter([0])),
+    "attention": lambda b: b.op("Attention", *(b.input([1, 2, length, 8]) for length in (5, 19, 19))),
+    "scatter": lambda b: b.op(
+        "ScatterElements", b.input([5, 3]), b.ints([4, 3], 0, 4), b.input([4, 3]), reduction="add"
+    ),
+    "transpose": lambda b: b.op("Transpose", b.input([9, 6])),
+}
+
+
+def trials(problem, device, shape, memory, seeds):
+    builder = Builder(random.Random(0), 4000)
+    result = problem(builder)
+    graph = builder.graph()
+    floats = [result.name, *(name for name, array in graph.feeds.items() if array.dtype.kind == "f")]
+    layouts = dict.fromkeys(floats, texelc.Texture()) if memory == "texture" else {}
+    _, compiler = Trial(graph, Settings(shape, memory, layouts=layouts, configs=0)).compile(device)
+    # The generic schedule applies to everything, and is the slowest to simulate.
+    for name, seed in itertools.product(sorted(compiler.applicable - {"map"}) or ["map"], seeds):
+        yield Trial(graph, Settings(shape, memory, layouts=layouts, configs=seed, schedule=name))
+
+
+def main(shape, memory, *seeds):
+    device = devices.select("oclgrind").device
+    for problem in PROBLEMS.values():
+        for trial in trials(problem, device, shape, memory, [None if s == "default" else int(s) for s in seeds]):
+            outcome = trial.run(device, dirty=False)
+            print(trial.settings.schedule, flush=True)
+            print("# after", trial.describe(outcome).replace("\n", "\n# "), file=sys.stderr, flush=True)
+            if outcome.verdict != RIGHT:
+                sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,50 @@
+"""The quick run of the graph generator. fuzz.py is the long one."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings, strategies
+from support.generator.builder import Builder
+from support.generator.graphs import FAMILIES, graph_of
+from support.generator.settings import Settings, random_settings
+from support.generator.trial import DISPUTED, Trial
+
+GROUPS = [list(FAMILIES)[start::12] for start in range(12)]
+
+
+def check(trial, device):
+    outcome = trial.run(device)
+    if outcome.failed:
+        trial = trial.reduced(device, outcome.verdict)
+        pytest.fail(trial.describe(trial.run(device)), pytrace=False)
+
+
+# `Trial.reduced` shrinks a failure in far fewer compilations than Hypothesis would.
+@settings(max_examples=12, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
+@given(strategies.randoms(use_true_random=True).map(Trial.draw))
+def test_random_graphs(each_device, trial):
+    check(trial, each_device)
+
+
+@pytest.mark.parametrize("names", GROUPS, ids="-".join)
+def test_every_family(device, names):
+    rng = random.Random(str(names))
+    graph = graph_of(rng, names, 1000)
+    check(Trial(graph, random_settings(rng, graph)), device)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_is_not_always_rejected(name):
+    assert any(Builder(random.Random(seed), 4000).attempt(FAMILIES[name]) for seed in range(20))
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("fp16", 0.1)])
+def test_one_slightly_wrong_element_is_noticed_and_traced_to_its_node(device, precision, error):
+    b = Builder(random.Random(0), 1000)
+    y = b.op("Tanh", b.op("MatMul", b.op("Neg", b.input([5, 8])), b.weight([8, 6], 8)))
+    y.array[3, 2] += np.float32(error)  # As if onnxruntime had erred.
+    trial = Trial(b.graph(), Settings(precision=precision))
+    outcome = trial.run(device)
+    assert outcome.verdict == DISPUTED and "[3, 2]" in outcome.detail and "1 of 30" in outcome.detail
+    assert [node.proto.op_type for node in trial.reduced(device, DISPUTED).graph.nodes] == ["Tanh"]

@@ -1,0 +1,1 @@
+"""Random ONNX graphs, compiled with random settings and checked against onnxruntime."""

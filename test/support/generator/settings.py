@@ -1,0 +1,131 @@
+"""Draws how a graph is compiled: target, options, the layouts of its ports, and each kernel's config."""
+
+import random
+from dataclasses import dataclass, field, fields, replace
+
+import texelc
+from texelc.compiler.dispatch import Dataflow
+from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.emit.program import emit_program
+from texelc.compiler.kernels.schedules import as_fields, schedules_for, set_choice
+from texelc.compiler.passes.configure import mark_constants
+from texelc.compiler.pipeline import between
+from texelc.dialects.context import mlir_context
+from texelc.runtime import devices
+
+DEVICE_SHAPES = {
+    "cpu8": {"kind": "cpu", "vector_width": 8, "work_group_multiple": 1},
+    "cpu16": {"kind": "cpu", "vector_width": 16, "work_group_multiple": 1},
+    "desktop": {"kind": "desktop", "vector_width": 4, "work_group_multiple": 32, "compute_units": 48},
+    "mobile": {"kind": "mobile", "vector_width": 4, "work_group_multiple": 16, "compute_units": 3},
+}
+_TRIES = 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    shape: str = "cpu8"
+    memory: str = "buffer"
+    precision: str = "fp32"
+    optimize: str = "performance"
+    budget: float | None = None
+    """The memory budget, as a share of what the graph takes without one."""
+    weight_budget: float | None = None
+    image_from_buffer: bool = False
+    largest_image: int | None = None
+    layouts: dict = field(default_factory=dict)
+    configs: int | None = None
+    """The seed of the kernels' configs. None leaves the defaults."""
+    schedule: str | None = None
+    """Taken wherever it applies."""
+
+    def target(self, device):
+        """The device, described as one of another shape."""
+        own = devices.describe(device)
+        unwanted = () if self.image_from_buffer else ("image_from_buffer",)
+        return replace(
+            own,
+            **DEVICE_SHAPES[self.shape],
+            max_work_group=min(own.max_work_group, 256),
+            local_memory=min(own.local_memory, 32768),
+            max_image_width=self.largest_image or own.max_image_width,
+            max_image_height=self.largest_image or own.max_image_height,
+            features=tuple(feature for feature in own.features if feature not in unwanted),
+        )
+
+    def changes(self):
+        """The fields that are not at their defaults."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if value != getattr(Settings(), name)}
+
+    def without(self, name):
+        return replace(self, **{name: getattr(Settings(), name)})
+
+
+def _layouts(rng, graph):
+    layouts = {}
+    for name, array in (*graph.feeds.items(), *((value.name, value.array) for value in graph.outputs)):
+        if array.ndim and array.dtype == "float32" and rng.random() > 0.5:
+            padded = texelc.Padded(*(rng.randint(0, 3) for _ in range(4)), rng.choice(("NCHW", "NHWC")))
+            layouts[name] = rng.choice((padded, texelc.Texture()))
+    return layouts
+
+
+def random_settings(rng, graph):
+    return Settings(
+        shape=rng.choice(list(DEVICE_SHAPES)),
+        memory=rng.choice(("buffer", "buffer", "texture", "texture", "auto")),
+        precision=rng.choice(("fp32", "fp32", "fp32", "fp16")),
+        optimize=rng.choice(("performance", "performance", "size")),
+        budget=rng.choice((None, None, None, 0.9, 0.7, 0.4)),
+        weight_budget=rng.choice((None, None, None, None, None, 0.8)),
+        image_from_buffer=rng.choice((False, True)),
+        largest_image=rng.choice((None, None, None, 64)),
+        layouts=_layouts(rng, graph) if rng.random() > 0.85 else {},
+        configs=rng.choice((None, rng.randrange(1000), rng.randrange(1000))),
+    )
+
+
+def random_config(rng, schedule):
+    """A walk from the default config through valid ones."""
+    config, choices = schedule.default(), list(schedule.choices().items())
+    for _ in range(_TRIES if choices else 0):
+        changed = rng.sample(choices, rng.randint(1, len(choices)))
+        candidate = replace(config, **{name: rng.choice(list(values)) for name, values in changed})
+        if schedule.is_valid(candidate):
+            config = candidate
+    return config
+
+
+class RandomCompiler(Compiler):
+    """Picks schedules and configs as its settings say."""
+
+    def __init__(self, model, device, settings, **budgets):
+        options = {name: getattr(settings, name) for name in ("memory", "precision", "optimize")}
+        super().__init__(model, settings.target(device), **options, **budgets)
+        self._settings, self.program = settings, None
+        self.chosen, self.applicable = [], set()
+        """The configs that it picked, and the names of all schedules that it could have."""
+
+    def specialise(self, request, progress=None):
+        with mlir_context():
+            module, store = self.import_model(request)
+            run_passes(module, between(stop="configure"))
+            if self._settings.configs is not None or self._settings.schedule:
+                self._choose(Dataflow(module))
+            run_passes(module, between(start="configure"))
+            self.program = emit_program(module, store)
+            return self.program
+
+    def _choose(self, flow):
+        settings, self.chosen = self._settings, []
+        mark_constants(flow)
+        for dispatch in flow.dispatches.values():
+            rng = random.Random(f"{settings.configs} {dispatch.kind} {dispatch.shape}")
+            schedules = schedules_for(dispatch, self.target)
+            self.applicable |= {each.name for each in schedules}
+            named = [each for each in schedules if each.name == settings.schedule]
+            schedule = named[0] if named else rng.choices(schedules, range(len(schedules), 0, -1))[0]
+            config = schedule.default() if settings.configs is None else random_config(rng, schedule)
+            set_choice(dispatch, schedule, config)
+            self.chosen.append(as_fields(schedule, config))
