@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 from texelc.compiler import ops
 from texelc.compiler.diagnostics import fused_location
@@ -10,7 +11,7 @@ from texelc.compiler.tensors import Tensor
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 
-Term = ir.Value | float
+Term: TypeAlias = Any
 """An operand of a pointwise op: a tensor, or a number in its body."""
 
 
@@ -115,9 +116,9 @@ def copy_op(op: ir.OpView, copies: dict[ir.Value, ir.Value]) -> ir.OpView:
     """
     for reader in (op, *ops.nested(op)):
         for value in reader.operands:
-            if value not in copies and ops.name_of(value.owner) in ("arith.constant", "tensor.empty"):
-                if value.owner.operation.parent == op.operation.parent:
-                    copies[value] = value.owner.clone().result
+            is_helper = ops.name_of(value.owner) in ("arith.constant", "tensor.empty")
+            if is_helper and value not in copies and value.owner.operation.parent == op.operation.parent:
+                copies[value] = value.owner.clone().result
     clone = op.clone()
     for reader in (clone, *ops.nested(clone)):
         for position, value in enumerate(reader.operands):

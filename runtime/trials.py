@@ -18,7 +18,11 @@ PERIOD = 100_003
 """Seeded data repeats after this many elements, a prime, so that no wrong stride lands on the right value."""
 MAX_ROTATION = 96 << 20
 """Bytes of weights to cycle through. More than this no longer stay in any cache."""
-SAMPLE_US, MIN_RUNS, MAX_RUNS = 4000, 4, 24
+SAMPLE_US, MIN_RUNS, MAX_RUNS = 4000, 4, 12
+SPINS_PER_LAUNCH = 25_000
+_SPIN = Kernel(
+    "spin", "kernel void spin(global float* x, int n) { float y = *x; while (n--) y = y * y - 0.5f; *x = y; }"
+)
 TOLERANCES = {"float16": 4e-3, "float32": 1e-4, "float64": 1e-10}
 TIME_LIMIT = 60
 """Seconds for one step of one trial."""
@@ -74,6 +78,7 @@ class Bench:
     def __init__(self, device: str, driver: str) -> None:
         self.queue = _queue(device, driver)
         self._pools: dict[tuple[str, int], cl.Buffer] = {}
+        self._cursor = 0
 
     def _pool(self, dtype: str, role: int, size: int) -> cl.Buffer:
         """Seeded memory of at least `size` bytes."""
@@ -100,12 +105,19 @@ class Bench:
             return self._pool(operand.dtype, role, operand.size)
         return cl.Buffer(self.queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
 
-    def _kernel(self, trial: Trial, memories: list[Any]) -> Callable[[], cl.Event]:
+    def _kernel(self, trial: Trial, memories: list[Any]) -> Callable[[dict[int, int]], cl.Event]:
         with programs.deferred_invokers():
             kernel = cl.Kernel(programs.build(self.queue.context, self.queue.device, trial.kernel), trial.kernel.name)
 
-        def launch() -> cl.Event:
-            for number, argument in enumerate([*memories, *map(np.int32, trial.scalars)]):
+        def launch(offsets: dict[int, int]) -> cl.Event:
+            arguments = [*memories, *map(np.int32, trial.scalars)]
+            starts = (np.uint64(offsets.get(n, 0)) for n, operand in enumerate(trial.operands) if operand.image is None)
+            if trial.kernel.takes_offsets:
+                arguments += starts
+            else:
+                for number, offset in offsets.items():
+                    arguments[number] = memories[number].get_sub_region(offset, trial.operands[number].size)
+            for number, argument in enumerate(arguments):
                 kernel.set_arg(number, argument)
             return cl.enqueue_nd_range_kernel(self.queue, kernel, (trial.groups * trial.items,), (trial.items,))
 
@@ -118,38 +130,46 @@ class Bench:
         """Microseconds. A trial that is far behind `to_beat` gets few runs."""
         *inputs, output = trial.operands
         memories = [*(self._memory(operand, role) for role, operand in enumerate(inputs)), self._memory(output, -1)]
-        launch, times = self._kernel(trial, memories), []
         weights = [number for number, operand in enumerate(inputs) if operand.is_weight and operand.image is None]
-        largest = max(weights, key=lambda number: inputs[number].size, default=None)
-        runs, done = 2, 0
-        while done < runs:
-            events = []
-            for _ in range(runs - done):
-                if largest is not None:
-                    memories[largest] = self._next_weight(inputs[largest], trial.model_weights)
-                events.append((launch(), memories[:]))
+        rotated = sorted(weights, key=lambda number: inputs[number].size)[-1:]
+        span = min(trial.model_weights, MAX_ROTATION, self.queue.device.max_mem_alloc_size)
+        for number in rotated:
+            memories[number] = self._pool(inputs[number].dtype, -2, max(span, inputs[number].size))
+        launch = self._kernel(trial, memories)
+
+        def sample(runs: int) -> list[float]:
+            self._keep_busy(runs)
+            events = [launch({n: self._next_offset(inputs[n].size, span) for n in rotated}) for _ in range(runs)]
             self.queue.finish()
-            times += [(event.profile.end - event.profile.start) / 1000 for event, _ in events]
-            done = runs
-            if runs == 2 and min(times) < 1.5 * to_beat:
-                runs += min(MAX_RUNS, max(MIN_RUNS, int(SAMPLE_US / max(times[1], 1))))
-        return statistics.quantiles(times[1:], method="inclusive")[0] if len(times) > 2 else min(times)
+            return [(event.profile.end - event.profile.start) / 1000 for event in events]
 
-    _cursor = 0
+        first = min(sample(2))
+        if first > 1.5 * to_beat:
+            return first
+        runs = min(MAX_RUNS, max(MIN_RUNS, int(SAMPLE_US / max(first, 1))))
+        return statistics.quantiles(sample(runs), method="inclusive")[0]
 
-    def _next_weight(self, operand: Operand, model_weights: int) -> cl.Buffer:
-        """Memory that is as far from the caches as it would be in the model. Its values do not affect the time."""
-        span = max(operand.size, min(model_weights, MAX_ROTATION, self.queue.device.max_mem_alloc_size))
-        start = self._cursor if self._cursor + operand.size <= span else 0
-        self._cursor = -(-(start + operand.size) // 4096) * 4096
-        return self._pool(operand.dtype, -2, span).get_sub_region(start, operand.size)
+    def _keep_busy(self, launches: int) -> None:
+        """Lets launches queue up on a GPU. One that starts on an idle device is timed microseconds longer."""
+        if self.queue.device.type & cl.device_type.GPU:
+            with programs.deferred_invokers():
+                kernel = cl.Kernel(programs.build(self.queue.context, self.queue.device, _SPIN), _SPIN.name)
+            kernel.set_arg(0, self._pool("float32", -3, 4))
+            kernel.set_arg(1, np.int32(launches * SPINS_PER_LAUNCH))
+            cl.enqueue_nd_range_kernel(self.queue, kernel, (1,), (1,))
+
+    def _next_offset(self, size: int, span: int) -> int:
+        """Of weights as far from the caches as they would be in the model. Their values do not affect the time."""
+        start = self._cursor if self._cursor + size <= span else 0
+        self._cursor = -(-(start + size) // 4096) * 4096
+        return start
 
     def _result(self, trial: Trial, weights: Weights) -> np.ndarray:
         *inputs, output = trial.operands
         result = np.zeros(output.size // np.dtype(output.dtype).itemsize, output.dtype)
         memories = [self._memory(operand, role, weights.get(role)) for role, operand in enumerate(inputs)]
         memories.append(self._memory(output, -1, result))
-        self._kernel(trial, memories)()
+        self._kernel(trial, memories)({})
         region = {} if output.image is None else {"origin": (0, 0), "region": (output.image.width, output.image.height)}
         cl.enqueue_copy(self.queue, result, memories[-1], **region)
         return result
@@ -162,8 +182,8 @@ class Bench:
             return not differs.size
         scale = float(np.abs(np.nan_to_num(expected[:: 1 + expected.size // PERIOD], posinf=0, neginf=0)).max())
         tolerance = TOLERANCES[actual.dtype.name]
-        pair = (values[differs].astype(np.promote_types(values.dtype, np.float32)) for values in (actual, expected))
-        return bool(np.allclose(*pair, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
+        actual, expected = (values[differs].astype(np.result_type(values, np.float32)) for values in (actual, expected))
+        return bool(np.allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
 
 
 _bench = functools.cache(Bench)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class _Recipe:
     """How to make a constant. It holds no IR, so it can run after the module is gone."""
 
     kind: str
-    detail: object
+    detail: Any
     shape: tuple[int, ...]
     parts: tuple["_Recipe", ...] = ()
 

@@ -17,7 +17,7 @@ from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import has_definition
-from texelc.dialects.types import describe, dtype_of
+from texelc.dialects.types import describe, dtype_of, itemsize
 
 _VALUES = FORMS | LOADS | custom.FORMS
 
@@ -27,6 +27,10 @@ class Printed:
     source: str
     local_memory: int
     features: frozenset[str]
+
+
+def _is_buffer(argument: ir.Value) -> bool:
+    return isinstance(argument.type, ir.MemRefType) and not mem.layout_of(argument).is_texture
 
 
 class _Printer:
@@ -55,6 +59,12 @@ class _Printer:
         return (
             f"__global {'' if is_written else 'const '}{pointer.element}*{'' if is_aliased else ' restrict'} {pointer}"
         )
+
+    def offset_parameter(self, argument: ir.Value) -> str:
+        """The bytes by which a buffer argument starts later than the buffer passed for it."""
+        pointer = self._names[argument]
+        self.lines.append(f"  {pointer} += {pointer}_offset / {itemsize(pointer.dtype)};")
+        return f"ulong {pointer}_offset"
 
     def block(self, block: ir.Block, indent: str, results: list[Expr]) -> None:
         """Prints a block whose terminator assigns to `results`."""
@@ -127,7 +137,11 @@ def print_kernel(function: ir.OpView) -> Printed:
         return Printed(custom.kernel_source(function), 0, frozenset())
     printer = _Printer()
     is_aliased = "ocl.aliased" in function.attributes
-    parameters = ",\n    ".join(printer.parameter(argument, is_aliased) for argument in body_of(function).arguments)
+    arguments = list(body_of(function).arguments)
+    declarations = [printer.parameter(argument, is_aliased) for argument in arguments]
+    if "ocl.offsets" in function.attributes:
+        declarations += [printer.offset_parameter(argument) for argument in arguments if _is_buffer(argument)]
+    parameters = ",\n    ".join(declarations)
     printer.block(body_of(function), "  ", [])
     attributes = f"__attribute__((reqd_work_group_size{get(function, 'known_block_size')}))"
     if (lanes := get(function, "ocl.vector", 1)) > 1:

@@ -229,11 +229,12 @@ class AttentionInItems(_Attention[ItemsConfig]):
 
     def default(self) -> ItemsConfig:
         heads, queries, keys, depth, width = self.sizes
-        wanted = self.target.compute_units * 128 // (heads * queries)
+        is_small = depth + width <= 80 and self.target.kind == "desktop"
+        own, block = (2, 8) if is_small else (1, 4 if self.target.kind == "desktop" else 2)
+        wanted = max(4 * is_small, self.target.compute_units * 128 // (heads * queries))
         split = min(power_above(wanted), power_above(ceil_div(keys, 8)), self.choices()["split"][-1])
-        block = 4 if depth + width <= 128 and self.target.kind == "desktop" else 2
-        items = min(power_above(queries), max(1, 128 // split), 64)
-        smaller = (ItemsConfig(1, block, max(1, items >> shift), max(1, split >> shift)) for shift in range(8))
+        items = min(power_above(ceil_div(queries, own)), 8 if split > 2 else 64 // split)
+        smaller = (ItemsConfig(own, block, max(1, items >> shift), max(1, split >> shift)) for shift in range(8))
         return next(filter(self.is_valid, smaller))
 
     def build(self, kernel: Kernel, config: ItemsConfig) -> None:

@@ -23,7 +23,9 @@ _LARGEST_INDEX = (1 << 31) - 1
 _DIVISIONS = ("arith.divsi", "arith.remsi", "arith.divui", "arith.remui")
 
 
-def _symbolic(name: str, lhs: Index, rhs: Index) -> Index | None:
+def _symbolic(name: str, lhs: Term, rhs: Term) -> Index | None:
+    if not isinstance(lhs, Index) or not isinstance(rhs, Index):
+        return None
     if name in ("arith.addi", "arith.subi"):
         return lhs + rhs if name == "arith.addi" else lhs - rhs
     if not lhs.terms and name in ("arith.muli", "arith.maxsi", "arith.minsi"):
@@ -112,9 +114,9 @@ class Body:
 
 def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) -> Term:
     name, last = ops.name_of(op), terms[-1]
-    if len(terms) == 2 and isinstance(terms[0], Index) and isinstance(last, Index):
-        if (index := _symbolic(name, terms[0], last)) is not None:
-            return index
+    index = _symbolic(name, *terms) if len(terms) == 2 else None
+    if index is not None:
+        return index
     operands, dtype = values(), dtype_of(op.result)
     if name in ("arith.maximumf", "arith.minimumf") and isinstance(last, float) and not math.isnan(last):
         value, limit = operands

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from texelc.compiler import ops
-from texelc.compiler.builder.control import branch, clamp, fold, repeat
+from texelc.compiler.builder.control import branch, clamp, fold, narrow, repeat
 from texelc.compiler.builder.index import Index, at_least_zero, lane, unflatten, within
 from texelc.compiler.builder.values import Val, as_val, constant, multiply_add
 from texelc.compiler.kernels.contraction import Contraction, packable_weight
@@ -42,6 +42,7 @@ class DirectConfig:
     group_columns: int = 1
     split: int = 1
     """Work-items that share one tile's sum."""
+    group_batches: int = 1
     stage: bool = False
     """Copies the input rows to private memory first, so that padding, conversion and producers run on vectors."""
     rows_first: bool = False
@@ -68,6 +69,7 @@ class Direct(Contraction[DirectConfig]):
             "group_rows": groups,
             "group_columns": groups,
             "split": powers(1, 64) if self.target.kind == "desktop" else [1],
+            "group_batches": powers(1, 1 if self.on_cpu else min(256, power_above(product.batches))),
             "stage": flags,
             "rows_first": [False, True],
             "prefetch": flags if can_prefetch else [False],
@@ -77,13 +79,15 @@ class Direct(Contraction[DirectConfig]):
         yield from super().complaints(config)
         if config.rows * config.columns > (30 if self.on_cpu else 16):
             yield "the tile needs too many registers"
+        if config.group_batches > 1 and config.split > 1:
+            yield "a work-group that splits a sum takes one batch"
         if config.stage and config.depth > 1:
             yield "a staged input is read by single channels"
         if config.prefetch and not config.rows_first:
             yield "prefetching needs the panels in order"
 
     def work_group(self, config: DirectConfig) -> int:
-        return config.group_rows * config.group_columns * config.split
+        return config.group_batches * config.group_rows * config.group_columns * config.split
 
     def local_elements(self, config: DirectConfig) -> int:
         return self.work_group(config) * config.rows * config.columns * config.vector if config.split > 1 else 0
@@ -134,19 +138,24 @@ class Direct(Contraction[DirectConfig]):
         group_columns = min(power_above(ceil_div(product.n, TEXEL * columns)), 8, items // split)
         group_rows = min(power_above(ceil_div(product.m, rows)), items // split // group_columns, 64)
         depth = TEXEL if self.lhs_is_contiguous else 1
-        return DirectConfig(TEXEL, rows, columns, depth, 2, group_rows, group_columns, split)
+        batches = 1 if split > 1 else min(power_above(product.batches), min(items, 128) // group_rows // group_columns)
+        return DirectConfig(TEXEL, rows, columns, depth, 2, group_rows, group_columns, split, max(1, batches))
 
     def build(self, kernel: Kernel, config: DirectConfig) -> None:
         product, width = self.product, config.vector * config.columns
         tiles_m, tiles_n = ceil_div(product.m, config.rows), ceil_div(product.n, width)
         groups_m, groups_n = ceil_div(tiles_m, config.group_rows), ceil_div(tiles_n, config.group_columns)
-        group, item = kernel.launch(product.batches * groups_m * groups_n, self.work_group(config))
+        groups_b = ceil_div(product.batches, config.group_batches)
+        group, item = kernel.launch(groups_b * groups_m * groups_n, self.work_group(config))
         if config.rows_first:
-            batch, group_n, group_m = unflatten(group, [product.batches, groups_n, groups_m])
+            group_b, group_n, group_m = unflatten(group, [groups_b, groups_n, groups_m])
         else:
-            batch, group_m, group_n = unflatten(group, [product.batches, groups_m, groups_n])
+            group_b, group_m, group_n = unflatten(group, [groups_b, groups_m, groups_n])
+        members = [config.group_batches, config.group_rows, config.split, config.group_columns]
+        item_b, item_m, part, item_n = unflatten(item, members)
+        kernel.exit_unless(within([batch := group_b * config.group_batches + item_b], [product.batches]))
+        batch = narrow(batch, 0, product.batches - 1)
         self.exit_past_stripe(kernel, batch, group_m * (config.group_rows * config.rows))
-        item_m, part, item_n = unflatten(item, [config.group_rows, config.split, config.group_columns])
         tile_m, tile_n = group_m * config.group_rows + item_m, group_n * config.group_columns + item_n
         top, left = tile_m * config.rows, clamp(tile_n, 0, tiles_n - 1) * width
         if config.split > 1:

@@ -12,7 +12,7 @@ from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
 from texelc.compiler.builder.values import Val, as_val, constant, create, join
 from texelc.compiler.kernels.contraction import packable_weight, weight_axes
-from texelc.compiler.kernels.contraction_staged import Staged
+from texelc.compiler.kernels.contraction_staged import Costs, Staged, Work
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedule import powers
 from texelc.compiler.kernels.staging import Pipeline
@@ -59,6 +59,7 @@ def _shuffled(column: Index) -> Index:
 class Matrix(Staged[MatrixConfig]):
     name = "matrix"
     Config = MatrixConfig
+    costs = Costs(0.127, 0.0, 0.0176, 4.29, 283, 0.0795, 0.0, 0.3, 0.00114, 2.53)
 
     def applies(self) -> bool:
         if not super().applies() or "ptx_mma" not in self.target.features:
@@ -93,19 +94,16 @@ class Matrix(Staged[MatrixConfig]):
         return {} if number is None else {number: Layout(order=weight_axes(self.anchor)[0])}
 
     def candidates(self) -> Iterator[MatrixConfig]:
-        tiles = [(4, 2, 2, 2), (2, 2, 4, 2), (4, 1, 2, 4), (2, 2, 4, 1), (4, 1, 2, 2), (2, 1, 4, 2), (2, 1, 2, 2)]
-        tiles += [(2, 1, 4, 1), (1, 1, 4, 2), (1, 1, 4, 1), (1, 1, 2, 2), (1, 1, 2, 1), (2, 1, 1, 1), (1, 1, 1, 1)]
+        tiles = [(4, 2, 2, 2), (2, 2, 4, 1), (2, 1, 4, 2), (2, 1, 2, 2), (2, 1, 4, 1), (1, 1, 4, 1), (1, 1, 2, 2)]
+        tiles += [(1, 1, 2, 1), (2, 1, 1, 1), (1, 1, 1, 1)]
         for tile, split, depth, buffers in itertools.product(tiles, powers(1, 8), (16, 32, 64), (2, 3, 4)):
-            yield MatrixConfig(*tile, split, depth, buffers)
+            if 32 <= split * depth < 2 * max(32, self.product.k):
+                yield MatrixConfig(*tile, split, depth, buffers)
 
-    def step_work(self, config: MatrixConfig) -> tuple[float, float, float]:
+    def step_work(self, config: MatrixConfig) -> Work:
         fragments = config.depth // FRAGMENT
-        m, n, k = config.tile
-        return (
-            config.rows * config.columns * 4 * fragments * 2,
-            (config.rows + 2 * config.columns) * 4 * fragments,
-            (m + n) * k * 2,
-        )
+        reads = (config.rows + 2 * config.columns) * 4 * fragments
+        return Work(config.rows * config.columns * 8 * fragments, reads, config.tile[2] * 2, False)
 
     def build(self, kernel: Kernel, config: MatrixConfig) -> None:
         place, m = self.start(kernel, config), config.tile[0]

@@ -4,11 +4,15 @@ A work-group computes one tile of the output. When there are too few tiles to fi
 splits the sum among its work-items, which costs no second launch.
 """
 
+import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
+from texelc.compiler import ops
 from texelc.compiler.builder.index import Index, unflatten
 from texelc.compiler.builder.values import Val
 from texelc.compiler.kernels.contraction import Access, Contraction, packable_weight
@@ -22,6 +26,7 @@ from texelc.dialects.types import dtype_of, itemsize, shape_of
 
 REGISTER_FILE = 1 << 16
 """Of one compute unit."""
+UNIT_LOCAL_FLOATS = 56000
 COPY_BYTES = 16
 
 
@@ -55,7 +60,33 @@ class Place:
     shared: Array
 
 
+class Work(NamedTuple):
+    """Of one step: a warp's arithmetic and local reads, and the bytes copied for each row and column of the tile."""
+
+    multiplies: float
+    reads: float
+    row_bytes: int
+    through_registers: bool
+
+
+class Costs(NamedTuple):
+    """Nanoseconds for each kind of work, fitted to the tuner's trials on an H200. Only their ratios matter."""
+
+    multiply: float
+    read: float
+    byte: float
+    barrier: float
+    latency: float
+    result: float
+    byte_in_registers: float
+    partial_sector: float
+    byte_of_taps: float
+    warps_to_fill: float
+
+
 class Staged(Contraction[S]):
+    costs: ClassVar[Costs]
+
     def applies(self) -> bool:
         has_room = self.target.max_work_group >= 64 and self.target.local_memory >= 16384
         return super().applies() and self.target.kind == "desktop" and has_room
@@ -65,8 +96,7 @@ class Staged(Contraction[S]):
         """That a work-item needs for data."""
 
     @abstractmethod
-    def step_work(self, config: S) -> tuple[float, float, float]:
-        """For one step: a warp's cycles of arithmetic and of local reads, and the bytes that the group loads."""
+    def step_work(self, config: S) -> Work: ...
 
     def complaints(self, config: S) -> Iterator[str]:
         yield from super().complaints(config)
@@ -96,26 +126,42 @@ class Staged(Contraction[S]):
         is_dense = not layout.is_texture and not layout.strides and layout.fastest_axis(shape) == axis
         return size % (COPY_BYTES // itemsize(dtype)) == 0 and (is_packed or is_dense)
 
+    @abstractmethod
+    def candidates(self) -> Iterator[S]:
+        """The configs among which the default is chosen."""
+
+    def _ranked(self) -> Iterator[S]:
+        return filter(self.is_valid, sorted(self.candidates(), key=self.estimate))
+
     def default(self) -> S:
-        return self.promising()[0]
+        return next(self._ranked())
 
     def promising(self) -> Sequence[S]:
-        return sorted(filter(self.is_valid, self.candidates()), key=self.cycles)
+        return list(itertools.islice(self._ranked(), 16))
 
-    @abstractmethod
-    def candidates(self) -> Iterator[S]: ...
+    @cached_property
+    def _lhs_loads(self) -> float:
+        """For one element of the input: a fused depthwise convolution reads a whole window."""
+        return max((len(op.operands) / 2 for op in self.dispatch.ops if ops.RECOMPUTE in op.attributes), default=1)
 
-    def cycles(self, config: S) -> float:
-        """A rough model of the kernel's time."""
-        product, (m, n, _), items = self.product, config.tile, self.work_group(config)
+    def estimate(self, config: S) -> float:
+        """The kernel's time in nanoseconds, without its launch."""
+        product, costs, (m, n, _), items = self.product, self.costs, config.tile, self.work_group(config)
         groups = ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
         by_registers = REGISTER_FILE // ((self.registers(config) + 40) * items)
-        resident = max(1, min(groups, by_registers, 56000 // self.local_elements(config), 16))
-        warps = ceil_div(items, 32)
-        arithmetic, reads, loaded = self.step_work(config)
-        busy = warps * max(arithmetic / 4, reads) + loaded / 48
-        step = max(busy * resident, busy * max(1, 4 / warps) + 150, 700 / max(1, config.buffers - 1))
-        return ceil_div(groups, resident) * (self.steps(config) * step + 900 + config.split * 20)
+        resident = max(
+            1, min(groups, by_registers, UNIT_LOCAL_FLOATS // self.local_elements(config), 2048 // items, 32)
+        )
+        warps, work = ceil_div(items, 32), self.step_work(config)
+        per_byte = (
+            costs.byte + costs.byte_in_registers * work.through_registers + costs.byte_of_taps * (product.taps > 1)
+        )
+        per_byte *= 1 + costs.partial_sector * (32 / min(32, work.row_bytes) - 1)
+        busy = warps * (costs.multiply * work.multiplies + costs.read * work.reads + costs.barrier)
+        busy += (m * self._lhs_loads + n) * work.row_bytes * per_byte
+        alone = busy * max(1, costs.warps_to_fill / warps) + costs.latency / max(1, config.buffers - 1)
+        stores = costs.result * m * n * config.split * resident
+        return groups / resident * (self.steps(config) * math.hypot(busy * resident, alone) + stores)
 
     def start(self, kernel: Kernel, config: S) -> Place:
         m, n, _ = config.tile

@@ -9,7 +9,7 @@ from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
 from texelc.compiler.builder.values import Val, constant, multiply_add
 from texelc.compiler.kernels.contraction import packable_weight, weight_axes
-from texelc.compiler.kernels.contraction_staged import Place, Staged
+from texelc.compiler.kernels.contraction_staged import Costs, Place, Staged, Work
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedule import ceil_div, power_above, powers
 from texelc.compiler.kernels.staging import Pipeline, Tile
@@ -57,9 +57,10 @@ class TiledConfig:
 class Tiled(Staged[TiledConfig]):
     name = "tiled"
     Config = TiledConfig
+    costs = Costs(0.0951, 0.219, 0.00706, 4.46, 112, 0.0584, 0.00459, 0.947, 0.00075, 5.77)
 
     def is_suited(self) -> bool:
-        return self.product.m >= 8 and self.product.k >= 16
+        return self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
 
     @cached_property
     def _can_copy(self) -> bool:
@@ -99,17 +100,19 @@ class Tiled(Staged[TiledConfig]):
         return self.plain_rows(8)
 
     def candidates(self) -> Iterator[TiledConfig]:
-        tiles = [(8, 2, 16, 16), (8, 2, 16, 8), (8, 2, 8, 8), (8, 1, 16, 8), (8, 1, 8, 16), (4, 1, 16, 8), (4, 1, 8, 8)]
-        tiles += [(4, 1, 4, 8), (4, 1, 4, 4), (2, 1, 4, 4), (4, 1, 32, 4), (4, 1, 32, 2), (4, 1, 32, 1)]
-        for tile, split, depth in itertools.product(tiles, powers(1, 16), (4, 8, 16)):
-            yield TiledConfig(*tile, split, depth, 2, tile[0] == 8)
-            if self._can_copy:
-                yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
+        tiles = [(8, 2, 16, 8), (8, 2, 8, 8), (8, 1, 16, 8), (8, 1, 8, 16), (4, 2, 4, 8), (4, 1, 16, 8), (4, 1, 8, 8)]
+        tiles += [(4, 1, 4, 8), (4, 1, 4, 4), (2, 1, 4, 4), (4, 1, 32, 4), (4, 1, 32, 1)]
+        for tile, split, depth in itertools.product(tiles, powers(1, 16), (8, 16)):
+            if split * depth < 2 * max(8, self.product.k):
+                yield TiledConfig(*tile, split, depth, 2, tile[0] == 8)
+                if self._can_copy:
+                    yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
 
-    def step_work(self, config: TiledConfig) -> tuple[float, float, float]:
-        m, n, k = config.tile
+    def step_work(self, config: TiledConfig) -> Work:
         reads = (config.rows / 4 + config.columns) * config.depth * 2
-        return config.rows * config.columns * VECTOR * config.depth, reads, (m + n) * k * 4
+        return Work(
+            config.rows * config.columns * VECTOR * config.depth, reads, config.tile[2] * 4, not config.asynchronous
+        )
 
     def _tiles(self, kernel: Kernel, config: TiledConfig, place: Place) -> list[Tile]:
         """Each is copied along the axis on which its operand is contiguous."""

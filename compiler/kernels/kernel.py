@@ -93,11 +93,15 @@ class Kernel:
             bounds += at_least_zero(self._end - 1 - coords[self._dispatch.stripe["axis"]])
         return bounds
 
+    def exit_unless(self, bounds: Bounds) -> None:
+        """Ends the work-item. If a barrier follows, its whole group must agree."""
+        if bounds:
+            ir.Operation.create("ocl.exit_unless", operands=[holds(bounds).value])
+
     def exit_past_stripe(self, coords: Coords) -> None:
         """Ends the work-item if its first element lies beyond the end of a short stripe."""
         if self._dispatch.stripe:
-            before_end = self._end - 1 - coords[self._dispatch.stripe["axis"]]
-            ir.Operation.create("ocl.exit_unless", operands=[holds([before_end]).value])
+            self.exit_unless([self._end - 1 - coords[self._dispatch.stripe["axis"]]])
 
     def store(self, coords: Coords, value: Val | None = None, bounds: Bounds = ()) -> None:
         """Runs the epilogue on the anchor's `value` at placed coordinates, and writes the lanes that are inside."""

@@ -5,6 +5,7 @@ Neighbouring pixels share the loads of their overlapping windows.
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,6 +46,13 @@ class Window(Schedule[WindowConfig]):
     def geometry(self) -> Geometry:
         return Geometry.of(self.anchor)
 
+    @cached_property
+    def _along_width(self) -> bool:
+        """Whether vectors lie along the last axis, as between two NCHW ports, and not along the channels."""
+        last = len(self.shape) - 1
+        is_planar = self.stored_axis() == last > 1 and not self.output_layout.is_texture and not self.dispatch.stripe
+        return is_planar and self.shape[last] >= self.widest and self.dispatch.is_contiguous(self.anchor.input, last)
+
     @property
     def sizes(self) -> tuple[int, ...]:
         return (*self.shape, *self.geometry.kernel, *self.geometry.strides)
@@ -58,9 +66,9 @@ class Window(Schedule[WindowConfig]):
         return {
             "vector": self.vectors(),
             "rows": [rows for rows in (1, 2, 4) if rows <= height],
-            "columns": [columns for columns in (1, 2, 3, 4, 7, 8) if columns <= width],
+            "columns": [columns for columns in (1, 2, 3, 4, 7, 8) if columns <= (1 if self._along_width else width)],
             "items": self.work_groups(),
-            "all_channels": [False, True] if self.on_cpu else [False],
+            "all_channels": [False, True] if self.on_cpu and not self._along_width else [False],
         }
 
     def complaints(self, config: WindowConfig) -> Iterator[str]:
@@ -70,6 +78,8 @@ class Window(Schedule[WindowConfig]):
 
     def default(self) -> WindowConfig:
         vector, choices = self.vector_for(self.shape[1]), self.choices()
+        if self._along_width:
+            return WindowConfig(self.vector_for(self.shape[-1]), choices["rows"][:2][-1], 1, self.default_work_group())
         vectors = math.prod(self.shape) // vector
         if self.on_cpu:
             columns = min(choices["columns"], key=lambda n: ceil_div(self.shape[-1], n) * (n + 2))
@@ -90,22 +100,23 @@ class Window(Schedule[WindowConfig]):
     def build(self, kernel: Kernel, config: WindowConfig) -> None:
         batch, channels, *spatial = self.shape
         patch = [*[1] * len(spatial), config.rows, config.columns][2:]
-        vectors = ceil_div(channels, config.vector)
+        lanes = [1] * len(self.shape)
+        lanes[-1 if self._along_width else 1] = config.vector
+        steps = [count * width for count, width in zip(patch, lanes[2:], strict=True)]
+        vectors = ceil_div(channels, lanes[1])
         inner = vectors if config.all_channels else 1
-        grid = [batch, *map(ceil_div, spatial, patch), vectors // inner]
+        grid = [batch, *map(ceil_div, spatial, steps)]
+        grid.insert(1 if self._along_width else len(grid), vectors // inner)
         with kernel.each(math.prod(grid), config.items) as work:
-            image, *corner, block = unflatten(work, grid)
-
-            kernel.exit_past_stripe(
-                kernel.place([image, Index(), *(c * n for c, n in zip(corner, patch, strict=True))])
-            )
+            image, *cell = unflatten(work, grid)
+            block = cell.pop(0 if self._along_width else -1)
+            corner = [index * step + lane(width) for index, step, width in zip(cell, steps, lanes[2:], strict=True)]
+            kernel.exit_past_stripe(kernel.place([image, Index(), *corner]))
 
             def compute(turn: Index) -> None:
-                channel = (block + turn) * config.vector + lane(config.vector)
-                pixels = [
-                    kernel.place([image, channel, *(c * n + i for c, n, i in zip(corner, patch, offset, strict=True))])
-                    for offset in itertools.product(*map(range, patch))
-                ]
+                channel = (block + turn) * lanes[1] + lane(lanes[1])
+                offsets = itertools.product(*map(range, patch))
+                pixels = [kernel.place([image, channel, *map(operator.add, corner, offset)]) for offset in offsets]
                 for coords, total in zip(pixels, self._totals(kernel, pixels, config.vector), strict=True):
                     kernel.store(coords, total)
 

@@ -132,5 +132,5 @@ def generate(task: Task, fields: Fields) -> Candidate:
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
         groups, items = (get(launch.operands[position].owner, "value") for position in (0, 3))
-        kernel = Kernel(get(function, "sym_name"), print_kernel(function).source)
+        kernel = Kernel(get(function, "sym_name"), print_kernel(function).source, "ocl.offsets" in function.attributes)
         return Candidate(Trial(kernel, groups, items, operands, scalars, task.model_weights), layouts)

@@ -64,7 +64,7 @@ def tune(
         )
     compiler = Compiler(source, target, **options)
     arrays = feeds.as_arrays(compiler.signature, inputs or {}, complete=False)
-    listed = shapes if isinstance(shapes, list | tuple) else [shapes or {}]
+    listed: Sequence[Any] = shapes if isinstance(shapes, list | tuple) else [shapes or {}]
     complete = [feeds.complete_shapes(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]
     tasks = collect_tasks(compiler, complete, arrays)
     with closing(Tuner(target, scheduler)) as tuner:

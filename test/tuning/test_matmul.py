@@ -1,0 +1,67 @@
+import numpy as np
+import pyopencl.array as cl_array
+import pytest
+from support.counting import counting
+
+import texelc
+from texelc.runtime import devices
+
+
+def operands(*shapes, dtype=np.float32):
+    random = np.random.default_rng(0)
+    return [(random.standard_normal(shape) * 4).astype(dtype) for shape in shapes]
+
+
+def assert_product(actual, a, b):
+    expected = a.astype(np.float64) @ b.astype(np.float64)
+    assert (actual.shape, actual.dtype) == (expected.shape, a.dtype)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max(initial=0))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((3, 1, 5, 7), (2, 7, 19)), ((7,), (2, 7, 3)), ((4, 7), (7,)), ((0, 3), (3, 2)), ((2, 0), (0, 2))],
+)
+def test_host_arrays_multiply_as_in_numpy(device, shapes):
+    a, b = operands(*shapes)
+    assert_product(texelc.matmul(a, b, device=device), a, b)
+
+
+def test_integers_are_exact(device):
+    a, b = operands((5, 9), (9, 4), dtype=np.int64)
+    np.testing.assert_array_equal(texelc.matmul(a << 33, b, device=device), (a << 33) @ b)
+
+
+def test_device_views_are_used_in_place(device):
+    queue = devices.select(device)
+    a, b = operands((2, 9, 6), (2, 21, 9))
+    left, right = cl_array.to_device(queue, a).transpose((0, 2, 1)), cl_array.to_device(queue, b).transpose((0, 2, 1))
+    out = texelc.matmul(left, right[:, :, 2:])
+    assert_product(out.get(), a.transpose(0, 2, 1), b.transpose(0, 2, 1)[:, :, 2:])
+
+
+def test_a_known_shape_takes_new_arrays_without_allocating(device):
+    queue = devices.select(device)
+    a, b, c = operands((5, 8), (8, 3), (5, 8))
+    left, right, other = (cl_array.to_device(queue, array) for array in (a, b, c))
+    out = cl_array.empty(queue, (5, 3), np.float32)
+    texelc.matmul(left, right, out=out)
+    with counting() as calls:
+        assert texelc.matmul(other, right, out=out) is out
+    assert not calls.allocations and not calls.transfers
+    assert_product(out.get(), c, b)
+
+
+def test_operands_that_do_not_fit_are_refused(device):
+    queue = devices.select(device)
+    a, b = operands((4, 4), (5, 4))
+    square = cl_array.to_device(queue, a)
+    for arguments, keywords, message in [
+        ((a, a.astype(np.float64)), {}, "float32 and float64"),
+        ((a, b), {}, "matmul"),
+        ((square, a), {}, "all be pyopencl arrays"),
+        ((square, square), {"out": square}, "shares its buffer"),
+        ((square, square), {"out": cl_array.to_device(queue, b)}, r"shape \(4, 4\)"),
+    ]:
+        with pytest.raises(texelc.Error, match=message):
+            texelc.matmul(*arguments, device=device, **keywords)
