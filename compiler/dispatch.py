@@ -6,7 +6,7 @@ that axis of its anchor's result, at most `rows` of them.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from texelc.compiler import ops
@@ -137,6 +137,9 @@ class Dataflow:
     def written(self, call: ir.OpView) -> ir.Value:
         return call.operands[self.dispatch(call).output_number]
 
+    def users(self, memory: ir.Value) -> list[ir.OpView]:
+        return [*self.writers[memory], *(call for call, _ in self.readers[memory])]
+
     def temporaries(self) -> Iterator[tuple[ir.OpView, ir.Value]]:
         """Each call that writes memory of the compiler's own, with that memory."""
         for call in self.calls:
@@ -147,8 +150,14 @@ class Dataflow:
         """Changes how a memref is stored, in `@main` and in each dispatch that takes it."""
         type_ = mem.memref_type(shape_of(memory), dtype or dtype_of(memory), layout or mem.layout_of(memory))
         memory.set_type(type_)
-        for use in memory.uses:
-            if ops.name_of(use.owner) == "func.call":
-                dispatch = self.dispatch(use.owner)
-                dispatch.arguments[use.operand_number].set_type(type_)
-                update_signature(dispatch.function)
+        uses = [use for use in memory.uses if ops.name_of(use.owner) == "func.call"]
+        for dispatch, number in {(self.dispatch(use.owner), use.operand_number) for use in uses}:
+            dispatch.arguments[number].set_type(type_)
+            update_signature(dispatch.function)
+
+    def reorder(self, calls: Sequence[ir.OpView]) -> None:
+        """Puts all the calls in this order, at the end of `@main`: after every allocation and constant."""
+        terminator = body_of(self.main).operations[-1]
+        for call in calls:
+            call.move_before(terminator)
+        self.calls = list(calls)

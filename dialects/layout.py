@@ -31,7 +31,7 @@ class Layout:
     width: int = 0
     """In a texture, the stored elements fill rows of this many texels."""
     strides: tuple[int, ...] = ()
-    """In a caller's buffer, the distance in elements along each logical axis. Replaces `order` and `block`."""
+    """In a larger buffer, the distance in elements along each logical axis. Replaces `order` and `block`."""
     offset: int = 0
     ring_axis: int = 0
     ring: int = 0
@@ -64,6 +64,12 @@ class Layout:
             return tuple(self.permute(sizes))
         sizes[self.axis] = -(-sizes[self.axis] // self.block)
         return (*self.permute(sizes), self.block)
+
+    def distances(self, shape: Shape) -> tuple[int, ...]:
+        """The elements from one index to the next along each logical axis, in a buffer with no block or ring."""
+        axes = self.axes(shape)
+        dense = (prod(shape[inner] for inner in axes[axes.index(axis) + 1 :]) for axis in range(len(shape)))
+        return self.strides or tuple(dense)
 
     def elements(self, shape: Shape) -> int:
         """How many elements the storage spans, padding included."""

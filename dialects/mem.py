@@ -42,9 +42,9 @@ def layout_of(value: ir.Value) -> Layout:
     return _layout(value.type)
 
 
-def size_of(value: ir.Value) -> int:
-    """The bytes of a memref, without any row pitch."""
-    (shape, dtype), layout = describe(value.type), layout_of(value)
+def size_of(value: ir.Value, layout: Layout | None = None) -> int:
+    """The bytes of a memref, without any row pitch, in its own layout or in another."""
+    (shape, dtype), layout = describe(value.type), layout or layout_of(value)
     if layout.is_texture:
         width, height = layout.image_size(shape)
         return width * height * TEXEL * itemsize(dtype)
@@ -113,6 +113,27 @@ class AllocOp(Dialect.Operation, name="alloc"):
     @verifier
     def verify_invariants(self) -> Complaints:
         yield from _check_layout(self.output)
+
+
+class PartOp(Dialect.Operation, name="part"):
+    """Some of the elements of a buffer. The strides and the offset of its layout say which."""
+
+    whole: Memory
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_layout(self.output)
+        if layout_of(self.whole).is_texture or isinstance(self.whole.owner, PartOp):
+            yield "must be a part of a whole buffer"
+        if not layout_of(self.output).strides or dtype_of(self.output) != dtype_of(self.whole):
+            yield "needs strides, and the element type of its whole"
+        if size_of(self.output) > size_of(self.whole):
+            yield "does not fit in its whole"
+
+
+def whole_of(memory: ir.Value) -> ir.Value:
+    return memory.owner.whole if isinstance(memory.owner, PartOp) else memory
 
 
 class ArenaOp(Dialect.Operation, name="arena"):

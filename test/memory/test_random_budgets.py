@@ -24,8 +24,8 @@ def test_every_budget_from_the_smallest_up_is_kept(seed):
     model, feeds = random_network(1000 + seed, blocks=6)
     target, memory = SPACES[seed % len(SPACES)]
     plan = partial(planned_bytes, model, {"x": feeds["x"].shape}, target, memory=memory)
-    plain, smallest = plan(), needed_bytes(partial(plan, memory_budget=0))
-    assert plan(optimize="size") == smallest <= plain
+    plain, smallest = plan(), plan(optimize="size")
+    assert needed_bytes(partial(plan, memory_budget=smallest - 1)) == smallest <= plain
     assert plan(memory_budget=plain) == plain
     for budget in smallest, int(np.random.default_rng(seed).integers(smallest, plain + 1)):
         assert plan(memory_budget=budget) <= budget

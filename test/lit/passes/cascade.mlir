@@ -3,8 +3,8 @@
 // A row takes 128 bytes, so the budget allows six. Each half of the result reads five, since the other side is
 // padding. The writer's first stripe is one row, which puts it one row ahead.
 // CHECK-LABEL: memory_budget = 768
-// CHECK: func.func private @dispatch_0({{.*}}: index, {{.*}}: index) attributes {texelc.stripe = {axis = 2 : i64, rows = 4 : i64}}
-// CHECK: func.func private @dispatch_1({{.*}}: index, {{.*}}: index) attributes {texelc.stripe = {axis = 2 : i64, rows = 4 : i64}}
+// CHECK: func.func private @dispatch_0({{.*}}: index, {{.*}}: index) attributes {{.*}}texelc.stripe = {axis = 2 : i64, rows = 4 : i64}}
+// CHECK: func.func private @dispatch_1({{.*}}: index, {{.*}}: index) attributes {{.*}}texelc.stripe = {axis = 2 : i64, rows = 4 : i64}}
 // CHECK: %[[RING:.*]] = "mem.alloc"() {{.*}}{ring = 5 : i64, ring_axis = 2 : i64}
 // CHECK-NEXT: call @dispatch_0(%arg0, %[[RING]], %c0, %c1) {texelc.cascade = 0 : i64}
 // CHECK-NEXT: call @dispatch_0(%arg0, %[[RING]], %c1, %c5) {texelc.cascade = 0 : i64}
