@@ -1,7 +1,8 @@
 """Compiles one ONNX model for one target, at whatever shapes it is asked for."""
 
+import difflib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +18,10 @@ from texelc.compiler.weights import WeightStore
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.runtime.custom import CustomOp
+from texelc.runtime.errors import OptionError
 from texelc.runtime.plan import Program, Request
+from texelc.runtime.programs import Progress
 from texelc.runtime.target import Target
-
-Progress = Callable[[str, int, int], None]
 
 
 def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | None = None) -> None:
@@ -31,6 +32,20 @@ def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | N
     module.operation.verify()
     if progress:
         progress("compiling", len(passes), len(passes))
+
+
+def _known_nodes(names: Iterable[str], source: Source) -> tuple[str, ...]:
+    """A node in one of the model's functions goes by the name of the call, a slash and its own name."""
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    known = {node.name for node in source.nodes}
+    calls = tuple(f"{node.name}/" for node in source.nodes if source.function_of(node))
+    for name in listed:
+        if not isinstance(name, str):
+            raise OptionError(f"keep_fp32 must be a list of node names, not {names!r}")
+        if name not in known and not name.startswith(calls):
+            hint = "".join(f': did you mean "{near}"?' for near in difflib.get_close_matches(name, known, 1))
+            raise OptionError(f'keep_fp32 names "{name}", but no output depends on a node of that name{hint}')
+    return listed
 
 
 class Compiler:
@@ -44,10 +59,10 @@ class Compiler:
         keep_fp32: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        self.options = Options(keep_fp32=tuple(keep_fp32), **options)
+        self._source = Source(source)
+        self.options = Options(keep_fp32=_known_nodes(keep_fp32, self._source), **options)
         self.target, self._tuning = target, tuning
         self._custom = CustomOps(custom_ops, target)
-        self._source = Source(source)
         self.signature = self._source.signature
 
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
@@ -60,8 +75,11 @@ class Compiler:
         module.operation.verify()
         return module, store
 
+    def lower(self, module: ir.Module, progress: Progress | None) -> None:
+        run_passes(module, PIPELINE, progress)
+
     def specialise(self, request: Request, progress: Progress | None = None) -> Program:
         with mlir_context():
             module, store = self.import_model(request)
-            run_passes(module, PIPELINE, progress)
+            self.lower(module, progress)
             return replace(emit_program(module, store), functions=dict(self._custom.functions))

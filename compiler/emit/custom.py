@@ -73,7 +73,7 @@ def _function(definition: Definition, lanes: int) -> str:
 
 def expression_functions(function: ir.OpView, text: str) -> list[str]:
     """The functions that `text`, the printed `function`, calls."""
-    needed = {}
+    needed: dict[str, None] = {}
     for op in ops.nested(function) if _PREFIX in text else ():
         if ops.name_of(op) in FORMS:
             definition = definition_of(op)

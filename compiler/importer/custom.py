@@ -65,12 +65,14 @@ class CustomOps:
         lower: Callable[[list[Value], dict[str, Any]], Any]
         if isinstance(op, KernelOp):
             lower = functools.partial(_kernel, op, _read_kernel(op), self._target)
+        elif isinstance(op, PointwiseOp):
+            lower = functools.partial(_pointwise, op)
         else:
-            lower = functools.partial(_pointwise if isinstance(op, PointwiseOp) else self._python, op)
+            lower = functools.partial(self._python, op)
         return lambda *operands, **attributes: lower(_given(operands), attributes)
 
     def _python(self, op: PythonOp, operands: list[Value], attributes: dict[str, Any]) -> list[Value]:
-        node = _with_outputs(op, operands, attributes, len(op.dtypes or [None]))
+        node = _with_outputs(op, operands, attributes, len(op.dtypes) if op.dtypes else 1)
         dtypes = op.dtypes or [None] * len(node.outputs)
         check(len(dtypes) == len(node.outputs), f"its op gives {len(node.outputs)} shapes and {len(dtypes)} dtypes")
         key = f"{op.op_type}#{len(self.functions)}"

@@ -7,6 +7,7 @@ weights that feed no product, and the nodes in `keep_fp32`.
 """
 
 import math
+from itertools import accumulate
 
 from texelc.compiler import ops
 from texelc.compiler.diagnostics import node_names, remark
@@ -47,15 +48,21 @@ def _may_be_large(dispatch: Dispatch, large_arguments: set[int]) -> bool:
     return dispatch.result in large
 
 
+def _is_kept(name: str, kept: set[str]) -> bool:
+    """A node is also kept with the call of the function that it is in, whose name starts its own."""
+    return not kept.isdisjoint(accumulate(name.split("/"), "{}/{}".format))
+
+
 def run(module: ir.Module) -> None:
     options = options_of(module)
     if options.precision != "fp16":
         return
     flow = Dataflow(module)
     large: set[ir.Value] = set()
+    kept = set(options.keep_fp32)
     for call in flow.calls:
         dispatch, output = flow.dispatch(call), flow.written(call)
-        is_kept = not set(options.keep_fp32).isdisjoint(node_names(call.location))
+        is_kept = any(_is_kept(name, kept) for name in node_names(call.location))
         products = list(dispatch.anchor.operands) if dispatch.anchor and dispatch.kind in ("conv", "matmul") else []
         for tensor, number in dispatch.reads.items():
             memory = call.operands[number]

@@ -6,16 +6,16 @@ call @dispatch(%x, %y)    ->    gpu.launch_func @kernel_0::@conv blocks in (...)
 from dataclasses import dataclass
 from operator import floordiv
 
+from texelc.compiler import ops
 from texelc.compiler.builder.values import building
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedules import configured
 from texelc.compiler.module import body_of, target_of
-from texelc.dialects import mem
-from texelc.dialects.attributes import put, to_attribute
+from texelc.dialects.attributes import get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
-from texelc.dialects.types import value_type
+from texelc.dialects.types import dtype_of, itemsize, shape_of, value_type
 from texelc.runtime.target import Target
 
 
@@ -70,6 +70,18 @@ def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
     return _Built(symbol, tuple(map(floordiv, definition.global_size, items)), items, 0)
 
 
+def _work(call: ir.OpView, dispatch: Dispatch, built: _Built) -> tuple[int, int]:
+    """The flops and the bytes of one launch. A stripe has its share of the rows, and all of the weights."""
+    tensors = dispatch.arguments[: dispatch.output_number + 1]
+    sizes = [ops.elements(tensor) * itemsize(dtype_of(tensor)) for tensor in tensors]
+    if not dispatch.stripe:
+        return built.flops, sum(sizes)
+    first, end = (get(bound.owner, "value") for bound in list(call.operands)[-2:])
+    weights = sum(sizes[number] for number in get(dispatch.function, "texelc.constants", ()))
+    share = (sum(sizes) - weights) * (end - first) // shape_of(dispatch.computed)[dispatch.stripe["axis"]]
+    return built.flops * (end - first) // dispatch.stripe["rows"], weights + share
+
+
 def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
     def index(number: int) -> ir.Value:
         attributes = {"value": ir.IntegerAttr.get(value_type("index"), number)}
@@ -77,11 +89,11 @@ def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
 
     one = index(1)
     grid = [size for sizes in (built.groups, built.items) for size in [*map(index, sizes), one, one, one][:3]]
-    traffic = sum(mem.size_of(argument) for argument in dispatch.arguments[: dispatch.output_number + 1])
+    flops, traffic = _work(call, dispatch, built)
     attributes = {
         "kernel": built.symbol,
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, *[1] * 6, 0, 0, 0, 0, len(call.operands), 0]),
-        "texelc.flops": to_attribute(built.flops),
+        "texelc.flops": to_attribute(flops),
         "texelc.traffic": to_attribute(traffic),
     }
     ir.Operation.create("gpu.launch_func", operands=[*grid, *call.operands], attributes=attributes)

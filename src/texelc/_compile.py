@@ -86,16 +86,16 @@ def compile(
         weight_budget=weight_budget,
         custom_ops=custom_ops,
         tuning=tuning,
-        keep_fp32=[keep_fp32] if isinstance(keep_fp32, str) else keep_fp32,
+        keep_fp32=keep_fp32,
     )
     signature = compiler.signature
-    catalogue = Catalogue(signature, compiler, declared=_checked_layouts(signature, layouts), progress=progress)
+    catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=progress)
     for each in _shapes_to_prepare(signature, shapes):
         catalogue.prepare(each)
     return Model(catalogue, device, memory_budget)
 
 
-def _checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None) -> dict[str, Layout]:
+def checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None) -> dict[str, Layout]:
     if layouts is None:
         return {}
     feeds.check_known(layouts, (*signature.inputs, *signature.outputs), "port")

@@ -1,11 +1,10 @@
 """Compile an ONNX model to a .texelc artifact."""
 
 import argparse
-import os
 from pathlib import Path
 
 import texelc
-from texelc.runtime.errors import InputError, OptionError
+from texelc.runtime.errors import InputError
 from texelc.runtime.sizes import format_size
 from texelc.tools.commands import arrays, options
 from texelc.tools.commands.terminal import printable
@@ -24,13 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    if options.is_artifact(args.model):
-        raise OptionError(f'"{args.model}" is compiled already: pass the ONNX model')
-    if args.output is not None and os.path.realpath(args.output) == os.path.realpath(args.model):
-        raise OptionError(f'the artifact would replace the model "{args.model}": choose another --output')
+    options.require_onnx(args)
+    output = options.output_path(args, ".texelc")
     with options.open_model(args) as model:
         _specialise(model, args)
-        output = args.output or Path(args.model.with_suffix(".texelc").name)
         model.save(output)
         size, target = format_size(output.stat().st_size), model.stats()["target"]
         print(printable(f"{output}: {size} for {target}; {options.summary(model)}"))

@@ -1,6 +1,7 @@
 """The flags that choose a model and say how to compile it."""
 
 import argparse
+import os
 import re
 import runpy
 import traceback
@@ -119,6 +120,19 @@ def is_artifact(path: Path) -> bool:
             return file.read(4) == b"PK\x03\x04"
     except OSError:
         return False
+
+
+def require_onnx(args: argparse.Namespace) -> None:
+    if is_artifact(args.model):
+        raise OptionError(f'"{args.model}" is compiled already: pass the ONNX model')
+
+
+def output_path(args: argparse.Namespace, suffix: str) -> Path:
+    """`--output`, or else the model's name with `suffix`, in the current folder."""
+    output = args.output or Path(args.model.stem + suffix)
+    if os.path.realpath(output) == os.path.realpath(args.model):
+        raise OptionError(f'the output would replace the model "{args.model}": choose another --output')
+    return output
 
 
 def _custom_ops_in(path: Path) -> list[CustomOp]:

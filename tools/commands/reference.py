@@ -1,5 +1,6 @@
 """Results to compare with: onnxruntime's if it is installed, and else those of ONNX's reference."""
 
+import argparse
 import math
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -8,6 +9,23 @@ from pathlib import Path
 import numpy as np
 
 from texelc.runtime.errors import ModelError, UnsupportedError
+from texelc.tools.commands.terminal import print_table
+
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+
+
+def add_tolerance(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        help="the largest error that passes, over the largest magnitude (default: 1e-4, 1e-2 for fp16, 0 for integers)",
+    )
+
+
+def allowed(args: argparse.Namespace, is_float: bool) -> float:
+    if args.tolerance is not None:
+        return args.tolerance
+    return _TOLERANCES[args.precision or "fp32"] if is_float else 0
 
 
 def name() -> str:
@@ -56,3 +74,16 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     ours, theirs = actual[finite].astype(np.longdouble), expected[finite].astype(np.longdouble)
     difference, scale = np.abs(ours - theirs).max(initial=0), np.abs(theirs).max(initial=0)
     return float(difference / (scale or 1)) if np.isfinite(difference) else math.inf
+
+
+def print_check(
+    outputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], args: argparse.Namespace
+) -> bool:
+    """Prints the error of each output, and returns whether all pass."""
+    rows = []
+    for output, actual in outputs.items():
+        error = relative_error(actual, expected[output]) if output in expected else math.inf
+        limit = allowed(args, actual.dtype.kind == "f")
+        rows.append([output, f"{error:.2g}", f"{limit:g}", "ok" if error <= limit else "FAILED"])
+    print_table([["output", "error", "allowed", f"against {name()}"], *rows], "<>><")
+    return all(row[-1] == "ok" for row in rows)

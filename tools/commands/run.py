@@ -1,7 +1,6 @@
 """Run a model once, and optionally check its results."""
 
 import argparse
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ from texelc.runtime.errors import OptionError
 from texelc.tools.commands import arrays, options, reference
 from texelc.tools.commands.terminal import print_table
 
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 _VALUES_SHOWN = 4
 
 
@@ -20,11 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the outputs as .npz or .npy")
     parser.add_argument("--check", action="store_true", help="compare with onnxruntime, or else onnx.reference")
     parser.add_argument("--reference", type=Path, metavar="ONNX", help="check an artifact against this model")
-    parser.add_argument(
-        "--tolerance",
-        type=float,
-        help="the largest error that passes, over the largest magnitude (default: 1e-4, or 1e-2 for fp16)",
-    )
+    reference.add_tolerance(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -40,23 +34,11 @@ def execute(args: argparse.Namespace) -> int:
     if not args.check and args.reference is None:
         return 0
     expected = reference.evaluate(args.reference or args.model, inputs)
-    tolerance = _TOLERANCES[args.precision or "fp32"] if args.tolerance is None else args.tolerance
-    return 0 if _check(outputs, expected, tolerance) else 1
+    print()
+    return 0 if reference.print_check(outputs, expected, args) else 1
 
 
 def _preview(array: np.ndarray) -> str:
     first = array.flat[:_VALUES_SHOWN].tolist()
     shown = " ".join(f"{value:.5g}" if isinstance(value, float) else str(value) for value in first)
     return f"{shown} ... (from {array.min():.5g} to {array.max():.5g})" if array.size > len(first) else shown
-
-
-def _check(outputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], tolerance: float) -> bool:
-    """Integers and booleans must be equal."""
-    rows = []
-    for name, actual in outputs.items():
-        error = reference.relative_error(actual, expected[name]) if name in expected else np.inf
-        allowed = tolerance if actual.dtype.kind == "f" else 0
-        rows.append([name, f"{error:.2g}", f"{allowed:g}", "ok" if error <= allowed else "FAILED"])
-    print()
-    print_table([["output", "error", "allowed", f"against {reference.name()}"], *rows], "<>><")
-    return all(row[-1] == "ok" for row in rows)

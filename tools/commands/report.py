@@ -1,0 +1,42 @@
+"""Write one HTML page on a model's regions, kernels and memory plan."""
+
+import argparse
+from pathlib import Path
+
+from texelc._compile import _importing_compiler
+from texelc.runtime import devices
+from texelc.runtime.files import replacing
+from texelc.tools.commands import arrays, options
+from texelc.tools.commands.terminal import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, "an ONNX model")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the page (default: MODEL's name with .html)")
+    arrays.add_inputs(parser)
+    parser.add_argument(
+        "--runs",
+        type=options.count,
+        metavar="N",
+        help="timed runs (default: 10, or 0 with --target and no --device, which then needs no driver)",
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    options.require_onnx(args)
+    output = options.output_path(args, ".html")
+    with _importing_compiler():
+        from texelc.tools.dissection import Specimen
+        from texelc.tools.page import page
+
+    given = options.compile_options(args)
+    specimen = Specimen.of(args.model, args, given)
+    is_elsewhere = args.target is not None and args.device is None
+    runs = (0 if is_elsewhere else 10) if args.runs is None else args.runs
+    timings = specimen.profile(runs) if runs else []
+    device = devices.label(devices.select(args.device).device) if runs else ""
+    settings = {name: value for name, value in given.items() if name not in ("custom_ops", "target")}
+    with replacing(output) as file:
+        file.write(page(args.model.name, settings, specimen.anatomy, timings, device).encode())
+    print(printable(str(output)))
+    return 0

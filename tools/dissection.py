@@ -1,0 +1,88 @@
+"""Compiles a model as `texelc.compile` does, and looks inside the plan as it runs."""
+
+import argparse
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+import texelc
+from texelc._compile import checked_layouts
+from texelc.compiler import targets
+from texelc.compiler.anatomy import Anatomy, Dissector, Layer, Stored
+from texelc.dialects.layout import TEXEL
+from texelc.runtime import devices, drivers, feeds
+from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.executable import Memory
+from texelc.runtime.plan import Signature
+from texelc.runtime.session import Session, Timing
+from texelc.runtime.workspace import Workspace
+from texelc.tools.commands import arrays
+from texelc.tools.commands.terminal import show_progress
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """One plan, with the inputs that it is for."""
+
+    anatomy: Anatomy
+    inputs: Arrays
+    device: devices.DeviceChoice
+
+    @staticmethod
+    def of(source: Any, args: argparse.Namespace, given: Mapping[str, Any]) -> "Specimen":
+        """`given` holds keywords of `texelc.compile`. The flags in `args` choose the device and the inputs."""
+        settings = dict(given)
+        name, layouts = settings.pop("target", None), settings.pop("layouts", None)
+        target = devices.describe(devices.select(args.device).device) if name is None else targets.resolve(name)
+        compiler = Dissector(source, target, **settings)
+        signature: Signature = compiler.signature
+        catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=show_progress)
+        model = texelc.Model(catalogue)
+        inputs = feeds.as_arrays(signature, arrays.inputs_for(model, args))
+        model.specialise(inputs)
+        return Specimen(compiler.anatomy, inputs, args.device)
+
+    def _start(self) -> tuple[cl.CommandQueue, Session]:
+        workspace = Workspace(devices.select(self.device))
+        workspace.check(self.anatomy.program.plan)
+        return workspace.queue, Session(self.anatomy.program, workspace, show_progress)
+
+    def profile(self, runs: int) -> list[list[Timing]]:
+        with drivers.driver_errors():
+            return self._start()[1].profile(self.inputs, runs)
+
+    def run(self, layers: Sequence[Layer] = (), see: Callable[[Layer, np.ndarray], None] = lambda *_: None) -> Arrays:
+        """Runs the plan, and shows each layer's result as it lies in device memory, before anything reuses that."""
+        watched = {step: layer for layer in layers for step in layer.steps}
+        wholes: dict[int, np.ndarray] = {}
+
+        def after(step: int, memories: Sequence[Memory]) -> None:
+            if (layer := watched.get(step)) is None:
+                return
+            stored, last, memory = layer.result, max(layer.steps), memories[layer.argument]
+            if ring := stored.layout.ring:
+                whole = wholes.setdefault(last, np.zeros(stored.shape, stored.dtype))
+                rows, before = np.array(layer.steps[step], int), (slice(None),) * stored.layout.ring_axis
+                whole[(*before, rows)] = _read(queue, memory, stored)[(*before, rows % ring)]
+            if step == last:
+                see(layer, wholes.pop(last) if ring else _read(queue, memory, stored))
+
+        with drivers.driver_errors():
+            queue, session = self._start()
+            return session.run(self.inputs, after)
+
+
+def _read(queue: cl.CommandQueue, memory: Memory, stored: Stored) -> np.ndarray:
+    if stored.layout.is_texture:
+        width, height = stored.layout.image_size(stored.shape)
+        data = np.empty(width * height * TEXEL, stored.dtype)
+        cl.enqueue_copy(queue, data, memory, origin=(0, 0), region=(width, height))
+    else:
+        data = np.empty(stored.layout.elements(stored.shape), stored.dtype)
+        cl.enqueue_copy(queue, data, memory)
+    return stored.view(data)
