@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,7 +78,7 @@ def _output_port(declared: Declared, result: Tensor, request: Request) -> Port:
 
 @dataclass(frozen=True)
 class _Scope:
-    values: MutableMapping[str, Any]
+    values: Mapping[str, Any]
     attributes: Mapping[str, Any]
     """Those of the function call that is being expanded."""
     prefix: str = ""
@@ -153,8 +152,10 @@ class _Importer:
     def _call(self, body: Graph, operands: list[Any], attributes: dict[str, Any], scope: _Scope) -> list[Any]:
         check(len(operands) <= len(body.inputs), f"has {len(operands)} inputs, but takes {len(body.inputs)}")
         feeds = dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands, strict=False))
-        given = ChainMap(attributes, dict(body.defaults))
-        return self.run(body, feeds, replace(scope, attributes=given, depth=scope.depth + 1))
+        given = {**body.defaults, **attributes}
+        results = self.run(body, feeds, replace(scope, attributes=given, depth=scope.depth + 1))
+        check(all(result is not None for result in results), "returns an input that was left out")
+        return results
 
     def _site(self, node: Node, scope: _Scope) -> Site:
         inner = replace(scope, depth=scope.depth + 1)

@@ -187,6 +187,13 @@ def inside(coords: Sequence[Scalar], shape: Sequence[int]) -> Scalar:
 
 
 def clip(x: Scalar, low: Operand, high: Operand) -> Scalar:
+    if (
+        isinstance(x.raw, Index)
+        and isinstance(low, int)
+        and isinstance(high, int)
+        and low <= x.raw.low <= x.raw.high <= high
+    ):
+        return x
     return minimum(maximum(x, low), high)
 
 

@@ -13,8 +13,11 @@ from texelc.runtime.errors import ModelError
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
 
-_SPELLING = {"float32": "float", "float64": "double"}
 _Option = defs.OpSchema.FormalParameterOption
+
+
+def _code(dtype: str) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 class Schema:
@@ -61,7 +64,7 @@ class Schema:
             if dtype is None:
                 if formal.option != _Option.Optional:
                     raise ModelError(f"the input {formal.name} is missing")
-            elif f"tensor({_SPELLING.get(dtype, dtype).replace('_', '')})" not in formal.types:
+            elif f"tensor({onnx.TensorProto.DataType.Name(_code(dtype)).lower()})" not in formal.types:
                 raise ModelError(f"the input {formal.name} cannot be of type {dtype}")
             elif formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
                 raise ModelError(f"the input {formal.name} is {dtype}, but must be {bound[formal.type_str]} too")
@@ -83,9 +86,7 @@ class Schema:
         inputs = [name if operand else "" for name, operand in zip(node.input, operands, strict=True)]
         node = onnx.NodeProto(op_type=node.op_type, input=inputs, output=node.output, attribute=resolved)
         types = [
-            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(operand[0])), operand[1])
-            if operand
-            else onnx.TypeProto()
+            helper.make_tensor_type_proto(_code(operand[0]), operand[1]) if operand else onnx.TypeProto()
             for operand in operands
         ]
         try:

@@ -18,7 +18,7 @@ from texelc.compiler import tensors
 from texelc.compiler.builder.index import Index
 from texelc.compiler.builder.values import Val
 from texelc.compiler.importer import scalars
-from texelc.compiler.importer.limits import MAX_FOLDED, checked_shape
+from texelc.compiler.importer.limits import MAX_FOLDED, MAX_PINNED, checked_shape
 from texelc.compiler.importer.scalars import Operand, Scalar, as_scalar
 from texelc.compiler.tensors import Tensor
 from texelc.compiler.weights import WeightStore
@@ -83,13 +83,21 @@ def number_in(value: Value) -> Any:
     return compact.item() if isinstance(value, np.ndarray) and (compact := _compact(value)).size == 1 else None
 
 
+def uniform(value: Value) -> Any:
+    """As `number_in`, but looks at every element."""
+    if isinstance(value, Tensor) or not value.size:
+        return None
+    compact = _compact(value)
+    return compact.flat[0].item() if (compact == compact.flat[0]).all() else None
+
+
 def constants(work: int, operands: Sequence[Value]) -> list[np.ndarray] | None:
     """The operands, if all are constants and the host can afford to compute `work` elements from them."""
     arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
     state = _constants.get()
     if len(arrays) < len(operands):
         return None
-    if work > min(state.budget, max(MAX_FOLDED, sum(_compact(array).size for array in arrays))):
+    if work > MAX_PINNED and work > min(state.budget, max(MAX_FOLDED, sum(_compact(array).size for array in arrays))):
         return None
     state.budget -= work
     return arrays

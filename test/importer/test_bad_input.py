@@ -202,3 +202,9 @@ def test_no_damaged_byte_escapes_as_another_exception():
         for byte in (0, data[place] ^ 1, rng.integers(256)):
             with contextlib.suppress(texelc.Error, NeedsValue):
                 load(data[:place] + bytes([byte]) + data[place + 1 :])
+
+
+def test_an_average_whose_divisor_the_standard_leaves_open():
+    window = {"kernel_shape": [2, 2], "strides": [2, 2], "dilations": [2, 2], "count_include_pad": 1}
+    load(single("AveragePool", X, **window)[0])
+    refused(single("AveragePool", X, ceil_mode=1, **window)[0], UnsupportedError, "disagree on the divisor")

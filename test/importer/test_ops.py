@@ -58,7 +58,7 @@ RARE = [
     case("TopK", random(300, 2), [300], outputs=2, axis=0, largest=0),
     case("ArgMin", random(3, 500, dtype="int32"), axis=1, select_last_index=1),
     case("Einsum", random(2, 3, 4), random(4, 5), random(1, 5, 3), fed=3, equation="...ij,jk,...ki->k..."),
-    case("Einsum", random(3, 3, 2), random(4), fed=2, equation="iiB,a"),
+    case("Einsum", random(3, 3, 2), random(4), fed=2, equation="iib,a"),
     case("Pow", np.int64([3, -2, 7]), np.int64([30, 5, 0]), fed=2),
     case("LSTM", *layer(4, 2, 2), random(2, 9), fed=5, outputs=3, hidden_size=3, direction="bidirectional", clip=0.9),
     case("LSTM", *layer(4, 1, 2), outputs=3, hidden_size=3, input_forget=1),
@@ -119,3 +119,8 @@ def test_the_result_is_the_same_whether_it_folds_or_not():
     expected = reference(on_device, operands)
     np.testing.assert_array_equal(run(on_device, operands), expected)
     np.testing.assert_array_equal(run(graph(body, {}, axis=0, **operands), {}), expected)
+
+
+def test_a_crop_of_everything_to_the_same_size_changes_nothing():
+    x, attributes = random(2, 42), {"coordinate_transformation_mode": "tf_crop_and_resize", "nearest_mode": "floor"}
+    check(*single("Resize", x, F32([0, 0, 1, 1]), None, [2, 42], **attributes), [x])

@@ -171,7 +171,7 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
 
 @op("Where")
 def where(condition: Value, x: Value, y: Value) -> Value:
-    if (always := number_in(condition)) is not None:
+    if (always := values.uniform(condition)) is not None:
         return values.expand(x if always else y, values.broadcast_shapes(condition.shape, x.shape, y.shape))
     return pointwise(select, condition, x, y, dtype=dtype_of(x))
 

@@ -48,7 +48,7 @@ def _position_bias(
         visible &= ahead <= min(right, queries + keys) if right >= 0 else True
         return select(visible, s.as_scalar(0, dtype), -math.inf)
 
-    return values.indexed((*counts.shape, 1, queries if max(left, right) >= 0 else 1, keys), dtype, body, counts)
+    return values.indexed((counts.shape[0], 1, queries if max(left, right) >= 0 else 1, keys), dtype, body, counts)
 
 
 def _group_heads(x: Value, groups: int) -> Value:
@@ -63,7 +63,7 @@ def _zero_hidden_rows(x: Value, bias: Value | None) -> Value:
         return x
     axes = [len(bias.shape) - 1]
     hidden = pointwise(lambda peak: peak.eq(-math.inf), values.reduce(bias, axes, "max"), dtype="bool")
-    if not values.size_of(hidden) or values.number_in(values.reduce(hidden, range(axes[0]), "max")) is False:
+    if values.uniform(hidden) is False:
         return x
     return pointwise(lambda element, gone: select(gone, 0, element), x, keep_axes(hidden, bias, axes))
 

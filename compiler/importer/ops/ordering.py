@@ -1,5 +1,6 @@
 """Ops that compare or accumulate the elements along one axis."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -104,7 +105,7 @@ def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted:
 
 
 def _accumulate(
-    x: Value, axis: int, step: int, skip: int, combine: Callable[[Scalar, Scalar], Scalar], neutral: int
+    x: Value, axis: int, step: int, skip: int, combine: Callable[[Scalar, Scalar], Scalar], neutral: float
 ) -> Value:
     """Combines up to `_RADIX` elements that lie `step` apart, from `skip` steps away."""
     size = x.shape[axis]
@@ -120,8 +121,8 @@ def _accumulate(
     return indexed(x.shape, dtype_of(x), body, x, turns=terms)
 
 
-def _cumulative(combine: Callable[[Scalar, Scalar], Scalar], neutral: int) -> Callable[..., Value]:
-    def lower(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+def _cumulative(combine: Callable[[Scalar, Scalar], Scalar], neutral: float) -> Callable[..., Value]:
+    def lower(x: Value, axis: Value | int, *, exclusive: int = 0, reverse: int = 0) -> Value:
         along, direction = axis_of(number(axis), len(x.shape)), 1 if reverse else -1
         result = _accumulate(values.widened(x), along, direction, int(bool(exclusive)), combine, neutral)
         covered = _RADIX
@@ -135,3 +136,13 @@ def _cumulative(combine: Callable[[Scalar, Scalar], Scalar], neutral: int) -> Ca
 
 op("CumSum")(_cumulative(operator.add, 0))
 op("CumProd")(_cumulative(operator.mul, 1))
+
+
+def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
+    # Equal infinities have no difference.
+    return s.maximum(a, b) + s.log1p(s.exp(-abs(select(a.eq(b), 0, a - b))))
+
+
+@op("LogCumSumExp")
+def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    return _cumulative(_log_add_exp, -math.inf)(x, axis)

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from texelc.compiler import tensors
 from texelc.compiler.importer import scalars as s
 from texelc.compiler.importer import values
@@ -16,6 +14,7 @@ from texelc.compiler.importer.ops.windows import Window, per_axis, window
 from texelc.compiler.importer.registry import Site, check, check_rank, check_shape, numbers, op, require_constants
 from texelc.compiler.importer.scalars import Scalar, as_scalar, select
 from texelc.compiler.importer.values import Reader, Value, cast, dtype_of, indexed, pointwise, size_of, widened
+from texelc.runtime.errors import UnsupportedError
 
 
 def _window(x: Value, attributes: dict[str, Any]) -> Window:
@@ -69,13 +68,17 @@ def _tap_counts(size: int, geometry: Window, axis: int, include_pad: int) -> Val
         return taps_below(high) - taps_below(low)
 
     counts = indexed([geometry.output[axis], *[1] * (len(geometry.output) - axis - 1)], "int32", body)
-    uniform = isinstance(counts, np.ndarray) and counts.size and counts.min() == counts.max()
-    return values.part(counts, 0, 0, 1) if uniform else counts
+    return counts if (count := values.uniform(counts)) is None else values.full((), count, "int32")
 
 
 @op("AveragePool")
 def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
     geometry = _window(x, attributes)
+    if count_include_pad and any(dilation > 1 for dilation in geometry.dilations) and geometry.overhangs(x.shape[2:]):
+        raise UnsupportedError(
+            "ONNX's tests and onnxruntime disagree on the divisor of a dilated window that ceil_mode puts past the "
+            "padding: set count_include_pad to 0, or pad the input explicitly"
+        )
     sums = _pool(widened(x), "sum", geometry)
     divisor: Value = values.full((), 1, dtype_of(sums))
     for axis, size in enumerate(x.shape[2:]):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -58,6 +59,9 @@ class _Axis:
     def scale(self) -> float:
         return self.more / self.less
 
+    def clamp(self, index: Scalar) -> Scalar:
+        return s.clip(index, 0, self.size - 1)
+
 
 def _scaled_axes(shape: Sequence[int], axes: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
     check(len(scales) == len(axes) and all(scale > 0 for scale in scales), f"needs {len(axes)} positive scales")
@@ -102,33 +106,39 @@ def _positions(axis: _Axis, transform: str) -> Value:
 
 def _cropped_positions(axis: _Axis, bounds: Value) -> Value:
     def body(at: list[Scalar], read: Reader) -> Scalar:
-        start, end = read(0), read(1)
-        share = at[0].cast(start.dtype) / (axis.length - 1) if axis.length > 1 else s.as_scalar(0.5, start.dtype)
-        return (start * (1 - share) + end * share) * (axis.size - 1)
+        start, end = read(0) * (axis.size - 1), read(1) * (axis.size - 1)
+        if axis.length == 1:
+            return (start + end) / 2
+        return start + (end - start) * at[0] / (axis.length - 1)
 
     return indexed([axis.length], dtype_of(bounds), body, bounds)
 
 
-def _repeat_factor(table: Value, size: int) -> int:
-    """How many times in a row the table names each index, if that is all it does. Otherwise 0."""
-    factor = table.shape[0] // size
-    regular = isinstance(table, np.ndarray) and factor and (table == np.arange(table.size) // factor).all()
-    return factor if regular else 0
+def _lookup(table: Value, axis: _Axis) -> Callable[[Scalar, Reader], Scalar]:
+    """Reads a table of indices. A regular one becomes arithmetic, which kernels and cascades can see through."""
+    if isinstance(table, np.ndarray):
+        corner_to_corner = Fraction(axis.size - 1, max(1, axis.length - 1))
+        for slope in Fraction(axis.less / axis.more).limit_denominator(4096), corner_to_corner:
+            rise, run = slope.as_integer_ratio()
+            if rise * axis.length + run * (axis.size + 1) >= 2**30:
+                continue
+            line = rise * np.arange(axis.length)
+            shift = int((table.astype(np.int64) * run - line).max())
+            if (table == (line + shift) // run).all():
+                return lambda coord, _: (coord * rise + shift % run) // run + shift // run
+    return lambda coord, read: read(coord).cast("index")
 
 
 def _nearest(x: Value, positions: dict[_Axis, Value], rounding: Callable[[Scalar], Scalar]) -> Value:
-    tables = [
-        pointwise(lambda place: s.clip(rounding(place), 0, axis.size - 1), places, dtype="int32")
-        for axis, places in positions.items()
-    ]
+    tables = [pointwise(rounding, places, dtype="int32") for places in positions.values()]
+    lookups = list(map(_lookup, tables, positions))
     shape = list(x.shape)
     for axis in positions:
         shape[axis.number] = axis.length
 
-    def body(at: list[Scalar], read: Reader, *lookups: Reader) -> Scalar:
-        for axis, table, lookup in zip(positions, tables, lookups, strict=True):
-            factor, coord = _repeat_factor(table, axis.size), at[axis.number]
-            at = replaced(at, axis.number, coord // factor if factor else lookup(coord))
+    def body(at: list[Scalar], read: Reader, *read_tables: Reader) -> Scalar:
+        for axis, lookup, read_table in zip(positions, lookups, read_tables, strict=True):
+            at = replaced(at, axis.number, axis.clamp(lookup(at[axis.number], read_table)))
         return read(*at)
 
     return indexed(shape, dtype_of(x), body, x, *tables)
@@ -167,20 +177,20 @@ class _Filter:
         return first, values.cast(weights, dtype)
 
 
-def _interpolate(x: Value, axis: int, first: Value, weights: Value) -> Value:
-    length, taps = weights.shape
+def _interpolate(x: Value, axis: _Axis, first: Value, weights: Value) -> Value:
+    taps, lookup = weights.shape[1], _lookup(first, axis)
 
     def body(at: list[Scalar], read: Reader, read_first: Reader, read_weight: Reader) -> Scalar:
-        start = read_first(at[axis])
+        start = lookup(at[axis.number], read_first)
 
         def term(tap: s.Operand) -> Scalar:
-            return read(*replaced(at, axis, start + tap)) * read_weight(at[axis], tap)
+            return read(*replaced(at, axis.number, axis.clamp(start + tap))) * read_weight(at[axis.number], tap)
 
         if taps <= _UNROLLED_TAPS:
             return sum(map(term, range(1, taps)), term(0))
         return s.loop(taps, [s.as_scalar(0, dtype_of(x))], lambda tap, total: [total + term(tap)])[0]
 
-    return indexed(replaced(x.shape, axis, length), dtype_of(x), body, x, first, weights, turns=taps)
+    return indexed(replaced(x.shape, axis.number, axis.length), dtype_of(x), body, x, first, weights, turns=taps)
 
 
 def _filtered(x: Value, positions: dict[_Axis, Value], kernel: _Filter) -> Value:
@@ -188,7 +198,7 @@ def _filtered(x: Value, positions: dict[_Axis, Value], kernel: _Filter) -> Value
     result = values.cast(x, "float64" if dtype == "float64" else "float32")
     # Shrinking first keeps the tensors between the passes small.
     for axis in sorted(positions, key=lambda axis: axis.scale):
-        result = _interpolate(result, axis.number, *kernel.taps(axis, positions[axis], dtype_of(result)))
+        result = _interpolate(result, axis, *kernel.taps(axis, positions[axis], dtype_of(result)))
     if is_float(dtype):
         return values.cast(result, dtype)
     return pointwise(lambda element: s.saturate(s.round_even(element), dtype), result, dtype=dtype)

@@ -25,6 +25,12 @@ class Window:
         """As `nn.conv` and `nn.pool` take them."""
         return {"strides": self.strides, "dilations": self.dilations, "pads": self.before}
 
+    def overhangs(self, space: Shape) -> bool:
+        """Whether a last window reaches past the trailing padding."""
+        axes = zip(self.output, self.strides, self.kernel, self.dilations, strict=True)
+        ends = ((count - 1) * stride + (taps - 1) * dilation for count, stride, taps, dilation in axes)
+        return any(end >= sum(sizes) for end, *sizes in zip(ends, self.before, space, self.after, strict=True))
+
     def source(self, at: Sequence[Scalar], tap: Scalar) -> list[Scalar]:
         """Where the window at an output position reads its tap with this row-major number."""
         axes = zip(at, unravel(tap, self.kernel), self.strides, self.dilations, self.before, strict=True)
