@@ -14,6 +14,8 @@ from support.generator.trial import RIGHT, Trial
 from texelc.runtime import devices
 from texelc.tools.commands.terminal import clear_progress, show_progress
 
+HANG_SECONDS = 600
+
 
 def _arguments():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
@@ -34,8 +36,9 @@ def main():
         show_progress("graphs", done, args.count)
         if args.verbose:
             print(f"seed {seed}", file=sys.stderr, flush=True)
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         trial = Trial.draw(random.Random(seed), args.elements)
-        outcome = trial.run(device, dirty=not devices.is_simulator(device))
+        outcome = trial.run(device)
         tally[outcome.verdict] += 1
         failed += [seed] * outcome.failed
         if outcome.verdict != RIGHT:

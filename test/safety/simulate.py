@@ -5,14 +5,16 @@ test_oclgrind.py starts this, since the simulator reads its options as it loads 
 
 import itertools
 import random
+import re
 import sys
+from dataclasses import replace
 
 from support.generator.builder import Builder
 from support.generator.settings import Settings
 from support.generator.trial import RIGHT, Trial
 
 import texelc
-from texelc.runtime import devices
+from texelc.runtime import devices, programs
 
 PROBLEMS = {
     "conv": lambda b: b.op("Conv", b.input([1, 6, 5, 7]), b.positive([10, 6, 3, 3]), pads=[1] * 4, strides=[2, 1]),
@@ -28,6 +30,16 @@ PROBLEMS = {
 }
 
 
+def lane_by_lane(source):
+    """Spells `(float4)(a, b)` as `(float4)(a.s0, a.s1, b.s0, b.s1)`. Oclgrind's check of unset values crashes on it."""
+
+    def spelled_out(join):
+        lanes = (f"{half}.s{lane:x}" for half in join.group(3, 4) for lane in range(int(join[2]) // 2))
+        return f"({join[1]}{join[2]})({', '.join(lanes)})"
+
+    return re.sub(r"\(([a-z]+)(4|8|16)\)\((v\d+), (v\d+)\)", spelled_out, source)
+
+
 def trials(problem, device, shape, memory, seeds):
     builder = Builder(random.Random(0), 4000)
     result = problem(builder)
@@ -41,10 +53,11 @@ def trials(problem, device, shape, memory, seeds):
 
 
 def main(shape, memory, *seeds):
-    device = devices.select("oclgrind").device
+    device, build = devices.select("oclgrind").device, programs.build
+    programs.build = lambda context, on, kernel: build(context, on, replace(kernel, source=lane_by_lane(kernel.source)))
     for problem in PROBLEMS.values():
         for trial in trials(problem, device, shape, memory, [None if s == "default" else int(s) for s in seeds]):
-            outcome = trial.run(device, dirty=False)
+            outcome = trial.run(device, dirty=memory == "texture")
             print(trial.settings.schedule, flush=True)
             print("# after", trial.describe(outcome).replace("\n", "\n# "), file=sys.stderr, flush=True)
             if outcome.verdict != RIGHT:
