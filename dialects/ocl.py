@@ -120,6 +120,7 @@ class LoadMatricesOp(Dialect.Operation, name="load_matrices"):
 
     memory: Memory
     offset: Address
+    transpose: ir.IntegerAttr
     output: ext.Result[ir.VectorType]
 
     @verifier
@@ -141,6 +142,26 @@ class MmaOp(Dialect.Operation, name="mma"):
         types = [describe(value.type) for value in (*self.operands, self.output)]
         if types != [((4,), "int32"), ((2,), "int32"), ((4,), "float32"), ((4,), "float32")]:
             yield "needs fragments of 4xi32, 2xi32 and 4xf32"
+
+
+class PackHalvesOp(Dialect.Operation, name="pack_halves"):
+    """Eight floats, each rounded to the nearest f16, two to a word."""
+
+    input: ext.Operand[ir.VectorType]
+    output: ext.Result[ir.VectorType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if (describe(self.input.type), describe(self.output.type)) != (((8,), "float32"), ((4,), "int32")):
+            yield "takes a vector<8xf32> to a vector<4xi32>"
+
+
+class ExchangeOp(Dialect.Operation, name="exchange"):
+    """PTX `shfl.bfly`: each of 32 work-items gets the value of number `own ^ mask`. Needs "ptx_mma"."""
+
+    input: ext.Operand[ir.F32Type]
+    mask: ir.IntegerAttr
+    output: ext.Result[ir.F32Type]
 
 
 class ExitUnlessOp(Dialect.Operation, name="exit_unless"):

@@ -50,7 +50,11 @@ def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:
 
 LOADS: dict[str, Form] = {
     "ocl.load": _load,
-    "ocl.load_matrices": lambda op, result, memory, offset: f"ptx_load_matrices({memory} + {offset})",
+    "ocl.exchange": lambda op, result, value: f"ptx_exchange({value}, {get(op, 'mask')})",
+    "ocl.load_matrices": lambda op, result, memory, offset: (
+        f"ptx_load_{'transposed' if get(op, 'transpose') else 'matrices'}({memory} + {offset})"
+    ),
+    "ocl.pack_halves": lambda op, result, values: f"pack_halves({values})",
     "ocl.mma": lambda op, result, lhs, rhs, addend: f"ptx_mma({lhs}, {rhs}, {addend})",
     "ocl.read_image": lambda op, result, image, x, y: f"read_imagef({image}, nearest, (int2)({x}, {y}))",
 }

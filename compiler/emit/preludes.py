@@ -36,12 +36,27 @@ void ptx_copy(__local float* to, __global const void* from, uint valid) {
 #define ptx_commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
 #define ptx_await_copies(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")"""
 
+_PACK_HALVES = """\
+uint4 pack_halves(float8 x) {
+  uint4 h;
+  vstore_half8_rte(x, 0, (half*)&h);
+  return h;
+}"""
+
 _MMA = """\
-uint4 ptx_load_matrices(__local const float* row) {
-  uint x, y, z, w;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"((uint)(size_t)row) : "memory");
-  return (uint4)(x, y, z, w);
+#define LOAD_MATRICES(name, modifier) \\
+  uint4 name(__local const void* row) { \\
+    uint x, y, z, w; \\
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \\
+                 : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"((uint)(size_t)row) : "memory"); \\
+    return (uint4)(x, y, z, w); \\
+  }
+LOAD_MATRICES(ptx_load_matrices, "")
+LOAD_MATRICES(ptx_load_transposed, ".trans")
+float ptx_exchange(float x, int mask) {
+  float y;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(y) : "f"(x), "r"(mask));
+  return y;
 }
 float4 ptx_mma(uint4 a, uint2 b, float4 c) {
   float x = c.x, y = c.y, z = c.z, w = c.w;
@@ -57,6 +72,7 @@ PRELUDES = {
     "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
     "nearest": "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;",
     "PREFETCH(": _PREFETCH,
+    "pack_halves(": _PACK_HALVES,
     "ptx_copy(": _COPY,
     "ptx_mma(": _MMA,
     **{f"round_to_half{n}(": _ROUND_TO_HALF.format(n=n) for n in ("", *_WORDS)},

@@ -10,19 +10,15 @@ from dataclasses import dataclass
 
 from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
-from texelc.compiler.builder.values import Val, as_val, constant, create, join
+from texelc.compiler.builder.values import Val, constant, join
+from texelc.compiler.kernels import fragments
 from texelc.compiler.kernels.contraction import packable_weight, weight_axes
 from texelc.compiler.kernels.contraction_staged import Costs, Staged, Work
+from texelc.compiler.kernels.fragments import FRAGMENT, HALVES, WARP
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedule import powers
 from texelc.compiler.kernels.staging import Pipeline
 from texelc.dialects.layout import Layout
-
-WARP = 32
-HALVES = 8
-"""In 16 bytes: one copy, and one row of an `ldmatrix`."""
-FRAGMENT = 16
-"""Rows of the input, and terms of the sum, in one `mma`."""
 
 
 @dataclass(frozen=True)
@@ -101,9 +97,9 @@ class Matrix(Staged[MatrixConfig]):
                 yield MatrixConfig(*tile, split, depth, buffers)
 
     def step_work(self, config: MatrixConfig) -> Work:
-        fragments = config.depth // FRAGMENT
-        reads = (config.rows + 2 * config.columns) * 4 * fragments
-        return Work(config.rows * config.columns * 8 * fragments, reads, config.tile[2] * 2, False)
+        count = config.depth // FRAGMENT
+        reads = (config.rows + 2 * config.columns) * 4 * count
+        return Work(config.rows * config.columns * 8 * count, reads, config.tile[2] * 2, False)
 
     def build(self, kernel: Kernel, config: MatrixConfig) -> None:
         place, m = self.start(kernel, config), config.tile[0]
@@ -115,23 +111,15 @@ class Matrix(Staged[MatrixConfig]):
         rhs = self.rhs_tile(kernel, config, place, 1, lambda term, at: (m + _shuffled(at)) * config.pitch + term // 2)
 
         def compute(start: Index, totals: list[Val]) -> list[Val]:
-            def matrices(row: Index, term: Index) -> Val:
-                offset = as_val(start + row * config.pitch + term // 2)
-                return create("ocl.load_matrices", "int32", 4, [Val(place.shared.memory, "float32"), offset])
-
             def add_fragments(number: Index, sums: list[Val]) -> list[Val]:
-                first = part * config.depth + number * FRAGMENT
-                inputs = [
-                    matrices(top + row * FRAGMENT + member % 16, first + member // 16 * HALVES)
-                    for row in range(config.rows)
-                ]
+                term = start * 2 + part * config.depth + number * FRAGMENT
+                tile = place.shared, config.pitch, member
+                inputs = [fragments.load_lhs(*tile, top + row * FRAGMENT, term) for row in range(config.rows)]
                 pairs = [
-                    matrices(m + left + pair * 16 + member // 16 * 8 + member % 8, first + member // 8 % 2 * HALVES)
-                    for pair in range(2 * config.columns)
+                    fragments.load_rhs(*tile, m + left + at, term) for at in range(0, 32 * config.columns, FRAGMENT)
                 ]
-                weights = [pair.part(half, 2) for pair in pairs for half in (0, 2)]
-                operands = zip(itertools.product(inputs, weights), sums, strict=True)
-                return [create("ocl.mma", "float32", 4, [*factors, total]) for factors, total in operands]
+                operands = zip(itertools.product(inputs, itertools.chain(*pairs)), sums, strict=True)
+                return [fragments.multiply(lhs, rhs, total) for (lhs, rhs), total in operands]
 
             count = config.depth // FRAGMENT
             return fold(count, totals, add_fragments, unroll=count)
@@ -143,9 +131,9 @@ class Matrix(Staged[MatrixConfig]):
         totals = iter(pipeline.asynchronously(self.steps(config), zeros, compute))
         partials = []
         for row, column in itertools.product(range(config.rows), range(config.columns)):
-            fragments = list(itertools.islice(totals, 4))
+            results = list(itertools.islice(totals, 4))
             columns = left + column * 32 + member % 4 * HALVES + lane(HALVES)
             for half in range(2):
-                value = join([fragment.part(2 * half, 2) for fragment in fragments])
+                value = join([result.part(2 * half, 2) for result in results])
                 partials.append((top + row * FRAGMENT + half * 8 + member // 4, columns, value))
         self.finish(kernel, config, place, part, partials)

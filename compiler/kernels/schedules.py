@@ -5,7 +5,9 @@ from typing import Any
 
 from texelc.compiler.diagnostics import PassError
 from texelc.compiler.dispatch import Dispatch
-from texelc.compiler.kernels.attention import AttentionInItems, AttentionInLanes
+from texelc.compiler.kernels.attention_items import AttentionInItems
+from texelc.compiler.kernels.attention_lanes import AttentionInLanes
+from texelc.compiler.kernels.attention_matrix import AttentionInWarps
 from texelc.compiler.kernels.contraction_direct import Direct
 from texelc.compiler.kernels.contraction_matrix import Matrix
 from texelc.compiler.kernels.contraction_tiled import Tiled
@@ -26,6 +28,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     Window,
     Normalise,
     Reduce,
+    AttentionInWarps,
     AttentionInLanes,
     AttentionInItems,
     Scatter,

@@ -7,9 +7,12 @@ from dataclasses import replace
 
 from texelc.compiler.emit.preludes import PRELUDES
 
-_COPY = """
+_TYPES = """
 #define MAX_PENDING 512
 typedef struct { __local float* to; uint4 data; int group; } Copy;
+"""
+
+_COPY = """
 #define ptx_copy(t, f, valid) { \\
   pending[tail % MAX_PENDING].to = (t); pending[tail % MAX_PENDING].group = groups; \\
   pending[tail++ % MAX_PENDING].data = (valid) ? *(__global const uint4*)(f) : (uint4)(0); }
@@ -26,10 +29,17 @@ __local const uint* share(__local uint* all, uint4 x, uint2 y) {
   barrier(CLK_LOCAL_MEM_FENCE);
   return all + get_local_id(0) / 32 * 32 * 8;
 }
-uint4 load_matrices(__local uint* all, __local const float* row) {
-  __local const uint* warp = share(all, as_uint4(vload4(0, row)), (uint2)(0));
+uint4 load_matrices(__local uint* all, __local const void* row) {
+  __local const uint* warp = share(all, *(__local const uint4*)row, (uint2)(0));
   const int at = get_local_id(0) % 32 / 4 * 8 + get_local_id(0) % 4;
   return (uint4)(warp[at], warp[64 + at], warp[128 + at], warp[192 + at]);
+}
+uint4 load_transposed(__local uint* all, __local const void* row) {
+  __local const ushort* warp = (__local const ushort*)share(all, *(__local const uint4*)row, (uint2)(0));
+  const int at = get_local_id(0) % 4 * 2 * 16 + get_local_id(0) % 32 / 4;
+  uint words[4];
+  for (int i = 0; i < 4; i++) words[i] = warp[i * 128 + at] | (uint)warp[i * 128 + at + 16] << 16;
+  return vload4(0, words);
 }
 float element(__local const uint* warp, int line, int k, int word) {
   return vload_half(k % 2, (__local const half*)(warp + (line * 4 + k % 8 / 2) * 8 + word));
@@ -45,6 +55,9 @@ float4 mma(__local uint* all, uint4 a, uint2 b, float4 c) {
   return c;
 }
 #define ptx_load_matrices(row) load_matrices(exchange, row)
+#define ptx_load_transposed(row) load_transposed(exchange, row)
+#define ptx_exchange(x, mask) \\
+  as_float(share(exchange, (uint4)(as_uint(x)), (uint2)(0))[(get_local_id(0) % 32 ^ mask) * 8])
 #define ptx_mma(a, b, c) mma(exchange, a, b, c)
 """
 
@@ -56,7 +69,7 @@ def _portable(source):
         return source
     source = source.replace(PRELUDES["ptx_copy("], _COPY).replace(PRELUDES["ptx_mma("], _MMA)
     helpers, kernel = source.split("__kernel")
-    return helpers + "__kernel" + kernel.replace(") {\n", ") {\n" + _STATE + "\n", 1)
+    return _TYPES + helpers + "__kernel" + kernel.replace(") {\n", ") {\n" + _STATE + "\n", 1)
 
 
 def emulated(program):

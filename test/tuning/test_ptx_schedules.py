@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -65,3 +66,24 @@ def test_matches_onnxruntime(device, precision, tolerance, config):
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     actual = fixed_model(device, emulated(program)).run({"x": x})["y"]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        attention (float[2, 21, 8] x, float[2, 83, 8] y, float[8, 32] a, float[8, 32] b, float[8, 16] c,
+                   float[2, 1, 83] mask) => (float[2, 21, 16] out) {
+            q = MatMul(x, a)  k = MatMul(y, b)  v = MatMul(y, c)
+            t = Transpose<perm = [0, 2, 1]>(k)
+            s = MatMul(q, t)  m = Add(s, mask)  p = Softmax<axis = -1>(m)
+            out = MatMul(p, v)
+        }""")
+    random = np.random.default_rng(0)
+    shapes = {each.name: tuple(d.dim_value for d in each.type.tensor_type.shape.dim) for each in model.graph.input}
+    feeds = {name: random.standard_normal(shape, np.float32) * 0.6 for name, shape in shapes.items()}
+    feeds["mask"][0, :, :70], feeds["mask"][1, :, 40:] = -np.inf, np.finfo(np.float32).min
+    program = Compiler(model, TARGET, precision="fp16").specialise(Request(shapes))
+    assert "ptx_load_transposed(a" in program.plan.kernels[-1].source
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    actual = fixed_model(device, emulated(program)).run(feeds)["out"]
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-3 * np.abs(expected).max())
