@@ -48,7 +48,8 @@ class Stored:
         if layout.block > 1:
             axis = layout.axis
             array = np.moveaxis(array, -1, axis + 1).reshape(*shape[:axis], -1, *shape[axis + 1 :])
-        return array[(*map(slice, shape), ...)]
+        corner: Any = (*map(slice, shape), ...)
+        return array[corner]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Layer:
     """The position of the result among the arguments of its steps."""
     steps: dict[int, range]
     """Its steps in the plan, each with the rows that it computes if it is a stripe."""
+    row_axis: int | None
+    """The axis of the result along which it runs in stripes."""
     region: int | None
     cascade: int | None
     config: dict[str, Any]
@@ -115,6 +118,7 @@ def _layer(dispatch: Dispatch, calls: dict[int, ir.OpView]) -> Layer:
         Stored.of(dispatch.output),
         len(dispatch.reads),
         {number: rows(each) for number, each in calls.items()},
+        dispatch.output_axis(dispatch.stripe["axis"]) if dispatch.stripe else None,
         get(call, "texelc.region"),
         get(call, CASCADE),
         get(dispatch.function, "texelc.config", {}),
@@ -128,8 +132,9 @@ def _blocks(main: ir.OpView) -> list[Block]:
     blocks = []
     for memory, live in live_ranges([[step] for step in steps_of(main)]).items():
         op, is_pooled = memory.owner, isinstance(memory.owner, mem.CornerOp)
-        place = (homes[op.image], 0, live.size) if is_pooled else (homes[op.arena], get(op, "offset"), op.size)
-        blocks.append(Block(Stored.of(memory), node_names(op.location), is_pooled, *place, live.first, live.last))
+        home, start, size = (op.image, 0, live.size) if is_pooled else (op.arena, get(op, "offset"), op.size)
+        tensor, nodes = Stored.of(memory), node_names(op.location)
+        blocks.append(Block(tensor, nodes, is_pooled, homes[home], start, size, live.first, live.last))
     return blocks
 
 

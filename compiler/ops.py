@@ -9,6 +9,7 @@ from texelc.compiler.module import body_of
 from texelc.compiler.tensors import AxisMap
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.custom import definition_of
 from texelc.dialects.types import shape_of
 from texelc.runtime.errors import UnsupportedError
 
@@ -20,6 +21,7 @@ RECOMPUTE = "texelc.recompute"
 MAX_RECOMPUTE_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 
+_FREE = (".yield", ".constant")
 _CHEAP = ("add", "sub", "mul", "max", "min", "neg", "ext", "trunc", "sitofp", "uitofp", "cmp", "select")
 
 
@@ -48,7 +50,7 @@ def nested(op: ir.OpView) -> Iterator[ir.OpView]:
 
 def body_names(op: ir.OpView) -> list[str]:
     """What an op's body computes."""
-    return [name for inner in nested(op) if not (name := name_of(inner)).endswith((".yield", ".constant"))]
+    return [name for inner in nested(op) if not (name := name_of(inner)).endswith(_FREE)]
 
 
 def gathered(op: ir.OpView) -> list[ir.Value]:
@@ -92,13 +94,19 @@ def elements(value: ir.Value) -> int:
     return prod(shape_of(value))
 
 
+def _cost(scalar_op: ir.OpView) -> int:
+    if name_of(scalar_op) == "nn.expression" and (cost := definition_of(scalar_op).cost) is not None:
+        return cost
+    return 1 if name_of(scalar_op).removeprefix("arith.").startswith(_CHEAP) else MAX_RECOMPUTE_COST + 1
+
+
 def recompute_cost(op: ir.OpView) -> int:
     """Of computing an element again. Beyond the limit unless it is a little arithmetic on one large input."""
     if RECOMPUTE in op.attributes:
         return 0
-    body, large = body_names(op), [value for value in tensor_inputs(op) if elements(value) == elements(op.result)]
-    cheap = all(name.removeprefix("arith.").startswith(_CHEAP) for name in body)
-    return len(body) if name_of(op) == GENERIC and cheap and len(large) <= 1 else MAX_RECOMPUTE_COST + 1
+    costs = [_cost(inner) for inner in nested(op) if not name_of(inner).endswith(_FREE)]
+    large = [value for value in tensor_inputs(op) if elements(value) == elements(op.result)]
+    return sum(costs) if name_of(op) == GENERIC and len(large) <= 1 else MAX_RECOMPUTE_COST + 1
 
 
 def scalar_constant(value: ir.Value) -> float | None:

@@ -14,6 +14,8 @@ from texelc.dialects.verify import Complaints
 
 LAYOUTS = ("dense", "channels-last", "strided", "texture")
 
+COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+
 Constant = float | tuple[float, ...]
 
 
@@ -38,6 +40,8 @@ class Definition:
     constants: Mapping[str, Constant] = field(default_factory=dict)
     vectorised: bool = True
     """Whether an expression computes on whole vectors."""
+    cost: int | None = None
+    """The operations in an expression, if all are cheap."""
     kernel: str = ""
     global_size: tuple[int, ...] = ()
     local_size: tuple[int, ...] = ()

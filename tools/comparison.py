@@ -143,4 +143,5 @@ def _error(stored: np.ndarray, expected: np.ndarray) -> float:
     """Memory may hold a float in half, and does not know whether an integer is signed."""
     if (stored.dtype.kind == "f") != (expected.dtype.kind == "f"):
         return math.inf
-    return reference.relative_error(stored.astype(expected.dtype), expected)
+    computed = ~np.ma.getmaskarray(stored)
+    return reference.relative_error(np.asarray(stored)[computed].astype(expected.dtype), expected[computed])

@@ -57,20 +57,25 @@ class Specimen:
             return self._start()[1].profile(self.inputs, runs)
 
     def run(self, layers: Sequence[Layer] = (), see: Callable[[Layer, np.ndarray], None] = lambda *_: None) -> Arrays:
-        """Runs the plan, and shows each layer's result as it lies in device memory, before anything reuses that."""
+        """Runs the plan, and shows each layer's result as it lies in device memory, before anything reuses that.
+
+        A cascade leaves out the rows that nothing reads. They are masked.
+        """
         watched = {step: layer for layer in layers for step in layer.steps}
         wholes: dict[int, np.ndarray] = {}
 
         def after(step: int, memories: Sequence[Memory]) -> None:
             if (layer := watched.get(step)) is None:
                 return
-            stored, last, memory = layer.result, max(layer.steps), memories[layer.argument]
-            if ring := stored.layout.ring:
-                whole = wholes.setdefault(last, np.zeros(stored.shape, stored.dtype))
-                rows, before = np.array(layer.steps[step], int), (slice(None),) * stored.layout.ring_axis
-                whole[(*before, rows)] = _read(queue, memory, stored)[(*before, rows % ring)]
+            stored, last = layer.result, max(layer.steps)
+            result = _read(queue, memories[layer.argument], stored)
+            if layer.row_axis is not None:
+                if last not in wholes:
+                    wholes[last] = np.ma.masked_array(np.zeros(stored.shape, stored.dtype), mask=True)
+                rows, stripe = np.array(layer.steps[step], int), result.swapaxes(0, layer.row_axis)
+                wholes[last].swapaxes(0, layer.row_axis)[rows] = stripe[rows % len(stripe)]
             if step == last:
-                see(layer, wholes.pop(last) if ring else _read(queue, memory, stored))
+                see(layer, wholes.pop(last, result))
 
         with drivers.driver_errors():
             queue, session = self._start()

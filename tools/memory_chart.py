@@ -28,12 +28,19 @@ def describe(tensor: Stored) -> str:
     return " ".join([*parts, f"as a ring of {layout.ring} rows"] if layout.ring else parts)
 
 
+def _home(block: Block) -> str:
+    return f"{'image' if block.is_pooled else 'arena'} {block.home}"
+
+
 class _Chart:
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: Anatomy, of_weights: bool) -> None:
         self._anatomy, self._plan = anatomy, anatomy.program.plan
-        self._homes = [(f"arena {number}", arena.size) for number, arena in enumerate(self._plan.arenas)]
-        self._homes += [(f"image {number}", image_bytes(image)) for number, image in enumerate(self._plan.images)]
-        self._starts = [0, *accumulate(size for _, size in self._homes)]
+        self._of_weights, self._height = of_weights, _HEIGHT // 2 if of_weights else _HEIGHT
+        arenas, images = enumerate(self._plan.arenas), enumerate(() if of_weights else self._plan.images)
+        self._sizes = {f"arena {number}": each.size for number, each in arenas if each.holds_weights == of_weights}
+        self._sizes |= {f"image {number}": image_bytes(each) for number, each in images}
+        self._starts = dict(zip(self._sizes, accumulate(self._sizes.values(), initial=0), strict=False))
+        self.total = sum(self._sizes.values())
         # The stripes of a layer share its width, so that a long cascade does not crowd out the rest.
         widths = {step: 1 / len(layer.steps) for layer in anatomy.layers for step in layer.steps}
         self._times = [0.0, *accumulate(widths.get(step, 0.0) for step in range(len(self._plan.steps)))]
@@ -42,7 +49,7 @@ class _Chart:
         return _LEFT + _WIDTH * self._times[step] / self._times[-1]
 
     def _y(self, address: float) -> float:
-        return _TOP + _HEIGHT * (1 - address / self._starts[-1])
+        return _TOP + self._height * (1 - address / self.total)
 
     def _rectangle(self, steps: range, addresses: range, kind: str, *title: str) -> Markup:
         x, y = self._x(steps.start), self._y(addresses.stop)
@@ -50,18 +57,15 @@ class _Chart:
         return tag("rect", tag("title", [lines(each) for each in title]), x=x, y=y, class_=kind, **size)
 
     def _block(self, block: Block) -> Markup:
-        home = block.home + len(self._plan.arenas) * block.is_pooled
-        start, layout = self._starts[home] + block.offset, block.tensor.layout
-        kind = "ring" if layout.ring else "texture" if layout.is_texture else "buffer"
-        if not block.is_pooled and self._plan.arenas[block.home].holds_weights:
-            kind = "weight"
+        start, layout = self._starts[_home(block)] + block.offset, block.tensor.layout
+        kind = "weight" if self._of_weights else "ring" if layout.ring else "texture" if layout.is_texture else "buffer"
         return self._rectangle(
             range(block.first, block.last + 1),
             range(start, start + block.size),
             kind,
             ", ".join(block.nodes[:4]),
             describe(block.tensor),
-            f"{format_size(block.size)} at {block.offset} in {self._homes[home][0]}",
+            f"{format_size(block.size)} at {block.offset} in {_home(block)}",
             f"steps {block.first} to {block.last}",
         )
 
@@ -72,7 +76,7 @@ class _Chart:
                 cascades.setdefault(layer.cascade, []).extend(layer.steps)
         for number, steps in cascades.items():
             span, label = range(min(steps), max(steps) + 1), f"cascade {number}"
-            yield self._rectangle(span, range(self._starts[-1]), "cascade", f"{label}: {len(steps)} launches")
+            yield self._rectangle(span, range(self.total), "cascade", f"{label}: {len(steps)} launches")
             left, right = self._x(span.start), self._x(span.stop)
             if right - left > len(label) * _TEXT_HEIGHT / 2:
                 yield tag("text", label, x=(left + right) / 2, y=_TOP - 7, text_anchor="middle")
@@ -80,7 +84,8 @@ class _Chart:
     def _axes(self) -> Iterator[Content]:
         labelled = self._y(0)
         yield tag("text", "0", x=_LEFT - 6, y=labelled + 4, text_anchor="end")
-        for (name, size), end in zip(self._homes, self._starts[1:], strict=True):
+        for name, size in self._sizes.items():
+            end = self._starts[name] + size
             yield tag("line", x1=_LEFT, x2=_LEFT + _WIDTH, y1=self._y(end), y2=self._y(end))
             if labelled - self._y(end) >= _TEXT_HEIGHT:
                 labelled = self._y(end)
@@ -97,14 +102,14 @@ class _Chart:
         return tag(
             "svg",
             self._cascades(),
-            map(self._block, self._anatomy.blocks),
+            (self._block(block) for block in self._anatomy.blocks if _home(block) in self._sizes),
             self._axes(),
-            viewBox=f"0 0 {_LEFT + _WIDTH + 20} {_TOP + _HEIGHT + _BOTTOM}",
+            viewBox=f"0 0 {_LEFT + _WIDTH + 20} {_TOP + self._height + _BOTTOM}",
             role="img",
             aria_label="The memory plan, as address against time",
         )
 
 
-def memory_chart(anatomy: Anatomy) -> Markup:
-    """For a plan that has at least one temporary."""
-    return _Chart(anatomy).draw()
+def memory_charts(anatomy: Anatomy) -> list[Markup]:
+    """One for the temporaries and one for the streamed weights, where the plan has any."""
+    return [chart.draw() for of_weights in (False, True) if (chart := _Chart(anatomy, of_weights)).total]

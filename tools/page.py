@@ -11,7 +11,7 @@ from texelc.runtime.plan import Launch
 from texelc.runtime.session import Timing
 from texelc.runtime.sizes import format_size
 from texelc.tools.markup import Content, Markup, lines, table, tag
-from texelc.tools.memory_chart import KINDS, describe, memory_chart
+from texelc.tools.memory_chart import KINDS, describe, memory_charts
 
 _OUTSIDE = "outside the ACL regions: "
 """How the remark starts that says why a layer is in no region."""
@@ -86,7 +86,7 @@ class _Page:
             yield tag("p", "The plan has no temporaries: its kernels touch only inputs, weights and outputs.")
             return
         yield tag("p", "Each box is a tensor, at its address for as long as it lives. Point at one for its details.")
-        yield memory_chart(self._anatomy)
+        yield memory_charts(self._anatomy)
         keys = {**KINDS, "cascade": "cascade: its layers take turns, stripe by stripe"}
         yield tag("p", (tag("span", label, class_=f"key {kind}") for kind, label in keys.items()))
 

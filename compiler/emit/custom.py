@@ -13,7 +13,7 @@ from texelc.compiler.emit.expressions import Expr, Form, literal
 from texelc.compiler.module import body_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
-from texelc.dialects.custom import Constant, Definition, Parameter, definition_of, strides_of
+from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter, definition_of, strides_of
 from texelc.dialects.layout import TEXEL, Layout
 
 _PREFIX = "custom_"
@@ -67,7 +67,7 @@ def _function(definition: Definition, lanes: int) -> str:
             lines.append(f"  const {'float' if isinstance(value[0], float) else 'long'} {name}[] = {_constant(value)};")
         else:
             lines.append(f"  const {'T' if isinstance(value, float) else 'int'} {name} = {_constant(value)};")
-    returns = re.search(r"\breturn\b", re.sub(r"//[^\n]*|/\*.*?\*/", "", definition.source, flags=re.DOTALL))
+    returns = re.search(r"\breturn\b", COMMENT.sub(" ", definition.source))
     return "\n".join([*lines, *([] if returns else ["  return"]), _own_lines(definition), ";}", _RESUME])
 
 

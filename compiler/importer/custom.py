@@ -22,7 +22,7 @@ from texelc.compiler.importer.values import Value, dtype_of, size_of
 from texelc.compiler.tensors import Tensor
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
-from texelc.dialects.custom import Constant, Definition, Parameter
+from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter
 from texelc.dialects.types import Shape, itemsize, tensor_type
 from texelc.runtime.custom import (
     CustomNode,
@@ -41,7 +41,8 @@ from texelc.runtime.target import Target
 MAX_OPERANDS = 64
 """Drivers limit a kernel's arguments."""
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_CHEAP = {"?": 1, "clamp": 2} | dict.fromkeys("+ - * < > == != && || fabs fmax fmin mad max min select".split(), 1)  # noqa: SIM905
+_OPERATION = re.compile(r"\w+(?=\s*\()|[=!]=|&&|\|\||[-+*/%<>?]")
 _KERNEL = re.compile(r"\b(?:__)?kernel\b[^;{}]*?\bvoid\s+(?:__attribute__[^;{}]*?\)\)\s*)*(\w+)\s*\(", re.ASCII)
 
 
@@ -73,7 +74,7 @@ class CustomOps:
 
     def _python(self, op: PythonOp, operands: list[Value], attributes: dict[str, Any]) -> list[Value]:
         node = _with_outputs(op, operands, attributes, len(op.dtypes) if op.dtypes else 1)
-        dtypes = op.dtypes or [None] * len(node.outputs)
+        dtypes: Sequence[str | None] = op.dtypes or (None,) * len(node.outputs)
         check(len(dtypes) == len(node.outputs), f"its op gives {len(node.outputs)} shapes and {len(dtypes)} dtypes")
         key = f"{op.op_type}#{len(self.functions)}"
         self.functions[key] = functools.partial(op.function, **attributes)
@@ -123,6 +124,12 @@ def _constants(named: Mapping[str, Any]) -> dict[str, Constant]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in numbers.items()}
 
 
+def _cost(expression: str) -> int | None:
+    """Lets a cheap expression fuse where a ReLU would: into a reader that computes each element several times."""
+    operations = [each for each in _OPERATION.findall(COMMENT.sub(" ", expression)) if each != "return"]
+    return sum(_CHEAP[each] for each in operations) if _CHEAP.keys() >= set(operations) else None
+
+
 def _pointwise(op: PointwiseOp, operands: list[Value], attributes: dict[str, Any]) -> Value:
     _check_count(operands, op.inputs)
     first, *others = operands
@@ -134,6 +141,7 @@ def _pointwise(op: PointwiseOp, operands: list[Value], attributes: dict[str, Any
         source=op.expression,
         constants=_constants(_attributes(op.attributes, attributes)),
         vectorised=bool(op.vectorised),
+        cost=_cost(op.expression) if op.vectorised else None,
     )
 
     def body(*elements: Scalar) -> Scalar:
@@ -151,7 +159,7 @@ def _read_kernel(op: KernelOp) -> Definition:
             label, source = Path(source).name, Path(source).read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise OptionError(f'cannot read the source of the custom op "{op.op_type}": {error}') from None
-    names = [op.kernel] if op.kernel else list(dict.fromkeys(_KERNEL.findall(_COMMENT.sub(" ", source))))
+    names = [op.kernel] if op.kernel else list(dict.fromkeys(_KERNEL.findall(COMMENT.sub(" ", source))))
     if len(names) != 1:
         raise OptionError(
             f'the source of the custom op "{op.op_type}" has {len(names)} kernels: '

@@ -9,7 +9,7 @@ from support.onnx_graphs import check, graph, random, reference
 
 import texelc
 from texelc import KernelOp, Operand
-from texelc.runtime import textures
+from texelc.runtime import devices, textures
 from texelc.runtime.plan import ImageSpec
 
 SHAPE = (2, 6, 9, 7)
@@ -72,8 +72,8 @@ def run_bound(model, x, y):
         ("texture", {"precision": "fp16", "memory": "texture"}),
     ],
 )
-def test_between_convolutions_it_is_one_launch_and_no_copy(each_device, layout, options):
-    model = texelc.compile(CUSTOM, each_device, custom_ops=[mirror(layout)], **options)
+def test_between_convolutions_it_is_one_launch_and_no_copy(device, layout, options):
+    model = texelc.compile(CUSTOM, device, custom_ops=[mirror(layout)], **options)
     x, y = cl.array.to_device(model.queue, FEEDS["x"]), cl.array.empty(model.queue, SHAPE, np.float32)
     assert run_bound(model, x, y) == ["conv", "mirror", "conv"]
     np.testing.assert_allclose(y.get(), reference(STANDARD, FEEDS)[0], atol=1e-2 if "precision" in options else 1e-4)
@@ -175,6 +175,18 @@ def test_several_outputs(device, dtypes):
     op = KernelOp("Two", source, domain="my", outputs=outputs, shape=lambda node: [node.inputs[0], (3,)])
     expected = [(FEEDS["x"] > 0).astype(dtypes[0]), np.float32([0, -3e9, -6e9]).astype(dtypes[1])]
     check(graph("a, b = my.Two(x)", FEEDS, "a b"), FEEDS, expected, device=device, custom_ops=[op])
+
+
+def test_it_keeps_its_own_arguments_among_kernels_that_take_offsets(each_device):
+    target = replace(devices.describe(each_device), features=("arena_offsets",))
+    options = {"device": each_device, "target": target, "custom_ops": [mirror("dense")]}
+    check(CUSTOM, FEEDS, reference(STANDARD, FEEDS), **options)
+
+
+def test_results_that_are_concatenated_stay_dense(device):
+    model = graph("a = my.Mirror(x)  b = Abs(x)  c = Concat<axis = 1>(b, a)  y = my.Mirror(c)", FEEDS)
+    expected = np.concatenate([np.abs(MIRRORED), FEEDS["x"]], axis=1)
+    check(model, FEEDS, [expected], device=device, custom_ops=[mirror("dense")])
 
 
 def test_it_replaces_a_standard_op(device):

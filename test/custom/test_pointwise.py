@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from support.onnx_graphs import check, graph, random, reference
 
 import texelc
 from texelc import PointwiseOp
+from texelc.compiler.targets import BUILT_IN
 
 FEEDS = {"x": random(1, 3, 9, 7)}
 WEIGHTS = {"k1": random(16, 3, 3, 3), "k2": random(5, 16, 1, 1)}
@@ -36,11 +38,26 @@ def test_it_adds_no_launch_after_a_convolution(each_device, memory):
     np.testing.assert_allclose(y, reference(STANDARD, FEEDS)[0], atol=1e-3)
 
 
-@pytest.mark.parametrize(("target", "vector"), [("cpu", "float8"), ("mali-g610", "float4")])
+@pytest.mark.parametrize(
+    ("target", "vector"),
+    [(replace(BUILT_IN["cpu"], vector_width=16), "float16"), (BUILT_IN["mali-g610"], "float4")],
+    ids=["cpu", "mobile"],
+)
 def test_it_computes_on_the_vectors_of_the_kernel(device, tmp_path, target, vector):
     options = {"target": target, "memory": "buffer", "custom_ops": [LEAKY]}
     assert set(re.findall(r"typedef (\w+) T;", sources(texelc.compile(CUSTOM, **options), tmp_path))) == {vector}
     check(CUSTOM, FEEDS, reference(STANDARD, FEEDS), device=device, **options)
+
+
+@pytest.mark.parametrize(("op_type", "expression"), [("Relu", "x > 0 ? x : 0"), ("Sigmoid", "1 / (1 + exp(-x))")])
+@pytest.mark.parametrize("target", ["cpu", "desktop-gpu"])
+def test_it_fuses_wherever_the_standard_op_does(target, op_type, expression):
+    body = f"a = {op_type}(x)  b = Conv<group = 3>(a, depthwise)  c = {op_type}(b)  y = Conv(c, k)"
+    model = graph(body, FEEDS, depthwise=random(3, 1, 3, 3), k=random(8, 3, 1, 1))
+    ours, theirs = (
+        texelc.compile(model, target=target, custom_ops=ops).stats() for ops in ([PointwiseOp(op_type, expression)], [])
+    )
+    assert ours["launches"] == theirs["launches"]
 
 
 def test_inputs_broadcast_and_may_be_constants(device):

@@ -68,6 +68,13 @@ def test_it_measures_the_real_plan_with_its_cascades(command, monkeypatch):
     assert "DEPARTS" in rows(command("compare", network(), "--optimize", "size", status=1))["c"]
 
 
+def test_rows_that_a_cascade_leaves_out_raise_no_false_alarm(command):
+    model = named(
+        "a = Conv(x, up)  y = Conv<strides = [5, 5]>(a, down)", up=random(32, 3, 1, 1), down=random(2, 32, 1, 1)
+    )
+    assert "a" in rows(command("compare", model, "--optimize", "size", "--all"))
+
+
 def test_it_finds_what_fp16_breaks_and_keeping_that_mends_it(command):
     eye = np.eye(3, dtype=np.float32)[..., None, None]
     model = named(
