@@ -1,7 +1,7 @@
 """Times what the borders of a model cost, and checks every output against onnxruntime.
 
-1. MobileNetV2 with its own activations, beside the same as a custom pointwise op and as a Python function.
-2. A filter on a 1080p frame, through `Model.run`'s copies and bound to the caller's memory.
+frame: a filter on a 1080p frame, through `Model.run`'s copies and bound to the caller's memory.
+activations: MobileNetV2 with its own, beside the same as a custom pointwise op and as a Python function.
 
     python benchmarks/custom_ops.py
 
@@ -116,6 +116,12 @@ def frames(device: cl.Device) -> tuple[Entries, list[np.ndarray]]:
     return entries, checks.reference(source.SerializeToString(), feeds)
 
 
+def announce(name: str, entry: Callable[[], Contender]) -> Contender:
+    """A driver with no cached binaries takes a while over each model."""
+    print(f"  preparing: {name}", file=sys.stderr, flush=True)
+    return entry()
+
+
 def summary(result: race.Result, ratio: float | None) -> str:
     if result.failure or ratio is None:
         return f"FAILED  {result.failure}" if result.failure else f"{result.milliseconds:9.3f} ms"
@@ -125,14 +131,18 @@ def summary(result: race.Result, ratio: float | None) -> str:
 
 
 def main() -> int:
-    arguments = race.parse_arguments(race.argument_parser(__doc__))
+    parts = {"frame": ("1080p frame", frames), "activations": ("MobileNetV2's activations", activations)}
+    parser = race.argument_parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts), help="default: both")
+    arguments = race.parse_arguments(parser)
     print(race.describe(arguments.device), flush=True)
     rows = []
-    for title, prepare in {"MobileNetV2's activations": activations, "1080p frame": frames}.items():
+    for title, prepare in (parts[name] for name in arguments.parts):
+        print(f"\n{title}, as a multiple of the first", flush=True)
         entries, expected = prepare(arguments.device)
+        announced = {name: partial(announce, name, entry) for name, entry in entries.items()}
         error = partial(checks.relative_error, expected=expected)
-        results = race.race(entries, error, lambda _: checks.TOLERANCES["fp32"], arguments.seconds)
-        print(f"\n{title}, as a multiple of the first")
+        results = race.race(announced, error, lambda _: checks.TOLERANCES["fp32"], arguments.seconds)
         for name, result in results.items():
             ratio = result.over(next(iter(results.values())))
             print(f"  {name:20}  {summary(result, ratio)}", flush=True)

@@ -1,4 +1,4 @@
-// RUN: %opt --fuse --spaces | FileCheck %s
+// RUN: %opt --fuse --bufferize --assign-layouts --assign-precision --fit-custom-ops | FileCheck %s
 
 // Under fp16 the temporary stays in f32, in the order that the kernel wants. The output is the caller's, so it is copied.
 // CHECK-LABEL: func.func @main
