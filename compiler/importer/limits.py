@@ -12,6 +12,8 @@ MAX_NESTING = 24
 """Subgraphs and function calls inside each other."""
 MAX_STEPS = 4096
 """Turns of one loop or recurrent op, which are unrolled."""
+MAX_OPEN_LOOP = 16_384
+"""Nodes unrolled for a loop that only its condition ends, which may be never."""
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31 - 1
 """Elements of one tensor: kernels index with 32 bits."""

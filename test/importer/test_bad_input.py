@@ -196,6 +196,11 @@ def test_loops_that_multiply():
     refused(model, UnsupportedError, f"more than {limits.MAX_NODES} nodes")
 
 
+def test_a_loop_that_never_ends():
+    model = graph('y = Loop<body = turn (i, c, s) => (c, t) { t = Identity(s) }>("", go, x)', FEEDS, go=True)
+    refused(model, UnsupportedError, "has not ended within the limit")
+
+
 def test_no_damaged_byte_escapes_as_another_exception():
     data, rng = convolution().SerializeToString(), np.random.default_rng(0)
     for place in range(len(data)):

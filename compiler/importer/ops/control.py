@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from texelc.compiler.importer import values
-from texelc.compiler.importer.limits import MAX_STEPS, check_steps
+from texelc.compiler.importer.limits import MAX_OPEN_LOOP, MAX_STEPS
 from texelc.compiler.importer.nodes import Graph
 from texelc.compiler.importer.registry import Site, axis_of, check, number, numbers, op, require_constants
 from texelc.compiler.importer.values import Value, dtype_of, row
@@ -34,14 +34,17 @@ def loop(trips: Value | None = None, go: Value | None = None, *carried: Value, b
     check(trips is not None or go is not None, "has neither a trip count nor a condition, so it never ends")
     limit = None if trips is None else max(0, number(trips))
     # Exporters give a loop that its condition ends the largest trip count there is.
+    most = min(MAX_STEPS, MAX_OPEN_LOOP // (1 + len(body.nodes)))
     if limit is not None and (go is None or limit <= MAX_STEPS):
         site.reserve(limit, body)
+        most = limit
     condition: Value = np.array(True) if go is None else go
     states, turns = list(carried), []
     for turn in itertools.islice(itertools.count(), limit):
         if go is not None and not number(condition):
             break
-        check_steps(turn)
+        if turn == most:
+            raise UnsupportedError(f"has not ended within the limit of {most} turns: give it a trip count")
         condition, *results = site.run(body, [np.array(turn, np.int64), condition, *states])
         states = results[: len(carried)]
         turns.append(results[len(carried) :])
