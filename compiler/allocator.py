@@ -39,7 +39,7 @@ def aligned(size: int, alignment: int) -> int:
 
 def _in_crowded_time(blocks: Sequence[Block]) -> list[Block]:
     """Counts only the times at which the set of live blocks is at its fullest."""
-    firsts, lasts = np.array([(block.first, block.last) for block in blocks]).T
+    firsts, lasts = np.array([block.first for block in blocks]), np.array([block.last for block in blocks])
     ends = np.unique(lasts)
     crowded = np.unique(ends[np.searchsorted(ends, firsts)])
     spans = np.searchsorted(crowded, firsts).tolist(), (np.searchsorted(crowded, lasts, "right") - 1).tolist()

@@ -67,8 +67,8 @@ class Layout:
 
     def distances(self, shape: Shape) -> tuple[int, ...]:
         """The elements from one index to the next along each logical axis, in a buffer with no block or ring."""
-        axes = self.axes(shape)
-        dense = (prod(shape[inner] for inner in axes[axes.index(axis) + 1 :]) for axis in range(len(shape)))
+        axes, stored = self.axes(shape), self.permute(shape)
+        dense: list[int] = [prod(stored[axes.index(axis) + 1 :]) for axis in range(len(shape))]
         return self.strides or tuple(dense)
 
     def elements(self, shape: Shape) -> int:

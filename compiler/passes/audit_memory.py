@@ -123,7 +123,7 @@ def _check_calls(flow: Dataflow) -> None:
 
 
 def _check_budgets(flow: Dataflow, body: list[ir.OpView], options: Options) -> None:
-    streamed = {_extent(op.to.owner)[0] for op in body if isinstance(op, mem.PrefetchOp)}
+    streamed = {_extent(op.operands[1].owner)[0] for op in body if isinstance(op, mem.PrefetchOp)}
     homes = {op.output for op in body if isinstance(op, mem.ArenaOp | mem.ImageOp)}
     packs = (value for call in flow.calls for value in call.operands if isinstance(value.owner, mem.PackOp))
     resident = {(pack.owner.input, pack.type): pack for pack in packs} if options.weight_budget is not None else {}
