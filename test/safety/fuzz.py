@@ -5,8 +5,10 @@ PYTHONPATH=test python -m safety.fuzz --count 5000 --seed 0
 
 import argparse
 import faulthandler
+import os
 import random
 import sys
+import tempfile
 from collections import Counter
 
 from support.generator.trial import RIGHT, Trial
@@ -53,4 +55,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # Thousands of kernels that will never run again would only fill the user's cache.
+    with tempfile.TemporaryDirectory() as os.environ["TEXELC_CACHE_DIR"]:
+        sys.exit(main())

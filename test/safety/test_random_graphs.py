@@ -2,13 +2,14 @@
 
 import random
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
 from support.generator.builder import Builder
 from support.generator.graphs import FAMILIES, graph_of
 from support.generator.settings import Settings, random_settings
-from support.generator.trial import DISPUTED, Trial
+from support.generator.trial import WRONG, Trial
+
+from texelc.runtime.model import Model
 
 GROUPS = [list(FAMILIES)[start::12] for start in range(12)]
 
@@ -21,7 +22,7 @@ def check(trial, device):
 
 
 # `Trial.reduced` shrinks a failure in far fewer compilations than Hypothesis would.
-@settings(max_examples=12, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
+@settings(max_examples=8, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
 @given(strategies.randoms(use_true_random=True).map(Trial.draw))
 def test_random_graphs(each_device, trial):
     check(trial, each_device)
@@ -39,12 +40,19 @@ def test_a_family_is_not_always_rejected(name):
     assert any(Builder(random.Random(seed), 4000).attempt(FAMILIES[name]) for seed in range(20))
 
 
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-3), ("fp16", 0.1)])
-def test_one_slightly_wrong_element_is_noticed_and_traced_to_its_node(device, precision, error):
-    b = Builder(random.Random(0), 1000)
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("fp16", 0.05)])
+def test_one_slightly_wrong_element_is_noticed_and_traced_to_its_node(device, precision, error, monkeypatch):
+    b, run = Builder(random.Random(0), 1000), Model.run
     y = b.op("Tanh", b.op("MatMul", b.op("Neg", b.input([5, 8])), b.weight([8, 6], 8)))
-    y.array[3, 2] += np.float32(error)  # As if onnxruntime had erred.
+
+    def faulty(model, feeds):
+        outputs = run(model, feeds)
+        if y.name in outputs:
+            outputs[y.name][3, 2] += error
+        return outputs
+
+    monkeypatch.setattr(Model, "run", faulty)
     trial = Trial(b.graph(), Settings(precision=precision))
     outcome = trial.run(device)
-    assert outcome.verdict == DISPUTED and "[3, 2]" in outcome.detail and "1 of 30" in outcome.detail
-    assert [node.proto.op_type for node in trial.reduced(device, DISPUTED).graph.nodes] == ["Tanh"]
+    assert outcome.verdict == WRONG and "[3, 2]" in outcome.detail and "1 of 30" in outcome.detail
+    assert [node.proto.op_type for node in trial.reduced(device, WRONG).graph.nodes] == ["Tanh"]

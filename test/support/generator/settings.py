@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, fields, replace
 import texelc
 from texelc.compiler.dispatch import Dataflow
 from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.emit.opencl import kernels_of
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.kernels.schedules import as_fields, schedules_for, set_choice
 from texelc.compiler.passes.configure import mark_constants
 from texelc.compiler.pipeline import between
+from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
 from texelc.runtime import devices
 
@@ -32,6 +34,7 @@ class Settings:
     """The memory budget, as a share of what the graph takes without one."""
     weight_budget: float | None = None
     image_from_buffer: bool = False
+    arena_offsets: bool = False
     largest_image: int | None = None
     layouts: dict = field(default_factory=dict)
     configs: int | None = None
@@ -42,7 +45,8 @@ class Settings:
     def target(self, device):
         """The device, described as one of another shape."""
         own = devices.describe(device)
-        unwanted = () if self.image_from_buffer else ("image_from_buffer",)
+        features = set(own.features) - (set() if self.image_from_buffer else {"image_from_buffer"})
+        features |= {"arena_offsets"} if self.arena_offsets else set()
         return replace(
             own,
             **DEVICE_SHAPES[self.shape],
@@ -50,7 +54,7 @@ class Settings:
             local_memory=min(own.local_memory, 32768),
             max_image_width=self.largest_image or own.max_image_width,
             max_image_height=self.largest_image or own.max_image_height,
-            features=tuple(feature for feature in own.features if feature not in unwanted),
+            features=tuple(sorted(features)),
         )
 
     def changes(self):
@@ -83,6 +87,7 @@ def random_settings(rng, graph):
         largest_image=rng.choice((None, None, None, 64)),
         layouts=_layouts(rng, graph) if rng.random() > 0.85 else {},
         configs=rng.choice((None, rng.randrange(1000), rng.randrange(1000))),
+        arena_offsets=rng.random() > 0.7,
     )
 
 
@@ -114,6 +119,10 @@ class RandomCompiler(Compiler):
             if self._settings.configs is not None or self._settings.schedule:
                 self._choose(Dataflow(module))
             run_passes(module, between(start="configure"))
+            if self.target.kind != "cpu":
+                # This keeps a CPU driver from vectorising across work-items, which takes minutes on some GPU kernels.
+                for kernel in kernels_of(module).values():
+                    put(kernel, "ocl.vector", 4)
             self.program = emit_program(module, store)
             return self.program
 
