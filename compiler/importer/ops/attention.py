@@ -53,7 +53,7 @@ def _position_bias(
 
 def _group_heads(x: Value, groups: int) -> Value:
     """Splits the heads into those that share a key and a value, so that these broadcast."""
-    batch, heads, *matrix = (*[1] * (4 - len(x.shape)), *x.shape)
+    batch, heads, *matrix = (1,) * (4 - len(x.shape)) + tuple(x.shape)
     return reshape(x, (batch, *((groups, heads // groups) if heads > 1 else (1, 1)), *matrix))
 
 
