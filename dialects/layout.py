@@ -67,9 +67,11 @@ class Layout:
 
     def distances(self, shape: Shape) -> tuple[int, ...]:
         """The elements from one index to the next along each logical axis, in a buffer with no block or ring."""
-        axes, stored = self.axes(shape), self.permute(shape)
-        dense: list[int] = [prod(stored[axes.index(axis) + 1 :]) for axis in range(len(shape))]
-        return self.strides or tuple(dense)
+        distances, distance = [0] * len(shape), 1
+        for axis in reversed(self.axes(shape)):
+            distances[axis] = distance
+            distance *= shape[axis]
+        return self.strides or tuple(distances)
 
     def elements(self, shape: Shape) -> int:
         """How many elements the storage spans, padding included."""

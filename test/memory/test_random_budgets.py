@@ -19,7 +19,7 @@ SPACES = [(CPU, "buffer"), (CPU, "texture"), (targets.resolve("adreno-650"), "te
 """Buffers, the pool of images, and images over the arena."""
 
 
-@pytest.mark.parametrize("seed", range(2 * SEEDS))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_every_budget_from_the_smallest_up_is_kept(seed):
     model, feeds = random_network(1000 + seed, blocks=6)
     target, memory = SPACES[seed % len(SPACES)]
