@@ -75,7 +75,7 @@ class Layout:
 
     def elements(self, shape: Shape) -> int:
         """How many elements the storage spans, padding included."""
-        if self.strides and prod(shape):
+        if self.strides and all(shape):
             return self.offset + 1 + sum((n - 1) * s for n, s in zip(shape, self.strides, strict=True))
         return prod(self.stored_shape(shape))
 
