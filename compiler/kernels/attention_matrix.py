@@ -14,10 +14,9 @@ from texelc.compiler.builder.values import Val, constant, join
 from texelc.compiler.kernels import fragments
 from texelc.compiler.kernels.attention import Attention, exp, larger
 from texelc.compiler.kernels.cooperate import shares
-from texelc.compiler.kernels.fragments import FRAGMENT, HALVES, WARP
+from texelc.compiler.kernels.fragments import FRAGMENT, HALVES, WARP, HalfTile
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedule import ceil_div, power_above
-from texelc.compiler.kernels.scratch import Array
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
@@ -29,11 +28,6 @@ class WarpsConfig:
     warps: int = 1
     keys: int = FRAGMENT
     """In one block."""
-
-
-def _pitch(columns: int) -> int:
-    """In words of two halves. Padded by one vector, against bank conflicts."""
-    return (columns + HALVES) // 2
 
 
 def _over_row(combine: Callable[[Val, Val], Val], value: Val) -> Val:
@@ -62,7 +56,7 @@ class AttentionInWarps(Attention[WarpsConfig]):
 
     def local_elements(self, config: WarpsConfig) -> int:
         depth, width = self.sizes[3:]
-        return (config.warps * FRAGMENT + config.keys) * _pitch(depth) + config.keys * _pitch(width)
+        return (config.warps * FRAGMENT + config.keys) * HalfTile.pitch(depth) + config.keys * HalfTile.pitch(width)
 
     def explicit_lanes(self, config: WarpsConfig) -> int:
         return 1
@@ -80,21 +74,23 @@ class AttentionInWarps(Attention[WarpsConfig]):
         warp, member = unflatten(item, [config.warps, WARP])
         own = [tile * span + warp * FRAGMENT + half * 8 + member // 4 for half in range(2)]
         shapes = (span, depth), (config.keys, depth), (config.keys, width)
-        query_tile, key_tile, value_tile = (kernel.local(rows * _pitch(size), "int32") for rows, size in shapes)
+        query_tile, key_tile, value_tile = (
+            HalfTile(kernel.local(rows * HalfTile.pitch(size), "int32"), size) for rows, size in shapes
+        )
 
-        def stage(shared: Array, tensor: ir.Value, first: Index, rows: int, columns: int, length: int) -> None:
+        def stage(shared: HalfTile, tensor: ir.Value, first: Index, rows: int, columns: int, length: int) -> None:
             def copy(number: Index) -> None:
                 row, vector = unflatten(number, [rows, columns // HALVES])
                 at = clamp(first + row, 0, length - 1), vector * HALVES + lane(HALVES)
                 values = self.read(kernel, tensor, head, *at).spread(HALVES)
-                shared[row * _pitch(columns) + vector * 4 + lane(4)] = fragments.to_halves(values)
+                shared.array[shared.offset(row, vector * HALVES) + lane(4)] = fragments.to_halves(values)
 
             shares(rows * columns // HALVES, item, copy)
 
         stage(query_tile, self.anchor.query, tile * span, span, depth, queries)
         kernel.barrier()
         terms = range(0, depth, FRAGMENT)
-        query = [fragments.load_lhs(query_tile, _pitch(depth), member, warp * FRAGMENT, term) for term in terms]
+        query = [query_tile.load_lhs(member, warp * FRAGMENT, term) for term in terms]
         zero = constant(0, "float32", 4)
 
         def add_block(number: Index, carried: list[Val]) -> list[Val]:
@@ -108,7 +104,7 @@ class AttentionInWarps(Attention[WarpsConfig]):
             for row in range(0, config.keys, FRAGMENT):
                 pair = [zero, zero]
                 for term, lhs in zip(terms, query, strict=True):
-                    rhs = fragments.load_rhs(key_tile, _pitch(depth), member, row, term)
+                    rhs = key_tile.load_rhs(member, row, term)
                     pair = [fragments.multiply(lhs, *operands) for operands in zip(rhs, pair, strict=True)]
                 products += pair
             weights, fades = [], []
@@ -130,9 +126,7 @@ class AttentionInWarps(Attention[WarpsConfig]):
                     join([weights[h][at + j + s] for j in (0, 2) for h in (0, 1) for s in (0, 1)])
                 )
                 columns = range(0, width, FRAGMENT)
-                rhs = [
-                    f for c in columns for f in fragments.load_rhs_by_terms(value_tile, _pitch(width), member, c, row)
-                ]
+                rhs = [f for c in columns for f in value_tile.load_rhs_by_terms(member, c, row)]
                 results = [fragments.multiply(lhs, *operands) for operands in zip(rhs, results, strict=True)]
             return [*peaks, *sums, *results]
 

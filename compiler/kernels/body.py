@@ -5,6 +5,7 @@ Arithmetic on positions stays symbolic, so that a gather at affine coordinates i
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from texelc.compiler import ops
 from texelc.compiler.builder.control import clamp, fold
@@ -80,7 +81,7 @@ class Body:
         def term(value: ir.Value) -> Term:
             if value in known:
                 return known[value]
-            number = ops.scalar_constant(value) or 0
+            number: Any = ops.scalar_constant(value)
             return as_index(int(number)) if dtype_of(value) == "index" else number
 
         def val(value: ir.Value) -> Val:

@@ -58,6 +58,8 @@ class Product(ABC):
     n: int
     taps: int
     channels: int
+    row_taps: int = 1
+    """Taps along the last spatial axis."""
     lhs_axis: int
     """The axis of the first operand that holds the channels."""
 
@@ -82,6 +84,7 @@ class _Convolution(Product):
         self._geometry, self._pixels, self._source = Geometry.of(op), (shape[0], *shape[2:]), shape_of(op.input)[2:]
         self.batches, self.n, self.channels = shape_of(op.weight)[:3]
         self.m, self.taps = prod(self._pixels), prod(self._geometry.kernel)
+        self.row_taps = prod(self._geometry.kernel[-1:])
 
     def output(self, batch: Index, m: Index, n: Index) -> list[Index]:
         image, *position = unflatten(m, self._pixels)

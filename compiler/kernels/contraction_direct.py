@@ -7,6 +7,7 @@ it holds a few texels of output. On a desktop GPU it serves thin products, with 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from texelc.compiler import ops
 from texelc.compiler.builder.control import branch, clamp, fold, narrow, repeat
@@ -24,6 +25,8 @@ from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, itemsize
 
 STAGED_CHANNELS = 256
+UNROLLED_TERMS = 24
+"""With so few terms in a row of taps, as in an image's first layer, unrolling it settles most padding tests."""
 CACHE_LINE = 64
 CACHED_WEIGHTS = 256 << 10
 """Bytes of weights that stay in a core's cache while the input streams past."""
@@ -117,8 +120,19 @@ class Direct(Contraction[DirectConfig]):
         vectors = ceil_div(product.n, vector)
         widths = (4, 3, 2, 1) if registers == 32 and not in_image else (2, 1)
         columns = min(widths, key=lambda width: ceil_div(vectors, width) * (width + 0.4))
-        most = min(product.m, (registers - 1 - columns) // columns, 14)
-        rows = min(range(most, 0, -1), key=lambda count: ceil_div(product.m, count) * (max(count, 8 / columns) + 0.7))
+        most = min(product.m, (registers - columns) // columns, 14)
+
+        def cost(rows: int) -> float:
+            """A tile that lies within one row of an image shares its addresses and its padding tests."""
+            straddles = (product.taps > 1 or self.dispatch.stripe) and self.shape[-1] % rows
+            fills_registers = (rows + 1) * columns == registers
+            return (
+                ceil_div(product.m, rows)
+                * (max(rows, 8 / columns) + 0.7)
+                * (1 + 0.2 * bool(straddles) + 0.04 * fills_registers)
+            )
+
+        rows = min(range(most, 0, -1), key=cost)
         is_plain = lhs is not None and not mem.layout_of(lhs).is_texture and dtype_of(lhs) != "float16"
         stage = self.lhs_is_contiguous and product.channels >= 8 and (not is_plain or product.taps > 1)
         rows_first = product.k * product.n * itemsize(self.dtype) > CACHED_WEIGHTS
@@ -275,17 +289,24 @@ class _Tile:
         product, config = self.schedule.product, self.config
         steps = ceil_div(product.channels, config.depth)
 
-        def add_tap(tap: Index, totals: list[Val]) -> list[Val]:
+        is_thin = not config.stage and product.row_taps * product.channels <= UNROLLED_TERMS
+        run = product.row_taps if is_thin else 1
+
+        def add_taps(number: Index, totals: list[Val]) -> list[Val]:
+            taps = [number * run + offset for offset in range(run)]
+
             def add_channels() -> list[Val]:
                 if config.stage:
-                    return self._staged_channels(tap, totals)
-                unroll = steps if steps <= 4 else config.unroll
-                return fold(steps, totals, lambda step, carried: self._direct_step(tap, step, carried), unroll)
+                    return self._staged_channels(number, totals)
+                sums, unroll = totals, steps if is_thin else config.unroll
+                for tap in taps:
+                    sums = fold(steps, sums, partial(self._direct_step, tap), unroll)
+                return sums
 
-            paddings = (product.lhs(self.kernel, self.batch, row, tap, Index())[1] for row in self.rows)
-            return branch(common_bounds(paddings), totals, add_channels)
+            accesses = (product.lhs(self.kernel, self.batch, row, tap, Index()) for tap in taps for row in self.rows)
+            return branch(common_bounds(bounds for _, bounds in accesses), totals, add_channels)
 
-        return fold(product.taps, self._zeros(), add_tap, unroll=1)
+        return fold(product.taps // run, self._zeros(), add_taps, unroll=1)
 
     def _staged_channels(self, tap: Index, totals: list[Val]) -> list[Val]:
         channels = self.schedule.product.channels

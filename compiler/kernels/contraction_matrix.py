@@ -6,7 +6,7 @@ there, so that each work-item ends with eight neighbouring results and stores th
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
@@ -14,7 +14,7 @@ from texelc.compiler.builder.values import Val, constant, join
 from texelc.compiler.kernels import fragments
 from texelc.compiler.kernels.contraction import packable_weight, weight_axes
 from texelc.compiler.kernels.contraction_staged import Costs, Staged, Work
-from texelc.compiler.kernels.fragments import FRAGMENT, HALVES, WARP
+from texelc.compiler.kernels.fragments import FRAGMENT, HALVES, WARP, HalfTile
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedule import powers
 from texelc.compiler.kernels.staging import Pipeline
@@ -38,13 +38,8 @@ class MatrixConfig:
         return self.rows * FRAGMENT * self.group_rows, self.columns * 32 * self.group_columns, self.depth * self.split
 
     @property
-    def pitch(self) -> int:
-        """In floats, the type of the local array. Padded by one vector, against bank conflicts."""
-        return (self.tile[2] + HALVES) // 2
-
-    @property
     def buffer_size(self) -> int:
-        return (self.tile[0] + self.tile[1]) * self.pitch
+        return (self.tile[0] + self.tile[1]) * HalfTile.pitch(self.tile[2])
 
 
 def _shuffled(column: Index) -> Index:
@@ -66,9 +61,9 @@ class Matrix(Staged[MatrixConfig]):
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
             "rows": [1, 2, 4],
-            "columns": [1, 2],
+            "columns": [1, 2, 3],
             "group_rows": powers(1, 8),
-            "group_columns": powers(1, 4),
+            "group_columns": [1, 2, 3, 4],
             "split": powers(1, 8),
             "depth": powers(FRAGMENT, 128),
             "buffers": [2, 3, 4, 5, 6],
@@ -91,7 +86,7 @@ class Matrix(Staged[MatrixConfig]):
 
     def candidates(self) -> Iterator[MatrixConfig]:
         tiles = [(4, 2, 2, 2), (2, 2, 4, 1), (2, 1, 4, 2), (2, 1, 2, 2), (2, 1, 4, 1), (1, 1, 4, 1), (1, 1, 2, 2)]
-        tiles += [(1, 1, 2, 1), (2, 1, 1, 1), (1, 1, 1, 1)]
+        tiles += [(1, 1, 2, 1), (2, 1, 1, 1), (1, 1, 1, 1), (2, 3, 4, 1), (2, 3, 4, 2), (2, 2, 4, 2), (4, 1, 2, 3)]
         for tile, split, depth, buffers in itertools.product(tiles, powers(1, 8), (16, 32, 64), (2, 3, 4)):
             if 32 <= split * depth < 2 * max(32, self.product.k):
                 yield MatrixConfig(*tile, split, depth, buffers)
@@ -107,17 +102,15 @@ class Matrix(Staged[MatrixConfig]):
             place.item, [config.split, config.group_rows, config.group_columns, WARP]
         )
         top, left = warp_m * (config.rows * FRAGMENT), warp_n * (config.columns * 32)
-        lhs = self.lhs_tile(kernel, config, place, HALVES, lambda row, term: row * config.pitch + term // 2)
-        rhs = self.rhs_tile(kernel, config, place, 1, lambda term, at: (m + _shuffled(at)) * config.pitch + term // 2)
+        buffer = HalfTile(place.shared, config.tile[2])
+        lhs = self.lhs_tile(kernel, config, place, HALVES, buffer.offset)
+        rhs = self.rhs_tile(kernel, config, place, 1, lambda term, at: buffer.offset(m + _shuffled(at), term))
 
         def compute(start: Index, totals: list[Val]) -> list[Val]:
             def add_fragments(number: Index, sums: list[Val]) -> list[Val]:
-                term = start * 2 + part * config.depth + number * FRAGMENT
-                tile = place.shared, config.pitch, member
-                inputs = [fragments.load_lhs(*tile, top + row * FRAGMENT, term) for row in range(config.rows)]
-                pairs = [
-                    fragments.load_rhs(*tile, m + left + at, term) for at in range(0, 32 * config.columns, FRAGMENT)
-                ]
+                tile, term = replace(buffer, start=start), part * config.depth + number * FRAGMENT
+                inputs = [tile.load_lhs(member, top + row * FRAGMENT, term) for row in range(config.rows)]
+                pairs = [tile.load_rhs(member, m + left + at, term) for at in range(0, 32 * config.columns, FRAGMENT)]
                 operands = zip(itertools.product(inputs, itertools.chain(*pairs)), sums, strict=True)
                 return [fragments.multiply(lhs, rhs, total) for (lhs, rhs), total in operands]
 

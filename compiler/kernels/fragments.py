@@ -1,8 +1,10 @@
 """Fragments of f16 matrices, spread over the 32 work-items of a warp as NVIDIA's `mma.m16n8k16` wants them.
 
-Tiles lie in local memory as words of two halves, with rows `pitch` words apart. In a 16×8 result, work-item `i` holds
-columns `2·(i % 4)` and the next, of row `i // 4` and then of the row eight further on.
+In a 16×8 result, work-item `i` holds columns `2·(i % 4)` and the next, of row `i // 4` and then of the row eight
+further on.
 """
+
+from dataclasses import dataclass, field
 
 from texelc.compiler.builder.index import Index, Indexish
 from texelc.compiler.builder.values import Val, as_val, create
@@ -16,26 +18,46 @@ FRAGMENT = 16
 """Rows of the first operand, and terms of the sum, in one product."""
 
 
-def _matrices(tile: Array, offset: Index, transpose: bool = False) -> Val:
-    operands = [Val(tile.memory, tile.dtype), as_val(offset)]
-    return create("ocl.load_matrices", "int32", 4, operands, transpose=to_attribute(transpose))
+@dataclass(frozen=True)
+class HalfTile:
+    """Rows of `columns` halves, two to a word, from word `start` of an array in local memory.
 
+    Eight neighbouring rows must not meet in a bank. If a row is a power of two of vectors, each row rotates them by
+    its own amount; otherwise it is padded.
+    """
 
-def load_lhs(tile: Array, pitch: int, member: Index, row: Indexish, term: Indexish) -> Val:
-    """16 rows by 16 terms."""
-    return _matrices(tile, (member % 16 + row) * pitch + (member // 16 * HALVES + term) // 2)
+    array: Array
+    columns: int
+    start: Index = field(default_factory=Index)
 
+    @staticmethod
+    def pitch(columns: int) -> int:
+        return (columns + HALVES if columns & (columns - 1) else columns) // 2
 
-def load_rhs(tile: Array, pitch: int, member: Index, column: Indexish, term: Indexish) -> list[Val]:
-    """Twice 8 columns by 16 terms, from a tile that has a row for each column."""
-    pair = _matrices(tile, (member // 16 * 8 + member % 8 + column) * pitch + (member // 8 % 2 * HALVES + term) // 2)
-    return [pair.part(0, 2), pair.part(2, 2)]
+    def offset(self, row: Index, column: Index) -> Index:
+        """Of the vector of eight halves that begins at `column`."""
+        vector, vectors = column // HALVES, self.columns // HALVES
+        if self.pitch(self.columns) * 2 == self.columns:
+            vector = (vector + row // max(1, 8 // vectors) % 8) % vectors
+        return self.start + row * self.pitch(self.columns) + vector * 4
 
+    def _matrices(self, row: Index, column: Index, transpose: bool = False) -> Val:
+        operands = [Val(self.array.memory, self.array.dtype), as_val(self.offset(row, column))]
+        return create("ocl.load_matrices", "int32", 4, operands, transpose=to_attribute(transpose))
 
-def load_rhs_by_terms(tile: Array, pitch: int, member: Index, column: Indexish, term: Indexish) -> list[Val]:
-    """The same from a tile that has a row for each term."""
-    pair = _matrices(tile, (member % 16 + term) * pitch + (member // 16 * HALVES + column) // 2, transpose=True)
-    return [pair.part(0, 2), pair.part(2, 2)]
+    def load_lhs(self, member: Index, row: Indexish, term: Indexish) -> Val:
+        """16 rows by 16 terms."""
+        return self._matrices(member % 16 + row, member // 16 * HALVES + term)
+
+    def load_rhs(self, member: Index, column: Indexish, term: Indexish) -> list[Val]:
+        """Twice 8 columns by 16 terms, from a tile that has a row for each column."""
+        pair = self._matrices(member // 16 * 8 + member % 8 + column, member // 8 % 2 * HALVES + term)
+        return [pair.part(0, 2), pair.part(2, 2)]
+
+    def load_rhs_by_terms(self, member: Index, column: Indexish, term: Indexish) -> list[Val]:
+        """The same from a tile that has a row for each term."""
+        pair = self._matrices(member % 16 + term, member // 16 * HALVES + column, transpose=True)
+        return [pair.part(0, 2), pair.part(2, 2)]
 
 
 def multiply(lhs: Val, rhs: Val, addend: Val) -> Val:

@@ -6,6 +6,7 @@ from texelc.compiler import ops
 from texelc.compiler.builder.control import branch, holds
 from texelc.compiler.builder.index import Coords, Index, at_least_zero, reshape, within
 from texelc.compiler.builder.values import Val, constant, select
+from texelc.compiler.diagnostics import PassError
 from texelc.compiler.kernels.body import Body
 from texelc.compiler.kernels.view import View, lanes_of, split_bounds
 from texelc.compiler.tensors import AxisMap
@@ -66,7 +67,8 @@ class Slice(Producer):
 class Pad(Producer):
     def _load(self, coords: Coords) -> Val:
         inner = [index - before for index, before in zip(coords, get(self.op, "static_low"), strict=True)]
-        fill = ops.scalar_constant(ops.yielded(self.op)) or 0
+        if (fill := ops.scalar_constant(ops.yielded(self.op))) is None:
+            raise PassError(self.op, "'tensor.pad' must pad with a constant")
         return self.sources[0].masked(inner, within(inner, self.sources[0].shape), fill)
 
 

@@ -47,6 +47,7 @@ TILED = {"schedule": "tiled", "asynchronous": True}
         ("fp16", 2e-3, None),
         ("fp16", 2e-3, {"schedule": "matrix", "rows": 2, "columns": 2, "depth": 32, "buffers": 3}),
         ("fp16", 2e-3, {"schedule": "matrix", "group_rows": 2, "group_columns": 2, "split": 2}),
+        ("fp16", 2e-3, {"schedule": "matrix", "columns": 3, "group_columns": 3, "depth": 32}),
         ("fp32", 1e-5, TILED | {"rows": 4, "group_rows": 4, "group_columns": 8, "split": 2, "buffers": 4}),
         ("fp32", 1e-5, TILED | {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "depth": 16}),
     ],
