@@ -86,9 +86,7 @@ def _texelc(work: Workload, entry: Entry) -> Contender:
     )
     first = model.run(work.feeds)
     if entry.data == "transfers":
-        return Contender(
-            partial(model.run, work.feeds), lambda: [*model.run(work.feeds).values()], model.stats()
-        )
+        return Contender(partial(model.run, work.feeds), lambda: [*model.run(work.feeds).values()], model.stats())
     inputs = {name: cl.array.to_device(work.queue, array) for name, array in work.feeds.items()}
     outputs = {name: cl.array.to_device(work.queue, np.zeros_like(array)) for name, array in first.items()}
     binding = model.bind(inputs, outputs)
@@ -144,9 +142,7 @@ def _tinygrad(work: Workload, entry: Entry) -> Contender:
 
 _IN_TORCH = ("resnet50", "mobilenetv2", "minilm", "minilm-seeded")
 PEERS = {
-    "onnxruntime": Peer(
-        "onnxruntime", _onnxruntime, default_on_cpu=True, only_precision="fp32", only_data="transfers"
-    ),
+    "onnxruntime": Peer("onnxruntime", _onnxruntime, default_on_cpu=True, only_precision="fp32", only_data="transfers"),
     "torch-eager": Peer("torch", partial(_torch, graph=False), only_models=_IN_TORCH),
     "torch-graph": Peer("torch", partial(_torch, graph=True), only_models=_IN_TORCH),
     "tinygrad": Peer("tinygrad", _tinygrad, only_precision="fp32"),

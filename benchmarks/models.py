@@ -67,9 +67,7 @@ def feeds(name: str, batch: int = 1, length: int = 128, seed: int = 0) -> dict[s
     if name.startswith("minilm"):
         return _sentences(rng, batch, length)
     if name == "distilgpt2":
-        return {
-            key: value for key, value in _sentences(rng, batch, length).items() if key != "token_type_ids"
-        }
+        return {key: value for key, value in _sentences(rng, batch, length).items() if key != "token_type_ids"}
     if name.startswith("whisper"):
         return {"input": 0.5 * rng.standard_normal((batch, 80, 3000), np.float32)}
     return {"input": pictures(rng, batch)}

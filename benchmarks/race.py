@@ -88,9 +88,7 @@ def race(
 
 def argument_parser(description: str) -> argparse.ArgumentParser:
     """A parser with the flags that all benchmarks share."""
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", help="index or part of a name, as `texelc devices` lists them")
     parser.add_argument("--seconds", type=float, help="of timing each (default: 0.3 on a GPU, 2 on a CPU)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they come")

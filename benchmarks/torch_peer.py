@@ -143,23 +143,15 @@ def _constants(graph: onnx.GraphProto) -> dict[str, Tensor]:
     return {name: torch.from_numpy(numpy_helper.to_array(tensor).copy()) for name, tensor in tensors.items()}
 
 
-def _conv(
-    weight: Tensor, *, kernel_shape: list[int], strides: list[int], pads: list[int], group: int
-) -> nn.Module:
+def _conv(weight: Tensor, *, kernel_shape: list[int], strides: list[int], pads: list[int], group: int) -> nn.Module:
     width, channels = weight.shape[:2]
-    conv = nn.Conv2d(
-        channels * group, width, kernel_shape, strides, pads[:2], groups=group, bias=False, device="meta"
-    )
+    conv = nn.Conv2d(channels * group, width, kernel_shape, strides, pads[:2], groups=group, bias=False, device="meta")
     conv.weight = nn.Parameter(weight)
     return conv
 
 
-def _fold(
-    conv: nn.Module, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float
-) -> None:
-    conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(
-        conv.weight, None, mean, variance, epsilon, scale, bias
-    )
+def _fold(conv: nn.Module, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float) -> None:
+    conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, None, mean, variance, epsilon, scale, bias)
 
 
 def _linear(weight: Tensor, bias: Tensor, *, transB: int) -> nn.Module:

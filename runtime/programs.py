@@ -46,7 +46,7 @@ def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progr
     return programs
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=128)  # a built program holds about 2 MB on Intel's runtime
 def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     """Goes round `cl.Program.build`, which adds options and keeps a cache of its own."""
     path = _cache_path(device, kernel.source)

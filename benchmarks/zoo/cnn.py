@@ -49,9 +49,7 @@ def _bottleneck(b: Builder, scope: str, x: str, channels: int, width: int, strid
     return b.op(scope, "Relu", b.op(scope, "Add", y, x))
 
 
-def _inverted_residual(
-    b: Builder, scope: str, x: str, channels: int, hidden: int, width: int, stride: int
-) -> str:
+def _inverted_residual(b: Builder, scope: str, x: str, channels: int, hidden: int, width: int, stride: int) -> str:
     y = x if hidden == channels else _relu6(b, scope, _conv_norm(b, f"{scope}/expand", x, channels, hidden))
     y = _conv_norm(b, f"{scope}/depthwise", y, hidden, hidden, kernel=3, stride=stride, group=hidden)
     residual = stride == 1 and width == channels
