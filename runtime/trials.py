@@ -18,7 +18,9 @@ PERIOD = 100_003
 """Seeded data repeats after this many elements, a prime, so that no wrong stride lands on the right value."""
 MAX_ROTATION = 96 << 20
 """Bytes of weights to cycle through. More than this no longer stay in any cache."""
-SAMPLE_US, MIN_RUNS, MAX_RUNS = 4000, 4, 12
+ROUNDS, RUNS = 3, 3
+HOPELESS = 1.25
+"""A trial that is this far behind in its first round gets no other."""
 SPINS_PER_LAUNCH = 25_000
 _SPIN = Kernel(
     "spin", "kernel void spin(global float* x, int n) { float y = *x; while (n--) y = y * y - 0.5f; *x = y; }"
@@ -126,8 +128,8 @@ class Bench:
     def build(self, trial: Trial) -> None:
         programs.build(self.queue.context, self.queue.device, trial.kernel)
 
-    def time(self, trial: Trial, to_beat: float) -> float:
-        """Microseconds. A trial that is far behind `to_beat` gets few runs."""
+    def _sampler(self, trial: Trial) -> Callable[[int], list[float]]:
+        """Gives the microseconds of some runs."""
         *inputs, output = trial.operands
         memories = [*(self._memory(operand, role) for role, operand in enumerate(inputs)), self._memory(output, -1)]
         weights = [number for number, operand in enumerate(inputs) if operand.is_weight and operand.image is None]
@@ -143,11 +145,19 @@ class Bench:
             self.queue.finish()
             return [(event.profile.end - event.profile.start) / 1000 for event in events]
 
-        first = min(sample(2))
-        if first > 1.5 * to_beat:
-            return first
-        runs = min(MAX_RUNS, max(MIN_RUNS, int(SAMPLE_US / max(first, 1))))
-        return statistics.quantiles(sample(runs), method="inclusive")[0]
+        return sample
+
+    def time(self, trial: Trial) -> float:
+        """Microseconds."""
+        return min(self._sampler(trial)(ROUNDS * RUNS))
+
+    def race(self, trial: Trial, rival: Trial) -> float:
+        """The trial's time over its rival's. They take turns, since a device's speed drifts more than kernels differ."""
+        own, other = self._sampler(trial), self._sampler(rival)
+        ratios: list[float] = []
+        while len(ratios) < ROUNDS and min(ratios, default=0) < HOPELESS:
+            ratios.append(min(own(RUNS)) / max(min(other(RUNS)), 1e-3))
+        return statistics.median(ratios)
 
     def _keep_busy(self, launches: int) -> None:
         """Lets launches queue up on a GPU. One that starts on an idle device is timed microseconds longer."""

@@ -108,11 +108,13 @@ class AttentionInWarps(Attention[WarpsConfig]):
                     pair = [fragments.multiply(lhs, *operands) for operands in zip(rhs, pair, strict=True)]
                 products += pair
             weights, fades = [], []
-            for half, row in enumerate(own):
+            for half in range(2):
                 places = [(at, side) for at in range(len(products)) for side in range(2)]
-                row = clamp(row, 0, queries - 1)
+                at_query = clamp(own[half], 0, queries - 1)
                 scores = [
-                    self.score(kernel, products[at][2 * half + side], head, row, first + at * 8 + member % 4 * 2 + side)
+                    self.score(
+                        kernel, products[at][2 * half + side], head, at_query, first + at * 8 + member % 4 * 2 + side
+                    )
                     for at, side in places
                 ]
                 peak = _over_row(larger, functools.reduce(larger, scores, peaks[half]))

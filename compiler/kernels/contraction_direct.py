@@ -28,6 +28,8 @@ STAGED_CHANNELS = 256
 UNROLLED_TERMS = 24
 """With so few terms in a row of taps, as in an image's first layer, unrolling it settles most padding tests."""
 CACHE_LINE = 64
+CACHED_PANEL = 448 << 10
+"""Bytes of one panel of weights that stay in a core's cache beside the next one."""
 CACHED_WEIGHTS = 256 << 10
 """Bytes of weights that stay in a core's cache while the input streams past."""
 
@@ -110,31 +112,30 @@ class Direct(Contraction[DirectConfig]):
         configs = (replace(default, rows=rows, columns=columns, stage=stage) for (rows, columns), stage in variants)
         return list(filter(self.is_valid, configs))
 
+    def _panel(self) -> tuple[int, int]:
+        """The vector and the columns. They depend on the weight alone, so that specialisations share one packing."""
+        product, rhs = self.product, self.dispatch.argument_of(self.anchor.operands[1])
+        if rhs is not None and mem.layout_of(rhs).is_texture:
+            return TEXEL, 2 if product.n > TEXEL else 1
+        vector = self.vector_for(product.n) if product.n < 2 * self.widest else max(self.narrowest, self.widest)
+        is_deep = product.k * 4 * vector * itemsize(self.dtype) > CACHED_PANEL
+        widths = (4, 3, 2, 1) if self.widest == 16 and not is_deep else (2, 1)
+        return vector, min(widths, key=lambda width: ceil_div(ceil_div(product.n, vector), width) * (width + 0.4))
+
     def _for_cpu(self) -> DirectConfig:
-        """The panel's width depends on the weight alone, so that all specialisations share one packing."""
         product, lhs = self.product, self.dispatch.argument_of(self.anchor.operands[0])
-        rhs = self.dispatch.argument_of(self.anchor.operands[1])
-        in_image = rhs is not None and mem.layout_of(rhs).is_texture
-        vector = TEXEL if in_image else max(self.narrowest, min(self.widest, power_above(product.n)))
-        registers = 32 if self.widest == 16 else 16
-        vectors = ceil_div(product.n, vector)
-        widths = (4, 3, 2, 1) if registers == 32 and not in_image else (2, 1)
-        columns = min(widths, key=lambda width: ceil_div(vectors, width) * (width + 0.4))
-        most = min(product.m, (registers - columns) // columns, 14)
+        (vector, columns), registers = self._panel(), 32 if self.widest == 16 else 16
+        is_plain = lhs is not None and not mem.layout_of(lhs).is_texture and dtype_of(lhs) != "float16"
+        stage = self.lhs_is_contiguous and product.channels >= 8 and (not is_plain or product.taps > 1)
+        most = min(product.m, registers // columns - 1, 14 if stage or columns == 1 else 8)
 
         def cost(rows: int) -> float:
             """A tile that lies within one row of an image shares its addresses and its padding tests."""
-            straddles = (product.taps > 1 or self.dispatch.stripe) and self.shape[-1] % rows
-            fills_registers = (rows + 1) * columns == registers
-            return (
-                ceil_div(product.m, rows)
-                * (max(rows, 8 / columns) + 0.7)
-                * (1 + 0.2 * bool(straddles) + 0.04 * fills_registers)
-            )
+            straddles = bool(product.taps > 1 or self.dispatch.stripe) and self.shape[-1] % rows > 0
+            penalty = 1 + 0.2 * straddles + 0.04 * ((rows + 1) * columns == registers)
+            return ceil_div(product.m, rows) * (max(rows, 8 / columns) + 0.7) * penalty
 
         rows = min(range(most, 0, -1), key=cost)
-        is_plain = lhs is not None and not mem.layout_of(lhs).is_texture and dtype_of(lhs) != "float16"
-        stage = self.lhs_is_contiguous and product.channels >= 8 and (not is_plain or product.taps > 1)
         rows_first = product.k * product.n * itemsize(self.dtype) > CACHED_WEIGHTS
         prefetch = rows_first and self.choices()["prefetch"][-1] and product.m > rows
         return DirectConfig(vector, rows, columns, stage=stage, rows_first=rows_first, prefetch=bool(prefetch))

@@ -65,9 +65,15 @@ class LocalBench:
             sandbox.call(trials.TIME_LIMIT, trials.on_bench, *self._device, "build", candidate.trial)
         return candidate
 
-    def time(self, sandbox: Sandbox, candidate: Candidate, to_beat: float) -> float:
+    def time(self, sandbox: Sandbox, candidate: Candidate) -> float:
         with self._turns.timing():
-            return sandbox.call(trials.TIME_LIMIT, trials.on_bench, *self._device, "time", candidate.trial, to_beat)
+            return sandbox.call(trials.TIME_LIMIT, trials.on_bench, *self._device, "time", candidate.trial)
+
+    def race(self, sandbox: Sandbox, candidate: Candidate, rival: Candidate) -> float:
+        with self._turns.building():
+            sandbox.call(trials.TIME_LIMIT, trials.on_bench, *self._device, "build", rival.trial)
+        with self._turns.timing():
+            return sandbox.call(trials.TIME_LIMIT, trials.on_bench, *self._device, "race", candidate.trial, rival.trial)
 
     def agree(self, sandbox: Sandbox, candidate: Candidate, reference: Candidate) -> bool:
         with self._turns.building():
@@ -109,8 +115,11 @@ class ClusterBench:
     def prepare(self, sandbox: Sandbox, task: Task, fields: Fields) -> Candidate:
         return sandbox.call(trials.TIME_LIMIT, generate, task, fields)
 
-    def time(self, sandbox: Sandbox, candidate: Candidate, to_beat: float) -> float:
-        return self._remote("time", candidate.trial, to_beat)
+    def time(self, sandbox: Sandbox, candidate: Candidate) -> float:
+        return self._remote("time", candidate.trial)
+
+    def race(self, sandbox: Sandbox, candidate: Candidate, rival: Candidate) -> float:
+        return self._remote("race", candidate.trial, rival.trial)
 
     def agree(self, sandbox: Sandbox, candidate: Candidate, reference: Candidate) -> bool:
         return self._remote("agree", candidate.trial, candidate.weights(), reference.trial, reference.weights())

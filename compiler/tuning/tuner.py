@@ -22,7 +22,7 @@ from texelc.runtime.sandbox import CallFailed, Sandbox
 from texelc.runtime.target import Target
 
 MAX_BUILDERS = 16
-NOISE = 0.99
+NOISE = 0.98
 """A candidate must beat the best by this factor, twice."""
 SIMILAR = 3.0
 """The distance within which a problem's winner is worth a try on another."""
@@ -32,7 +32,7 @@ _log = logging.getLogger("texelc.tuning")
 
 @dataclass(frozen=True)
 class Tuned:
-    """What a run of the tuner did. Times are the sums over one run's launches, each timed alone."""
+    """What a run of the tuner did. Times are sums over one run's launches; a tuned one is the default's, scaled."""
 
     problems: int
     trials: int
@@ -48,6 +48,7 @@ class _Run:
         self.bench, self.searches, self.deadline = bench, searches, deadline
         self.unmeasured = searches[::-1]
         self.defaults: dict[Search, tuple[Candidate, float]] = {}
+        self.leaders: dict[Search, tuple[Candidate, float]] = {}
         self.failures: list[str] = []
         self.busy = 0
 
@@ -84,20 +85,21 @@ class _Run:
 
     def _try(self, sandbox: Sandbox, search: Search, fields: Fields) -> None:
         candidate = self.bench.prepare(sandbox, search.task, fields)
-        microseconds = self.bench.time(sandbox, candidate, search.best[0])
         if is_default := search not in self.defaults:
-            microseconds = min(microseconds, self.bench.time(sandbox, candidate, math.inf))
+            microseconds, wins = self.bench.time(sandbox, candidate), True
             self.defaults[search] = candidate, microseconds
-        elif microseconds < search.best[0] * NOISE:
-            microseconds = max(microseconds, self.bench.time(sandbox, candidate, math.inf))
-        wins = microseconds < search.best[0] * NOISE
-        if wins and not is_default and not self.bench.agree(sandbox, candidate, self.defaults[search][0]):
-            raise CallFailed("its result differs from the default's")
+        else:
+            leader, to_beat = self.leaders[search]
+            ratio = self.bench.race(sandbox, candidate, leader)
+            ratio = max(ratio, self.bench.race(sandbox, candidate, leader)) if ratio < NOISE else ratio
+            microseconds, wins = ratio * to_beat, ratio < NOISE
+            if wins and not self.bench.agree(sandbox, candidate, self.defaults[search][0]):
+                raise CallFailed("its result differs from the default's")
         _log.debug("%s", json.dumps({**asdict(search.task.problem), "config": fields, "microseconds": microseconds}))
         with mlir_context():
             search.times.append((microseconds, fields))
             if wins and microseconds < search.best[0]:
-                search.best = microseconds, fields
+                search.best, self.leaders[search] = (microseconds, fields), (candidate, microseconds)
                 for other in [] if is_default else self.searches:
                     if other is not search and other.task.problem.distance(search.task.problem) <= SIMILAR:
                         other.suggest(fields)

@@ -50,9 +50,11 @@ def _check_types(a: np.dtype, b: np.dtype) -> None:
 class _Product(Executable):
     """A plan whose inputs and output change from run to run, so that it keeps no caller's memory alive."""
 
-    def point_at(self, a: Array, b: Array, out: Array) -> None:
+    last_event: cl.Event | None = None
+
+    def point_at(self, buffers: tuple[Any, ...]) -> None:
         for kernel, number, port in self._ports:
-            kernel.set_arg(number, (a, b, out)[port].base_data)
+            kernel.set_arg(number, buffers[port])
 
     @functools.cached_property
     def _ports(self) -> list[tuple[cl.Kernel, int, int]]:
@@ -94,6 +96,13 @@ def _form(array: Array) -> Form:
     return array.shape, array.strides, array.offset, array.dtype
 
 
+def _await_other_queues(queue: cl.CommandQueue, events: list[cl.Event]) -> None:
+    if foreign := [event for event in events if event.command_queue != queue]:
+        for other in {event.command_queue for event in foreign} - {None}:
+            other.flush()
+        cl.enqueue_barrier(queue, wait_for=foreign)
+
+
 def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -> Array:
     queue = a.queue
     if queue is None or b.context != a.context or (out is not None and out.context != a.context):
@@ -105,13 +114,12 @@ def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -
             product = _on_device(queue, _form(a), _form(b), None if out is None else _form(out), tuning)
             if out is None:
                 out = Array(queue, product.plan.outputs[0].shape, a.dtype, allocator=a.allocator)
-            if foreign := [event for event in a.events + b.events + out.events if event.command_queue != queue]:
-                for event in foreign:
-                    event.command_queue.flush()
-                cl.enqueue_barrier(queue, wait_for=foreign)
-            product.point_at(a, b, out)
+            if events := [event for event in (*a.events, *b.events, *out.events) if event is not product.last_event]:
+                _await_other_queues(queue, events)
+            product.point_at((a.base_data, b.base_data, out.base_data))
             if (event := product.enqueue()) is not None:
                 out.events[:] = [event]
+                product.last_event = event
     except (cl.Error, MemoryError) as error:
         raise drivers.translate(error) from error
     return out

@@ -106,7 +106,7 @@ def test_a_cluster_that_loses_a_worker_finishes_every_trial(tmp_path, target, sc
     script += [FAST | {"unroll": unroll} for unroll in (1, 2, 4, 8)]
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(**options) as cluster:
-        measure, victims = benches.ClusterBench.time, [cluster.workers[0]]
+        measure, victims = benches.ClusterBench.race, [cluster.workers[0]]
 
         def time_then_lose_a_worker(bench, *arguments):
             if len(script) < 3 and victims:
@@ -114,7 +114,7 @@ def test_a_cluster_that_loses_a_worker_finishes_every_trial(tmp_path, target, sc
                 threading.Timer(0.05, os.kill, (nanny.pid, 9)).start()
             return measure(bench, *arguments)
 
-        monkeypatch.setattr(benches.ClusterBench, "time", time_then_lose_a_worker)
+        monkeypatch.setattr(benches.ClusterBench, "race", time_then_lose_a_worker)
         with pytest.raises(texelc.DeviceError, match="no worker"):
             Tuner(replace(target, name="absent"), cluster.scheduler_address)
         result = texelc.tune(
