@@ -152,7 +152,7 @@ class Bench:
         return min(self._sampler(trial)(ROUNDS * RUNS))
 
     def race(self, trial: Trial, rival: Trial) -> float:
-        """The trial's time over its rival's. They take turns, since a device's speed drifts more than kernels differ."""
+        """The trial's time over its rival's. They take turns, since a device's speed drifts."""
         own, other = self._sampler(trial), self._sampler(rival)
         ratios: list[float] = []
         while len(ratios) < ROUNDS and min(ratios, default=0) < HOPELESS:
