@@ -69,7 +69,10 @@ def measure(model: str, file: Path, x: np.ndarray, arguments: argparse.Namespace
     context = cl.Context([arguments.device])  # Intel's runtime destroys a context that only a queue refers to.
     queue = cl.CommandQueue(context)
     results = race.race(
-        {label(options): partial(prepare, file, x, queue, options) for options in SETTINGS[model]},
+        {
+            label(options): partial(prepare, file, x, queue, options | {"tuning": arguments.tuning})
+            for options in SETTINGS[model]
+        },
         partial(checks.relative_error, expected=checks.reference(file, {"input": x})),
         lambda _: checks.TOLERANCES["fp32"],
         arguments.seconds,
@@ -137,6 +140,7 @@ def main() -> int:
     parser = race.argument_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     parser.add_argument("--frame", nargs=2, type=int, default=[3840, 2160], metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument("--tuning", metavar="FILE", help="tuning records")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="write MobileNetV2's curve here, as SVG")
     arguments = race.parse_arguments(parser)
     print(race.describe(arguments.device), flush=True)

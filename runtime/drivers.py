@@ -86,6 +86,12 @@ def allocation_of(memory: cl.MemoryObjectHolder) -> tuple[int, int]:
     return handle, offset
 
 
+def in_allocation(buffer: cl.Buffer) -> tuple[cl.Buffer, int]:
+    """The whole allocation and the offset, for a transfer: NVIDIA's driver can crash after one to a sub-buffer."""
+    handle, offset = allocation_of(buffer)
+    return cl.Buffer.from_int_ptr(handle), offset
+
+
 def translate(error: cl.Error | MemoryError) -> DeviceError:
     """The error to show for a failure of the driver."""
     exhausted = (

@@ -1,5 +1,6 @@
 """A plan on a device: one kernel object for each launch, with its arguments bound once."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -110,9 +111,9 @@ class Executable:
             for index, value in enumerate(self._values(launch)):
                 kernel.set_arg(index, value)
         for step in self._steps:
-            if isinstance(step, Upload):
+            if isinstance(step, Upload) and not self._uploads_to_arena:
                 self._part(step.to)
-            elif isinstance(step.call, HostCall):
+            elif isinstance(step, _Dispatch) and isinstance(step.call, HostCall):
                 self._memories(step)
         self._is_attached = True
 
@@ -125,7 +126,7 @@ class Executable:
             return [self._part(argument) for argument in launch.arguments]
         values, offsets = [], []
         for argument in launch.arguments:
-            if isinstance(argument, Slice) and not self.plan.arenas[argument.arena].holds_weights:
+            if isinstance(argument, Slice):
                 values.append(self._arenas[argument.arena])
                 offsets.append(argument.offset)
             else:
@@ -196,12 +197,21 @@ class Executable:
     def _memories(self, step: _Dispatch) -> list[Memory]:
         return [self._part(argument) for argument in step.arguments]
 
+    @functools.cached_property
+    def _uploads_to_arena(self) -> bool:
+        """Uploads address an arena as the kernels do, but never through a sub-buffer on a driver that avoids them."""
+        return "arena_offsets" in self._workspace.target.features or any(k.takes_offsets for k in self.plan.kernels)
+
     def _upload(self, step: Upload, queue: cl.CommandQueue) -> cl.Event:
         earlier = cl.enqueue_marker(queue)
         queue.flush()
         second = self._workspace.upload_queue
-        to, data = self._part(step.to), self._streamed[step.weight].data
-        event = cl.enqueue_copy(second, to, data, wait_for=[earlier], is_blocking=False)
+        if self._uploads_to_arena:
+            to, offset = self._arenas[step.to.arena], step.to.offset
+        else:
+            to, offset = self._part(step.to), 0
+        data = self._streamed[step.weight].data
+        event = cl.enqueue_copy(second, to, data, dst_offset=offset, wait_for=[earlier], is_blocking=False)
         second.flush()
         self._uploading.append(event)
         return event

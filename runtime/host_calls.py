@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from texelc.runtime import drivers
 from texelc.runtime.errors import OptionError
 from texelc.runtime.layouts import byte_range
 from texelc.runtime.plan import HostCall, Port, Strided
 
 
 def _mapped(queue: cl.CommandQueue, memory: cl.Buffer, port: Port, flags: int, unmap: ExitStack) -> np.ndarray:
-    data, _ = cl.enqueue_map_buffer(queue, memory, flags, 0, (byte_range(port)[1],), np.uint8)
+    whole, start = drivers.in_allocation(memory)
+    data, _ = cl.enqueue_map_buffer(queue, whole, flags, start, (byte_range(port)[1],), np.uint8)
     unmap.callback(data.base.release, queue)
     offset, strides = (port.layout.offset, port.layout.strides) if isinstance(port.layout, Strided) else (0, None)
     array = np.ndarray(port.shape, port.dtype, data, offset, strides)

@@ -89,5 +89,6 @@ def _read(queue: cl.CommandQueue, memory: Memory, stored: Stored) -> np.ndarray:
         cl.enqueue_copy(queue, data, memory, origin=(0, 0), region=(width, height))
     else:
         data = np.empty(stored.layout.elements(stored.shape), stored.dtype)
-        cl.enqueue_copy(queue, data, memory)
+        whole, offset = drivers.in_allocation(memory)
+        cl.enqueue_copy(queue, data, whole, src_offset=offset)
     return stored.view(data)

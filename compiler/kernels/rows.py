@@ -62,7 +62,9 @@ class _Row:
     def _at(self, step: Index) -> tuple[list[Index], Bounds]:
         position = (step * self._config.team + self._member) * self._width + lane(self._width)
         reduced, loops = self._schedule.reduced, list(self.loops)
-        for loop, index in zip(reduced, unflatten(position, [self._schedule.sizes[r] for r in reduced]), strict=True):
+        sizes = [self._schedule.sizes[loop] for loop in reduced]
+        # A lone loop keeps its lanes even if it has one index, since a texture is written in whole texels.
+        for loop, index in zip(reduced, unflatten(position, sizes) if len(sizes) > 1 else [position], strict=True):
             loops[loop] = index
         return loops, within([position], [self._schedule.length])
 

@@ -90,7 +90,7 @@ def test_kernels_may_take_the_arena_and_offsets(device, tmp_path, options):
         y = texelc.load(tmp_path / "m.texelc", device).run({"x": X})["y"]
     (expected,) = onnx.reference.ReferenceEvaluator(source).run(None, {"x": X})
     np.testing.assert_allclose(y, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
-    assert bool(calls.views) == ("weight_budget" in options)
+    assert not calls.views
 
 
 def test_an_input_that_decides_a_shape(device, tmp_path):

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 import pytest
 
+from texelc.runtime.replay import Replay
+
 _TRANSFERS = (
     "enqueue_copy",
     "enqueue_fill",
@@ -109,4 +111,7 @@ def counting() -> Iterator[Calls]:
         watch(cl._cl._Program, "_build", increment("builds"))
         watch(cl.Kernel, "set_arg", increment("arguments"))
         patch.setattr(cl, "Buffer", CountedBuffer)
+        # On a GPU, launches would go round pyopencl.
+        unset = property(lambda _: None, lambda replay, value: vars(replay).update(_enqueue=value))
+        patch.setattr(Replay, "_enqueue", unset, raising=False)
         yield calls

@@ -95,3 +95,9 @@ def test_a_small_image_over_a_dirty_arena(each_device):
     plan = plan_of_right(Trial(shrinking_chain(), replace(TEXTURES, image_from_buffer=True)), each_device)
     large, _, small = (footprint.arena_range(launch.arguments[-1]) for launch in plan.steps[:3])
     assert small.start in large and not plan.images
+
+
+def test_a_softmax_of_one_element_writes_a_whole_texel(device):
+    b = Builder(random.Random(0), 1 << 16)
+    b.op("MatMul", b.op("Softmax", b.input([1, 1])), b.input([1, 7]))
+    assert plan_of_right(Trial(b.graph(), TEXTURES), device).images
