@@ -72,7 +72,7 @@ def overwrite(flow: Dataflow, moments: Sequence[Moment], ranges: Ranges) -> list
             continue
         for number in replaceable_inputs(flow, call):
             dying = ranges.get(call.operands[number])
-            if dying and dying.last == time and not dying.has_parts:
+            if dying and dying.last == time and not dying.has_parts and not dying.is_streamed:
                 result.first = ranges.pop(dying.memory).first
                 chosen.append((call, number))
                 break

@@ -30,6 +30,7 @@ _TARGETS = (
         alignment=512,
         max_image_width=16384,
         max_image_height=16384,
+        features=("arena_offsets",),
         texture_cost=1.2,
         launch_us=6.5,
         gflops=10000.0,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from texelc.compiler.builder.values import as_val, building
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.constants import arrange, image_of
@@ -106,15 +107,17 @@ def generate(task: Task, fields: Fields) -> Candidate:
         module, dispatch = task.parse()
         describe_compilation(module, task.target, Options())
         put(dispatch.function, CONFIG, fields)
+        scalars = (0, dispatch.stripe["rows"]) if dispatch.stripe else ()
+        types = [argument.type for argument in dispatch.arguments[: dispatch.output_number + 1]]
         with ir.InsertionPoint(module.body):
-            body = body_of(create_function(MAIN, [argument.type for argument in dispatch.arguments]))
-        with ir.InsertionPoint(body):
-            create_call(get(dispatch.function, "sym_name"), list(body.arguments))
+            body = body_of(create_function(MAIN, types))
+        with building(body):
+            create_call(get(dispatch.function, "sym_name"), [*body.arguments, *(as_val(row).value for row in scalars)])
             create_return()
         flow, (schedule, config) = Dataflow(module), configured(dispatch, task.target)
         for number, layout in schedule.packing(config).items():
             flow.retype(body.arguments[number], layout)
-        memories = list(body.arguments)[: dispatch.output_number + 1]
+        memories = list(body.arguments)
         constants = get(dispatch.function, "texelc.constants")
         operands = tuple(
             Operand(
@@ -128,7 +131,6 @@ def generate(task: Task, fields: Fields) -> Candidate:
         layouts = {
             number: (describe(memories[number].type)[0], mem.layout_of(memories[number])) for number in constants
         }
-        scalars = (0, dispatch.stripe["rows"]) if dispatch.stripe else ()
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
         groups, items = (get(launch.operands[position].owner, "value") for position in (0, 3))

@@ -62,3 +62,11 @@ def test_the_smallest_weight_budget_is_named_and_can_be_met(seed):
 
     smallest = needed_bytes(lambda: weight_bytes(0))
     assert weight_bytes(smallest) == smallest == needed_bytes(lambda: weight_bytes(smallest - 1))
+
+
+def test_a_result_never_replaces_a_streamed_weight(device):
+    """It would keep the weight's slot taken, and the next upload would need room beyond the budget."""
+    feeds, constants = {"x": random(8, 32)}, {"a": random(8, 32, seed=1), "b": random(32, 8)}
+    model = graph("t = Sub(a, x)  u = Sin(t)  y = MatMul(u, b)", feeds, **constants)
+    stats = run_dirty(model, feeds, reference(model, feeds), device=device, weight_budget=1024)
+    assert stats["weight_bytes"] == 1024

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+from support.classifier import classifier
 
 import texelc
 from texelc._matmul import product_model
@@ -14,9 +15,10 @@ from texelc.compiler.driver import Compiler
 from texelc.compiler.tuning import benches
 from texelc.compiler.tuning.records import Records
 from texelc.compiler.tuning.search import Search
-from texelc.compiler.tuning.tasks import collect_tasks
+from texelc.compiler.tuning.tasks import collect_tasks, generate
 from texelc.compiler.tuning.tuner import Tuner
-from texelc.runtime import devices
+from texelc.dialects.context import mlir_context
+from texelc.runtime import devices, trials
 from texelc.runtime.sandbox import CallFailed, Sandbox
 from texelc.tools import cli
 
@@ -123,3 +125,16 @@ def test_a_cluster_that_loses_a_worker_finishes_every_trial(tmp_path, target, sc
     assert not victims
     assert (result["trials"], result["failures"]) == (5, 0)
     assert best(tmp_path / "r", target)["rows"] == 4
+
+
+def test_stripes_and_textures_can_be_raced_and_checked(target):
+    shapes = [{"input": (1, 3, 64, 64)}]
+    tasks = collect_tasks(Compiler(classifier(), target, optimize="size", memory="texture"), shapes, {})
+    task = next(task for task in tasks if "texelc.stripe" in task.function)
+    with mlir_context():
+        default = Search(task, []).default
+    first, second = generate(task, default), generate(task, default | {"rows": 1})
+    bench = trials.Bench(target.name, target.driver)
+    assert first.trial.scalars and first.trial.kernel != second.trial.kernel
+    assert bench.agree(second.trial, second.weights(), first.trial, first.weights())
+    assert not bench.agree(second.trial, {}, first.trial, first.weights())
