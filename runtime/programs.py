@@ -6,14 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pyopencl as cl
 import pyopencl.invoker
 
-from texelc.runtime.devices import is_simulator
 from texelc.runtime.errors import ArtifactError, DeviceError
 from texelc.runtime.files import cache_directory, replacing
 from texelc.runtime.plan import Kernel
@@ -28,13 +27,13 @@ _OPTIONS = b"-cl-std=CL1.2"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _MAX_THREADS = 8
 
+_cpu_build_lock = threading.Lock()
 _invoker_lock = threading.Lock()
 
 
 def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Built]:
     """The built program of each kernel. Drivers build outside the GIL, so threads overlap."""
-    # Oclgrind crashes when two threads build at once.
-    pool = ThreadPoolExecutor(1 if is_simulator(queue.device) else min(os.cpu_count() or 1, _MAX_THREADS))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     programs = []
     try:
         for program in pool.map(functools.partial(build, queue.context, queue.device), kernels):
@@ -48,6 +47,12 @@ def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progr
 
 @functools.lru_cache(maxsize=128)  # a built program holds about 2 MB on Intel's runtime
 def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
+    """CPU drivers take turns: with two builds at once, Intel's compiler now and then hangs, and Oclgrind crashes."""
+    with _cpu_build_lock if device.type & cl.device_type.CPU else nullcontext():
+        return _build(context, device, kernel)
+
+
+def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     """Goes round `cl.Program.build`, which adds options and keeps a cache of its own."""
     path = _cache_path(device, kernel.source)
     if (binary := _read_entry(path)) is not None:

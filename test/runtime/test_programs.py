@@ -1,3 +1,6 @@
+import contextlib
+import threading
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -70,3 +73,17 @@ def test_a_build_error_shows_the_log(each_device, cache):
     with pytest.raises(texelc.DeviceError, match=r'(?s)kernel "broken".*2:8.*undeclared_name'):
         programs.build_all(devices.select(each_device), [broken])
     assert not cache.exists()
+
+
+def test_a_cpu_driver_builds_one_kernel_at_a_time(each_device, monkeypatch):
+    both_inside, overlapped = threading.Barrier(2), []
+
+    def wait_for_the_other(context, device, kernel):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_inside.wait(0.2)
+            overlapped.append(kernel)
+
+    monkeypatch.setattr(programs, "_build", wait_for_the_other)
+    monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
+    programs.build_all(devices.select(each_device), [Kernel("first", "never built"), Kernel("second", "never built")])
+    assert not overlapped
