@@ -36,8 +36,8 @@ class _Manifest:
     """Here the `source` of a kernel is the name of the member that holds it."""
     weights: Mapping[str, str]
     """The member that holds each weight."""
-    sha256: Mapping[str, str]
-    """The digest of each source and weight."""
+    checksums: Mapping[str, int]
+    """The CRC-32 of each source and weight. It finds damage, and SHA-256 would take a third of the time to start."""
     memory_budget: int | None
     layouts: Mapping[str, Layout]
     """The layouts given at compile time, which a bare buffer is taken to have."""
@@ -66,30 +66,31 @@ def write(
         )
     sources: dict[str, str] = {}
     weights: dict[str, str] = {}
-    digests: dict[str, str] = {}
+    checksums: dict[str, int] = {}
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for program in programs:
             for kernel in program.plan.kernels:
                 if kernel.source not in sources:
                     name = sources[kernel.source] = f"kernels/{len(sources)}.cl"
-                    digests[name] = _add(archive, name, kernel.source.encode())
+                    checksums[name] = _add(archive, name, kernel.source.encode())
             for weight in weights_of(program.plan):
                 if weight.key not in weights:
                     name = weights[weight.key] = f"weights/{len(weights)}.bin"
-                    digests[name] = _add(archive, name, weight_data(weight, program.weights[weight.key]).data)
+                    checksums[name] = _add(archive, name, weight_data(weight, program.weights[weight.key]).data)
         plans = tuple(_with_sources(program.plan, sources) for program in programs)
-        manifest = _Manifest(FORMAT, VERSION, signature, plans, weights, digests, memory_budget, layouts or {})
+        manifest = _Manifest(FORMAT, VERSION, signature, plans, weights, checksums, memory_budget, layouts or {})
         text = json.dumps(schema.encode(manifest), separators=(",", ":")).encode()
         if len(text) > _MAX_TEXT_BYTES:
             raise ArtifactError(f'cannot write "{path}": its plans are too long; save fewer shapes in one file')
-        _add(archive, _CHECKSUM, _add(archive, _MANIFEST, text).encode())
+        _add(archive, _MANIFEST, text)
+        _add(archive, _CHECKSUM, hashlib.sha256(text).hexdigest().encode())
 
 
-def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> str:
+def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> int:
     member = zipfile.ZipInfo(name)
     member.create_system, member.external_attr = 3, 0o644 << 16
     archive.writestr(member, data)
-    return hashlib.sha256(data).hexdigest()
+    return member.CRC
 
 
 def _with_sources(plan: Plan, sources: Mapping[str, str]) -> Plan:
@@ -102,10 +103,12 @@ def read(path: PathLike) -> Contents:
         archive = zipfile.ZipFile(as_path(path))
         _check_members(archive, os.path.getsize(path))
         manifest = _read_manifest(archive)
-        for name, digest in manifest.sha256.items():
-            with archive.open(_member(archive, name)) as member:
-                if hashlib.file_digest(member, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
-                    raise schema.Invalid(f"it is damaged: the checksum of {name} is wrong")
+        for name, checksum in manifest.checksums.items():
+            with archive.open(entry := _member(archive, name)) as member:
+                while member.read(1 << 20):  # at its end, zipfile checks the member against the entry
+                    pass
+            if checksum != entry.CRC:
+                raise schema.Invalid(f"it is damaged: the checksum of {name} is wrong")
         kernels = [kernel for plan in manifest.plans for kernel in plan.kernels]
         sources = _read_sources(archive, manifest, kernels)
         programs = tuple(_program(archive, manifest, _with_sources(plan, sources)) for plan in manifest.plans)
@@ -163,7 +166,7 @@ def _read_manifest(archive: zipfile.ZipFile) -> _Manifest:
 
 def _read_sources(archive: zipfile.ZipFile, manifest: _Manifest, kernels: list[Kernel]) -> dict[str, str]:
     names = {kernel.source for kernel in kernels}
-    if unlisted := names - manifest.sha256.keys():
+    if unlisted := names - manifest.checksums.keys():
         raise schema.Invalid(f"the kernel source {min(unlisted)!r:.60} has no checksum")
     return {name: _read_text(archive, name).decode() for name in names}
 
@@ -173,7 +176,7 @@ def _program(archive: zipfile.ZipFile, manifest: _Manifest, plan: Plan) -> Progr
     weights = {}
     for weight in weights_of(plan):
         name = manifest.weights.get(weight.key, "")
-        if name not in manifest.sha256 or _member(archive, name).file_size != weight.size:
+        if name not in manifest.checksums or _member(archive, name).file_size != weight.size:
             raise schema.Invalid(f"it lacks the {weight.size} bytes of the weight {weight.key!r:.80}")
         weights[weight.key] = functools.partial(_read_weight, archive, name)
     return Program(plan, weights)

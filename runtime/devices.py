@@ -136,6 +136,14 @@ def describe(device: cl.Device) -> Target:
     )
 
 
+def described_by(name: str, driver: str) -> cl.Device | None:
+    """The device that a target of this name and driver describes."""
+    for device in available():
+        if (target := describe(device)).name == name and target.driver == driver:
+            return device
+    return None
+
+
 def _kind(device: cl.Device, extensions: set[str]) -> Kind:
     if not device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR):
         return "cpu"

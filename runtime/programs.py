@@ -3,9 +3,11 @@
 import functools
 import hashlib
 import os
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,9 +15,11 @@ from typing import Any, TypeAlias
 import pyopencl as cl
 import pyopencl.invoker
 
+from texelc.runtime import devices
 from texelc.runtime.errors import ArtifactError, DeviceError
 from texelc.runtime.files import cache_directory, replacing
 from texelc.runtime.plan import Kernel
+from texelc.runtime.sandbox import CallFailed, Sandbox
 
 Progress = Callable[[str, int, int], None]
 """Receives what is being done, how many parts are finished, and how many there are."""
@@ -26,6 +30,9 @@ Built: TypeAlias = cl._cl._Program
 _OPTIONS = b"-cl-std=CL1.2"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _MAX_THREADS = 8
+_KERNELS_FOR_A_CHILD = 12
+"""Starting a process takes as long as a few builds."""
+_CHILD_SECONDS = 120
 
 _cpu_build_lock = threading.Lock()
 _invoker_lock = threading.Lock()
@@ -33,6 +40,8 @@ _invoker_lock = threading.Lock()
 
 def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Built]:
     """The built program of each kernel. Drivers build outside the GIL, so threads overlap."""
+    if queue.device.type & cl.device_type.CPU and not devices.is_simulator(queue.device):
+        _share_out(queue, kernels, progress)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     programs = []
     try:
@@ -43,6 +52,40 @@ def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progr
     finally:
         pool.shutdown(cancel_futures=True)
     return programs
+
+
+def _share_out(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None) -> None:
+    """Fills the cache with the help of child processes, since a CPU driver builds one kernel at a time in each."""
+    missing = deque(kernel for kernel in kernels if not _cache_path(queue.device, kernel.source).exists())
+    total = len(missing)
+    count = min((os.cpu_count() or 1) - 1, _MAX_THREADS, total // _KERNELS_FOR_A_CHILD)
+    if not count or getattr(sys, "frozen", False):  # a frozen application's executable is no interpreter
+        return
+    target, children = devices.describe(queue.device), [Sandbox() for _ in range(count)]
+
+    def help_out(child: Sandbox) -> None:
+        with suppress(IndexError, CallFailed, OSError):  # whatever a child leaves undone is built here afterwards
+            while True:
+                child.call(_CHILD_SECONDS, _build_into_cache, target.name, target.driver, missing.pop())
+
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            helping = [pool.submit(help_out, child) for child in children]
+            with suppress(IndexError):
+                while True:
+                    build(queue.context, queue.device, missing.popleft())
+                    if progress is not None:
+                        progress("building kernels", total - len(missing) - 1, total)
+            wait(helping)
+        finally:
+            missing.clear()
+            for child in children:
+                child.close()
+
+
+def _build_into_cache(name: str, driver: str, kernel: Kernel) -> None:
+    if (device := devices.described_by(name, driver)) is not None:
+        build(devices.select(device).context, device, kernel)
 
 
 @functools.lru_cache(maxsize=128)  # a built program holds about 2 MB on Intel's runtime

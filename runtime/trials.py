@@ -62,16 +62,8 @@ def seeded(dtype: str, count: int) -> np.ndarray:
 
 @functools.cache
 def _queue(device: str, driver: str) -> cl.CommandQueue:
-    context = devices.select(find(device, driver)).context
+    context = devices.select(devices.described_by(device, driver)).context
     return cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-
-
-def find(device: str, driver: str) -> cl.Device | None:
-    """The device that a target of this name and driver describes."""
-    for candidate in devices.available():
-        if (target := devices.describe(candidate)).name == device and target.driver == driver:
-            return candidate
-    return None
 
 
 class Bench:
@@ -208,7 +200,7 @@ _sandbox, _sandbox_lock = Sandbox(), threading.Lock()
 
 
 def has_device(device: str, driver: str) -> bool:
-    return find(device, driver) is not None
+    return devices.described_by(device, driver) is not None
 
 
 def in_sandbox(*arguments: Any) -> Any:

@@ -87,3 +87,17 @@ def test_a_cpu_driver_builds_one_kernel_at_a_time(each_device, monkeypatch):
     monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
     programs.build_all(devices.select(each_device), [Kernel("first", "never built"), Kernel("second", "never built")])
     assert not overlapped
+
+
+def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monkeypatch):
+    if not device.type & cl.device_type.CPU:
+        pytest.skip("a GPU driver builds in threads")
+    kernels = [Kernel("k", f"kernel void k(global int* x) {{ *x = {n}; }} // {tmp_path.name}") for n in range(3)]
+    monkeypatch.setenv("TEXELC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(programs, "_KERNELS_FOR_A_CHILD", 3)
+    monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(programs, "build", lambda *_: None)  # so all that reaches the cache is the child's
+    taken, call = threading.Event(), programs.Sandbox.call
+    monkeypatch.setattr(programs.Sandbox, "call", lambda *arguments: (taken.set(), call(*arguments)))
+    programs.build_all(devices.select(device), kernels, lambda *_: taken.wait(60))
+    assert programs._cache_path(device, kernels[-1].source).exists()
