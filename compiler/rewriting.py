@@ -33,6 +33,9 @@ def arithmetic(value: Term) -> tuple[str, list[Term]]:
 
 def operands_of(value: Term, name: str) -> list[list[Term]]:
     """The operands of `value` if it is this pointwise op, in each order that means the same."""
+    op = ops.producer(value, ops.GENERIC)
+    if op is None or ops.name_of(ops.yielded(op).owner) != name:  # most values fail this quick test
+        return []
     found, terms = arithmetic(value)
     if found != name:
         return []

@@ -27,6 +27,8 @@ from texelc.dialects.types import dtype_of, itemsize
 STAGED_CHANNELS = 256
 UNROLLED_TERMS = 24
 """With so few terms in a row of taps, as in an image's first layer, unrolling it settles most padding tests."""
+LONG_SUM = 384
+"""Beside this many terms, a loop over the accumulators costs next to nothing."""
 CACHE_LINE = 64
 CACHED_PANEL = 448 << 10
 """Bytes of one panel of weights that stay in a core's cache beside the next one."""
@@ -219,12 +221,12 @@ class Direct(Contraction[DirectConfig]):
         repeat(config.rows, store_row, unroll=1)
 
     def _has_long_epilogue(self, config: DirectConfig) -> bool:
-        """Whether a copy of the epilogue for each accumulator would make the kernel slow to build."""
+        """Whether a copy of the epilogue for each accumulator would slow the build more than it speeds the kernel."""
         names = [name for op, _ in self.dispatch.epilogue for name in ops.body_names(op)]
         scattered = self.stored_axis() != self.dispatch.channel_axis or self.output_layout.is_texture
         is_ragged = self.product.n % config.vector not in (0, config.vector // 2)
-        has_calls = any(not name.startswith("arith.") for name in names)
-        return self.on_cpu and (scattered or is_ragged or has_calls or len(names) > 8)
+        has_calls = any(name.startswith(("math.", "tensor.")) for name in names)
+        return self.on_cpu and (scattered or is_ragged or has_calls or len(names) > 8 or self.product.k >= LONG_SUM)
 
 
 @dataclass
