@@ -1,6 +1,6 @@
 """Draws the results of `run.py --tuning none FILE --json RESULTS` with one peer, as SVG on standard output.
 
-    python benchmarks/chart.py RESULTS > docs/performance.svg
+python benchmarks/chart.py RESULTS > docs/performance.svg
 """
 
 import json

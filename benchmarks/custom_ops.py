@@ -30,7 +30,8 @@ import texelc
 FRAME = (1, 3, 1080, 1920)
 PADDING = texelc.Padded(top=1, right=32, bottom=1, left=32)
 DOMAIN = "custom"
-POINTWISE = texelc.PointwiseOp("Relu6", "x < 0 ? 0 : x > 6 ? 6 : x", domain=DOMAIN)
+POINTWISE = texelc.PointwiseOp("Relu6", "T y = x < 0 ? 0 : x; return y > 6 ? 6 : y;", domain=DOMAIN)
+"""The same two steps as the built-in Clip, so that only the cost of being a custom op is compared."""
 PYTHON = texelc.PythonOp("Relu6", lambda x: np.clip(x, 0, 6), domain=DOMAIN)
 
 Feeds = dict[str, np.ndarray]
