@@ -132,9 +132,9 @@ class Direct(Contraction[DirectConfig]):
         most = min(product.m, registers // columns - 1, 14 if stage or columns == 1 else 8)
 
         def cost(rows: int) -> float:
-            """A tile that lies within one row of an image shares its addresses and its padding tests."""
+            """A tile within one row of an image shares its padding tests. One that fills the registers may spill."""
             straddles = bool(product.taps > 1 or self.dispatch.stripe) and self.shape[-1] % rows > 0
-            penalty = 1 + 0.2 * straddles + 0.04 * ((rows + 1) * columns == registers)
+            penalty = 1 + 0.2 * straddles + 0.08 * ((rows + 1) * columns == registers)
             return ceil_div(product.m, rows) * (max(rows, 8 / columns) + 0.7) * penalty
 
         rows = min(range(most, 0, -1), key=cost)
