@@ -1,7 +1,9 @@
 """Reads ONNX files in any of their formats, and the tensors inside and beside them."""
 
+import codecs
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 
@@ -45,13 +47,14 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 def parse_model(data: bytes, label: str) -> onnx.ModelProto:
     """The content decides the format, whatever the file is called."""
-    reason = "it holds no graph"
-    for form in ("protobuf", *_text_formats(data)):
+    reason, data = "it holds no graph", data.removeprefix(codecs.BOM_UTF8)
+    for form in _formats(data):
         try:
             with warnings.catch_warnings(action="ignore"):
                 model = onnx.load_model_from_string(data, form)
         except Exception as error:  # The four parsers' errors share no other base.
-            reason = str(error).strip().partition("\n")[0][:200]
+            message = text(error.args[0]) if error.args and isinstance(error.args[0], bytes) else str(error)
+            reason = message.strip().partition("\n")[0][:200]
         else:
             if model.HasField("graph"):
                 return model
@@ -60,16 +63,23 @@ def parse_model(data: bytes, label: str) -> onnx.ModelProto:
     raise ModelError(f"{label} is not an ONNX model, or is damaged: {reason}")
 
 
-def _text_formats(data: bytes) -> list[str]:
-    start = data[:4096].lstrip()
-    if not start[:1].isascii() or not start[:1].decode().isprintable() or not start:
-        return []
-    # The parsers of text recurse, one of them in C++.
-    brackets = np.frombuffer(data.translate(None, bytes(set(range(256)) - set(b"{(<>)}"))), np.uint8)
-    steps = np.isin(brackets, list(b"{(")).astype(np.int8) - np.isin(brackets, list(b")}"))
-    if steps.cumsum(dtype=np.int32).max(initial=0) > _MAX_BRACKETS:
-        return []
-    return {b"{": ["json"], b"<": ["onnxtxt"], b"#": ["onnxtxt", "textproto"]}.get(start[:1], ["textproto"])
+def _formats(data: bytes) -> Iterator[str]:
+    """Those to try. Text is slow to parse, so a large file of other text must not get that far."""
+    yield "protobuf"
+    start = data[:4096].lstrip()[:1]
+    if not b" " < start <= b"~" or not (b"opset_import" in data or b"opsetImport" in data):
+        return
+    if start in b"<#" and _bracket_depth(data) <= _MAX_BRACKETS:
+        yield "onnxtxt"
+    if start != b"<":
+        yield "json" if start == b"{" else "textproto"
+
+
+def _bracket_depth(data: bytes) -> int:
+    """The parser of ONNX's text syntax recurses in C++, where too deep a nest is a crash."""
+    brackets = np.frombuffer(data.translate(None, bytes(set(range(256)) - set(b"{()}"))), np.uint8)
+    steps = np.where((brackets == ord("{")) | (brackets == ord("(")), np.int8(1), np.int8(-1))
+    return int(steps.cumsum(dtype=np.int32).max(initial=0))
 
 
 class TensorReader:

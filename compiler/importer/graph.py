@@ -173,7 +173,7 @@ class _Importer:
             self._nodes += turns * (body if isinstance(body, int) else 1)
             limits.check_nodes(self._nodes)
 
-        return Site(node.opset, node.outputs, run, reserve)
+        return Site(node.opset, node.outputs, run, reserve, lambda: self._nodes)
 
     def _apply(self, lowering: Lowering, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Any]:
         keywords = _keywords(lowering)

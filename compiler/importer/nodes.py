@@ -59,6 +59,14 @@ class Graph:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """For a function's attributes."""
 
+    def sources_of(self, name: str) -> set[str]:
+        """The names that a value is computed from, and its own."""
+        names = {name}
+        for node in reversed(self.nodes):
+            if not names.isdisjoint(node.outputs):
+                names.update(_reads(node))
+        return names
+
 
 @contextmanager
 def blaming(op_type: str, name: str) -> Iterator[None]:

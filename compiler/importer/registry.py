@@ -47,6 +47,8 @@ class Site:
     """Lowers a subgraph on some inputs."""
     reserve: Callable[[int, Graph | int], None]
     """Refuses to unroll so many turns of a body, or of so many nodes, if that is past the limits."""
+    lowered: Callable[[], int]
+    """How many nodes the import has lowered so far."""
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])

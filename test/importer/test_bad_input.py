@@ -48,14 +48,27 @@ def convolution():
         (convolution().SerializeToString()[:-40], "damaged"),
         (b"<html>not found</html>", "not an ONNX model"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"<ir_version: 10> g (" + b"seq(" * 100_000, "not an ONNX model"),
-        (b'{"graph": ' + b"[" * 100_000, "not an ONNX model"),
+        (b'<ir_version: 10, opset_import: ["" : 21]> g (' + b"seq(" * 100_000, "not an ONNX model"),
+        (b'{"opsetImport": ' + b"[" * 100_000, "not an ONNX model"),
+        (
+            b"opset_import { version: 21 }" + b"graph { node { attribute { " + b"g { node { attribute { " * 9999,
+            "damaged",
+        ),
+        (b'<ir_version: 10, opset_import: ["" : 21]> g (', r"damaged: \[ParseError at position \(line: 1"),
     ],
-    ids=["empty", "truncated", "html", "lfs", "deep-text", "deep-json"],
+    ids=["empty", "truncated", "html", "lfs", "deep-text", "deep-json", "deep-textproto", "truncated-text"],
 )
 def test_a_file_that_is_no_model(tmp_path, content, message):
     (tmp_path / "model.onnx").write_bytes(content)
     refused(tmp_path / "model.onnx", ModelError, f"model.onnx.*{message}")
+
+
+@pytest.mark.parametrize("content", [b"a,b\n1,2\n", b'{"a": [1, 2]}', b"<svg/>"])
+def test_other_text_reaches_no_slow_parser(content, monkeypatch):
+    forms = []
+    monkeypatch.setattr(onnx, "load_model_from_string", lambda _, form: forms.append(form) or onnx.ModelProto())
+    refused(content, ModelError, "not an ONNX model")
+    assert forms == ["protobuf"]
 
 
 def test_a_source_that_is_no_file(tmp_path):
@@ -196,9 +209,16 @@ def test_loops_that_multiply():
     refused(model, UnsupportedError, f"more than {limits.MAX_NODES} nodes")
 
 
-def test_a_loop_that_never_ends():
-    model = graph('y = Loop<body = turn (i, c, s) => (c, t) { t = Identity(s) }>("", go, x)', FEEDS, go=True)
-    refused(model, UnsupportedError, "has not ended within the limit")
+@pytest.mark.parametrize("condition", ["d = Identity(c)", "d = Equal(i, i)"])
+def test_a_loop_that_never_ends(condition):
+    body = f'y = Loop<body = turn (i, c, s) => (d, t) {{ {condition} t = Identity(s) }}>("", go, x)'
+    refused(graph(body, FEEDS, go=True), UnsupportedError, "does not end within the limit")
+
+
+def test_the_limit_of_an_open_loop_counts_the_loops_inside_it():
+    inner = 't = Loop<body = inner (j, e, u) => (e, v) { v = Identity(u) }>(n, "", s)'
+    body = f'y = Loop<body = turn (i, c, s) => (d, t) {{ d = Equal(i, i) {inner} }}>("", go, x)'
+    refused(graph(body, FEEDS, go=True, n=1000), UnsupportedError, f"{limits.MAX_OPEN_LOOP} nodes: give it a trip")
 
 
 def test_no_damaged_byte_escapes_as_another_exception():

@@ -1,5 +1,7 @@
 """Files as people save them."""
 
+import codecs
+
 import numpy as np
 import onnx
 import pytest
@@ -24,8 +26,14 @@ def save_external(path, location="weights.bin"):
 def test_the_content_decides_the_format(tmp_path, form):
     path = tmp_path / "mödel 'a' \"b\".onnx"
     onnx.save(model(), path, format=form)
-    for source in (path, str(path), path.read_bytes()):
+    for source in (path, str(path), path.read_bytes(), codecs.BOM_UTF8 + path.read_bytes()):
         np.testing.assert_allclose(Source(source).graph.constants["w"], WEIGHT, rtol=1e-5)
+
+
+def test_brackets_in_the_bytes_of_a_weight_are_no_nesting(tmp_path):
+    weight = np.frombuffer(b"({" * 600, np.float32).reshape(3, 100)
+    onnx.save(graph("y = MatMul(x, w)", FEEDS, w=weight), tmp_path / "m", format="textproto")
+    np.testing.assert_array_equal(Source(tmp_path / "m").graph.constants["w"], weight)
 
 
 def test_external_data_is_read_from_beside_the_model(tmp_path):

@@ -28,23 +28,33 @@ def _gathered(turns: Sequence[Sequence[Value]], body: Graph, states: int) -> lis
     return list(outputs)
 
 
+def _is_steady(body: Graph) -> bool:
+    """Whether a loop's condition depends on neither the turn nor the states, so that what held once holds for ever."""
+    turn, _, *states = body.inputs
+    return body.sources_of(body.outputs[0]).isdisjoint([turn, *states])
+
+
 @op("Loop")
 def loop(trips: Value | None = None, go: Value | None = None, *carried: Value, body: Graph, site: Site) -> list[Value]:
     require_constants(trips, go)
     check(trips is not None or go is not None, "has neither a trip count nor a condition, so it never ends")
     limit = None if trips is None else max(0, number(trips))
     # Exporters give a loop that its condition ends the largest trip count there is.
-    most = min(MAX_STEPS, MAX_OPEN_LOOP // (1 + len(body.nodes)))
-    if limit is not None and (go is None or limit <= MAX_STEPS):
+    is_open = limit is None or (go is not None and limit > MAX_STEPS)
+    if limit is not None and not is_open:
         site.reserve(limit, body)
-        most = limit
     condition: Value = np.array(True) if go is None else go
-    states, turns = list(carried), []
+    states, start = list(carried), site.lowered()
+    turns: list[list[Value]] = []
     for turn in itertools.islice(itertools.count(), limit):
         if go is not None and not number(condition):
             break
-        if turn == most:
-            raise UnsupportedError(f"has not ended within the limit of {most} turns: give it a trip count")
+        if is_open and (
+            turn == MAX_STEPS or site.lowered() - start > MAX_OPEN_LOOP or (turn == 1 and _is_steady(body))
+        ):
+            raise UnsupportedError(
+                f"does not end within the limit of {MAX_STEPS} turns or {MAX_OPEN_LOOP} nodes: give it a trip count"
+            )
         condition, *results = site.run(body, [np.array(turn, np.int64), condition, *states])
         states = results[: len(carried)]
         turns.append(results[len(carried) :])
