@@ -245,11 +245,6 @@ def transpose(value: Value, order: Sequence[int]) -> Value:
     return tensors.transpose(value, order) if isinstance(value, Tensor) else value.transpose(order)
 
 
-def move_axis(value: Value, source: int, to: int) -> Value:
-    order = [axis for axis in range(len(value.shape)) if axis != source]
-    return transpose(value, [*order[:to], source, *order[to:]])
-
-
 def take(value: Value, ranges: Sequence[range]) -> Value:
     """The elements at a range of indices along each axis."""
     shape = [len(indices) for indices in ranges]

@@ -60,6 +60,8 @@ RARE = [
     case("Einsum", random(2, 3, 4), random(4, 5), random(1, 5, 3), fed=3, equation="...ij,jk,...ki->k..."),
     case("Einsum", random(3, 3, 2), random(4), fed=2, equation="iib,a"),
     case("Pow", np.int64([3, -2, 7]), np.int64([30, 5, 0]), fed=2),
+    case("Pow", F32([-1, -1, -2, -2, 0]), np.int64([2**24 + 1, 2**24 + 2, 3, -1, 0]), fed=2),
+    case("Attention", X, X, X, fed=3, opset=23, softcap=-1.0),
     case("LSTM", *layer(4, 2, 2), random(2, 9), fed=5, outputs=3, hidden_size=3, direction="bidirectional", clip=0.9),
     case("LSTM", *layer(4, 1, 2), outputs=3, hidden_size=3, input_forget=1),
     case("GRU", *layer(3, 1, 1), outputs=2, hidden_size=3, direction="reverse", linear_before_reset=1),
@@ -124,3 +126,22 @@ def test_the_result_is_the_same_whether_it_folds_or_not():
 def test_a_crop_of_everything_to_the_same_size_changes_nothing():
     x, attributes = random(2, 42), {"coordinate_transformation_mode": "tf_crop_and_resize", "nearest_mode": "floor"}
     check(*single("Resize", x, F32([0, 0, 1, 1]), None, [2, 42], **attributes), [x])
+
+
+@pytest.mark.parametrize(("opset", "visible"), [(23, 5), (24, 1)])
+def test_an_attention_mask_of_one_key_broadcasts_until_opset_24_pads_it(opset, visible):
+    q, k, v = random(1, 2, 3, 4), random(1, 2, 5, 4), random(1, 2, 5, 4, seed=1)
+    (expected,) = reference(*single("Attention", q, k[:, :, :visible], v[:, :, :visible], fed=3, opset=23))
+    expected[:, :, 1] = 0
+    check(*single("Attention", q, k, v, [[True], [False], [True]], fed=4, opset=opset), [expected])
+
+
+def test_one_hot_takes_no_unsigned_index_for_a_negative_one():
+    check(*single("OneHot", np.uint64([2**64 - 1, 2]), 3, F32([0, 1])), [F32([[0, 0, 0], [0, 0, 1]])])
+
+
+@pytest.mark.parametrize("condition", ["d = Less(i, four)", "d = Less(next, four)", "d = Not(c)"])
+def test_a_loop_without_a_trip_count_ends_by_its_condition(condition):
+    feeds, signature = {"x": F32([1, 2])}, "(int64 i, bool c, int64 n, float[2] s) => (bool d, int64 next, float[2] t)"
+    body = f'm, y = Loop<body = turn {signature} {{ next = Add(n, one) t = Add(s, s) {condition} }}>("", go, one, x)'
+    check(graph(body, feeds, "m y", go=True, one=1, four=4), feeds)

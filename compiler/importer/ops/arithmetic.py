@@ -116,7 +116,11 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
 def power(base: Scalar, exponent: Scalar) -> Scalar:
     if is_float(base.dtype):
         dtype = "float64" if "float64" in (base.dtype, exponent.dtype) else "float32"
-        return s.power(base.cast(dtype), exponent.cast(dtype))
+        if is_float(exponent.dtype):
+            return s.power(base.cast(dtype), exponent.cast(dtype))
+        # As a float, a large odd exponent would be even.
+        magnitude = s.power(abs(base.cast(dtype)), exponent.cast(dtype))
+        return select((exponent & 1).ne(0), s.copysign(magnitude, base), magnitude)
     if not is_float(exponent.dtype):
         return _integer_power(base, exponent)
     inexact = power(base.cast(s.wide(exponent.dtype)), exponent).cast(base.dtype)

@@ -23,14 +23,14 @@ def _split_heads(x: Value, name: str, heads: int) -> Value:
     return values.transpose(reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
 
 
-def _mask_bias(mask: Value, keys: int, dtype: str) -> Value:
-    """The mask as a number to add to each score. Keys past its end are hidden."""
+def _mask_bias(mask: Value, keys: int, dtype: str, opset: int) -> Value:
+    """The mask as a number to add to each score. Keys past its end are hidden, but opset 23 broadcasts one key."""
     check_rank(mask, "attn_mask", 1, 4)
     check(mask.shape[-1] <= keys, f"attn_mask covers {mask.shape[-1]} keys, but there are {keys}")
     if dtype_of(mask) == "bool":
         mask = pointwise(lambda kept: select(kept, s.as_scalar(0, dtype), -math.inf), mask, dtype=dtype)
-    rank = len(mask.shape)
-    return values.pad(cast(mask, dtype), [0] * rank, [*[0] * (rank - 1), keys - mask.shape[-1]], -math.inf)
+    rank, hidden = len(mask.shape), 0 if opset < 24 and mask.shape[-1] == 1 else keys - mask.shape[-1]
+    return values.pad(cast(mask, dtype), [0] * rank, [*[0] * (rank - 1), hidden], -math.inf)
 
 
 def _position_bias(
@@ -101,7 +101,7 @@ def attention(
     check(groups and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads")
     dtype = s.wide(dtype_of(q))
 
-    bias = None if mask is None else _mask_bias(mask, keys, dtype)
+    bias = None if mask is None else _mask_bias(mask, keys, dtype, site.opset)
     right = 0 if is_causal else right_window_size
     if lengths is not None:
         check_shape(lengths, "nonpad_kv_seqlen", [batch])
@@ -115,7 +115,7 @@ def attention(
 
     factor = 1 / math.sqrt(depth) if scale is None else scale
     scores = pointwise(lambda x: x * factor, multiply(operands[0], swap_last(operands[1])))
-    capped = pointwise(lambda x: s.tanh(x / softcap) * softcap, scores) if softcap else scores
+    capped = pointwise(lambda x: s.tanh(x / softcap) * softcap, scores) if softcap > 0 else scores
     biased = capped if bias is None else pointwise(operator.add, capped, bias)
     weights = softmax_along(biased, len(biased.shape) - 1)
     y = cast(_zero_hidden_rows(multiply(weights, operands[2]), bias), dtype_of(q))

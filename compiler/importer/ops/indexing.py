@@ -138,6 +138,7 @@ def one_hot(indices: Value, depth: Value, levels: Value, *, axis: int = -1) -> V
     def body(at: list[Scalar], read_index: Reader, read_level: Reader) -> Scalar:
         index = read_index(*replaced(at, axis))
         index = s.clip(s.widen(index), -size - 1, size) if is_float(index.dtype) else index
+        index = s.minimum(index.cast("uint64"), size) if is_unsigned(index.dtype) else index
         return select(_position(index.cast("int64"), size).eq(at[axis]), read_level(1), read_level(0))
 
     return indexed((*indices.shape[:axis], size, *indices.shape[axis:]), dtype_of(levels), body, indices, levels)

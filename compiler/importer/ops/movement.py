@@ -128,8 +128,9 @@ def pad(
     x = values.take(x, kept)
     before, after = ([max(0, amount) for amount in side] for side in (before, after))
     if mode == "constant":
-        given = constant_value is not None and size_of(constant_value)
-        filler = constant_value if given and constant_value is not None else values.full((), value, dtype_of(x))
+        filler = constant_value
+        if filler is None or not size_of(filler):
+            filler = values.full((), value, dtype_of(x))
         return _pad_constant(x, before, after, filler) if size_of(x) else values.expand(reshape(filler, ()), shape)
     check(size_of(x) or 0 in shape, f"cannot pad an empty tensor in {mode} mode")
 
