@@ -39,18 +39,16 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def read_text(path: PathLike, limit: int) -> str:
-    """The content of a UTF-8 file of at most `limit` bytes."""
+def read_bytes(path: PathLike, limit: int) -> bytes:
+    """The content of a file of at most `limit` bytes."""
     try:
         with open(as_path(path), "rb") as file:
             data = file.read(limit + 1)
-        if len(data) > limit:
-            raise ArtifactError(f'cannot read "{path}": it is larger than {limit} bytes')
-        return data.decode()
     except OSError as error:
         raise ArtifactError(f'cannot read "{path}": {error.strerror or error}') from None
-    except UnicodeDecodeError:
-        raise ArtifactError(f'cannot read "{path}": it is not a text file') from None
+    if len(data) > limit:
+        raise ArtifactError(f'cannot read "{path}": it is larger than {limit} bytes')
+    return data
 
 
 def cache_directory() -> Path:

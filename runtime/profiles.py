@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from texelc.runtime import schema
 from texelc.runtime.errors import ArtifactError
-from texelc.runtime.files import PathLike, read_text, replacing
+from texelc.runtime.files import PathLike, read_bytes, replacing
 from texelc.runtime.target import Target
 
 _FORMAT = "texelc-target"
@@ -25,7 +25,7 @@ def write_profile(path: PathLike, target: Target) -> None:
 def read_profile(path: PathLike) -> Target:
     """Reads what `texelc devices --json` writes."""
     try:
-        document = schema.parse(read_text(path, limit=1 << 20), _FORMAT, _VERSION)
+        document = schema.parse(read_bytes(path, limit=1 << 20), _FORMAT, _VERSION)
         target = schema.decode(Target, document.get("target"), "target")
         _check_profile(target)
     except schema.Invalid as error:
