@@ -9,7 +9,6 @@ is 1 if an output is wrong or a budget is exceeded.
 
 import argparse
 import math
-import sys
 import tempfile
 import time
 from dataclasses import asdict
@@ -156,7 +155,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except texelc.Error as failure:
-        sys.exit(f"error: {failure}")
+    race.exit_with(main)

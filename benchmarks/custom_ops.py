@@ -153,7 +153,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except texelc.Error as failure:
-        sys.exit(f"error: {failure}")
+    race.exit_with(main)

@@ -6,7 +6,6 @@ A ratio is texelc's median time over the peer's, so lower is better. The exit st
 """
 
 import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -135,7 +134,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except texelc.Error as failure:
-        sys.exit(f"error: {failure}")
+    race.exit_with(main)

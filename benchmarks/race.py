@@ -3,18 +3,20 @@
 import argparse
 import json
 import statistics
+import sys
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
 from texelc.runtime import devices
+from texelc.runtime.errors import Error
 
 Key = TypeVar("Key", bound=Hashable)
 ROUNDS = 5
@@ -102,6 +104,14 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     if arguments.seconds is None:
         arguments.seconds = 2.0 if is_cpu(arguments.device) else 0.3
     return arguments
+
+
+def exit_with(main: Callable[[], int]) -> NoReturn:
+    """Runs a benchmark as a program. An error of texelc's is one line, and the status 1."""
+    try:
+        sys.exit(main())
+    except Error as failure:
+        sys.exit(f"error: {failure}")
 
 
 def is_cpu(device: cl.Device) -> bool:

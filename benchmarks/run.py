@@ -10,7 +10,6 @@ A ratio is texelc's median time over the peer's, so lower is better. The exit st
 
 import argparse
 import itertools
-import sys
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -21,8 +20,6 @@ import models
 import pyopencl as cl
 import race
 from contenders import Entry, Workload
-
-import texelc
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -124,7 +121,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except texelc.Error as failure:
-        sys.exit(f"error: {failure}")
+    race.exit_with(main)

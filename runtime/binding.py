@@ -12,6 +12,7 @@ from pyopencl.array import Array
 from texelc.runtime import drivers, host
 from texelc.runtime.borrowed import Borrowed
 from texelc.runtime.errors import InputError
+from texelc.runtime.events import enqueue_wait
 from texelc.runtime.executable import Executable, Memory
 from texelc.runtime.layouts import byte_range
 from texelc.runtime.plan import Port, Program
@@ -101,12 +102,7 @@ class Binding:
     def _enqueue(self, executable: Executable, awaited: list[cl.Event]) -> cl.Event:
         queue = self._queue
         # A pyopencl array lists the events that may still be writing it.
-        awaited += [event for array in self._read + self._written for event in array.events]
-        awaited = [event for event in awaited if event.command_queue != queue]
-        if awaited:
-            for other in {event.command_queue for event in awaited} - {None}:
-                other.flush()
-            cl.enqueue_barrier(queue, wait_for=awaited)
+        enqueue_wait(queue, awaited + [event for array in self._read + self._written for event in array.events])
         # pyopencl blocks when the event of an unfinished transfer is dropped.
         while self._transfers and self._transfers[0].command_execution_status <= 0:
             self._transfers.popleft()

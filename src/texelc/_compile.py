@@ -22,7 +22,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 @contextmanager
-def _importing_compiler() -> Iterator[None]:
+def importing_compiler() -> Iterator[None]:
     """Explains a failed import on a machine that has only the runtime's dependencies."""
     try:
         yield
@@ -69,7 +69,7 @@ def compile(
         keep_fp32: The names of ONNX nodes that `precision="fp16"` leaves alone.
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
-    with _importing_compiler():
+    with importing_compiler():
         from texelc.compiler import targets
         from texelc.compiler.driver import Compiler
 

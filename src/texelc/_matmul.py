@@ -9,9 +9,10 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from texelc._compile import _importing_compiler, compile
+from texelc._compile import compile, importing_compiler
 from texelc.runtime import devices, drivers
 from texelc.runtime.errors import InputError
+from texelc.runtime.events import enqueue_wait
 from texelc.runtime.executable import Executable
 from texelc.runtime.files import PathLike
 from texelc.runtime.layouts import dense_strides
@@ -32,7 +33,7 @@ _lock = threading.Lock()
 
 def product_model(dtype: np.dtype) -> "onnx.ModelProto":
     """An ONNX model that multiplies `a` by `b` into `out`, at any shapes."""
-    with _importing_compiler():
+    with importing_compiler():
         from onnx import helper
 
     a, b, out = (
@@ -68,7 +69,7 @@ class _Product(Executable):
 
 @functools.lru_cache(maxsize=CACHED_SHAPES)
 def _on_device(queue: cl.CommandQueue, a: Form, b: Form, out: Form | None, tuning: str | None) -> _Product:
-    with _importing_compiler():
+    with importing_compiler():
         from texelc.compiler.driver import Compiler
 
     _check_types(a[3], b[3])
@@ -96,13 +97,6 @@ def _form(array: Array) -> Form:
     return array.shape, array.strides, array.offset, array.dtype
 
 
-def _await_other_queues(queue: cl.CommandQueue, events: list[cl.Event]) -> None:
-    if foreign := [event for event in events if event.command_queue != queue]:
-        for other in {event.command_queue for event in foreign} - {None}:
-            other.flush()
-        cl.enqueue_barrier(queue, wait_for=foreign)
-
-
 def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -> Array:
     queue = a.queue
     if queue is None or b.context != a.context or (out is not None and out.context != a.context):
@@ -115,7 +109,7 @@ def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -
             if out is None:
                 out = Array(queue, product.plan.outputs[0].shape, a.dtype, allocator=a.allocator)
             if events := [event for event in (*a.events, *b.events, *out.events) if event is not product.last_event]:
-                _await_other_queues(queue, events)
+                enqueue_wait(queue, events)
             product.point_at((a.base_data, b.base_data, out.base_data))
             if (event := product.enqueue()) is not None:
                 out.events[:] = [event]

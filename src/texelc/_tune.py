@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from texelc._compile import Shapes, _importing_compiler
+from texelc._compile import Shapes, importing_compiler
 from texelc.runtime import devices, feeds
 from texelc.runtime.errors import OptionError
 from texelc.runtime.files import PathLike
@@ -44,7 +44,7 @@ def tune(
         The number of `problems`, `trials` and `failures`, and the kernel time of one run before and after, as
         `default_us` and `tuned_us`.
     """
-    with _importing_compiler():
+    with importing_compiler():
         from texelc.compiler import targets
         from texelc.compiler.driver import Compiler
         from texelc.compiler.tuning.tasks import collect_tasks

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from texelc._compile import _importing_compiler
+from texelc._compile import importing_compiler
 from texelc.tools.commands import arrays, options, reference
 from texelc.tools.commands.terminal import print_table, printable
 
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
-    with _importing_compiler():
+    with importing_compiler():
         from texelc.tools.comparison import Comparison
 
     comparison = Comparison(args)

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from texelc._compile import _importing_compiler
+from texelc._compile import importing_compiler
 from texelc.runtime import devices
 from texelc.runtime.files import replacing
+from texelc.runtime.sizes import format_size
 from texelc.tools.commands import arrays, options
 from texelc.tools.commands.terminal import printable
 
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
     output = options.output_path(args, ".html")
-    with _importing_compiler():
+    with importing_compiler():
         from texelc.tools.dissection import Specimen
         from texelc.tools.page import page
 
@@ -36,6 +37,7 @@ def execute(args: argparse.Namespace) -> int:
     timings = specimen.profile(runs) if runs else []
     device = devices.label(devices.select(args.device).device) if runs else ""
     settings = {name: value for name, value in given.items() if name not in ("custom_ops", "target")}
+    settings |= {name: format_size(value) for name, value in settings.items() if name.endswith("_budget")}
     with replacing(output) as file:
         file.write(page(args.model.name, settings, specimen.anatomy, timings, device).encode())
     print(printable(str(output)))
