@@ -10,6 +10,8 @@ from texelc.runtime.errors import InputError
 from texelc.runtime.plan import ImageSpec, Port, PortLayout, Strided, Texture
 
 TEXEL_TYPES = ("float32", "float16")
+MAX_ELEMENTS = 2**31 - 1
+"""Elements of one tensor: kernels index with 32 bits."""
 
 Shape = tuple[int, ...]
 

@@ -5,6 +5,7 @@ from math import prod
 
 from texelc.dialects.types import Shape
 from texelc.runtime.errors import ModelError, UnsupportedError
+from texelc.runtime.layouts import MAX_ELEMENTS
 
 MAX_NODES = 200_000
 """Nodes in a model, once functions are expanded and loops unrolled."""
@@ -15,8 +16,6 @@ MAX_STEPS = 4096
 MAX_OPEN_LOOP = 16_384
 """Nodes unrolled for a loop that only its condition ends, which may be never."""
 MAX_RANK = 32
-MAX_ELEMENTS = 2**31 - 1
-"""Elements of one tensor: kernels index with 32 bits."""
 MAX_FOLDED = 2**22
 """Elements of a constant computed on the host, unless its operands are as large. The device computes more."""
 FOLDING_BUDGET = 2**26

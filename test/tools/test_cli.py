@@ -10,7 +10,7 @@ from support import plans
 
 from texelc.runtime import artifact, devices, profiles
 from texelc.tools import cli
-from texelc.tools.commands import reference
+from texelc.tools.commands import reference, tune
 
 SHAPE = (1, 2, 3, 4)
 SCALE_AND_SHIFT = """
@@ -109,7 +109,7 @@ def test_progress_is_for_terminals(texelc, monkeypatch):
         ("run m.texelc -i double.npy --shape x=1x1x1x1", 1, "is given the shape"),
         ("run m.texelc --shape x=2x2", 1, "must have rank 4"),
         ("run m.texelc --shape x=1x1x1x1", 1, "x=[1, 2, 3, 4]"),
-        ("run m.texelc --shape x=99999999x99999999x9999x1", 1, "does not fit in memory"),
+        ("run m.texelc --shape x=1x2x32768x32768", 1, "past the limit of 2147483647 elements"),
         ("run m.texelc --shape \x1b[2J=1", 1, 'no input "\\x1b[2J"'),
         ("run m.texelc --check", 1, "--reference"),
         ("run m.texelc --reference junk.texelc", 1, "cannot run the model"),
@@ -149,6 +149,15 @@ def test_an_onnx_model_runs_with_open_sizes_of_one(texelc):
     assert "ms with transfers" in texelc("bench m.onnx --shape x=1x2x3x4 --memory-budget 1MiB --runs 1 --top 1")
 
 
+def test_tune_takes_the_shapes_that_run_would(texelc, monkeypatch):
+    asked = []
+    result = dict.fromkeys(["problems", "trials", "failures", "default_us", "tuned_us"], 0)
+    monkeypatch.setattr(tune, "tune", lambda *_, shapes, **__: asked.extend(shapes) or result)
+    assert "using [1, 2, 1, 1]" in texelc("tune m.onnx")
+    texelc("tune m.onnx --shape x=1x2x3x4 --shape x=2x2x1x5")
+    assert asked == [{"x": (1, 2, 1, 1)}, {"x": SHAPE}, {"x": (2, 2, 1, 5)}]
+
+
 def test_compile_takes_several_shapes_a_profile_and_a_layout(texelc):
     texelc("devices -o board.json")
     flags = "--target board.json --shape x=1x2x3x4 --shape x=2x2x1x5 --layout x=NHWC:0,2,0,0"
@@ -164,6 +173,8 @@ def test_compile_takes_several_shapes_a_profile_and_a_layout(texelc):
         ("compile m.onnx", "--shape"),
         ("compile absent.onnx", "absent.onnx"),
         ("run junk.onnx", "junk.onnx"),
+        ("run m.onnx -o m.onnx", "would replace the model"),
+        ("bench m.texelc --trace m.texelc", "would replace the model"),
         ("run m.onnx --target abacus", "mali-g610"),
     ],
 )

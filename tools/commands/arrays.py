@@ -1,6 +1,7 @@
 """Inputs and outputs on the command line: `.npy` and `.npz` files, or seeded data."""
 
 import argparse
+import math
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ import texelc
 from texelc.runtime import feeds
 from texelc.runtime.errors import InputError, OptionError
 from texelc.runtime.files import replacing
-from texelc.runtime.layouts import Shape
+from texelc.runtime.layouts import MAX_ELEMENTS, Shape
 from texelc.runtime.plan import Declared, Signature
 from texelc.tools.commands import options
 from texelc.tools.commands.terminal import note
@@ -42,7 +43,7 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
     shapes = feeds.with_shapes_of(arrays, shapes)
     if not shapes and options.is_artifact(args.model):
         shapes = model.stats()["inputs"]
-    shapes = feeds.complete_shapes(signature, _fill_open_sizes(signature, shapes))
+    shapes = feeds.complete_shapes(signature, fill_open_sizes(signature, shapes))
     random = np.random.default_rng(args.seed)
     return {
         each.name: arrays[each.name] if each.name in arrays else _seeded(random, each, shapes[each.name])
@@ -51,7 +52,8 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
     }
 
 
-def _fill_open_sizes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+def fill_open_sizes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Adds the shapes of the other inputs, with 1 for each size that is still open."""
     feeds.check_known(shapes, signature.inputs, "input")
     symbols, filled = feeds.check_shapes(signature, shapes), dict(shapes)
     for each in signature.inputs:
@@ -66,6 +68,8 @@ def _fill_open_sizes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[
 
 def _seeded(random: np.random.Generator, declared: Declared, shape: Shape) -> np.ndarray:
     """Wide integers are 0 or 1, which is valid as an index, a token and a mask."""
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise InputError(f'"{declared.name}" of shape {list(shape)} is past the limit of {MAX_ELEMENTS} elements')
     dtype = np.dtype(declared.dtype)
     try:
         if dtype.kind == "f":

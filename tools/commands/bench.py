@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    options.spare_model(args, args.trace)
     with options.open_model(args) as model:
         inputs = arrays.inputs_for(model, args)
         latencies = _latencies(model, inputs, args.runs)

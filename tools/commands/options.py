@@ -127,11 +127,15 @@ def require_onnx(args: argparse.Namespace) -> None:
         raise OptionError(f'"{args.model}" is compiled already: pass the ONNX model')
 
 
+def spare_model(args: argparse.Namespace, output: Path | None) -> None:
+    if output is not None and os.path.realpath(output) == os.path.realpath(args.model):
+        raise OptionError(f'the output would replace the model "{args.model}": choose another file')
+
+
 def output_path(args: argparse.Namespace, suffix: str) -> Path:
     """`--output`, or else the model's name with `suffix`, in the current folder."""
     output = args.output or Path(args.model.stem + suffix)
-    if os.path.realpath(output) == os.path.realpath(args.model):
-        raise OptionError(f'the output would replace the model "{args.model}": choose another --output')
+    spare_model(args, output)
     return output
 
 

@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if args.check and args.reference is None and options.is_artifact(args.model):
         raise OptionError("an artifact does not hold its ONNX model: name that with --reference")
+    options.spare_model(args, args.output)
     with options.open_model(args) as model:
         inputs = arrays.inputs_for(model, args)
         outputs = model.run(inputs)

@@ -3,8 +3,9 @@
 import argparse
 import re
 
+from texelc._compile import importing_compiler
 from texelc._tune import tune
-from texelc.runtime.errors import OptionError
+from texelc.runtime import feeds
 from texelc.tools.commands import arrays, options
 from texelc.tools.commands.terminal import printable, show_progress
 
@@ -30,15 +31,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    if options.is_artifact(args.model):
-        raise OptionError(f'"{args.model}" is compiled already: pass the ONNX model')
+    options.require_onnx(args)
+    with importing_compiler():
+        from texelc.compiler.importer.source import Source
+
     given = options.compile_options(args)
     path = given.pop("tuning", None) or args.model.with_suffix(".tuning").name
     given.pop("layouts", None)  # records do not depend on them
-    from texelc.compiler.importer.source import Source
-
-    inputs = arrays.read_inputs(Source(args.model).signature.inputs, args.input) if args.input else None
-    shapes = options.shape_sets(args.shape) or None
+    signature = Source(args.model).signature
+    inputs = arrays.read_inputs(signature.inputs, args.input)
+    shapes = [
+        arrays.fill_open_sizes(signature, feeds.with_shapes_of(inputs, each))
+        for each in options.shape_sets(args.shape) or [{}]
+    ]
     common = {"device": args.device, "scheduler": args.scheduler, "progress": show_progress}
     result = tune(args.model, path, args.budget, shapes=shapes, inputs=inputs, **common, **given)
     print(
