@@ -12,7 +12,7 @@ KINDS = {"buffer": "buffer", "ring": "ring of rows", "texture": "texture", "weig
 
 _WIDTH, _HEIGHT = 1000, 420
 _LEFT, _TOP, _BOTTOM = 150, 22, 38
-_TEXT_HEIGHT = 13
+_TEXT_HEIGHT, _LETTER_WIDTH, _TAB_HEIGHT = 13, 8, 18
 _TICKS = 10
 
 
@@ -76,10 +76,14 @@ class _Chart:
                 cascades.setdefault(layer.cascade, []).extend(layer.steps)
         for number, steps in cascades.items():
             span, label = range(min(steps), max(steps) + 1), f"cascade {number}"
-            yield self._rectangle(span, range(self.total), "cascade", f"{label}: {len(steps)} launches")
+            title = f"{label}: {len(steps)} launches"
+            yield self._rectangle(span, range(self.total), "cascade", title)
+            # Boxes may hide all of the shade, so it has a tab above them.
             left, right = self._x(span.start), self._x(span.stop)
-            if right - left > len(label) * _TEXT_HEIGHT / 2:
-                yield tag("text", label, x=(left + right) / 2, y=_TOP - 7, text_anchor="middle")
+            place = {"x": left, "y": _TOP - _TAB_HEIGHT, "width": right - left, "height": _TAB_HEIGHT}
+            yield tag("rect", tag("title", title), class_="cascade", **place)
+            for text in [each for each in (label, str(number)) if right - left > len(each) * _LETTER_WIDTH][:1]:
+                yield tag("text", text, x=(left + right) / 2, y=_TOP - 5, text_anchor="middle")
 
     def _axes(self) -> Iterator[Content]:
         labelled = self._y(0)

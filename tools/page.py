@@ -37,6 +37,7 @@ summary { cursor: pointer; padding: .2em 0; } summary:hover, :target { backgroun
 .layer { border-bottom: 1px solid var(--faint); } .layer > div { margin: .5em 0 1em 3.5em; }
 .row { display: grid; grid-template-columns: 2.5em 6em 5em 7em 5em 4.5em 1fr; gap: 0 1em; }
 .row > :nth-child(1), .row > :nth-child(3), .row > :nth-child(5), .row > :nth-child(6) { text-align: right; }
+.untimed { grid-template-columns: 2.5em 6em 1fr; } .untimed > :nth-child(3) { text-align: left; }
 meter { width: 100%; }
 svg { width: 100%; } svg text { font-size: 12px; fill: currentColor; } svg line { stroke: var(--line); }
 rect { stroke: #0007; stroke-width: .5; fill: var(--colour); } rect:hover { stroke: currentColor; stroke-width: 1.5; }
@@ -113,12 +114,13 @@ class _Page:
 
     def kernels(self) -> Iterator[Content]:
         yield tag("p", "In the order in which they finish. Open one for its result, its schedule and its source.")
-        header = ["", "kind", "ms", "", "GFLOP/s", "GB/s", "ONNX nodes"]
-        yield tag("div", (tag("b", each) for each in header), class_="row")
+        columns, style = (["ms", "", "GFLOP/s", "GB/s"], "row") if self._slowest else ([], "row untimed")
+        yield tag("div", (tag("b", each) for each in ["", "kind", *columns, "ONNX nodes"]), class_=style)
         for number, layer in enumerate(self._anatomy.layers):
             launches = [self._launches[step] for step in layer.steps if step in self._launches]
-            cells = [number, layer.kind, *self._speed(launches, self._seconds[number]), _names(layer.nodes)]
-            row = tag("summary", (tag("span", cell) for cell in cells), class_="row")
+            speed = self._speed(launches, self._seconds[number]) if columns else []
+            cells = [number, layer.kind, *speed, _names(layer.nodes)]
+            row = tag("summary", (tag("span", cell) for cell in cells), class_=style)
             details = tag("div", self._details(number, layer, launches))
             yield tag("details", row, details, class_="layer", id=f"layer-{number}")
 

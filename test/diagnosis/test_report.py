@@ -55,6 +55,7 @@ def test_the_chart_has_textures_that_never_overlap_and_needs_no_driver(command, 
     monkeypatch.setattr(drivers, "platforms", list)
     command("report", network(), "--target", target, "--memory", "texture")
     assert "Nothing was run or timed" in text(page())
+    assert "GFLOP/s" not in text(page())
     places = [[float(box.get(key)) for key in ("x", "y", "width", "height")] for box in boxes("texture")]
     assert len(places) == 3
     for number, (x, y, width, height) in enumerate(places):
@@ -72,6 +73,7 @@ def test_the_chart_has_cascades_rings_and_streamed_weights(command):
     assert re.search(r"Conv#0, Relu#1 float32\[1×32×48×10\].* as a ring of \d rows", text(boxes("ring")[0]))
     command("report", network(), "--target", "cpu", "--weight-budget", "4096")
     assert boxes("weight")
+    assert "weight_budget=4 KiB" in text(page())
 
 
 def test_it_shows_python_ops_and_plans_without_temporaries(command):
