@@ -9,8 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 import texelc
-from texelc._compile import checked_layouts
-from texelc.compiler import targets
+from texelc._compile import checked_layouts, chosen_target
 from texelc.compiler.anatomy import Anatomy, Dissector, Layer, Stored
 from texelc.dialects.layout import TEXEL
 from texelc.runtime import devices, drivers, feeds
@@ -37,8 +36,7 @@ class Specimen:
     def of(source: Any, args: argparse.Namespace, given: Mapping[str, Any]) -> "Specimen":
         """`given` holds keywords of `texelc.compile`. The flags in `args` choose the device and the inputs."""
         settings = dict(given)
-        name, layouts = settings.pop("target", None), settings.pop("layouts", None)
-        target = devices.describe(devices.select(args.device).device) if name is None else targets.resolve(name)
+        target, layouts = chosen_target(settings.pop("target", None), args.device), settings.pop("layouts", None)
         compiler = Dissector(source, target, **settings)
         signature: Signature = compiler.signature
         catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=show_progress)

@@ -1,5 +1,6 @@
 """Joins the compiler to the runtime. The compiler is imported on first use, so artifacts run without it."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
@@ -8,7 +9,7 @@ from texelc.runtime import devices, feeds
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.errors import OptionError, UnsupportedError
-from texelc.runtime.files import PathLike
+from texelc.runtime.files import PathLike, as_path
 from texelc.runtime.layouts import Layout, Shape
 from texelc.runtime.model import Model
 from texelc.runtime.plan import Signature
@@ -70,22 +71,21 @@ def compile(
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
     with importing_compiler():
-        from texelc.compiler import targets
         from texelc.compiler.driver import Compiler
 
+    check_progress(progress)
     if target is None or device is not None:
-        queue = device = devices.select(device)
-        target = devices.describe(queue.device) if target is None else target
+        device = devices.select(device)
     compiler = Compiler(
         source,
-        target if isinstance(target, Target) else targets.resolve(target),
+        chosen_target(target, device),
         precision=precision,
         memory=memory,
         optimize=optimize,
         memory_budget=memory_budget,
         weight_budget=weight_budget,
         custom_ops=custom_ops,
-        tuning=tuning,
+        tuning=None if tuning is None else as_path(tuning),
         keep_fp32=keep_fp32,
     )
     signature = compiler.signature
@@ -93,6 +93,22 @@ def compile(
     for each in _shapes_to_prepare(signature, shapes):
         catalogue.prepare(each)
     return Model(catalogue, device, memory_budget)
+
+
+def chosen_target(target: PathLike | Target | None, device: devices.DeviceChoice) -> Target:
+    """The target that is named, or else the device's."""
+    from texelc.compiler import targets
+
+    if target is None:
+        return devices.describe(devices.select(device).device)
+    if not isinstance(target, str | os.PathLike | Target):
+        raise OptionError(f"target must be the name of a built-in profile or a path, not {target!r:.80}")
+    return target if isinstance(target, Target) else targets.resolve(target)
+
+
+def check_progress(progress: Progress | None) -> None:
+    if progress is not None and not callable(progress):
+        raise OptionError(f"progress must be a function, not {progress!r:.80}")
 
 
 def checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None) -> dict[str, Layout]:

@@ -1,7 +1,6 @@
 """`texelc.matmul`: batched matrix products, compiled for each shape."""
 
 import functools
-import os
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from texelc.runtime import devices, drivers
 from texelc.runtime.errors import InputError
 from texelc.runtime.events import enqueue_wait
 from texelc.runtime.executable import Executable
-from texelc.runtime.files import PathLike
+from texelc.runtime.files import PathLike, as_path
 from texelc.runtime.layouts import dense_strides
 from texelc.runtime.model import Model
 from texelc.runtime.plan import Input, Output, Request, Strided
@@ -127,13 +126,18 @@ def matmul(
     Two `pyopencl.array.Array`s, which may be transposed or sliced views, are multiplied in place on the first one's
     queue without waiting, into an `Array`. Anything else is copied to `device`, and gives a numpy array.
     """
-    records = None if tuning is None else os.fspath(tuning)
+    records = None if tuning is None else str(as_path(tuning))
     on_device = isinstance(a, Array), isinstance(b, Array)
     if on_device == (True, True) and (out is None or isinstance(out, Array)):
         return _device_product(a, b, out, records)
     if any(on_device) or not (out is None or isinstance(out, np.ndarray)):
         raise InputError("a, b and out must all be pyopencl arrays, or all be on the host")
-    a, b = np.asarray(a), np.asarray(b)
+    try:
+        a, b = np.asarray(a), np.asarray(b)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"a and b must be arrays: {error}") from None
+    if out is not None and not out.flags.writeable:
+        raise InputError("out is a read-only array")
     _check_types(a.dtype, b.dtype)
     result = _on_host(a.dtype, device, records).run({"a": a, "b": b})["out"]
     if out is None:

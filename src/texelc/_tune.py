@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from texelc._compile import Shapes, importing_compiler
+from texelc._compile import Shapes, check_progress, chosen_target, importing_compiler
 from texelc.runtime import devices, feeds
 from texelc.runtime.errors import OptionError
-from texelc.runtime.files import PathLike
+from texelc.runtime.files import PathLike, as_path
 from texelc.runtime.programs import Progress
 from texelc.runtime.target import Target
 
@@ -45,27 +45,29 @@ def tune(
         `default_us` and `tuned_us`.
     """
     with importing_compiler():
-        from texelc.compiler import targets
         from texelc.compiler.driver import Compiler
+        from texelc.compiler.options import Options
         from texelc.compiler.tuning.tasks import collect_tasks
         from texelc.compiler.tuning.tuner import Tuner
         from texelc.runtime.trials import has_device
 
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise OptionError(f"budget is {budget!r}: give a positive number of seconds")
-    if target is None:
-        target = devices.describe(devices.select(device).device)
-    elif not isinstance(target, Target):
-        target = targets.resolve(target)
+    if unknown := options.keys() - {"custom_ops", *(field.name for field in fields(Options))}:
+        raise OptionError(f"tune has no option {feeds.quoted(sorted(unknown))}")
+    check_progress(progress)
+    path, target = as_path(tuning), chosen_target(target, device)
     if scheduler is None and not has_device(target.name, target.driver):
         raise OptionError(
             f'tuning needs the real device, and this machine has no "{target.name}": '
             "pass the profile from `texelc devices --json` and a scheduler whose workers have it"
         )
     compiler = Compiler(source, target, **options)
-    arrays = feeds.as_arrays(compiler.signature, inputs or {}, complete=False)
+    arrays = feeds.as_arrays(compiler.signature, {} if inputs is None else inputs, complete=False)
     listed: Sequence[Any] = shapes if isinstance(shapes, list | tuple) else [shapes or {}]
+    for each in listed:
+        feeds.check_known(each, compiler.signature.inputs, "input")
     complete = [feeds.complete_shapes(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]
     tasks = collect_tasks(compiler, complete, arrays)
     with closing(Tuner(target, scheduler)) as tuner:
-        return asdict(tuner.tune(tasks, tuning, budget, progress))
+        return asdict(tuner.tune(tasks, path, budget, progress))
