@@ -12,6 +12,7 @@ from texelc.compiler.passes import (
     bufferize,
     build_kernels,
     cascade,
+    chain_launches,
     configure,
     elide_concats,
     fit_custom_ops,
@@ -86,7 +87,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
     ),
     "schedule": (_ours(order_branches), _ours(cascade), _ours(elide_concats), _ours(configure), _ours(stream_weights)),
     "lifetimes": (_ours(reuse_in_place), _ours(pool_textures), _ours(plan_arenas), _ours(audit_memory)),
-    "kernels": (_ours(build_kernels),),
+    "kernels": (_ours(build_kernels), _ours(chain_launches)),
 }
 PIPELINE = tuple(step for passes in PHASES.values() for step in passes)
 

@@ -33,7 +33,9 @@ class WeightStore(dict[str, np.ndarray]):
     @staticmethod
     def read(path: str | Path) -> "WeightStore":
         try:
-            with np.load(path, allow_pickle=False) as archive:
+            if isinstance(archive := np.load(path, mmap_mode="r", allow_pickle=False), np.ndarray):
+                raise ValueError("it holds one array, and is not the file that the import wrote")
+            with archive:
                 return WeightStore(archive)
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise ModelError(f"cannot read the weights {path}: {error}") from error

@@ -21,8 +21,11 @@ from texelc.runtime.plan import (
     Scalar,
     Signature,
     Slice,
+    Step,
+    Table,
     Upload,
     Weight,
+    WholeArena,
 )
 from texelc.runtime.schema import Invalid
 
@@ -33,9 +36,15 @@ _MAX_RANK = 32
 _MAX_SIZE = 1 << 48
 
 
+def _with_chains(plan: Plan) -> list[Step]:
+    return [*plan.steps, *(chain.launch for chain in plan.chains)]
+
+
 def weights_of(plan: Plan) -> list[Weight]:
     """Each weight that a plan names, whether it is resident or streamed."""
-    named = [each for step in plan.steps for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)]
+    named = [
+        each for step in _with_chains(plan) for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)
+    ]
     return list(dict.fromkeys(each for each in named if isinstance(each, Weight)))
 
 
@@ -48,7 +57,11 @@ def audit(plan: Plan, signature: Signature) -> None:
         _require(_is_image(image), f"{image} is not a valid image")
     for kernel in plan.kernels:
         _require(bool(re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII)), "a kernel has no valid name")
-    for index, step in enumerate(plan.steps):
+    end = 0
+    for chain in plan.chains:
+        _require(end <= chain.first < chain.first + chain.count <= len(plan.steps), "a chain has no steps of its own")
+        end = chain.first + chain.count
+    for index, step in enumerate(_with_chains(plan)):
         if isinstance(step, HostCall):
             raise Invalid(f"its plan is invalid: step {index} calls a Python function")
         if isinstance(step, Upload):
@@ -125,6 +138,8 @@ def _is_in_bounds(argument: Argument, plan: Plan) -> bool:
             return 0 <= index < len(plan.outputs)
         case PooledImage(index):
             return 0 <= index < len(plan.images)
+        case WholeArena(index):
+            return 0 <= index < len(plan.arenas)
         case Slice():
             return _is_in_arena(argument, plan)
         case ArenaImage(pitch=pitch, image=image):
@@ -134,6 +149,8 @@ def _is_in_bounds(argument: Argument, plan: Plan) -> bool:
             return size >= 0 if image is None else _is_image(image) and layouts.image_bytes(image) == size
         case Scalar(value):
             return -(1 << 31) <= value < 1 << 31
+        case Table(values):
+            return bool(values) and all(0 <= value < 1 << 63 for value in values)
 
 
 def _is_in_arena(part: Slice | ArenaImage, plan: Plan) -> bool:

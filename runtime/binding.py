@@ -18,6 +18,7 @@ from texelc.runtime.layouts import byte_range
 from texelc.runtime.plan import Port, Program
 from texelc.runtime.programs import Progress
 from texelc.runtime.session import port_memory
+from texelc.runtime.sub_buffers import SubBuffers
 from texelc.runtime.workspace import Workspace
 
 
@@ -52,6 +53,7 @@ class Binding:
         self.copies = copies_needed(self._queue.device, program, tensors)
         self._read, self._written = ([each for each in side.values() if isinstance(each, Array)] for side in given)
         self._tensors = tensors
+        self._sub_buffers = SubBuffers(self._queue, workspace.target)
         self._before: list[host.HostLink] = []
         self._after: list[host.HostLink] = []
         bound = {(tensor.name, tensor.output): tensor for tensor in tensors}
@@ -69,7 +71,7 @@ class Binding:
                 return tensor.memory
             whole = cl.Buffer.from_int_ptr(tensor.memory.int_ptr)
             access = whole.flags & (cl.mem_flags.READ_ONLY | cl.mem_flags.WRITE_ONLY)
-            return whole.get_sub_region(tensor.start, byte_range(port)[1], access)
+            return self._sub_buffers.create(whole, tensor.start, byte_range(port)[1], access)
         if not tensor.memory.size:
             return None
         if port.value is not None:
@@ -125,6 +127,7 @@ class Binding:
             self._executable = None
             self._tensors, self._read, self._written, self._before, self._after = [], [], [], [], []
             self._transfers.clear()
+            self._sub_buffers.release()
 
     def __enter__(self) -> Self:
         return self

@@ -104,12 +104,14 @@ def describe(device: cl.Device) -> Target:
     over_buffers = pitch > 0 and "cl_khr_image2d_from_buffer" in extensions
     nvidia = "cl_nv_device_attribute_query" in extensions
     qualcomm = any(name.startswith("cl_qcom_") for name in extensions)
+    has_ptx = nvidia and device.compute_capability_major_nv >= 8
     features = {
         "arena_offsets": nvidia,
         "fp64": "cl_khr_fp64" in extensions,
         "image_from_buffer": over_buffers,
         "prefetch": kind == "cpu",
-        "ptx_mma": nvidia and device.compute_capability_major_nv >= 8,
+        "ptx_chains": has_ptx,
+        "ptx_mma": has_ptx,
     }
     vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
     gflops = _estimate_gflops(device, kind, vector_width, nvidia)

@@ -23,15 +23,20 @@ from texelc.runtime.plan import (
     Program,
     Scalar,
     Slice,
+    Table,
     Texture,
     Upload,
     Weight,
+    WholeArena,
 )
 from texelc.runtime.replay import Call, Replay
+from texelc.runtime.sub_buffers import SubBuffers
 from texelc.runtime.workspace import Workspace
 
 Memory: TypeAlias = cl.MemoryObjectHolder | None
 """None stands for an empty tensor."""
+
+_Value: TypeAlias = Memory | np.integer | bytes
 
 Observer = Callable[[int, Sequence[Memory]], None]
 """Gets the number of a step that was just enqueued, and its arguments."""
@@ -60,13 +65,11 @@ class Executable:
         self.plan = plan = program.plan
         self._workspace, self._functions = workspace, program.functions
         self._inputs, self._outputs = inputs, outputs
-        self._launches = footprint.launches(plan)
-        built = programs.build_all(workspace.queue, plan.kernels, progress)
-        with programs.deferred_invokers():
-            self._calls: list[Call] = [
-                (_instance(built[each.kernel], plan, each), each.global_size, each.local_size)
-                for each in self._launches
-            ]
+        self._progress = progress
+        self._launches = footprint.enqueued(plan)
+        self._calls = self._instantiate(self._launches)
+        self._unchained: list[tuple[Call, Launch]] = []
+        """The steps' own kernels, if a trace has needed them."""
         self._weights = {
             weight: workspace.weight(weight, program.weights[weight.key])
             for weight in footprint.arguments(plan)
@@ -78,19 +81,38 @@ class Executable:
             if isinstance(step, Upload)
         }
         self._replay = Replay(workspace.queue, self._calls)
-        self._steps = self._order_steps()
         self._uploading: deque[cl.Event] = deque()
-        self._parts: dict[Argument, Memory | np.int32] = {}
+        self._parts: dict[Argument, _Value] = {}
         self._arenas: list[cl.Buffer] = []
         self._images: list[cl.Image] = []
         self._is_attached = False
         self.attach()
 
-    def _order_steps(self) -> list[_Dispatch | Upload]:
+    def _instantiate(self, launches: Sequence[Launch]) -> list[Call]:
+        numbers = list(dict.fromkeys(launch.kernel for launch in launches))
+        kernels = [self.plan.kernels[number] for number in numbers]
+        built = dict(zip(numbers, programs.build_all(self._workspace.queue, kernels, self._progress), strict=True))
+        with programs.deferred_invokers():
+            return [
+                (_instance(built[each.kernel], self.plan, each), each.global_size, each.local_size) for each in launches
+            ]
+
+    def _step_calls(self) -> list[Call]:
+        """One for each step that launches, even if a run would chain it."""
+        if not self.plan.chains:
+            return self._calls
+        launches = footprint.launches(self.plan)
+        calls = self._instantiate(launches)
+        self._unchained = list(zip(calls, launches, strict=True))
+        self._set_arguments(self._unchained)
+        return calls
+
+    @functools.cached_property
+    def _steps(self) -> list[_Dispatch | Upload]:
         """Finds the first launch that touches the destination of each upload."""
         steps: list[_Dispatch | Upload] = []
         pending: dict[int, Slice] = {}
-        calls, uploads = iter(self._calls), 0
+        calls, uploads = iter(self._step_calls()), 0
         for number, step in enumerate(self.plan.steps):
             if isinstance(step, Upload) and step.weight.size:
                 pending[uploads] = step.to
@@ -107,20 +129,24 @@ class Executable:
         """Points every kernel at the workspace's present arenas and images."""
         self.detach()
         self._arenas, self._images = self._workspace.reserve(self)
-        for (kernel, _, _), launch in zip(self._calls, self._launches, strict=True):
-            for index, value in enumerate(self._values(launch)):
-                kernel.set_arg(index, value)
-        for step in self._steps:
+        self._set_arguments([*zip(self._calls, self._launches, strict=True), *self._unchained])
+        for step in self.plan.steps:
             if isinstance(step, Upload) and not self._uploads_to_arena:
                 self._part(step.to)
-            elif isinstance(step, _Dispatch) and isinstance(step.call, HostCall):
+            elif isinstance(step, HostCall):
                 self._memories(step)
         self._is_attached = True
 
+    def _set_arguments(self, calls: Sequence[tuple[Call, Launch]]) -> None:
+        for (kernel, _, _), launch in calls:
+            for index, value in enumerate(self._values(launch)):
+                kernel.set_arg(index, value)
+
     def detach(self) -> None:
         self._parts, self._arenas, self._images, self._is_attached = {}, [], [], False
+        self._sub_buffers = SubBuffers(self._workspace.queue, self._workspace.target)
 
-    def _values(self, launch: Launch) -> list[Memory | np.integer]:
+    def _values(self, launch: Launch) -> list[_Value]:
         """What a launch's kernel takes."""
         if not self.plan.kernels[launch.kernel].takes_offsets:
             return [self._part(argument) for argument in launch.arguments]
@@ -134,28 +160,33 @@ class Executable:
                 offsets += [0] * _is_buffer(argument, self.plan)
         return [*values, *map(np.uint64, offsets)]
 
-    def _part(self, argument: Argument) -> Memory | np.int32:
+    def _part(self, argument: Argument) -> _Value:
         if argument not in self._parts:
-            self._parts[argument] = self._resolve(argument, self._arenas, self._images)
+            self._parts[argument] = self._resolve(argument)
         return self._parts[argument]
 
-    def _resolve(self, argument: Argument, arenas: list[cl.Buffer], images: list[cl.Image]) -> Memory | np.int32:
+    def _resolve(self, argument: Argument) -> _Value:
+        arenas, images = self._arenas, self._images
         match argument:
             case Input(index):
                 return self._inputs[index]
             case Output(index):
                 return self._outputs[index]
             case Slice(arena, offset, size):
-                return arenas[arena].get_sub_region(offset, size) if size else None
+                return self._sub_buffers.create(arenas[arena], offset, size) if size else None
+            case WholeArena(index):
+                return arenas[index]
             case PooledImage(index):
                 return images[index]
             case ArenaImage(arena, offset, pitch, image):
-                buffer = arenas[arena].get_sub_region(offset, pitch * image.height)
+                buffer = self._sub_buffers.create(arenas[arena], offset, pitch * image.height)
                 return textures.create_over(buffer, image, pitch)
             case Weight():
                 return self._weights[argument].data
             case Scalar(value):
                 return np.int32(value)
+            case Table(values):
+                return np.array(values, np.int64).tobytes()
 
     def enqueue(self) -> cl.Event | None:
         """Starts one run without waiting. Returns its last event, if it has any work."""
@@ -194,7 +225,7 @@ class Executable:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
         return launches
 
-    def _memories(self, step: _Dispatch) -> list[Memory]:
+    def _memories(self, step: _Dispatch | HostCall) -> list[Memory]:
         return [self._part(argument) for argument in step.arguments]
 
     @functools.cached_property

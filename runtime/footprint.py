@@ -1,19 +1,32 @@
 """What a plan takes from a device: launches, memory and capabilities."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from texelc.runtime.drivers import OUT_OF_MEMORY_ADVICE
 from texelc.runtime.layouts import byte_range, image_bytes, image_for, texel_bytes
-from texelc.runtime.plan import ArenaImage, Argument, HostCall, ImageSpec, Launch, Plan, Slice, Texture, Weight
+from texelc.runtime.plan import ArenaImage, Argument, HostCall, ImageSpec, Launch, Plan, Slice, Step, Texture, Weight
 from texelc.runtime.sizes import format_size
 from texelc.runtime.target import Target
 
 
+def _with_work(steps: Iterable[Step]) -> list[Launch]:
+    """OpenCL 1.2 refuses an empty launch."""
+    return [step for step in steps if isinstance(step, Launch) and all(step.global_size)]
+
+
 def launches(plan: Plan) -> list[Launch]:
-    """The launches that have work to do. OpenCL 1.2 refuses an empty one."""
-    return [step for step in plan.steps if isinstance(step, Launch) and all(step.global_size)]
+    """The steps that launch a kernel, whether or not they are chained."""
+    return _with_work(plan.steps)
+
+
+def enqueued(plan: Plan) -> list[Launch]:
+    """The launches of a run, with each chain in place of its steps."""
+    steps = list(plan.steps)
+    for chain in reversed(plan.chains):
+        steps[chain.first : chain.first + chain.count] = [chain.launch]
+    return _with_work(steps)
 
 
 def host_calls(plan: Plan) -> list[HostCall]:
@@ -22,7 +35,7 @@ def host_calls(plan: Plan) -> list[HostCall]:
 
 def arguments(plan: Plan) -> list[Argument]:
     """Each distinct argument of the plan's launches and host calls."""
-    steps: list[Launch | HostCall] = [*launches(plan), *host_calls(plan)]
+    steps: list[Launch | HostCall] = [*launches(plan), *(chain.launch for chain in plan.chains), *host_calls(plan)]
     return list(dict.fromkeys(argument for step in steps for argument in step.arguments))
 
 
@@ -35,8 +48,8 @@ def statistics(plan: Plan) -> dict[str, Any]:
     weights = [argument for argument in arguments(plan) if isinstance(argument, Weight)]
     pooled = sum(map(image_bytes, plan.images))
     return {
-        "launches": len(launches(plan)),
-        "kernels": len(plan.kernels),
+        "launches": len(enqueued(plan)),
+        "kernels": len({launch.kernel for launch in enqueued(plan)}),
         "python_calls": len(host_calls(plan)),
         "regions": plan.regions,
         "activation_bytes": pooled + sum(arena.size for arena in plan.arenas if not arena.holds_weights),
@@ -68,7 +81,7 @@ def lacking(plan: Plan, device: Target, total_memory: int) -> list[str]:
     over_arena = [argument for argument in used if isinstance(argument, ArenaImage)]
     features = {*plan.features, *(["image_from_buffer"] if over_arena else [])}
     missing = [f'the feature "{name}"' for name in sorted(features - set(device.features))]
-    group = max((math.prod(launch.local_size or ()) for launch in launches(plan)), default=1)
+    group = max((math.prod(launch.local_size or ()) for launch in enqueued(plan)), default=1)
     if group > device.max_work_group:
         missing.append(f"work-groups of {group} items (it has {device.max_work_group})")
     if plan.local_memory > device.local_memory:

@@ -15,7 +15,7 @@ from texelc.runtime.errors import DeviceError, InputError
 from texelc.runtime.files import PathLike
 from texelc.runtime.layouts import Shape, is_count
 from texelc.runtime.plan import Declared
-from texelc.runtime.programs import Progress
+from texelc.runtime.programs import Progress, check_progress
 from texelc.runtime.session import Session, Timing
 from texelc.runtime.workspace import Workspace
 
@@ -191,6 +191,7 @@ class Model:
 
 def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progress | None = None) -> Model:
     """Opens an artifact that `Model.save` wrote. It holds kernel code: trust it as you would a program."""
+    check_progress(progress)
     contents = artifact.read(path)
     queue = devices.select(device)
     workspace = Workspace(queue)

@@ -71,6 +71,11 @@ class Slice:
 
 
 @dataclass(frozen=True)
+class WholeArena:
+    index: int
+
+
+@dataclass(frozen=True)
 class PooledImage:
     """One of the plan's images."""
 
@@ -94,6 +99,8 @@ class Weight:
     key: str
     size: int
     image: ImageSpec | None = None
+    writable: bool = False
+    """A launch may change such a buffer, if it leaves it as it found it."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +110,14 @@ class Scalar:
     value: int
 
 
-Argument = Input | Output | Slice | PooledImage | ArenaImage | Weight | Scalar
+@dataclass(frozen=True)
+class Table:
+    """A struct of 64-bit integers, passed by value."""
+
+    values: tuple[int, ...]
+
+
+Argument = Input | Output | Slice | WholeArena | PooledImage | ArenaImage | Weight | Scalar | Table
 
 
 @dataclass(frozen=True)
@@ -114,6 +128,8 @@ class Kernel:
     source: str
     takes_offsets: bool = False
     """Whether a `ulong` for each buffer follows the arguments: the bytes to skip in it."""
+    max_registers: int = 0
+    """For each work-item, or 0 for the driver's choice. Needs the feature "ptx_chains"."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +173,15 @@ Step = Launch | Upload | HostCall
 
 
 @dataclass(frozen=True)
+class Chain:
+    """One launch that a run makes in place of `count` steps from `first`. Profiles still launch those one by one."""
+
+    first: int
+    count: int
+    launch: Launch
+
+
+@dataclass(frozen=True)
 class Arena:
     size: int
     holds_weights: bool = False
@@ -179,6 +204,7 @@ class Plan:
     regions: int = 0
     usage: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """For each memory space, the bytes that are live at each step."""
+    chains: tuple[Chain, ...] = ()
 
 
 @dataclass(frozen=True)

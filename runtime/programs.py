@@ -16,7 +16,7 @@ import pyopencl as cl
 import pyopencl.invoker
 
 from texelc.runtime import devices
-from texelc.runtime.errors import ArtifactError, DeviceError
+from texelc.runtime.errors import ArtifactError, DeviceError, OptionError
 from texelc.runtime.files import cache_directory, replacing
 from texelc.runtime.plan import Kernel
 from texelc.runtime.sandbox import CallFailed, Sandbox
@@ -27,7 +27,6 @@ Progress = Callable[[str, int, int], None]
 Built: TypeAlias = cl._cl._Program
 """What `cl.Kernel` takes."""
 
-_OPTIONS = b"-cl-std=CL1.2"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _MAX_THREADS = 8
 _KERNELS_FOR_A_CHILD = 12
@@ -36,6 +35,11 @@ _CHILD_SECONDS = 120
 
 _cpu_build_lock = threading.Lock()
 _invoker_lock = threading.Lock()
+
+
+def check_progress(progress: Progress | None) -> None:
+    if progress is not None and not callable(progress):
+        raise OptionError(f"progress must be a function, not {progress!r:.80}")
 
 
 def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Built]:
@@ -56,7 +60,7 @@ def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progr
 
 def _share_out(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None) -> None:
     """Fills the cache with the help of child processes, since a CPU driver builds one kernel at a time in each."""
-    missing = deque(kernel for kernel in kernels if not _cache_path(queue.device, kernel.source).exists())
+    missing = deque(kernel for kernel in kernels if not _cache_path(queue.device, kernel).exists())
     total = len(missing)
     count = min((os.cpu_count() or 1) - 1, _MAX_THREADS, total // _KERNELS_FOR_A_CHILD)
     if not count or getattr(sys, "frozen", False):  # a frozen application's executable is no interpreter
@@ -97,15 +101,15 @@ def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
 
 def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     """Goes round `cl.Program.build`, which adds options and keeps a cache of its own."""
-    path = _cache_path(device, kernel.source)
+    path = _cache_path(device, kernel)
     if (binary := _read_entry(path)) is not None:
         with suppress(cl.Error):
             program = cl._cl._Program(context, [device], [binary])
-            program._build(_OPTIONS, [device])
+            program._build(_options(kernel), [device])
             return program
     program = cl._cl._Program(context, kernel.source)
     try:
-        program._build(_OPTIONS, [device])
+        program._build(_options(kernel), [device])
     except cl.Error as error:
         log = program.get_build_info(device, cl.program_build_info.LOG).strip()
         raise DeviceError(f'the driver cannot build the kernel "{kernel.name}":\n{log or error}') from None
@@ -115,11 +119,15 @@ def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     return program
 
 
-def _cache_path(device: cl.Device, source: str) -> Path:
+def _options(kernel: Kernel) -> bytes:
+    return b"-cl-std=CL1.2" + (b" -cl-nv-maxrregcount=%d" % kernel.max_registers if kernel.max_registers else b"")
+
+
+def _cache_path(device: cl.Device, kernel: Kernel) -> Path:
     platform = device.platform
     # The vector width tells apart processors that a virtual machine gives one name.
     machine = (device.name, device.version, device.native_vector_width_float, device.extensions)
-    key = repr((source, _OPTIONS, machine, platform.name, platform.version, device.driver_version))
+    key = repr((kernel.source, _options(kernel), machine, platform.name, platform.version, device.driver_version))
     return cache_directory() / "binaries" / hashlib.sha256(key.encode()).hexdigest()
 
 

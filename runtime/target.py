@@ -29,8 +29,8 @@ class Target:
     """Pixels; with `image_base_alignment`, applies to images laid over a buffer."""
     image_base_alignment: int = 0
     features: tuple[str, ...] = ()
-    """Any of "fp64", "image_from_buffer", "prefetch", "ptx_mma" (NVIDIA matrix units through inline PTX) and
-    "arena_offsets" (kernels take the arena and an offset, since sub-buffers make launches slow)."""
+    """Any of "fp64", "image_from_buffer", "prefetch", "ptx_mma" (NVIDIA's matrix units), "ptx_chains" (work-groups
+    may wait for earlier ones) and "arena_offsets" (kernels take an arena and an offset, in place of a sub-buffer)."""
     texture_cost: float = 1.0
     """Time of a network in textures over its time in buffers."""
     launch_us: float = 5.0

@@ -78,7 +78,7 @@ class Workspace:
     def _upload(self, weight: Weight, data: np.ndarray) -> cl.MemoryObject | None:
         if weight.image is not None:
             return textures.create(self.context, weight.image, data)
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        flags = (cl.mem_flags.READ_WRITE if weight.writable else cl.mem_flags.READ_ONLY) | cl.mem_flags.COPY_HOST_PTR
         return cl.Buffer(self.context, flags, hostbuf=data) if data.size else None
 
     def reserve(self, tenant: Tenant) -> tuple[list[cl.Buffer], list[cl.Image]]:

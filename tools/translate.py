@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from texelc.compiler.driver import Compiler
-from texelc.compiler.emit.opencl import kernels_of, print_kernel
+from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.emit.program import emit_program
+from texelc.compiler.launches import kernels_of
 from texelc.compiler.targets import resolve
 from texelc.compiler.weights import WeightStore
 from texelc.dialects.bindings import ir

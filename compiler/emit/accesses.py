@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from texelc.compiler.emit.expressions import Expr, Form
+from texelc.compiler.emit.expressions import Expr, Form, stored_type
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 
@@ -18,8 +18,8 @@ class Pointer:
 
     @property
     def element(self) -> str:
-        """The C type of an element in memory."""
-        return {"bool": "uchar", "float16": "half"}.get(self.dtype) or Expr("", self.dtype, 1).type
+        """The C type of an element in memory. Integers are unsigned, as in variables."""
+        return stored_type(f"u{self.dtype}" if self.dtype.startswith("int") else self.dtype)
 
 
 def _load(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:

@@ -5,11 +5,12 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from math import prod
 
 from texelc.compiler import ops
-from texelc.compiler.emit.expressions import Expr, Form, literal
+from texelc.compiler.emit.expressions import Expr, Form, literal, stored_type
 from texelc.compiler.module import body_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
@@ -18,12 +19,6 @@ from texelc.dialects.layout import TEXEL, Layout
 
 _PREFIX = "custom_"
 _RESUME = '#line 1 "generated"'
-_TYPES = {"bool": "uchar", "float16": "half", "float32": "float", "float64": "double"}
-_TYPES |= {
-    f"{sign}int{bits}": f"{sign}{name}"
-    for sign in ("", "u")
-    for bits, name in {8: "char", 16: "short", 32: "int", 64: "long"}.items()
-}
 
 
 def _own_lines(definition: Definition) -> str:
@@ -71,10 +66,10 @@ def _function(definition: Definition, lanes: int) -> str:
     return "\n".join([*lines, *([] if returns else ["  return"]), _own_lines(definition), ";}", _RESUME])
 
 
-def expression_functions(function: ir.OpView, text: str) -> list[str]:
-    """The functions that `text`, the printed `function`, calls."""
+def expression_functions(functions: Sequence[ir.OpView], text: str) -> list[str]:
+    """The functions that `text`, the printed `functions`, calls."""
     needed: dict[str, None] = {}
-    for op in ops.nested(function) if _PREFIX in text else ():
+    for op in chain.from_iterable(map(ops.nested, functions)) if _PREFIX in text else ():
         if ops.name_of(op) in FORMS:
             definition = definition_of(op)
             needed[_function(definition, max(2, ops.elements(op.result)) if definition.vectorised else 1)] = None
@@ -92,7 +87,7 @@ def _weighted_sum(weights: list[int], start: int = 0) -> str:
 def _macros(parameter: Parameter, layout: Layout) -> Iterator[tuple[str, object]]:
     shape = parameter.shape
     coords = ", ".join(f"i{axis}" for axis in range(len(shape)))
-    yield from {"TYPE": _TYPES[parameter.dtype], "RANK": len(shape), "SIZE": prod(shape)}.items()
+    yield from {"TYPE": stored_type(parameter.dtype), "RANK": len(shape), "SIZE": prod(shape)}.items()
     yield from ((f"DIM{axis}", size) for axis, size in enumerate(shape))
     yield "IS_TEXTURE", int(layout.is_texture)
     if layout.is_texture:

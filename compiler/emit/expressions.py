@@ -20,6 +20,13 @@ _TYPES = {"bool": "uint", "index": "int", "float16": "float", "float32": "float"
 _TYPES |= {f"int{width}": f"u{name}" for width, name in _INTEGERS.items()}
 
 
+def stored_type(dtype: str) -> str:
+    """The C type of an element in memory, with the sign that numpy gives it."""
+    if "int" in dtype:
+        return "u" * dtype.startswith("u") + _INTEGERS[bits(dtype)]
+    return {"bool": "uchar", "float16": "half"}.get(dtype) or _TYPES[dtype]
+
+
 @dataclass(frozen=True, slots=True)
 class Expr:
     """A variable or a literal."""

@@ -3,6 +3,7 @@
 No name from the model reaches the text: variables are numbered.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,29 @@ from texelc.compiler.emit import custom
 from texelc.compiler.emit.accesses import LOADS, STATEMENTS, Pointer
 from texelc.compiler.emit.expressions import FORMS, Expr, literal
 from texelc.compiler.emit.preludes import PRELUDES
+from texelc.compiler.kernels.scratch import local_offsets
+from texelc.compiler.launches import FAMILY
 from texelc.compiler.module import body_of
 from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import has_definition
-from texelc.dialects.types import describe, dtype_of, itemsize
+from texelc.dialects.types import describe, dtype_of, itemsize, shape_of
 
 _VALUES = FORMS | LOADS | custom.FORMS
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A kernel as a function that a chain calls."""
+
+    text: str
+    """All that follows its name. It takes its work-group's number, local memory, and then the kernel's arguments."""
+    elements: tuple[str, ...]
+    """The C type in each buffer. The integers follow the buffers."""
+    integers: int
+    items: int
+    local_memory: int
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,7 @@ class Printed:
     source: str
     local_memory: int
     features: frozenset[str]
+    stage: Stage | None = None
 
 
 def _is_buffer(argument: ir.Value) -> bool:
@@ -36,8 +53,7 @@ def _is_buffer(argument: ir.Value) -> bool:
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.local_memory = 0
-        self._names: dict[ir.Value, Any] = {}
+        self.names: dict[ir.Value, Any] = {}
         self._count = 0
 
     def _fresh(self, prefix: str) -> str:
@@ -46,13 +62,13 @@ class _Printer:
 
     def _variable(self, value: ir.Value) -> Expr:
         shape, dtype = describe(value.type)
-        self._names[value] = Expr(self._fresh("v"), dtype, shape[0] if shape else 1)
-        return self._names[value]
+        self.names[value] = Expr(self._fresh("v"), dtype, shape[0] if shape else 1)
+        return self.names[value]
 
     def parameter(self, argument: ir.Value, is_aliased: bool) -> str:
         if not isinstance(argument.type, ir.MemRefType):
             return f"int {self._variable(argument)}"
-        pointer = self._names[argument] = Pointer(self._fresh("p"), dtype_of(argument), "__global")
+        pointer = self.names[argument] = Pointer(self._fresh("p"), dtype_of(argument), "__global")
         is_written = any(ops.name_of(use.owner) in ("ocl.store", "ocl.write_image") for use in argument.uses)
         if mem.layout_of(argument).is_texture:
             return f"{'__write_only' if is_written else '__read_only'} image2d_t {pointer}"
@@ -60,15 +76,9 @@ class _Printer:
             f"__global {'' if is_written else 'const '}{pointer.element}*{'' if is_aliased else ' restrict'} {pointer}"
         )
 
-    def offset_parameter(self, argument: ir.Value) -> str:
-        """The bytes by which a buffer argument starts later than the buffer passed for it."""
-        pointer = self._names[argument]
-        self.lines.append(f"  {pointer} += {pointer}_offset / {itemsize(pointer.dtype)};")
-        return f"ulong {pointer}_offset"
-
     def block(self, block: ir.Block, indent: str, results: list[Expr]) -> None:
         """Prints a block whose terminator assigns to `results`."""
-        names, lines = self._names, self.lines
+        names, lines = self.names, self.lines
         for op in block.operations:
             name = op.operation.name
             operands = [names[value] for value in op.operands]
@@ -102,7 +112,7 @@ class _Printer:
         start, stop, step, *initial = operands
         counter, *carried = body_of(op).arguments
         results = [self._variable(result) for result in op.results]
-        self._names.update(zip(carried, results, strict=True))
+        self.names.update(zip(carried, results, strict=True))
         self.lines += [f"{indent}{r.type} {r} = {value};" for r, value in zip(results, initial, strict=True)]
         if unroll := get(op, "ocl.unroll"):
             self.lines.append(f"{indent}#pragma unroll {unroll}")
@@ -122,40 +132,57 @@ class _Printer:
         self.lines.append(f"{indent}}}")
 
     def _array(self, memory: ir.Value, indent: str) -> None:
-        (size,), dtype = describe(memory.type)
+        """One in local memory is declared with the function, which decides where it lies."""
         is_local = ocl.is_local(memory)
-        array = self._names[memory] = Pointer(self._fresh("a"), dtype, "__local" if is_local else "__private")
-        self.local_memory += mem.size_of(memory) if is_local else 0
-        alignment = 16 * (8 if dtype.endswith("64") else 4)
-        self.lines.append(
-            f"{indent}{array.space} {array.element} {array}[{size}] __attribute__((aligned({alignment})));"
-        )
+        self.names[memory] = Pointer(self._fresh("a"), dtype_of(memory), "__local" if is_local else "__private")
+        if not is_local:
+            self.lines.append(indent + self.declaration(memory))
+
+    def declaration(self, memory: ir.Value) -> str:
+        array, (size,) = self.names[memory], shape_of(memory)
+        alignment = 16 * (8 if array.dtype.endswith("64") else 4)
+        return f"{array.space} {array.element} {array}[{size}] __attribute__((aligned({alignment})));"
+
+
+def _function(parameters: Sequence[str], prologue: Sequence[str], lines: Sequence[str]) -> str:
+    return "\n".join(
+        ["(\n    " + ",\n    ".join(parameters) + ") {", *(f"  {line}" for line in prologue), *lines, "}\n"]
+    )
+
+
+def with_helpers(text: str, functions: Sequence[ir.OpView]) -> str:
+    """The text of some functions, after all that it calls."""
+    preludes = [prelude for key, prelude in PRELUDES.items() if key in text]
+    return "\n".join([*preludes, *custom.expression_functions(functions, text), text])
+
+
+def _stage(function: ir.OpView, printer: _Printer, parameters: list[str], buffers: list[Pointer]) -> Stage:
+    offsets, size = local_offsets(body_of(function))
+    arrays = ((printer.names[memory], offset) for memory, offset in offsets.items())
+    prologue = [f"__local {a.element}* {a} = (__local {a.element}*)(pool + {offset});" for a, offset in arrays]
+    text = _function(["int group", "__local char* pool", *parameters], prologue, printer.lines)
+    elements = tuple(pointer.element for pointer in buffers)
+    return Stage(text, elements, len(parameters) - len(buffers), get(function, "known_block_size")[0], size)
 
 
 def print_kernel(function: ir.OpView) -> Printed:
     if has_definition(function):
         return Printed(custom.kernel_source(function), 0, frozenset())
-    printer = _Printer()
-    is_aliased = "ocl.aliased" in function.attributes
-    arguments = list(body_of(function).arguments)
-    declarations = [printer.parameter(argument, is_aliased) for argument in arguments]
-    if "ocl.offsets" in function.attributes:
-        declarations += [printer.offset_parameter(argument) for argument in arguments if _is_buffer(argument)]
-    parameters = ",\n    ".join(declarations)
-    printer.block(body_of(function), "  ", [])
+    printer, body = _Printer(), body_of(function)
+    parameters = [printer.parameter(argument, "ocl.aliased" in function.attributes) for argument in body.arguments]
+    printer.block(body, "  ", [])
+    buffers = [printer.names[argument] for argument in body.arguments if _is_buffer(argument)]
+    shifted = buffers if "ocl.offsets" in function.attributes else []
+    arrays, _ = local_offsets(body)
+    prologue = [*(f"{p} += {p}_offset / {itemsize(p.dtype)};" for p in shifted), *map(printer.declaration, arrays)]
     attributes = f"__attribute__((reqd_work_group_size{get(function, 'known_block_size')}))"
     if (lanes := get(function, "ocl.vector", 1)) > 1:
         attributes += f" __attribute__((vec_type_hint(float{lanes})))"
-    head = f"__kernel {attributes}\nvoid {get(function, 'sym_name')}(\n    {parameters}) {{"
-    text = "\n".join([head, *printer.lines, "}\n"])
-    preludes = [prelude for key, prelude in PRELUDES.items() if key in text]
-    features = frozenset(feature for key, feature in (("double", "fp64"), ("ptx_", "ptx_mma")) if key in text)
+    text = f"__kernel {attributes}\nvoid {get(function, 'sym_name')}"
+    text += _function([*parameters, *(f"ulong {p}_offset" for p in shifted)], prologue, printer.lines)
     return Printed(
-        "\n".join([*preludes, *custom.expression_functions(function, text), text]), printer.local_memory, features
+        with_helpers(text, [function]),
+        sum(map(mem.size_of, arrays)),
+        frozenset(feature for key, feature in (("double", "fp64"), ("ptx_", "ptx_mma")) if key in text),
+        _stage(function, printer, parameters, buffers) if FAMILY in function.attributes else None,
     )
-
-
-def kernels_of(module: ir.Module) -> dict[str, ir.OpView]:
-    """Each `gpu.func`, by the name of its `gpu.module`."""
-    programs = (op for op in module.body.operations if ops.name_of(op) == "gpu.module")
-    return {get(program, "sym_name"): body_of(program).operations[0] for program in programs}

@@ -43,6 +43,13 @@ uint4 pack_halves(float8 x) {
   return h;
 }"""
 
+_EXCHANGE = """\
+float ptx_exchange(float x, int mask) {
+  float y;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(y) : "f"(x), "r"(mask));
+  return y;
+}"""
+
 _MMA = """\
 #define LOAD_MATRICES(name, modifier) \\
   uint4 name(__local const void* row) { \\
@@ -53,11 +60,6 @@ _MMA = """\
   }
 LOAD_MATRICES(ptx_load_matrices, "")
 LOAD_MATRICES(ptx_load_transposed, ".trans")
-float ptx_exchange(float x, int mask) {
-  float y;
-  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(y) : "f"(x), "r"(mask));
-  return y;
-}
 float4 ptx_mma(uint4 a, uint2 b, float4 c) {
   float x = c.x, y = c.y, z = c.z, w = c.w;
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
@@ -65,6 +67,26 @@ float4 ptx_mma(uint4 a, uint2 b, float4 c) {
                : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
   return (float4)(x, y, z, w);
 }"""
+
+# A work-item that returns no longer counts at barriers. Relaxed loads poll, since one that acquires empties the cache.
+_CHAIN = """\
+void ptx_await_groups(__global uint* done, uint wanted) {
+  for (uint count;;) {
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(done) : "memory");
+    if (count >= wanted) break;
+    asm volatile("nanosleep.u32 %0;" :: "r"(min(2 * (wanted - count), 1500u)));
+  }
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(wanted) : "l"(done) : "memory");
+}
+#define ptx_enter(done, start, items) \\
+  if (get_local_id(0) >= items) return; \\
+  if (get_local_id(0) == 0 && start) ptx_await_groups(done, start); \\
+  barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE)
+#define ptx_leave(done) \\
+  barrier(CLK_GLOBAL_MEM_FENCE); \\
+  if (get_local_id(0) == 0) \\
+    asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" \\
+                 :: "l"(done), "r"((uint)get_num_groups(0) - 1) : "memory")"""
 
 _WORDS = {2: "", 4: "2", 8: "4", 16: "8"}
 
@@ -74,6 +96,8 @@ PRELUDES = {
     "PREFETCH(": _PREFETCH,
     "pack_halves(": _PACK_HALVES,
     "ptx_copy(": _COPY,
+    "ptx_enter(": _CHAIN,
+    "ptx_exchange(": _EXCHANGE,
     "ptx_mma(": _MMA,
     **{f"round_to_half{n}(": _ROUND_TO_HALF.format(n=n) for n in ("", *_WORDS)},
     **{f"load_halves{n}(": _LOAD_HALVES.format(n=n, words=words) for n, words in _WORDS.items()},

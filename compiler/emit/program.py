@@ -7,9 +7,11 @@ import numpy as np
 
 from texelc.compiler import ops
 from texelc.compiler.diagnostics import PassError, node_names
+from texelc.compiler.emit import chains
 from texelc.compiler.emit.constants import image_of, packed_weight
 from texelc.compiler.emit.custom import layouts_of
-from texelc.compiler.emit.opencl import kernels_of, print_kernel
+from texelc.compiler.emit.opencl import print_kernel
+from texelc.compiler.launches import GRID_OPERANDS, grid_of, kernel_name, kernels_of
 from texelc.compiler.live_ranges import steps_of, usage
 from texelc.compiler.module import body_of, main_of, ports_of, target_of
 from texelc.compiler.weights import WeightStore
@@ -20,8 +22,6 @@ from texelc.dialects.custom import Definition, definition_of, has_definition, st
 from texelc.dialects.types import Shape, describe, dtype_of, itemsize, shape_of
 from texelc.runtime import plan
 from texelc.runtime.errors import UnsupportedError
-
-_GRID_OPERANDS = 6
 
 
 class _Memory:
@@ -65,8 +65,8 @@ def _step(op: ir.OpView, memory: _Memory, functions: dict[str, ir.OpView], numbe
     arguments = tuple(memory.arguments[value] for value in op.operands)
     if isinstance(op, mem.PrefetchOp):
         return plan.Upload(*arguments)  # type: ignore[arg-type]
-    name, arguments = get(op, "kernel")[0], arguments[_GRID_OPERANDS:]
-    groups, items = (get(op.operands[position].owner, "value") for position in (0, 3))
+    name, arguments = kernel_name(op), arguments[GRID_OPERANDS:]
+    groups, items = grid_of(op)
     sizes: tuple[Shape, Shape | None] = (groups * items,), (items,)
     if has_definition(functions[name]):
         definition = definition_of(functions[name])
@@ -104,7 +104,7 @@ def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argumen
     return plan.HostCall(definition.function, arguments, inputs, outputs, node_names(op.location))
 
 
-def _kernel(function: ir.OpView, source: str) -> plan.Kernel:
+def plan_kernel(function: ir.OpView, source: str) -> plan.Kernel:
     return plan.Kernel(get(function, "sym_name"), source, "ocl.offsets" in function.attributes)
 
 
@@ -119,25 +119,30 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     memory = _Memory(main, inputs, store)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
     numbers = {name: number for number, name in enumerate(printed)}
-    steps = tuple(_step(op, memory, functions, numbers) for op in steps_of(main))
+    steps = {op: _step(op, memory, functions, numbers) for op in steps_of(main)}
+    chained = chains.emit_chains(steps, functions, printed)
     features = {feature for kernel in printed.values() for feature in kernel.features}
+    if chained.chains:
+        features.add("ptx_chains")
+        memory.weights |= chains.WEIGHTS
     if "fp64" in features - set(target.features):
         raise UnsupportedError(f'the model computes in float64, which the target "{target.name}" lacks')
     if any(isinstance(argument, plan.ArenaImage) for argument in memory.arguments.values()):
         features.add("image_from_buffer")
-    streamed = {step.to.arena for step in steps if isinstance(step, plan.Upload)}
+    streamed = {step.to.arena for step in steps.values() if isinstance(step, plan.Upload)}
     images = ((shape_of(image), dtype_of(image)) for image in memory.images)
     result = plan.Plan(
         inputs=tuple(ports_of(main, "inputs", types[:inputs])),
         outputs=tuple(ports_of(main, "outputs", types[inputs:])),
-        kernels=tuple(_kernel(functions[name], printed[name].source) for name in printed),
-        steps=steps,
+        kernels=(*(plan_kernel(functions[name], printed[name].source) for name in printed), *chained.kernels),
+        steps=tuple(steps.values()),
         arenas=tuple(plan.Arena(mem.size_of(arena), number in streamed) for arena, number in memory.arenas.items()),
         images=tuple(plan.ImageSpec(width, height, dtype) for (height, width, _), dtype in images),
         target=target.name,
         features=tuple(sorted(features)),
-        local_memory=max((kernel.local_memory for kernel in printed.values()), default=0),
+        local_memory=max([chained.local_memory, *(kernel.local_memory for kernel in printed.values())]),
         regions=get(module.operation, "texelc.regions", 0),
         usage=usage(main),
+        chains=chained.chains,
     )
     return plan.Program(result, memory.weights)

@@ -53,6 +53,9 @@ class AttentionInItems(Attention[ItemsConfig]):
         results = self.work_group(config) * ceil_div(self.sizes[4], VECTOR) * VECTOR if config.split > 1 else 0
         return config.queries * (results + 2 * all_reduce_elements(config.items, config.split, 1))
 
+    def registers(self, config: ItemsConfig) -> int:
+        return config.queries * (sum(self.sizes[3:]) + 2 * config.keys)
+
     def explicit_lanes(self, config: ItemsConfig) -> int:
         return 1
 

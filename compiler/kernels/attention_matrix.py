@@ -32,9 +32,7 @@ class WarpsConfig:
 
 def _over_row(combine: Callable[[Val, Val], Val], value: Val) -> Val:
     """Combines the values of the four work-items that hold one row of a fragment."""
-    for mask in (1, 2):
-        value = combine(value, fragments.exchange(value, mask))
-    return value
+    return fragments.across_warp(combine, value, 4)
 
 
 class AttentionInWarps(Attention[WarpsConfig]):
@@ -57,6 +55,10 @@ class AttentionInWarps(Attention[WarpsConfig]):
     def local_elements(self, config: WarpsConfig) -> int:
         depth, width = self.sizes[3:]
         return (config.warps * FRAGMENT + config.keys) * HalfTile.pitch(depth) + config.keys * HalfTile.pitch(width)
+
+    def registers(self, config: WarpsConfig) -> int:
+        depth, width = self.sizes[3:]
+        return depth // 4 + (config.keys + width) // 2
 
     def explicit_lanes(self, config: WarpsConfig) -> int:
         return 1

@@ -99,6 +99,10 @@ class Direct(Contraction[DirectConfig]):
     def local_elements(self, config: DirectConfig) -> int:
         return self.work_group(config) * config.rows * config.columns * config.vector if config.split > 1 else 0
 
+    def registers(self, config: DirectConfig) -> int:
+        loaded = (config.rows + config.columns * config.vector) * config.depth
+        return config.rows * config.columns * config.vector + loaded
+
     def packing(self, config: DirectConfig) -> dict[int, Layout]:
         return self.panels(config.vector * config.columns) if self.on_cpu else self.plain_rows(8)
 

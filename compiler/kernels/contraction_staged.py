@@ -5,7 +5,6 @@ splits the sum among its work-items, which costs no second launch.
 """
 
 import itertools
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,15 +17,13 @@ from texelc.compiler.builder.values import Val
 from texelc.compiler.kernels.contraction import Access, Contraction, packable_weight
 from texelc.compiler.kernels.cooperate import sum_slices
 from texelc.compiler.kernels.kernel import Kernel
-from texelc.compiler.kernels.schedule import ceil_div
+from texelc.compiler.kernels.occupancy import REGISTER_FILE, Needs, Pace
+from texelc.compiler.kernels.schedule import LATENCY_NS, ceil_div
 from texelc.compiler.kernels.scratch import Array
 from texelc.compiler.kernels.staging import Tile
 from texelc.dialects import mem
 from texelc.dialects.types import dtype_of, itemsize, shape_of
 
-REGISTER_FILE = 1 << 16
-"""Of one compute unit."""
-UNIT_LOCAL_FLOATS = 56000
 COPY_BYTES = 16
 
 
@@ -92,10 +89,6 @@ class Staged(Contraction[S]):
         return super().applies() and self.target.kind == "desktop" and has_room
 
     @abstractmethod
-    def registers(self, config: S) -> int:
-        """That a work-item needs for data."""
-
-    @abstractmethod
     def step_work(self, config: S) -> Work: ...
 
     def complaints(self, config: S) -> Iterator[str]:
@@ -144,14 +137,8 @@ class Staged(Contraction[S]):
         """For one element of the input: a fused depthwise convolution reads a whole window."""
         return max((len(op.operands) / 2 for op in self.dispatch.ops if ops.RECOMPUTE in op.attributes), default=1)
 
-    def estimate(self, config: S) -> float:
-        """The kernel's time in nanoseconds, without its launch."""
+    def _step_pace(self, config: S) -> Pace:
         product, costs, (m, n, _), items = self.product, self.costs, config.tile, self.work_group(config)
-        groups = ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
-        by_registers = REGISTER_FILE // ((self.registers(config) + 40) * items)
-        resident = max(
-            1, min(groups, by_registers, UNIT_LOCAL_FLOATS // self.local_elements(config), 2048 // items, 32)
-        )
         warps, work = ceil_div(items, 32), self.step_work(config)
         per_byte = (
             costs.byte + costs.byte_in_registers * work.through_registers + costs.byte_of_taps * (product.taps > 1)
@@ -159,9 +146,22 @@ class Staged(Contraction[S]):
         per_byte *= 1 + costs.partial_sector * (32 / min(32, work.row_bytes) - 1)
         busy = warps * (costs.multiply * work.multiplies + costs.read * work.reads + costs.barrier)
         busy += (m * self._lhs_loads + n) * work.row_bytes * per_byte
-        alone = busy * max(1, costs.warps_to_fill / warps) + costs.latency / max(1, config.buffers - 1)
-        stores = costs.result * m * n * config.split * resident
-        return groups / resident * (self.steps(config) * math.hypot(busy * resident, alone) + stores)
+        return Pace(busy, busy * max(1, costs.warps_to_fill / warps) + costs.latency / max(1, config.buffers - 1))
+
+    def _stores(self, config: S) -> float:
+        return self.costs.result * config.tile[0] * config.tile[1] * config.split
+
+    def pace(self, config: S, groups: int) -> Pace:
+        step, steps = self._step_pace(config), self.steps(config)
+        return Pace(step.busy * steps + self._stores(config), step.alone * steps + LATENCY_NS)
+
+    def estimate(self, config: S) -> float:
+        """The kernel's time in nanoseconds, without its launch."""
+        product, (m, n, _) = self.product, config.tile
+        groups = ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
+        needs = Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
+        resident = max(1, min(groups, needs.resident))
+        return groups * (self.steps(config) * self._step_pace(config).of(resident) / resident + self._stores(config))
 
     def start(self, kernel: Kernel, config: S) -> Place:
         m, n, _ = config.tile

@@ -4,10 +4,12 @@ In a 16×8 result, work-item `i` holds columns `2·(i % 4)` and the next, of row
 further on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from texelc.compiler.builder.index import Index, Indexish
 from texelc.compiler.builder.values import Val, as_val, create
+from texelc.compiler.kernels.schedule import powers
 from texelc.compiler.kernels.scratch import Array
 from texelc.dialects.attributes import to_attribute
 
@@ -69,6 +71,8 @@ def to_halves(values: Val) -> Val:
     return create("ocl.pack_halves", "int32", 4, [values])
 
 
-def exchange(value: Val, mask: int) -> Val:
-    """The value of the work-item whose number differs from this one's in the bits of `mask`."""
-    return create("ocl.exchange", "float32", 1, [value], mask=to_attribute(mask))
+def across_warp(combine: Callable[[Val, Val], Val], value: Val, members: int) -> Val:
+    """Gives each run of `members` neighbours in a warp, a power of two, the combination of their floats."""
+    for mask in powers(1, members // 2):
+        value = combine(value, create("ocl.exchange", "float32", 1, [value], mask=to_attribute(mask)))
+    return value

@@ -15,6 +15,7 @@ from texelc.compiler.builder.control import clamp, fold, holds, repeat
 from texelc.compiler.builder.index import Bounds, Index, lane, unflatten, within
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, select
 from texelc.compiler.kernels.cooperate import all_reduce, all_reduce_elements
+from texelc.compiler.kernels.fragments import WARP, across_warp
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.producers import Generic, pick
 from texelc.compiler.kernels.schedule import Schedule, ceil_div, power_above, powers
@@ -88,7 +89,10 @@ class _Row:
         partial_total = self.scan(constant(identity, self._schedule.dtype), update)
         if self._schedule.along:
             partial_total = across_lanes(combine, partial_total)
-        return all_reduce(self._kernel, partial_total, combine, self._team, self._member, self._config.team)
+        near = min(self._config.team, WARP) if self._schedule.has_warps(self._config) else 1
+        partial_total = across_warp(combine, partial_total, near)
+        member, members = self._member // near, self._config.team // near
+        return all_reduce(self._kernel, partial_total, combine, self._team, member, members)
 
     def sum(self, term: Callable[[list[Index]], Val]) -> Val:
         return self.total(0, operator.add, lambda loops, total: total + term(loops))
@@ -137,6 +141,11 @@ class _RowWise(Schedule[RowsConfig]):
 
     def work_group(self, config: RowsConfig) -> int:
         return config.team * config.teams
+
+    def has_warps(self, config: RowsConfig) -> bool:
+        """Whether the members of a team are neighbours in whole warps, and can exchange their values directly."""
+        is_whole = self.along and self.work_group(config) % WARP == 0
+        return is_whole and self.dtype == "float32" and "ptx_mma" in self.target.features
 
     def local_elements(self, config: RowsConfig) -> int:
         return 3 * all_reduce_elements(config.teams, config.team, 1 if self.along else config.vector)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from texelc.compiler.dispatch import Dispatch
 from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.occupancy import Pace
 from texelc.compiler.kernels.view import working_dtype
 from texelc.dialects import mem
 from texelc.dialects.layout import TEXEL, Layout
@@ -15,6 +16,8 @@ from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.target import Target
 
 C = TypeVar("C")
+
+LATENCY_NS = 1000
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -91,6 +94,17 @@ class Schedule(ABC, Generic[C]):
 
     def local_elements(self, config: C) -> int:
         return 0
+
+    def registers(self, config: C) -> int:
+        """An estimate of those that a work-item needs for data on a GPU."""
+        return 16
+
+    def pace(self, config: C, groups: int) -> Pace:
+        """An estimate for a desktop GPU, given the launch's work-groups. By default, at half of the target's rates."""
+        tensors = self.dispatch.arguments[: self.dispatch.output_number + 1]
+        traffic = sum(min(mem.size_of(tensor), prod(self.sizes) * 4) for tensor in tensors)
+        total = 2 * max(self.flops / self.target.gflops, traffic / self.target.bandwidth_gbs)
+        return Pace(total * self.target.compute_units / groups, LATENCY_NS)
 
     def explicit_lanes(self, config: Any) -> int:
         """The vector width to declare, so that a CPU driver does not vectorise across work-items too."""

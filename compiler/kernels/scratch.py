@@ -1,7 +1,10 @@
 """Arrays in private or local memory, and plain buffer access at physical offsets."""
 
+from texelc.compiler import ops
+from texelc.compiler.allocator import aligned
 from texelc.compiler.builder.index import Index, Indexish, as_index
 from texelc.compiler.builder.values import Val, as_val, create, join
+from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import value_type
@@ -43,3 +46,13 @@ def allocate(entry: ir.Block, size: int, dtype: str, space: str) -> Array:
     attributes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
     op = ir.Operation.create("memref.alloca", [type_], [], attributes, ip=ir.InsertionPoint.at_block_begin(entry))
     return Array(op.result, dtype)
+
+
+def local_offsets(entry: ir.Block) -> tuple[dict[ir.Value, int], int]:
+    """A kernel's arrays in local memory: where each lies if they share one block, and the size of that block."""
+    offsets, size = {}, 0
+    for op in entry.operations:
+        if ops.name_of(op) == "memref.alloca" and ocl.is_local(op.result):
+            offsets[op.result] = aligned(size, 128)
+            size = offsets[op.result] + mem.size_of(op.result)
+    return offsets, size

@@ -76,6 +76,9 @@ class Window(Schedule[WindowConfig]):
         if config.rows * config.columns > 16:
             yield "the patch needs too many registers"
 
+    def registers(self, config: WindowConfig) -> int:
+        return (2 * config.rows * config.columns + 4) * config.vector
+
     def default(self) -> WindowConfig:
         vector, choices = self.vector_for(self.shape[1]), self.choices()
         if self._along_width:

@@ -11,6 +11,7 @@ from texelc.compiler.builder.values import building
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedules import configured
+from texelc.compiler.launches import ESTIMATE
 from texelc.compiler.module import body_of, target_of
 from texelc.dialects.attributes import get, put, to_attribute
 from texelc.dialects.bindings import ir
@@ -56,6 +57,9 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))
     if "arena_offsets" in target.features:
         put(function, "ocl.offsets", ir.UnitAttr.get())
+    if "ptx_chains" in target.features:
+        pace = [round(nanoseconds) for nanoseconds in schedule.pace(config, kernel.groups)]
+        put(function, ESTIMATE, {"registers": schedule.registers(config), "pace": pace})
     if "texelc.in_place" in dispatch.function.attributes:
         put(function, "ocl.aliased", ir.UnitAttr.get())
     return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops)

@@ -10,7 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from itertools import compress
 from typing import Any
 
 from texelc.compiler.dispatch import Dispatch
@@ -20,10 +20,12 @@ from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 from texelc.runtime.errors import ArtifactError
-from texelc.runtime.files import replacing
+from texelc.runtime.files import read_bytes, replacing
 from texelc.runtime.target import Target
 
 FORMAT, VERSION = "texelc-tuning", 1
+MAX_BYTES = 16 << 20
+"""Some 50,000 records."""
 NEIGHBOURHOOD = 1.0
 """How far a neighbour may be: the sum, over the sizes, of how often one must be doubled or halved."""
 
@@ -93,15 +95,13 @@ class Records:
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Records":
         try:
-            lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeError) as error:
+            lines = read_bytes(path, MAX_BYTES).decode("utf-8-sig").splitlines()
+        except UnicodeError as error:
             raise ArtifactError(f"cannot read the tuning records {path}: {error}") from error
         records, has_header = Records(), False
-        for number, line in enumerate(lines, 1):
+        for number, line in compress(enumerate(lines, 1), map(str.strip, lines)):
             try:
-                match json.loads(line) if line.strip() else None:
-                    case None if not line.strip():
-                        pass
+                match json.loads(line):
                     case {"format": str(name), "version": int(version)} if name == FORMAT:
                         if version > VERSION:
                             raise ValueError(f"version {version} is newer than this texelc reads: upgrade texelc")

@@ -10,8 +10,10 @@ from texelc.compiler.builder.values import as_val, building
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.constants import arrange, image_of
-from texelc.compiler.emit.opencl import kernels_of, print_kernel
+from texelc.compiler.emit.opencl import print_kernel
+from texelc.compiler.emit.program import plan_kernel
 from texelc.compiler.kernels.schedules import CONFIG, configured
+from texelc.compiler.launches import grid_of, kernels_of
 from texelc.compiler.live_ranges import steps_of
 from texelc.compiler.module import (
     MAIN,
@@ -33,7 +35,7 @@ from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, describe, dtype_of
 from texelc.runtime.errors import InputError
 from texelc.runtime.feeds import quoted
-from texelc.runtime.plan import Kernel, NeedsValue, Request
+from texelc.runtime.plan import NeedsValue, Request
 from texelc.runtime.target import Target
 from texelc.runtime.trials import Operand, Trial, Weights, seeded
 
@@ -133,6 +135,5 @@ def generate(task: Task, fields: Fields) -> Candidate:
         }
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
-        groups, items = (get(launch.operands[position].owner, "value") for position in (0, 3))
-        kernel = Kernel(get(function, "sym_name"), print_kernel(function).source, "ocl.offsets" in function.attributes)
-        return Candidate(Trial(kernel, groups, items, operands, scalars, task.model_weights), layouts)
+        kernel = plan_kernel(function, print_kernel(function).source)
+        return Candidate(Trial(kernel, *grid_of(launch), operands, scalars, task.model_weights), layouts)

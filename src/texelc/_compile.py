@@ -13,7 +13,7 @@ from texelc.runtime.files import PathLike, as_path
 from texelc.runtime.layouts import Layout, Shape
 from texelc.runtime.model import Model
 from texelc.runtime.plan import Signature
-from texelc.runtime.programs import Progress
+from texelc.runtime.programs import Progress, check_progress
 from texelc.runtime.target import Target
 
 if TYPE_CHECKING:
@@ -104,11 +104,6 @@ def chosen_target(target: PathLike | Target | None, device: devices.DeviceChoice
     if not isinstance(target, str | os.PathLike | Target):
         raise OptionError(f"target must be the name of a built-in profile or a path, not {target!r:.80}")
     return target if isinstance(target, Target) else targets.resolve(target)
-
-
-def check_progress(progress: Progress | None) -> None:
-    if progress is not None and not callable(progress):
-        raise OptionError(f"progress must be a function, not {progress!r:.80}")
 
 
 def checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None) -> dict[str, Layout]:

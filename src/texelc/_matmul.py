@@ -39,7 +39,7 @@ def product_model(dtype: np.dtype) -> "onnx.ModelProto":
         helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(dtype), None) for n in ("a", "b", "out")
     )
     graph = helper.make_graph([helper.make_node("MatMul", ["a", "b"], ["out"], "matmul")], "matmul", [a, b], [out])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
 def _check_types(a: np.dtype, b: np.dtype) -> None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from texelc._compile import Shapes, check_progress, chosen_target, importing_compiler
+from texelc._compile import Shapes, chosen_target, importing_compiler
 from texelc.runtime import devices, feeds
 from texelc.runtime.errors import OptionError
 from texelc.runtime.files import PathLike, as_path
-from texelc.runtime.programs import Progress
+from texelc.runtime.programs import Progress, check_progress
 from texelc.runtime.target import Target
 
 if TYPE_CHECKING:

@@ -37,7 +37,9 @@ def test_it_shows_each_kernel_with_its_source_and_time(command, tmp_path):
     texelc.compile("m.onnx").save("m.texelc")
     (program,) = artifact.read("m.texelc").programs
     layers = page().findall(".//details[@class='layer']")
-    assert [each.find(".//pre").text for each in layers] == [kernel.source for kernel in program.plan.kernels]
+    assert [each.find(".//pre").text for each in layers] == [
+        program.plan.kernels[step.kernel].source for step in program.plan.steps
+    ]
     assert [name.text for name in layers[0].findall("summary//code")] == ["Conv#0", "Relu#1"]
     assert all(re.fullmatch(r"\d+\.\d{3}", each.find("summary")[2].text) for each in layers)
 

@@ -1,6 +1,7 @@
 """Results written in place, or straight into a concatenation."""
 
 import pytest
+from support import drivers
 from support.memory import run_dirty
 from support.networks import Network
 from support.onnx_graphs import reference
@@ -8,9 +9,9 @@ from support.onnx_graphs import reference
 TENSOR = 8 * 12 * 8 * 4
 
 
-def check(net, *outputs, **options):
+def check(net, *outputs, device):
     model = net.model(*outputs)
-    return run_dirty(model, net.feeds, reference(model, net.feeds), **options)
+    return run_dirty(model, net.feeds, reference(model, net.feeds), device=device, target=drivers.unchained(device))
 
 
 def test_a_residual_sum_replaces_its_skip_connection(each_device):

@@ -12,6 +12,7 @@ import pyopencl as cl
 import pyopencl.array
 import pytest
 from support.counting import counting
+from support.drivers import unchained
 
 import texelc
 from texelc.runtime import devices, drivers, textures
@@ -144,7 +145,7 @@ def test_padding_of_nan_changes_nothing_and_stays(device, order):
 
 
 def test_images_with_nan_outside_the_tensor(device):
-    model = texelc.compile(NETWORK, device)
+    model = texelc.compile(NETWORK, device, target=unchained(device))
     x, y = (textures.create(model.queue.context, ImageSpec(12, 20, "float32")) for _ in "xy")
     for image in (x, y):
         textures.write(model.queue, image, np.full((20, 48), np.nan))

@@ -97,7 +97,12 @@ NVIDIA = "cl_nv_device_attribute_query cl_khr_fp64"
         (gpu(local_mem_type=cl.device_local_mem_type.GLOBAL), "mobile", 1.2, ()),
         (gpu("cl_khr_image2d_from_buffer", name="Adreno", image_support=False), "desktop", 1.2, ()),
         (gpu(NVIDIA, compute_capability_major_nv=7), "desktop", 1.2, ("arena_offsets", "fp64")),
-        (gpu(NVIDIA, compute_capability_major_nv=9), "desktop", 1.2, ("arena_offsets", "fp64", "ptx_mma")),
+        (
+            gpu(NVIDIA, compute_capability_major_nv=9),
+            "desktop",
+            1.2,
+            ("arena_offsets", "fp64", "ptx_chains", "ptx_mma"),
+        ),
     ],
 )
 def test_a_gpu_is_described_by_its_queries(device, kind, texture_cost, features, monkeypatch):

@@ -197,7 +197,8 @@ def test_running_out_of_memory_leaves_the_model_usable(device, monkeypatch):
     create = cl.Buffer
 
     def refuse_the_arena(context, flags, size=0, **rest):
-        return create(context, flags, 1 << 60 if size == 1024 + 4000 else size, **rest)
+        """Not every driver refuses a buffer that is too large before it is used, but each refuses an empty one."""
+        return create(context, flags, 0 if size == 1024 + 4000 else size, **rest)
 
     monkeypatch.setattr(cl, "Buffer", refuse_the_arena)
     with pytest.raises(texelc.DeviceError, match=r"out of memory.*memory_budget"):

@@ -52,7 +52,7 @@ def test_the_key_holds_the_source_and_the_options(device, cache, monkeypatch):
     queue = devices.select(device)
     origins(queue)
     assert origins(queue, Kernel("answer", ANSWER.source + "\n")) == ["source"]
-    monkeypatch.setattr(programs, "_OPTIONS", b"-cl-std=CL1.2 -w")
+    monkeypatch.setattr(programs, "_options", lambda kernel: b"-cl-std=CL1.2 -w")
     assert origins(queue) == ["source"]
 
 
@@ -100,4 +100,4 @@ def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monk
     taken, call = threading.Event(), programs.Sandbox.call
     monkeypatch.setattr(programs.Sandbox, "call", lambda *arguments: (taken.set(), call(*arguments)))
     programs.build_all(devices.select(device), kernels, lambda *_: taken.wait(60))
-    assert programs._cache_path(device, kernels[-1].source).exists()
+    assert programs._cache_path(device, kernels[-1]).exists()

@@ -31,7 +31,7 @@ class Allocation:
     size: int
     image: bool
     constant: bool
-    """Read-only and filled as it is created, as a resident weight is."""
+    """Filled as it is created, as a resident weight is."""
 
 
 @dataclass
@@ -72,8 +72,7 @@ def counting() -> Iterator[Calls]:
             return
         image = isinstance(memory, cl.Image)
         size = memory.width * memory.height * memory.element_size if image else memory.size
-        weight = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        calls.allocations.append(Allocation(size, image, memory.flags & weight == weight))
+        calls.allocations.append(Allocation(size, image, bool(memory.flags & cl.mem_flags.COPY_HOST_PTR)))
 
     class CountedBuffer(cl.Buffer):
         """The bindings would not call a patched `__init__` of the class itself."""

@@ -3,13 +3,22 @@
 They follow the fragment layouts of the PTX manual. A copy lands only once it is awaited, as on the device.
 """
 
+import re
+from collections import defaultdict
 from dataclasses import replace
 
 from texelc.compiler.emit.preludes import PRELUDES
+from texelc.runtime.plan import Kernel, Scalar
 
 _TYPES = """
 #define MAX_PENDING 512
 typedef struct { __local float* to; uint4 data; int group; } Copy;
+__local const uint* share(__local uint* all, uint4 x, uint2 y) {
+  barrier(CLK_LOCAL_MEM_FENCE);
+  vstore8((uint8)(x, y, 0, 0), get_local_id(0), all);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return all + get_local_id(0) / 32 * 32 * 8;
+}
 """
 
 _COPY = """
@@ -23,12 +32,6 @@ _COPY = """
 """
 
 _MMA = """
-__local const uint* share(__local uint* all, uint4 x, uint2 y) {
-  barrier(CLK_LOCAL_MEM_FENCE);
-  vstore8((uint8)(x, y, 0, 0), get_local_id(0), all);
-  barrier(CLK_LOCAL_MEM_FENCE);
-  return all + get_local_id(0) / 32 * 32 * 8;
-}
 uint4 load_matrices(__local uint* all, __local const void* row) {
   __local const uint* warp = share(all, *(__local const uint4*)row, (uint2)(0));
   const int at = get_local_id(0) % 32 / 4 * 8 + get_local_id(0) % 4;
@@ -56,25 +59,68 @@ float4 mma(__local uint* all, uint4 a, uint2 b, float4 c) {
 }
 #define ptx_load_matrices(row) load_matrices(exchange, row)
 #define ptx_load_transposed(row) load_transposed(exchange, row)
+#define ptx_mma(a, b, c) mma(exchange, a, b, c)
+"""
+
+_EXCHANGE = """
 #define ptx_exchange(x, mask) \\
   as_float(share(exchange, (uint4)(as_uint(x)), (uint2)(0))[(get_local_id(0) % 32 ^ mask) * 8])
-#define ptx_mma(a, b, c) mma(exchange, a, b, c)
+"""
+
+_CHAIN = """
+#define ptx_enter(done, start, items) barrier(CLK_LOCAL_MEM_FENCE)
+#define ptx_leave(done)
 """
 
 _STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head = 0, tail = 0, groups = 0;"
 
 
 def _portable(source):
+    for key, stand_in in {"ptx_copy(": _COPY, "ptx_exchange(": _EXCHANGE, "ptx_mma(": _MMA}.items():
+        source = source.replace(PRELUDES[key], stand_in)
     if "ptx_" not in source:
         return source
-    source = source.replace(PRELUDES["ptx_copy("], _COPY).replace(PRELUDES["ptx_mma("], _MMA)
     helpers, kernel = source.split("__kernel")
     return _TYPES + helpers + "__kernel" + kernel.replace(") {\n", ") {\n" + _STATE + "\n", 1)
 
 
+def _changed(program, lost_feature, **changes):
+    features = tuple(feature for feature in program.plan.features if feature != lost_feature)
+    return replace(program, plan=replace(program.plan, features=features, **changes))
+
+
 def emulated(program):
     """The same program for a device without the feature "ptx_mma"."""
+    kernels = tuple(replace(kernel, source=_portable(kernel.source)) for kernel in program.plan.kernels)
+    return _changed(program, "ptx_mma", kernels=kernels)
+
+
+def _one_member(source, member, items):
+    """CPU drivers miscompile barriers inside a switch, so each member gets a program whose switch is constant."""
+    assert re.search(rf"ptx_enter\(done, start, {items}\);\s+member{member}\(", source)
+    source = source.replace(PRELUDES["ptx_enter("], _CHAIN).replace("switch (member)", f"switch ({member})")
+    source = source.replace("void chain(", "__attribute__((vec_type_hint(float4))) void chain(int first_group, ")
+    return Kernel("chain", source.replace("group = get_group_id(0);", "group = get_group_id(0) + first_group;"))
+
+
+def in_stages(program):
+    """The same program for a device without the feature "ptx_chains": it launches a chain once for each stage."""
     plan = program.plan
-    kernels = tuple(replace(kernel, source=_portable(kernel.source)) for kernel in plan.kernels)
-    features = tuple(feature for feature in plan.features if feature != "ptx_mma")
-    return replace(program, plan=replace(plan, kernels=kernels, features=features))
+    steps, kernels, families = list(plan.steps), list(plan.kernels), defaultdict(dict)
+    for chain in plan.chains:
+        members, source = families[chain.launch.kernel], plan.kernels[chain.launch.kernel].source
+        table, width = (
+            chain.launch.arguments[1].values,
+            2 + len(re.findall(r"a\d+", re.search("ulong a0.*", source)[0])),
+        )
+        first = 0
+        for row, step in enumerate(steps[chain.first : chain.first + chain.count]):
+            if step.kernel not in members:
+                members[step.kernel] = len(members), len(kernels)
+                kernels.append(_one_member(source, len(members) - 1, step.local_size[0]))
+            member, kernel = members[step.kernel]
+            steps[chain.first + row] = replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments))
+            first += step.global_size[0] // step.local_size[0]
+            assert table[row * width :][:2] == (member, first)
+        assert chain.launch.global_size[0] == first * chain.launch.local_size[0]
+    return _changed(program, "ptx_chains", kernels=tuple(kernels), steps=tuple(steps), chains=())

@@ -38,6 +38,17 @@ def two_convolutions():
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
+def with_config(model, shapes, call, config, **options):
+    with mlir_context():
+        module, store = Compiler(model, TARGET, **options).import_model(Request(shapes))
+        run_passes(module, between(stop="configure"))
+        if config:
+            flow = Dataflow(module)
+            put(flow.dispatch(flow.calls[call]).function, CONFIG, config)
+        run_passes(module, between("configure"))
+        return emit_program(module, store)
+
+
 TILED = {"schedule": "tiled", "asynchronous": True}
 
 
@@ -54,14 +65,7 @@ TILED = {"schedule": "tiled", "asynchronous": True}
 )
 def test_matches_onnxruntime(device, precision, tolerance, config):
     model, x = two_convolutions(), np.random.default_rng(1).standard_normal((2, 3, 5, 9), np.float32)
-    with mlir_context():
-        module, store = Compiler(model, TARGET, precision=precision).import_model(Request({"x": x.shape}))
-        run_passes(module, between(stop="configure"))
-        if config:
-            flow = Dataflow(module)
-            put(flow.dispatch(flow.calls[1]).function, CONFIG, config)
-        run_passes(module, between("configure"))
-        program = emit_program(module, store)
+    program = with_config(model, {"x": x.shape}, 1, config, precision=precision)
     assert "ptx_mma" in program.plan.features
     assert ("mma.sync" in program.plan.kernels[1].source) == (precision == "fp16")
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
@@ -88,3 +92,16 @@ def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device):
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     actual = fixed_model(device, emulated(program)).run(feeds)["out"]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("config", [{"team": 8, "teams": 4}, {"team": 32, "teams": 2}, {"team": 128}])
+def test_a_norm_that_exchanges_within_warps_matches_numpy(device, config):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        norm (float[7, 300] x, float[300] scale) => (float[7, 300] y) { y = LayerNormalization(x, scale) }""")
+    x = np.random.default_rng(0).standard_normal((7, 300), np.float32) + 3
+    program = with_config(model, {"x": x.shape, "scale": (300,)}, 0, {"schedule": "rows", "vector": 4} | config)
+    assert "shfl" in program.plan.kernels[0].source
+    actual = fixed_model(device, emulated(program)).run({"x": x, "scale": np.ones(300, np.float32)})["y"]
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)

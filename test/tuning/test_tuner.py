@@ -30,7 +30,9 @@ FAST = {"schedule": "direct", "vector": 8, "rows": 4, "columns": 2}
 
 @pytest.fixture
 def target(device):
-    return devices.describe(device)
+    if (described := devices.describe(device)).kind != "cpu":
+        pytest.skip("the configs above are a CPU's")
+    return described
 
 
 @pytest.fixture

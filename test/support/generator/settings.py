@@ -4,11 +4,12 @@ import random
 from dataclasses import dataclass, field, fields, replace
 
 import texelc
+from support.ptx import in_stages
 from texelc.compiler.dispatch import Dataflow
 from texelc.compiler.driver import Compiler, run_passes
-from texelc.compiler.emit.opencl import kernels_of
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.kernels.schedules import as_fields, schedules_for, set_choice
+from texelc.compiler.launches import kernels_of
 from texelc.compiler.passes.configure import mark_constants
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
@@ -35,6 +36,8 @@ class Settings:
     weight_budget: float | None = None
     image_from_buffer: bool = False
     arena_offsets: bool = False
+    chains: bool = False
+    """A device that has them always uses them. Another runs their programs stage by stage."""
     largest_image: int | None = None
     layouts: dict = field(default_factory=dict)
     configs: int | None = None
@@ -47,6 +50,7 @@ class Settings:
         own = devices.describe(device)
         features = set(own.features) - (set() if self.image_from_buffer else {"image_from_buffer"})
         features |= {"arena_offsets"} if self.arena_offsets else set()
+        features |= {"ptx_chains"} if self.chains else set()
         return replace(
             own,
             **DEVICE_SHAPES[self.shape],
@@ -88,6 +92,7 @@ def random_settings(rng, graph):
         layouts=_layouts(rng, graph) if rng.random() > 0.85 else {},
         configs=rng.choice((None, rng.randrange(1000), rng.randrange(1000))),
         arena_offsets=rng.random() > 0.7,
+        chains=rng.random() > 0.8,
     )
 
 
@@ -109,6 +114,7 @@ class RandomCompiler(Compiler):
         options = {name: getattr(settings, name) for name in ("memory", "precision", "optimize")}
         super().__init__(model, settings.target(device), **options, **budgets)
         self._settings, self.program = settings, None
+        self._has_chains = "ptx_chains" in devices.describe(device).features
         self.chosen, self.applicable = [], set()
         """The configs that it picked, and the names of all schedules that it could have."""
 
@@ -123,7 +129,8 @@ class RandomCompiler(Compiler):
                 # This keeps a CPU driver from vectorising across work-items, which takes minutes on some GPU kernels.
                 for kernel in kernels_of(module).values():
                     put(kernel, "ocl.vector", 4)
-            self.program = emit_program(module, store)
+            program = emit_program(module, store)
+            self.program = program if self._has_chains else in_stages(program)
             return self.program
 
     def _choose(self, flow):

@@ -1,0 +1,114 @@
+"""Chained launches. On a device without the feature, their programs run stage by stage."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import drivers
+from support.counting import counting
+from support.networks import Network, random_network
+from support.plans import fixed_model, signature_of
+from support.ptx import in_stages
+
+import texelc
+from texelc.compiler import targets
+from texelc.compiler.driver import Compiler
+from texelc.runtime import artifact, devices, footprint
+from texelc.runtime.plan import Request, Table, WholeArena
+
+UNCHAINED = targets.resolve("desktop-gpu")
+CHAINED = replace(UNCHAINED, features=(*UNCHAINED.features, "ptx_chains"))
+
+
+def compiled(model, feeds, target=CHAINED, **options):
+    return Compiler(model, target, **options).specialise(Request({name: x.shape for name, x in feeds.items()}))
+
+
+def runnable(device, program):
+    return fixed_model(device, program if "ptx_chains" in devices.describe(device).features else in_stages(program))
+
+
+def tower(layers):
+    net, x = Network((1, 8, 12, 12)), "x"
+    for layer in range(layers):
+        x = net.node("Tanh", [net.conv(x, kernel=3 if layer % 2 else 1)])
+    return net.model(x), net.feeds
+
+
+@pytest.mark.parametrize(("seed", "optimize"), [(1, "performance"), (2, "size")])
+def test_chains_give_the_same_bits_as_launches(device, seed, optimize):
+    model, feeds = random_network(seed, blocks=2)
+    program = compiled(model, feeds, optimize=optimize)
+    assert len(footprint.enqueued(program.plan)) * 3 <= len(footprint.launches(program.plan))
+    expected = runnable(device, compiled(model, feeds, UNCHAINED, optimize=optimize)).run(feeds)
+    chained = runnable(device, program)
+    chained.run({name: np.full_like(x, np.nan) for name, x in feeds.items()})
+    np.testing.assert_equal(chained.run(feeds), expected)
+
+
+def test_one_program_serves_every_chain_of_a_family():
+    stats = footprint.statistics(compiled(*tower(30)).plan)
+    assert (stats["launches"], stats["kernels"]) == (3, 1)
+
+
+def test_kernels_that_take_images_keep_their_own_launches():
+    net = Network((1, 8, 12, 12))
+    model = net.model(net.conv(net.conv(net.conv("x"))))
+    assert compiled(model, net.feeds).plan.chains
+    assert not compiled(model, net.feeds, memory="texture").plan.chains
+
+
+def test_an_artifact_keeps_its_chains_and_names_the_feature(tmp_path):
+    program = compiled(*tower(4))
+    artifact.write(tmp_path / "m.texelc", signature_of(program.plan), [program])
+    assert artifact.read(tmp_path / "m.texelc").programs[0].plan.chains == program.plan.chains != ()
+    with pytest.raises(texelc.DeviceError, match='the feature "ptx_chains"'):
+        texelc.load(tmp_path / "m.texelc", drivers.find("pocl"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda chain: replace(chain, count=99),
+        lambda chain: replace(chain, first=-1),
+        lambda chain: replace(chain, launch=replace(chain.launch, kernel=99)),
+        lambda chain: replace(chain, launch=replace(chain.launch, arguments=(WholeArena(9),))),
+        lambda chain: replace(chain, launch=replace(chain.launch, arguments=(Table((1 << 63,)),))),
+    ],
+)
+def test_an_artifact_with_an_invalid_chain_is_refused(tmp_path, damage):
+    program = compiled(*tower(4))
+    plan = replace(program.plan, chains=tuple(map(damage, program.plan.chains)))
+    artifact.write(tmp_path / "m.texelc", signature_of(plan), [replace(program, plan=plan)])
+    with pytest.raises(texelc.ArtifactError, match="its plan is invalid"):
+        artifact.read(tmp_path / "m.texelc")
+
+
+def test_a_run_launches_the_chains_and_a_profile_the_steps(device):
+    """Here a chain is the last step's own launch, so that any device can run it."""
+    model, feeds = tower(3)
+    program = compiled(model, feeds, devices.describe(device))
+    chain = replace(compiled(model, feeds).plan.chains[0], launch=program.plan.steps[-1])
+    chained = fixed_model(device, replace(program, plan=replace(program.plan, chains=(chain,))))
+    chained.run(feeds)
+    assert [timing.nodes[0] for timing in chained.profile(feeds)[0]] == ["Conv0", "Conv2", "Conv4"]
+    with counting() as calls:
+        chained.run(feeds)
+    assert len(calls.launches) == chained.stats()["launches"] == 1
+
+
+def test_chains_on_several_queues_at_once_never_read_stale_memory(device):
+    drivers.needs(device, "ptx_chains")
+    model, feeds = tower(30)
+    inputs = [{"x": feeds["x"] * scale} for scale in (1, -0.5, 2)]
+    plain = fixed_model(device, compiled(model, feeds, UNCHAINED))
+    expected, program = [plain.run(each) for each in inputs], compiled(model, feeds)
+
+    def hammer(_):
+        chained = fixed_model(device, program)
+        for run in range(1500):
+            np.testing.assert_equal(chained.run(inputs[run % 3]), expected[run % 3])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(hammer, range(4)))
