@@ -36,6 +36,7 @@ class Kernel:
             self._views[dispatch.computed] = self._accumulator
         self.output = self._stored(dispatch.result, dispatch.output_number)
         self.groups = self.items = 1
+        self._may_exit = self._has_conditional_barrier = False
         if dispatch.stripe:
             size = shape_of(dispatch.computed)[dispatch.stripe["axis"]]
             first, end = (Val(argument, "index") for argument in self._arguments[-2:])
@@ -78,6 +79,13 @@ class Kernel:
 
     def barrier(self) -> None:
         ir.Operation.create("gpu.barrier")
+        self._has_conditional_barrier |= self._may_exit
+
+    def finish(self) -> None:
+        """After a barrier that an exit may skip, PoCL takes the last branches for uniform unless another follows."""
+        if self._has_conditional_barrier:
+            self.barrier()
+        ir.Operation.create("gpu.return")
 
     def place(self, coords: Coords) -> list[Index]:
         """Coordinates in `Dispatch.shape`, as coordinates in the computed tensor: a stripe starts at its first row."""
@@ -97,6 +105,7 @@ class Kernel:
         """Ends the work-item. If a barrier follows, its whole group must agree."""
         if bounds:
             ir.Operation.create("ocl.exit_unless", operands=[holds(bounds).value])
+            self._may_exit = True
 
     def exit_past_stripe(self, coords: Coords) -> None:
         """Ends the work-item if its first element lies beyond the end of a short stripe."""

@@ -51,7 +51,7 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     with building(body_of(function)):
         kernel = Kernel(dispatch, body_of(function))
         schedule.build(kernel, config)
-        ir.Operation.create("gpu.return")
+        kernel.finish()
     put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
     # Any width turns off a driver's vectoriser, which a lone work-item cannot use and on which Intel's can crash.
     put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))

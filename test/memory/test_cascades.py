@@ -11,6 +11,7 @@ from support.onnx_graphs import graph, random, reference
 import texelc
 from texelc.compiler import targets
 from texelc.compiler.driver import Compiler
+from texelc.compiler.kernels.contraction_tiled import Tiled, TiledConfig
 from texelc.runtime import devices
 from texelc.runtime.plan import Request
 
@@ -141,3 +142,13 @@ def test_the_statistics_are_what_reaches_the_driver(each_device, options):
 
 def cl_array(compiled, shape):
     return pyopencl.array.to_device(compiled.queue, np.zeros(shape, np.float32))
+
+
+def test_stripes_that_may_end_before_a_barrier_are_right_on_each_driver(each_device):
+    net, config = Network((1, 32, 8, 1)), {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "split": 2}
+    model = net.model(net.conv(net.conv("x", kernel=1), 17, kernel=1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Tiled, "is_suited", lambda _: True)
+        patch.setattr(Tiled, "default", lambda _: TiledConfig(**config, depth=8, buffers=1, transpose=True))
+        options = {"device": each_device, "target": "desktop-gpu", "memory_budget": 512}
+        assert run_dirty(model, net.feeds, reference(model, net.feeds), **options)["launches"] > 2

@@ -69,7 +69,7 @@ _EXCHANGE = """
 
 _CHAIN = """
 #define ptx_enter(done, start, items) barrier(CLK_LOCAL_MEM_FENCE)
-#define ptx_leave(done)
+#define ptx_leave(done) barrier(CLK_LOCAL_MEM_FENCE)
 """
 
 _STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head = 0, tail = 0, groups = 0;"
@@ -96,9 +96,10 @@ def emulated(program):
 
 
 def _one_member(source, member, items):
-    """CPU drivers miscompile barriers inside a switch, so each member gets a program whose switch is constant."""
+    """Each member gets a program whose switch is constant, to spare a CPU driver barriers inside a switch."""
     assert re.search(rf"ptx_enter\(done, start, {items}\);\s+member{member}\(", source)
     source = source.replace(PRELUDES["ptx_enter("], _CHAIN).replace("switch (member)", f"switch ({member})")
+    source = source.replace(" restrict", "")  # Oclgrind cannot inline it
     source = source.replace("void chain(", "__attribute__((vec_type_hint(float4))) void chain(int first_group, ")
     return Kernel("chain", source.replace("group = get_group_id(0);", "group = get_group_id(0) + first_group;"))
 
