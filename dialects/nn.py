@@ -96,7 +96,8 @@ class ConvOp(Dialect.Operation, name="conv", traits=[ext.Pure]):
     """Convolves `[N, G·I, *spatial]` with a `[G, O, I, *kernel]` weight into `[N, G·O, *spatial]`.
 
     `pads` are the leading pads; the result's shape implies the trailing ones. The input is zero outside its
-    shape. Integer operands are signed, and are widened to the result's type.
+    shape. Integer operands are signed, and are widened to the result's type. With an integer result, float operands
+    promise to hold whole numbers whose partial sums float32 holds exactly.
     """
 
     input: Operand

@@ -55,9 +55,12 @@ Weights = dict[int, np.ndarray]
 
 
 def seeded(dtype: str, count: int) -> np.ndarray:
-    """Positive floats, so that roots and logarithms are finite, or integers that are 0 or 1."""
+    """Positive floats, so that roots and logarithms are finite, or integers that are 0 or 1.
+
+    The floats are coarse, so that the order of a sum cannot change which integer it rounds to.
+    """
     values = np.random.default_rng(0).random(PERIOD)
-    return np.resize((values + 0.01 if dtype in TOLERANCES else values < 0.7).astype(dtype), count)
+    return np.resize((np.ceil(values * 64) / 64 if dtype in TOLERANCES else values < 0.7).astype(dtype), count)
 
 
 @functools.cache

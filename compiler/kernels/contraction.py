@@ -18,7 +18,8 @@ from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
-from texelc.dialects.types import Shape, shape_of
+from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
+from texelc.runtime.target import Target
 
 Access = tuple[list[Index], list[Index]]
 """Coordinates, and the bounds outside which the element counts as zero."""
@@ -130,6 +131,16 @@ class _Matmul(Product):
 class Contraction(Schedule[C]):
     """What the schedules for products share."""
 
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        super().__init__(dispatch, target)
+        self._result_dtype = self.dtype
+        if (
+            dispatch.kind in ("conv", "matmul")
+            and not is_float(self.dtype)
+            and is_float(dtype_of(self.anchor.operands[0]))
+        ):
+            self.dtype = "float32"
+
     def applies(self) -> bool:
         return self.dispatch.kind == "matmul" or (self.dispatch.kind == "conv" and not is_depthwise(self.anchor))
 
@@ -180,7 +191,7 @@ class Contraction(Schedule[C]):
 
     def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
         inside = within([m, n], [self.product.m, self.product.n])
-        kernel.store(kernel.place(self.product.output(batch, m, n)), value, [*bounds, *inside])
+        kernel.store(kernel.place(self.product.output(batch, m, n)), value.cast(self._result_dtype), [*bounds, *inside])
 
     def exit_past_stripe(self, kernel: Kernel, batch: Index, top: Index) -> None:
         """Ends a work-group whose rows, from `top`, all lie beyond the stripe. A tile may span images of a batch."""

@@ -117,3 +117,15 @@ def test_integer_division_and_modulo_of_negatives(memory, dtype):
     model = graph("q = Div(a, b) m = Mod(a, b) f = Mod<fmod=1>(a, b)", feeds, "q m f")
     expected = [[3, -3, -3, 3, -2, 0], [1, 1, -1, -1, 0, 0], [1, -1, 1, -1, 0, 0]]
     check(model, feeds, list(np.array(expected, dtype)), memory=memory)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("terms", "fed"), [(258, 1), (258, 2), (259, 1), (259, 2), (1001, 1)])
+def test_integer_products_are_exact_on_both_sides_of_what_float32_holds(memory, precision, terms, fed):
+    """258 products of 255 by 255 are the most that stay below 2²⁴."""
+    a, b = np.full((3, terms), 255, np.uint8), np.full((terms, 5), 255, np.uint8)
+    a[1, ::2], b[::3, 2] = 254, 1
+    expected = a.astype(np.int32) @ b
+    check(*single("MatMulInteger", a, b, fed=fed), [expected], memory=memory, precision=precision)
+    convolution = single("ConvInteger", a[:, :, None, None], b.T[:, :, None, None], fed=fed)
+    check(*convolution, [expected[:, :, None, None]], memory=memory, precision=precision)

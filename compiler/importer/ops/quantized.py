@@ -1,7 +1,11 @@
 """Quantisation, and the integer convolutions and matrix products."""
 
 import operator
+from collections.abc import Sequence
+from math import prod
 from typing import Any
+
+import numpy as np
 
 from texelc.compiler.importer import scalars as s
 from texelc.compiler.importer import values
@@ -11,6 +15,9 @@ from texelc.compiler.importer.registry import axis_of, check, check_shape, eleme
 from texelc.compiler.importer.scalars import Scalar, select
 from texelc.compiler.importer.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
 from texelc.dialects.types import DTYPES
+
+_LARGEST_CODE = 255
+"""The magnitude of an 8-bit number less its zero point."""
 
 
 def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -92,6 +99,16 @@ def _centered(x: Value, zero_point: Value) -> Value:
     return pointwise(lambda element, zero: element.cast("int16") - zero, x, zero_point, dtype="int16")
 
 
+def _factors(x: Value, weight: Value, summed: Sequence[int]) -> list[Value]:
+    """The centred operands of a product, as halves if float32 holds every partial sum exactly: that is far faster."""
+    axes = tuple(axis for axis in summed if axis < len(weight.shape))
+    if isinstance(weight, np.ndarray):
+        largest = int(np.abs(weight).sum(axes, np.int64).max(initial=0))
+    else:
+        largest = _LARGEST_CODE * prod(weight.shape[axis] for axis in axes)
+    return [values.cast(each, "float16") if _LARGEST_CODE * largest <= 1 << 24 else each for each in (x, weight)]
+
+
 def _per_line(parameter: Value | None, x: Value, axis: int) -> Value:
     """For a matrix product: one number, one for each row or column, or a tensor that broadcasts already."""
     if parameter is None or len(parameter.shape) <= 1:
@@ -103,15 +120,18 @@ def _per_line(parameter: Value | None, x: Value, axis: int) -> Value:
 
 @op("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return multiply(_centered(a, _per_line(a_zero, a, -2)), _centered(b, _per_line(b_zero, b, -1)), "int32")
+    a, b = _centered(a, _per_line(a_zero, a, -2)), _centered(b, _per_line(b_zero, b, -1))
+    a, b = _factors(a, b, [max(0, len(b.shape) - 2)])
+    return multiply(a, b, "int32")
 
 
 @op("ConvInteger")
 def conv_integer(
     x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **attributes: Any
 ) -> Value:
-    operands = _centered(x, _spread(x_zero, x, 1)), _centered(weight, _spread(weight_zero, weight, 0))
-    return convolve(*operands, "int32", **attributes)
+    x, weight = _centered(x, _spread(x_zero, x, 1)), _centered(weight, _spread(weight_zero, weight, 0))
+    x, weight = _factors(x, weight, range(1, len(weight.shape)))
+    return convolve(x, weight, "int32", **attributes)
 
 
 def _requantize(sums: Value, lhs_scale: Value, rhs_scale: Value, scale: Value, zero_point: Value) -> Value:
