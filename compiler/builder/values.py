@@ -254,6 +254,11 @@ def minimum(lhs: Operand, rhs: Operand) -> Val:
     return _binary("minimumf", "minsi", "minui", lhs, rhs)
 
 
+def larger(lhs: Val, rhs: Val) -> Val:
+    """Skips NaN, which is quicker. A softmax may, since the NaN reaches its results through the sum."""
+    return apply("arith.maxnumf", lhs, rhs)
+
+
 def multiply_add(lhs: Val, rhs: Val, addend: Val) -> Val:
     return apply("math.fma", lhs, rhs, addend) if is_float(addend.dtype) else lhs * rhs + addend
 

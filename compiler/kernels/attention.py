@@ -15,7 +15,6 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 
-larger = partial(apply, "arith.maxnumf")  # a NaN that this skips reaches the result through the sum
 exp = partial(apply, "math.exp")
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from texelc.compiler.builder.control import clamp, fold
 from texelc.compiler.builder.index import Index, lane, unflatten
-from texelc.compiler.builder.values import Val, across_lanes, constant, multiply_add
-from texelc.compiler.kernels.attention import Attention, exp, larger
+from texelc.compiler.builder.values import Val, across_lanes, constant, larger, multiply_add
+from texelc.compiler.kernels.attention import Attention, exp
 from texelc.compiler.kernels.cooperate import all_reduce, all_reduce_elements, sum_slices
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedule import ceil_div, power_above, powers

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from texelc.compiler.builder.control import clamp, fold
 from texelc.compiler.builder.index import Index, lane, unflatten
-from texelc.compiler.builder.values import Val, constant, join
+from texelc.compiler.builder.values import Val, constant, join, larger
 from texelc.compiler.kernels import fragments
-from texelc.compiler.kernels.attention import Attention, exp, larger
+from texelc.compiler.kernels.attention import Attention, exp
 from texelc.compiler.kernels.cooperate import shares
 from texelc.compiler.kernels.fragments import FRAGMENT, HALVES, WARP, HalfTile
 from texelc.compiler.kernels.kernel import Kernel

@@ -5,57 +5,29 @@ it holds a few texels of output. On a desktop GPU it serves thin products, with 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from texelc.compiler import ops
-from texelc.compiler.builder.control import branch, clamp, fold, narrow, repeat
+from texelc.compiler.builder.control import clamp, narrow, repeat, when
 from texelc.compiler.builder.index import Index, at_least_zero, lane, unflatten, within
-from texelc.compiler.builder.values import Val, as_val, constant, multiply_add
+from texelc.compiler.builder.values import Val
 from texelc.compiler.kernels.contraction import Contraction, packable_weight
 from texelc.compiler.kernels.cooperate import sum_slices
 from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.register_tile import DirectConfig, RegisterTile
 from texelc.compiler.kernels.schedule import ceil_div, power_above, powers
-from texelc.compiler.kernels.storage import Stored
-from texelc.compiler.kernels.windows import common_bounds
 from texelc.dialects import mem
-from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, itemsize
 
-STAGED_CHANNELS = 256
-UNROLLED_TERMS = 24
-"""With so few terms in a row of taps, as in an image's first layer, unrolling it settles most padding tests."""
 LONG_SUM = 384
 """Beside this many terms, a loop over the accumulators costs next to nothing."""
-CACHE_LINE = 64
 CACHED_PANEL = 448 << 10
 """Bytes of one panel of weights that stay in a core's cache beside the next one."""
 CACHED_WEIGHTS = 256 << 10
 """Bytes of weights that stay in a core's cache while the input streams past."""
-
-
-@dataclass(frozen=True)
-class DirectConfig:
-    vector: int = 1
-    rows: int = 1
-    columns: int = 1
-    """The register tile is `rows` by `columns` vectors."""
-    depth: int = 1
-    """Channels of the input in one load."""
-    unroll: int = 1
-    group_rows: int = 1
-    group_columns: int = 1
-    split: int = 1
-    """Work-items that share one tile's sum."""
-    group_batches: int = 1
-    stage: bool = False
-    """Copies the input rows to private memory first, so that padding, conversion and producers run on vectors."""
-    rows_first: bool = False
-    """Whether consecutive work-groups share their weights, rather than their input."""
-    prefetch: bool = False
-    """Fetches the next panel of weights into the cache while this one is in use."""
 
 
 class Direct(Contraction[DirectConfig]):
@@ -170,6 +142,8 @@ class Direct(Contraction[DirectConfig]):
         group, item = kernel.launch(groups_b * groups_m * groups_n, self.work_group(config))
         if config.rows_first:
             group_b, group_n, group_m = unflatten(group, [groups_b, groups_n, groups_m])
+        elif self.dispatch.kind == "conv":  # its groups share cache lines, which two cores would fight over
+            group_m, group_b, group_n = unflatten(group, [groups_m, groups_b, groups_n])
         else:
             group_b, group_m, group_n = unflatten(group, [groups_b, groups_m, groups_n])
         members = [config.group_batches, config.group_rows, config.split, config.group_columns]
@@ -184,7 +158,7 @@ class Direct(Contraction[DirectConfig]):
         else:  # a ragged last tile moves up, so that its loads need no masks
             rows = [clamp(top, 0, product.m - config.rows) + row for row in range(config.rows)]
         offsets = [lane(config.vector) + column for column in range(0, width, config.vector)]
-        tile = _Tile(self, kernel, config, batch, rows, [left + offset for offset in offsets], tile_m)
+        tile = RegisterTile(self, kernel, config, batch, rows, [left + offset for offset in offsets], tile_m)
         totals = tile.split_sum(part) if config.split > 1 else tile.whole_sum()
         places = [(row, offset) for row in range(config.rows) for offset in offsets]
 
@@ -220,126 +194,37 @@ class Direct(Contraction[DirectConfig]):
                 offset = column * config.vector + lane(config.vector)
                 store(row, offset, spill[row * width + offset])
 
-            repeat(config.columns, store_vector, unroll=1)
+            def store_element(column: Index) -> None:
+                with when(within([left + column], [product.n])):
+                    offset = narrow(left + column, 0, product.n - 1) - left
+                    store(row, offset, spill[row * width + column])
+
+            if self._stores_elements(config):
+                repeat(min(width, product.n), store_element)
+            else:
+                repeat(config.columns, store_vector, unroll=1)
 
         repeat(config.rows, store_row, unroll=1)
 
+    @cached_property
+    def _epilogue(self) -> list[str]:
+        return [name for op, _ in self.dispatch.epilogue for name in ops.body_names(op)]
+
+    @property
+    def _has_calls(self) -> bool:
+        return any(name.startswith(("math.", "tensor.")) for name in self._epilogue)
+
+    @property
+    def _is_scattered(self) -> bool:
+        return self.stored_axis() != self.dispatch.channel_axis
+
     def _has_long_epilogue(self, config: DirectConfig) -> bool:
         """Whether a copy of the epilogue for each accumulator would slow the build more than it speeds the kernel."""
-        names = [name for op, _ in self.dispatch.epilogue for name in ops.body_names(op)]
-        scattered = self.stored_axis() != self.dispatch.channel_axis or self.output_layout.is_texture
         is_ragged = self.product.n % config.vector not in (0, config.vector // 2)
-        has_calls = any(name.startswith(("math.", "tensor.")) for name in names)
-        return self.on_cpu and (scattered or is_ragged or has_calls or len(names) > 8 or self.product.k >= LONG_SUM)
+        is_awkward = self._is_scattered or self.output_layout.is_texture or is_ragged or self._has_calls
+        return self.on_cpu and (is_awkward or len(self._epilogue) > 8 or self.product.k >= LONG_SUM)
 
-
-@dataclass
-class _Tile:
-    """The sum of one work-item."""
-
-    schedule: Direct
-    kernel: Kernel
-    config: DirectConfig
-    batch: Index
-    rows: list[Index]
-    columns: list[Index]
-    number: Index
-    """Its place among the tiles that share its weights."""
-
-    def _zeros(self) -> list[Val]:
-        return [constant(0, self.schedule.dtype, self.config.vector)] * (len(self.rows) * len(self.columns))
-
-    def _step(self, tap: Index, c: Index, lhs: Callable[[int], Val], totals: list[Val]) -> list[Val]:
-        """Adds `depth` channels from `c`, where `lhs(row)` gives those of the input."""
-        totals = list(totals)
-        if self.config.prefetch:
-            self._prefetch(tap * self.schedule.product.channels + c)
-        for channel in range(self.config.depth):
-            weights = [self.schedule.load_rhs(self.kernel, self.batch, tap, c + channel, n) for n in self.columns]
-            for row in range(len(self.rows)):
-                value = lhs(row)[channel]
-                for at, weight in enumerate(weights, row * len(weights)):
-                    totals[at] = multiply_add(value, weight, totals[at])
-        return totals
-
-    def _prefetch(self, k: Index) -> None:
-        """One cache line for each step. The tiles that share this panel fetch the next one between them."""
-        weights = self.kernel.view(self.schedule.anchor.operands[1])
-        if isinstance(weights, Stored):
-            product, width = self.schedule.product, self.config.vector * self.config.columns
-            tiles = self.number.high + 1
-            stride = min(CACHE_LINE // itemsize(dtype_of(weights.memory)), ceil_div(width, tiles))
-            start = weights.offset(product.rhs(self.batch, Index(), Index(), self.columns[0].at_lane(0)))
-            offset = start + product.k * width + (self.number * product.k + k) * stride
-            ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_val(offset).value])
-
-    def _direct_step(self, tap: Index, step: Index, totals: list[Val]) -> list[Val]:
-        c = step * self.config.depth
-
-        def lhs(row: int) -> Val:
-            return self.schedule.load_lhs(self.kernel, self.batch, self.rows[row], tap, c + lane(self.config.depth))
-
-        return self._step(tap, c, lhs, totals)
-
-    def split_sum(self, part: Index) -> list[Val]:
-        product, config = self.schedule.product, self.config
-        per_tap = ceil_div(product.channels, config.depth)
-
-        def turn(number: Index, totals: list[Val]) -> list[Val]:
-            step = number * config.split + part
-            tap, step = (Index(), step) if product.taps == 1 else (step // per_tap, step % per_tap)
-            return self._direct_step(tap, step, totals)
-
-        return fold(ceil_div(product.taps * per_tap, config.split), self._zeros(), turn, config.unroll)
-
-    def whole_sum(self) -> list[Val]:
-        product, config = self.schedule.product, self.config
-        steps = ceil_div(product.channels, config.depth)
-
-        is_thin = not config.stage and product.row_taps * product.channels <= UNROLLED_TERMS
-        run = product.row_taps if is_thin else 1
-
-        def add_taps(number: Index, totals: list[Val]) -> list[Val]:
-            taps = [number * run + offset for offset in range(run)]
-
-            def add_channels() -> list[Val]:
-                if config.stage:
-                    return self._staged_channels(number, totals)
-                sums, unroll = totals, steps if is_thin else config.unroll
-                for tap in taps:
-                    sums = fold(steps, sums, partial(self._direct_step, tap), unroll)
-                return sums
-
-            accesses = (product.lhs(self.kernel, self.batch, row, tap, Index()) for tap in taps for row in self.rows)
-            return branch(common_bounds(bounds for _, bounds in accesses), totals, add_channels)
-
-        return fold(product.taps // run, self._zeros(), add_taps, unroll=1)
-
-    def _staged_channels(self, tap: Index, totals: list[Val]) -> list[Val]:
-        channels = self.schedule.product.channels
-        lanes = self.schedule.vector_for(channels)
-        chunks = ceil_div(channels, STAGED_CHANNELS)
-        while (
-            channels % (chunks * lanes) and channels % lanes == 0 and chunks < 4 * ceil_div(channels, STAGED_CHANNELS)
-        ):
-            chunks += 1
-        chunk = channels if chunks == 1 else ceil_div(channels, chunks * lanes) * lanes
-        vectors = ceil_div(chunk, lanes)
-        pitch = (vectors | 1) * lanes  # an odd number of vectors spreads the rows over the cache's sets
-        staged = self.kernel.private(len(self.rows) * pitch, self.schedule.dtype)
-
-        def add_chunk(number: Index, carried: list[Val]) -> list[Val]:
-            def copy(vector: Index) -> None:
-                c = vector * lanes + lane(lanes)
-                for at, row in enumerate(self.rows):
-                    staged[c + at * pitch] = self.schedule.load_lhs(
-                        self.kernel, self.batch, row, tap, number * chunk + c
-                    )
-
-            def step(c: Index, sums: list[Val]) -> list[Val]:
-                return self._step(tap, number * chunk + c, lambda row: staged[c + row * pitch], sums)
-
-            repeat(vectors, copy, unroll=1)
-            return fold(chunk, carried, step, self.config.unroll)
-
-        return fold(ceil_div(channels, chunk), totals, add_chunk, unroll=1)
+    def _stores_elements(self, config: DirectConfig) -> bool:
+        """The lanes of a ragged vector lie apart by no simple rule, but single columns in their range do."""
+        is_plain = not self.output_layout.is_texture and not self._has_calls
+        return is_plain and self._is_scattered and self.product.n % config.vector > 0

@@ -17,13 +17,15 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 
 
-class _Accumulator(View):
-    """The anchor's result, as its epilogue sees it: the value that the schedule is storing."""
+class _Known(View):
+    """The anchor's result or a step of its epilogue, as the next step sees it: the value that is being stored."""
 
     value: Val
 
     def _load(self, coords: Coords) -> Val:
         return self.value
+
+    load = _load
 
 
 class Kernel:
@@ -31,9 +33,11 @@ class Kernel:
         self._dispatch, self._entry = dispatch, entry
         self._arguments = list(entry.arguments)
         self._views: dict[ir.Value, View] = {}
-        self._accumulator = _Accumulator(dispatch.computed)
+        steps = [op for op, _ in dispatch.epilogue]
+        self._known = {tensor: _Known(tensor) for tensor in (dispatch.computed, *(op.result for op in steps))}
         if dispatch.anchor is not None:
-            self._views[dispatch.computed] = self._accumulator
+            self._views |= self._known
+        self._epilogue = [PRODUCERS[ops.name_of(op)](op, self.view) for op in steps]
         self.output = self._stored(dispatch.result, dispatch.output_number)
         self.groups = self.items = 1
         self._may_exit = self._has_conditional_barrier = False
@@ -117,16 +121,20 @@ class Kernel:
         bounds = [*bounds, *self.inside(coords)]
         if any(bound.high < 0 for bound in bounds):
             return
-        if value is not None:
-            self._accumulator.value = value
-        places = {self._dispatch.computed: coords}
-        for op, operand in self._dispatch.epilogue:
-            if ops.name_of(op) == ops.GENERIC:
-                maps = ops.axis_maps(op)
-                loops = loops_at(places[operand], maps[list(op.operands).index(operand)], len(maps[-1]))
-                places[op.result] = pick(loops, maps[-1])
-            else:
-                places[op.result] = reshape(places[operand], shape_of(operand), shape_of(op.result))
-        result = self._dispatch.result
+        tensor = self._dispatch.computed
+        places = {tensor: coords}
         with when([bound for bound in bounds if bound.lanes == 1]):
-            self.output.store(places[result], self.view(result).load(places[result]), bounds)
+            self._known[tensor].value = value = self.view(tensor).load(coords) if value is None else value
+            for (op, operand), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
+                tensor = op.result
+                places[tensor] = _moved(places[operand], operand, op)
+                self._known[tensor].value = value = step.load(places[tensor])
+            self.output.store(places[tensor], value, bounds)
+
+
+def _moved(coords: Coords, operand: ir.Value, op: ir.OpView) -> list[Index]:
+    """Where an element of an operand lands in an op's result."""
+    if ops.name_of(op) != ops.GENERIC:
+        return reshape(coords, shape_of(operand), shape_of(op.result))
+    maps = ops.axis_maps(op)
+    return pick(loops_at(coords, maps[list(op.operands).index(operand)], len(maps[-1])), maps[-1])

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from texelc.compiler import ops
 from texelc.compiler.builder.control import clamp, fold, holds, repeat
 from texelc.compiler.builder.index import Bounds, Index, lane, unflatten, within
-from texelc.compiler.builder.values import Val, across_lanes, apply, constant, select
+from texelc.compiler.builder.values import Val, across_lanes, apply, constant, larger, select
 from texelc.compiler.kernels.cooperate import all_reduce, all_reduce_elements
 from texelc.compiler.kernels.fragments import WARP, across_warp
 from texelc.compiler.kernels.kernel import Kernel
@@ -190,7 +190,6 @@ class Normalise(_RowWise):
             scale = 1 / apply("math.sqrt", variance + get(self.anchor, "epsilon"))
             row.store(lambda at: (x(at) - mean) * scale)
             return
-        larger = partial(apply, "arith.maxnumf")  # a NaN that this skips reaches every result through the sum
         peak = row.total(-math.inf, larger, lambda at, total: larger(total, x(at)))
         if get(self.anchor, "log"):
             # Beside the 1 that the peak adds, a small rest would be rounded away.
