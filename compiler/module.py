@@ -79,6 +79,11 @@ def create_return(values: Sequence[ir.Value] = ()) -> None:
     ir.Operation.create("func.return", operands=list(values))
 
 
+def create_index(number: int) -> ir.Value:
+    value = ir.IntegerAttr.get(ir.IndexType.get(), number)
+    return ir.Operation.create("arith.constant", [value.type], attributes={"value": value}).result
+
+
 def calls_in(function: ir.OpView) -> list[ir.OpView]:
     return [op for op in body_of(function).operations if op.operation.name == "func.call"]
 

@@ -25,6 +25,7 @@ VERSION = 1
 _MANIFEST = "manifest.json"
 _CHECKSUM = "manifest.sha256"
 _MAX_TEXT_BYTES = 64 << 20
+_QUICK_TO_PARSE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -153,10 +154,11 @@ def _read_text(archive: zipfile.ZipFile, name: str) -> bytes:
 
 def _read_manifest(archive: zipfile.ZipFile) -> _Manifest:
     text = _read_text(archive, _MANIFEST)
-    document = schema.parse(text, FORMAT, VERSION)
+    if len(text) < _QUICK_TO_PARSE:  # a newer version may check itself in another way
+        schema.parse(text, FORMAT, VERSION)
     if hashlib.sha256(text).hexdigest().encode() != _read_text(archive, _CHECKSUM):
         raise schema.Invalid(f"it is damaged: the checksum of {_MANIFEST} is wrong")
-    manifest = schema.decode(_Manifest, document, "manifest")
+    manifest = schema.decode(_Manifest, schema.parse(text, FORMAT, VERSION), "manifest")
     if not manifest.plans:
         raise schema.Invalid("it holds no plan")
     signature = manifest.signature

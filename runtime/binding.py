@@ -10,10 +10,11 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from texelc.runtime import drivers, host
+from texelc.runtime.arguments import Memory
 from texelc.runtime.borrowed import Borrowed
 from texelc.runtime.errors import InputError
 from texelc.runtime.events import enqueue_wait
-from texelc.runtime.executable import Executable, Memory
+from texelc.runtime.executable import Executable
 from texelc.runtime.layouts import byte_range
 from texelc.runtime.plan import Port, Program
 from texelc.runtime.programs import Progress

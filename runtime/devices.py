@@ -55,8 +55,16 @@ def label(device: cl.Device) -> str:
     return f"{device.name.strip()} ({device.platform.name.strip()})"
 
 
+def check_choice(device: object) -> None:
+    if isinstance(device, bool) or not isinstance(device, int | str | cl.Device | cl.CommandQueue | None):
+        raise OptionError(
+            f"device must be an index, part of a name, or a pyopencl Device or CommandQueue, not {device!r}"
+        )
+
+
 def select(device: DeviceChoice = None) -> cl.CommandQueue:
     """A queue on the chosen device: the caller's own, or a new one in the device's shared context."""
+    check_choice(device)
     if isinstance(device, cl.CommandQueue):
         if device.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise OptionError("the queue runs commands out of order: pass an in-order queue of its context")
@@ -71,10 +79,6 @@ def select(device: DeviceChoice = None) -> cl.CommandQueue:
 
 
 def _find(choice: int | str) -> cl.Device:
-    if isinstance(choice, bool) or not isinstance(choice, int | str):
-        raise OptionError(
-            f"device must be an index, part of a name, or a pyopencl Device or CommandQueue, not {choice!r}"
-        )
     devices = available()
     text = str(choice).lower()
     # A longer string of digits is a model number, such as "4090".

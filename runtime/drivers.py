@@ -74,6 +74,11 @@ def uint_info(device: cl.Device, query: int) -> int:
     return _query("clGetDeviceInfo", device.int_ptr, query, ctypes.c_uint())
 
 
+def allocate(context: cl.Context, size: int) -> cl.Buffer | None:
+    """OpenCL has no empty buffer. A null pointer stands for one."""
+    return cl.Buffer(context, cl.mem_flags.READ_WRITE, size) if size else None
+
+
 def allocation_of(memory: cl.MemoryObjectHolder) -> tuple[int, int]:
     """The handle of the allocation that a sub-buffer or an image is part of, and its offset there.
 

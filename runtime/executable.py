@@ -4,39 +4,25 @@ import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
-import numpy as np
 import pyopencl as cl
 
-from texelc.runtime import footprint, host_calls, programs, textures
+from texelc.runtime import footprint, host_calls, programs
+from texelc.runtime.arguments import Arguments, Memory, is_buffer
 from texelc.runtime.errors import DeviceError
 from texelc.runtime.plan import (
     ArenaImage,
     Argument,
     HostCall,
-    Input,
     Launch,
-    Output,
     Plan,
-    PooledImage,
     Program,
-    Scalar,
     Slice,
-    Table,
-    Texture,
     Upload,
     Weight,
-    WholeArena,
 )
 from texelc.runtime.replay import Call, Replay
-from texelc.runtime.sub_buffers import SubBuffers
 from texelc.runtime.workspace import Workspace
-
-Memory: TypeAlias = cl.MemoryObjectHolder | None
-"""None stands for an empty tensor."""
-
-_Value: TypeAlias = Memory | np.integer | bytes
 
 Observer = Callable[[int, Sequence[Memory]], None]
 """Gets the number of a step that was just enqueued, and its arguments."""
@@ -64,7 +50,7 @@ class Executable:
     ) -> None:
         self.plan = plan = program.plan
         self._workspace, self._functions = workspace, program.functions
-        self._inputs, self._outputs = inputs, outputs
+        self._ports = inputs, outputs
         self._progress = progress
         self._launches = footprint.enqueued(plan)
         self._calls = self._instantiate(self._launches)
@@ -82,10 +68,7 @@ class Executable:
         }
         self._replay = Replay(workspace.queue, self._calls)
         self._uploading: deque[cl.Event] = deque()
-        self._parts: dict[Argument, _Value] = {}
-        self._arenas: list[cl.Buffer] = []
-        self._images: list[cl.Image] = []
-        self._is_attached = False
+        self._arguments: Arguments | None = None
         self.attach()
 
     def _instantiate(self, launches: Sequence[Launch]) -> list[Call]:
@@ -104,7 +87,7 @@ class Executable:
         launches = footprint.launches(self.plan)
         calls = self._instantiate(launches)
         self._unchained = list(zip(calls, launches, strict=True))
-        self._set_arguments(self._unchained)
+        _set_arguments(self.attach(), self._unchained)
         return calls
 
     @functools.cached_property
@@ -125,68 +108,21 @@ class Executable:
                 steps.append(_Dispatch(number, step.arguments, call, awaits))
         return steps
 
-    def attach(self) -> None:
-        """Points every kernel at the workspace's present arenas and images."""
-        self.detach()
-        self._arenas, self._images = self._workspace.reserve(self)
-        self._set_arguments([*zip(self._calls, self._launches, strict=True), *self._unchained])
-        for step in self.plan.steps:
-            if isinstance(step, Upload) and not self._uploads_to_arena:
-                self._part(step.to)
-            elif isinstance(step, HostCall):
-                self._memories(step)
-        self._is_attached = True
-
-    def _set_arguments(self, calls: Sequence[tuple[Call, Launch]]) -> None:
-        for (kernel, _, _), launch in calls:
-            for index, value in enumerate(self._values(launch)):
-                kernel.set_arg(index, value)
+    def attach(self) -> Arguments:
+        """Points every kernel at the workspace's present arenas and images, unless they do already."""
+        if self._arguments is None:
+            arguments = Arguments(self, self._workspace, self._ports, self._weights)
+            _set_arguments(arguments, [*zip(self._calls, self._launches, strict=True), *self._unchained])
+            for step in self.plan.steps:  # so that a run has no sub-buffer to make
+                if isinstance(step, Upload) and not self._uploads_to_arena:
+                    arguments.value(step.to)
+                for argument in step.arguments if isinstance(step, HostCall) else ():
+                    arguments.value(argument)
+            self._arguments = arguments
+        return self._arguments
 
     def detach(self) -> None:
-        self._parts, self._arenas, self._images, self._is_attached = {}, [], [], False
-        self._sub_buffers = SubBuffers(self._workspace.queue, self._workspace.target)
-
-    def _values(self, launch: Launch) -> list[_Value]:
-        """What a launch's kernel takes."""
-        if not self.plan.kernels[launch.kernel].takes_offsets:
-            return [self._part(argument) for argument in launch.arguments]
-        values, offsets = [], []
-        for argument in launch.arguments:
-            if isinstance(argument, Slice):
-                values.append(self._arenas[argument.arena])
-                offsets.append(argument.offset)
-            else:
-                values.append(self._part(argument))
-                offsets += [0] * _is_buffer(argument, self.plan)
-        return [*values, *map(np.uint64, offsets)]
-
-    def _part(self, argument: Argument) -> _Value:
-        if argument not in self._parts:
-            self._parts[argument] = self._resolve(argument)
-        return self._parts[argument]
-
-    def _resolve(self, argument: Argument) -> _Value:
-        arenas, images = self._arenas, self._images
-        match argument:
-            case Input(index):
-                return self._inputs[index]
-            case Output(index):
-                return self._outputs[index]
-            case Slice(arena, offset, size):
-                return self._sub_buffers.create(arenas[arena], offset, size) if size else None
-            case WholeArena(index):
-                return arenas[index]
-            case PooledImage(index):
-                return images[index]
-            case ArenaImage(arena, offset, pitch, image):
-                buffer = self._sub_buffers.create(arenas[arena], offset, pitch * image.height)
-                return textures.create_over(buffer, image, pitch)
-            case Weight():
-                return self._weights[argument].data
-            case Scalar(value):
-                return np.int32(value)
-            case Table(values):
-                return np.array(values, np.int64).tobytes()
+        self._arguments = None
 
     def enqueue(self) -> cl.Event | None:
         """Starts one run without waiting. Returns its last event, if it has any work."""
@@ -196,14 +132,12 @@ class Executable:
             event = cl.enqueue_marker(queue)
             queue.flush()
             return event
-        if not self._is_attached:
-            self.attach()
+        self.attach()
         return self._replay()
 
     def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[cl.Event]:
         """Starts one run on any queue of the context, with its uploads and host calls. Returns each launch's event."""
-        if not self._is_attached:
-            self.attach()
+        arguments = self.attach()
         # pyopencl blocks when the event of an unfinished upload is dropped.
         while self._uploading and self._uploading[0].command_execution_status <= 0:
             self._uploading.popleft()
@@ -211,36 +145,34 @@ class Executable:
         uploads: list[cl.Event] = []
         for step in self._steps:
             if isinstance(step, Upload):
-                uploads.append(self._upload(step, queue))
+                uploads.append(self._upload(step, queue, arguments))
                 continue
             awaited = [uploads[index] for index in step.awaits]
             if isinstance(step.call, HostCall):
                 cl.enqueue_barrier(queue, wait_for=awaited)
-                host_calls.run(queue, step.call, self._functions[step.call.function], self._memories(step))
+                function = self._functions[step.call.function]
+                host_calls.run(queue, step.call, function, list(map(arguments.value, step.arguments)))
             else:
                 launches.append(cl.enqueue_nd_range_kernel(queue, *step.call, None, awaited))
             if observer is not None:
-                observer(step.number, self._memories(step))
+                observer(step.number, list(map(arguments.value, step.arguments)))
         if uploads:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
         return launches
-
-    def _memories(self, step: _Dispatch | HostCall) -> list[Memory]:
-        return [self._part(argument) for argument in step.arguments]
 
     @functools.cached_property
     def _uploads_to_arena(self) -> bool:
         """Uploads address an arena as the kernels do, but never through a sub-buffer on a driver that avoids them."""
         return "arena_offsets" in self._workspace.target.features or any(k.takes_offsets for k in self.plan.kernels)
 
-    def _upload(self, step: Upload, queue: cl.CommandQueue) -> cl.Event:
+    def _upload(self, step: Upload, queue: cl.CommandQueue, arguments: Arguments) -> cl.Event:
         earlier = cl.enqueue_marker(queue)
         queue.flush()
         second = self._workspace.upload_queue
         if self._uploads_to_arena:
-            to, offset = self._arenas[step.to.arena], step.to.offset
+            to, offset = arguments.arenas[step.to.arena], step.to.offset
         else:
-            to, offset = self._part(step.to), 0
+            to, offset = arguments.value(step.to), 0
         data = self._streamed[step.weight].data
         event = cl.enqueue_copy(second, to, data, dst_offset=offset, wait_for=[earlier], is_blocking=False)
         second.flush()
@@ -248,21 +180,16 @@ class Executable:
         return event
 
 
-def _is_buffer(argument: Argument, plan: Plan) -> bool:
-    match argument:
-        case Input(index):
-            return not isinstance(plan.inputs[index].layout, Texture)
-        case Output(index):
-            return not isinstance(plan.outputs[index].layout, Texture)
-        case Weight(image=image):
-            return image is None
-    return isinstance(argument, Slice)
+def _set_arguments(arguments: Arguments, calls: Sequence[tuple[Call, Launch]]) -> None:
+    for (kernel, _, _), launch in calls:
+        for index, value in enumerate(arguments.of(launch)):
+            kernel.set_arg(index, value)
 
 
 def _instance(program: programs.Built, plan: Plan, launch: Launch) -> cl.Kernel:
     """A user's kernel may not be what its op declares."""
     kernel = plan.kernels[launch.kernel]
-    needed = sum(1 + (kernel.takes_offsets and _is_buffer(each, plan)) for each in launch.arguments)
+    needed = sum(1 + (kernel.takes_offsets and is_buffer(each, plan)) for each in launch.arguments)
     label = f'the kernel "{kernel.name}" of "{", ".join(launch.nodes[:1])}"'
     try:
         instance = cl.Kernel(program, kernel.name)

@@ -6,8 +6,8 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.runtime import devices
+from texelc.runtime.drivers import allocate
 from texelc.runtime.layouts import Shape
-from texelc.runtime.workspace import allocate
 
 _PAGE = 4096
 
@@ -28,6 +28,15 @@ def empty(queue: cl.CommandQueue, shape: Shape, dtype: str) -> np.ndarray:
         start = -address(block) % _PAGE
         data = block[start : start + size]
     return np.ndarray(shape, dtype, data)
+
+
+def quick_to_upload(queue: cl.CommandQueue, array: np.ndarray) -> np.ndarray:
+    """The array, or a pinned copy of it where the device has memory of its own."""
+    if devices.shares_host_memory(queue.device):
+        return array
+    pinned = empty(queue, array.shape, array.dtype.name)
+    pinned[...] = array
+    return pinned
 
 
 def copy_reason(device: cl.Device, array: np.ndarray) -> str | None:

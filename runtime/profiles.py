@@ -6,7 +6,7 @@ from dataclasses import fields
 from texelc.runtime import schema
 from texelc.runtime.errors import ArtifactError
 from texelc.runtime.files import PathLike, read_bytes, replacing
-from texelc.runtime.target import Target
+from texelc.runtime.target import FEATURES, Target
 
 _FORMAT = "texelc-target"
 _VERSION = 1
@@ -42,5 +42,7 @@ def _check_profile(target: Target) -> None:
     for name in ("alignment", "vector_width"):
         if getattr(target, name).bit_count() != 1:
             raise schema.Invalid(f"target.{name} must be a power of two, not {getattr(target, name)}")
+    if unknown := set(target.features) - set(FEATURES):
+        raise schema.Invalid(f"the feature {min(unknown)!r:.60} is none of {', '.join(FEATURES)}")
     if "image_from_buffer" in target.features and not target.image_pitch_alignment:
         raise schema.Invalid('the feature "image_from_buffer" needs a target.image_pitch_alignment')

@@ -7,11 +7,13 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.runtime import footprint, textures
-from texelc.runtime.executable import Executable, Memory, Observer
+from texelc.runtime.arguments import Memory
+from texelc.runtime.drivers import allocate
+from texelc.runtime.executable import Executable, Observer
 from texelc.runtime.layouts import byte_range, image_for
 from texelc.runtime.plan import Input, Port, Program, Strided, Texture
 from texelc.runtime.programs import Progress
-from texelc.runtime.workspace import Workspace, allocate
+from texelc.runtime.workspace import Workspace
 
 
 @dataclass(frozen=True)

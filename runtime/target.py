@@ -5,6 +5,10 @@ from typing import Literal
 
 Kind = Literal["cpu", "desktop", "mobile"]
 
+FEATURES = ("arena_offsets", "fp64", "image_from_buffer", "prefetch", "ptx_chains", "ptx_mma")
+"""Kernels take an arena and an offset in place of a sub-buffer; doubles; images over buffers; prefetch hints;
+work-groups that wait for earlier ones; NVIDIA's matrix units and warp shuffles."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -29,8 +33,7 @@ class Target:
     """Pixels; with `image_base_alignment`, applies to images laid over a buffer."""
     image_base_alignment: int = 0
     features: tuple[str, ...] = ()
-    """Any of "fp64", "image_from_buffer", "prefetch", "ptx_mma" (NVIDIA's matrix units), "ptx_chains" (work-groups
-    may wait for earlier ones) and "arena_offsets" (kernels take an arena and an offset, in place of a sub-buffer)."""
+    """Any of `FEATURES`."""
     texture_cost: float = 1.0
     """Time of a network in textures over its time in buffers."""
     launch_us: float = 5.0

@@ -10,7 +10,8 @@ from typing import Protocol
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime import devices, footprint, textures
+from texelc.runtime import devices, footprint, host, textures
+from texelc.runtime.drivers import allocate
 from texelc.runtime.errors import ArtifactError, DeviceError
 from texelc.runtime.layouts import image_bytes
 from texelc.runtime.plan import Arena, ImageSpec, Plan, Weight
@@ -26,7 +27,7 @@ class Tenant(Protocol):
 
     plan: Plan
 
-    def attach(self) -> None: ...
+    def attach(self) -> object: ...
 
     def detach(self) -> None: ...
 
@@ -36,11 +37,6 @@ class Held:
     """A weight on the device, or on the host if it is streamed. It is freed with its last holder."""
 
     data: cl.MemoryObject | np.ndarray | None
-
-
-def allocate(context: cl.Context, size: int) -> cl.Buffer | None:
-    """OpenCL has no empty buffer. A null pointer stands for one."""
-    return cl.Buffer(context, cl.mem_flags.READ_WRITE, size) if size else None
 
 
 class Workspace:
@@ -72,7 +68,9 @@ class Workspace:
         held = self._weights.get((weight, on_host))
         if held is None:
             data = weight_data(weight, evaluate)
-            held = self._weights[weight, on_host] = Held(data if on_host else self._upload(weight, data))
+            held = self._weights[weight, on_host] = Held(
+                host.quick_to_upload(self.upload_queue, data) if on_host else self._upload(weight, data)
+            )
         return held
 
     def _upload(self, weight: Weight, data: np.ndarray) -> cl.MemoryObject | None:

@@ -13,8 +13,8 @@ from texelc._compile import checked_layouts, chosen_target
 from texelc.compiler.anatomy import Anatomy, Dissector, Layer, Stored
 from texelc.dialects.layout import TEXEL
 from texelc.runtime import devices, drivers, feeds
+from texelc.runtime.arguments import Memory
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.executable import Memory
 from texelc.runtime.plan import Signature
 from texelc.runtime.session import Session, Timing
 from texelc.runtime.workspace import Workspace

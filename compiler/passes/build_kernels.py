@@ -12,11 +12,11 @@ from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.kernels.kernel import Kernel
 from texelc.compiler.kernels.schedules import configured
 from texelc.compiler.launches import ESTIMATE
-from texelc.compiler.module import body_of, target_of
+from texelc.compiler.module import body_of, create_index, target_of
 from texelc.dialects.attributes import get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
-from texelc.dialects.types import dtype_of, itemsize, shape_of, value_type
+from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.target import Target
 
 
@@ -87,12 +87,8 @@ def _work(call: ir.OpView, dispatch: Dispatch, built: _Built) -> tuple[int, int]
 
 
 def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
-    def index(number: int) -> ir.Value:
-        attributes = {"value": ir.IntegerAttr.get(value_type("index"), number)}
-        return ir.Operation.create("arith.constant", [value_type("index")], attributes=attributes).result
-
-    one = index(1)
-    grid = [size for sizes in (built.groups, built.items) for size in [*map(index, sizes), one, one, one][:3]]
+    one = create_index(1)
+    grid = [size for sizes in (built.groups, built.items) for size in [*map(create_index, sizes), one, one, one][:3]]
     flops, traffic = _work(call, dispatch, built)
     attributes = {
         "kernel": built.symbol,

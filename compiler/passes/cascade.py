@@ -14,7 +14,15 @@ from collections.abc import Callable
 from texelc.compiler.diagnostics import node_name, remark
 from texelc.compiler.dispatch import Dataflow
 from texelc.compiler.live_ranges import CASCADE
-from texelc.compiler.module import body_of, callee_of, create_call, options_of, target_of, update_signature
+from texelc.compiler.module import (
+    body_of,
+    callee_of,
+    create_call,
+    create_index,
+    options_of,
+    target_of,
+    update_signature,
+)
 from texelc.compiler.passes.configure import mark_constants
 from texelc.compiler.scheduler import Plan, Scheduler, ring_layout
 from texelc.compiler.stripes import Stripes, in_order
@@ -28,9 +36,8 @@ from texelc.runtime.target import Target
 
 
 def _index(main: ir.OpView, number: int) -> ir.Value:
-    attributes = {"value": ir.IntegerAttr.get(value_type("index"), number)}
     with ir.InsertionPoint.at_block_begin(body_of(main)), main.location:
-        return ir.Operation.create("arith.constant", [value_type("index")], attributes=attributes).result
+        return create_index(number)
 
 
 def _prepare(flow: Dataflow, stripes: Stripes) -> None:

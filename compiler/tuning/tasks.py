@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.builder.values import as_val, building
 from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.constants import arrange, image_of
@@ -20,6 +19,7 @@ from texelc.compiler.module import (
     body_of,
     create_call,
     create_function,
+    create_index,
     create_return,
     describe_compilation,
 )
@@ -113,8 +113,8 @@ def generate(task: Task, fields: Fields) -> Candidate:
         types = [argument.type for argument in dispatch.arguments[: dispatch.output_number + 1]]
         with ir.InsertionPoint(module.body):
             body = body_of(create_function(MAIN, types))
-        with building(body):
-            create_call(get(dispatch.function, "sym_name"), [*body.arguments, *(as_val(row).value for row in scalars)])
+        with ir.InsertionPoint(body):
+            create_call(get(dispatch.function, "sym_name"), [*body.arguments, *map(create_index, scalars)])
             create_return()
         flow, (schedule, config) = Dataflow(module), configured(dispatch, task.target)
         for number, layout in schedule.packing(config).items():

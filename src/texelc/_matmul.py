@@ -53,11 +53,11 @@ class _Product(Executable):
     last_event: cl.Event | None = None
 
     def point_at(self, buffers: tuple[Any, ...]) -> None:
-        for kernel, number, port in self._ports:
+        for kernel, number, port in self._places:
             kernel.set_arg(number, buffers[port])
 
     @functools.cached_property
-    def _ports(self) -> list[tuple[cl.Kernel, int, int]]:
+    def _places(self) -> list[tuple[cl.Kernel, int, int]]:
         return [
             (kernel, number, argument.index if isinstance(argument, Input) else 2)
             for (kernel, _, _), launch in zip(self._calls, self._launches, strict=True)
@@ -139,6 +139,7 @@ def matmul(
     if out is not None and not out.flags.writeable:
         raise InputError("out is a read-only array")
     _check_types(a.dtype, b.dtype)
+    devices.check_choice(device)
     result = _on_host(a.dtype, device, records).run({"a": a, "b": b})["out"]
     if out is None:
         return result

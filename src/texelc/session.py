@@ -1,7 +1,7 @@
 """onnxruntime's `InferenceSession`, so that switching to texelc is a change of one line."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,7 @@ class InferenceSession:
     ) -> list[np.ndarray]:
         """The outputs named, in that order. With no names, all of them."""
         known = [port.name for port in self.model.outputs]
-        if isinstance(output_names, str):
+        if isinstance(output_names, str) or not isinstance(output_names, Collection | None):
             raise InputError(f'output_names must be a list, as in ["{output_names}"], or None')
         if unknown := [name for name in output_names or () if name not in known]:
             raise InputError(f"the model has no output {quoted(unknown)}; its outputs are {quoted(known)}")

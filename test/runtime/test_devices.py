@@ -126,6 +126,7 @@ def test_the_profile_of_a_cpu_reads_back(each_device, tmp_path):
         ({"format": "texelc"}, {}, "does not declare"),
         ({"target": {"name": "a"}}, {}, "lacks the field 'kind'"),
         ({}, {"kind": "abacus"}, "target.kind must be one of"),
+        ({}, {"features": ["fp46"]}, "the feature 'fp46' is none of"),
         ({}, {"compute_units": "4"}, "compute_units must be an integer"),
         ({}, {"compute_units": 0}, "compute_units must be a positive"),
         ({}, {"gflops": float("nan")}, "gflops must be a positive"),

@@ -70,6 +70,8 @@ def counting() -> Iterator[Calls]:
         if memory.associated_memobject is not None:
             calls.views += 1
             return
+        if memory.flags & cl.mem_flags.ALLOC_HOST_PTR:  # pinned memory of the host
+            return
         image = isinstance(memory, cl.Image)
         size = memory.width * memory.height * memory.element_size if image else memory.size
         calls.allocations.append(Allocation(size, image, bool(memory.flags & cl.mem_flags.COPY_HOST_PTR)))
