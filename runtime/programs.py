@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from typing import Any, TypeAlias
 import pyopencl as cl
 import pyopencl.invoker
 
-from texelc.runtime import devices
+from texelc.runtime import builders, devices
 from texelc.runtime.errors import ArtifactError, DeviceError, OptionError
 from texelc.runtime.files import cache_directory, replacing
 from texelc.runtime.plan import Kernel
@@ -29,8 +28,6 @@ Built: TypeAlias = cl._cl._Program
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _MAX_THREADS = 8
-_KERNELS_FOR_A_CHILD = 12
-"""Starting a process takes as long as a few builds."""
 _CHILD_SECONDS = 120
 
 _cpu_build_lock = threading.Lock()
@@ -59,37 +56,35 @@ def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progr
 
 
 def _share_out(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None) -> None:
-    """Fills the cache with the help of child processes, since a CPU driver builds one kernel at a time in each."""
-    missing = deque(kernel for kernel in kernels if not _cache_path(queue.device, kernel).exists())
+    """Fills the cache, the longest kernels first, with the help of child processes if that pays."""
+    uncached = (kernel for kernel in kernels if not _cache_path(queue.device, kernel).exists())
+    missing = deque(sorted(uncached, key=lambda kernel: len(kernel.source)))
     total = len(missing)
-    count = min((os.cpu_count() or 1) - 1, _MAX_THREADS, total // _KERNELS_FOR_A_CHILD)
-    if not count or getattr(sys, "frozen", False):  # a frozen application's executable is no interpreter
-        return
-    target, children = devices.describe(queue.device), [Sandbox() for _ in range(count)]
 
     def help_out(child: Sandbox) -> None:
+        target = devices.describe(queue.device)
+        place = target.name, target.driver, cache_directory().absolute()
         with suppress(IndexError, CallFailed, OSError):  # whatever a child leaves undone is built here afterwards
             while True:
-                child.call(_CHILD_SECONDS, _build_into_cache, target.name, target.driver, missing.pop())
+                child.call(_CHILD_SECONDS, _build_into_cache, *place, missing.pop())
 
-    with ThreadPoolExecutor(count) as pool:
+    with ThreadPoolExecutor(builders.MAX_CHILDREN) as pool, builders.borrowed(total) as children:
         try:
             helping = [pool.submit(help_out, child) for child in children]
             with suppress(IndexError):
-                while True:
-                    build(queue.context, queue.device, missing.popleft())
+                while children:
+                    build(queue.context, queue.device, missing.pop())
                     if progress is not None:
                         progress("building kernels", total - len(missing) - 1, total)
             wait(helping)
         finally:
             missing.clear()
-            for child in children:
-                child.close()
 
 
-def _build_into_cache(name: str, driver: str, kernel: Kernel) -> None:
+def _build_into_cache(name: str, driver: str, cache: Path, kernel: Kernel) -> None:
+    os.environ["TEXELC_CACHE_DIR"] = str(cache)
     if (device := devices.described_by(name, driver)) is not None:
-        build(devices.select(device).context, device, kernel)
+        _build(devices.select(device).context, device, kernel)
 
 
 @functools.lru_cache(maxsize=128)  # a built program holds about 2 MB on Intel's runtime

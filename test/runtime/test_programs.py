@@ -1,4 +1,5 @@
 import contextlib
+import os
 import threading
 
 import numpy as np
@@ -6,7 +7,7 @@ import pyopencl as cl
 import pytest
 
 import texelc
-from texelc.runtime import devices, programs
+from texelc.runtime import builders, devices, programs
 from texelc.runtime.plan import Kernel
 
 ANSWER = Kernel("answer", "kernel void answer(global int *out) { *out = 42; }")
@@ -94,10 +95,28 @@ def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monk
         pytest.skip("a GPU driver builds in threads")
     kernels = [Kernel("k", f"kernel void k(global int* x) {{ *x = {n}; }} // {tmp_path.name}") for n in range(3)]
     monkeypatch.setenv("TEXELC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(programs, "_KERNELS_FOR_A_CHILD", 3)
+    monkeypatch.setattr(builders, "KERNELS_TO_START", 3)
     monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
     monkeypatch.setattr(programs, "build", lambda *_: None)  # so all that reaches the cache is the child's
     taken, call = threading.Event(), programs.Sandbox.call
     monkeypatch.setattr(programs.Sandbox, "call", lambda *arguments: (taken.set(), call(*arguments)))
     programs.build_all(devices.select(device), kernels, lambda *_: taken.wait(60))
-    assert programs._cache_path(device, kernels[-1]).exists()
+    assert any(programs._cache_path(device, kernel).exists() for kernel in kernels)
+
+
+def test_a_child_starts_once_builds_recur_and_stays_until_it_is_idle(monkeypatch):
+    monkeypatch.setattr(builders, "_by_process", {})
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+
+    def children():
+        with builders.borrowed(builders.KERNELS_TO_SHARE) as sandboxes:
+            return [sandbox.call(60, os.getpid) for sandbox in sandboxes]
+
+    assert children() == []
+    (child,) = children()
+    assert children() == [child]
+    monkeypatch.setattr(builders, "IDLE_SECONDS", 0)
+    children()
+    builders._by_process[os.getpid()]._timer.join()
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
