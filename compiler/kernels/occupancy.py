@@ -1,7 +1,7 @@
 """How many work-groups one compute unit of a desktop GPU runs at once. The limits are those of NVIDIA's H200."""
 
-import math
 from collections.abc import Iterable
+from math import ceil, hypot
 from typing import NamedTuple
 
 REGISTER_FILE = 1 << 16
@@ -38,12 +38,13 @@ class Pace(NamedTuple):
 
     def of(self, groups: int) -> float:
         """The time of so many at once on one unit."""
-        return math.hypot(self.busy * groups, self.alone)
+        return hypot(self.busy * groups, self.alone)
 
 
 def registers_within(items: int, resident: int) -> int:
     """The most that a work-item may take if a unit is to hold `resident` work-groups."""
-    return min(MAX_REGISTERS, REGISTER_FILE // (resident * -(-items // 32) * 32) // 8 * 8)
+    warps = ceil(resident * ceil(items / 32) / 4) * 4  # each quarter of the registers serves whole warps
+    return min(MAX_REGISTERS, REGISTER_FILE // (warps * 32) // 8 * 8)
 
 
 def greatest(needs: Iterable[Needs]) -> Needs:

@@ -3,7 +3,7 @@
     conv(relu(depthwise(x, d)), w)    ->    conv(relu(slice(x)·d[0] + slice(x)·d[1] + ...), w)
 
 Each tile of the second convolution then computes the part it needs again. That pays only where a launch takes longer
-than the repeated arithmetic: on a desktop GPU at a small batch.
+than the repeated arithmetic: on a desktop GPU at a small batch, unless it can chain launches.
 """
 
 import functools
@@ -86,5 +86,6 @@ def _inline(target: Target, op: ir.OpView) -> Tensor | None:
 
 def run(module: ir.Module) -> None:
     target, options = target_of(module), options_of(module)
-    if target.kind == "desktop" and options.memory_budget is None and options.optimize == "performance":
+    chains = "ptx_chains" in target.features and options.memory != "texture" and options.weight_budget is None
+    if target.kind == "desktop" and not chains and options.memory_budget is None and options.optimize == "performance":
         rewrite(module, functools.partial(_inline, target))

@@ -8,12 +8,15 @@ import pytest
 from support import drivers
 from support.counting import counting
 from support.networks import Network, random_network
+from support.onnx_graphs import reference
 from support.plans import fixed_model, signature_of
 from support.ptx import in_stages
 
 import texelc
 from texelc.compiler import targets
 from texelc.compiler.driver import Compiler
+from texelc.compiler.kernels.occupancy import registers_within
+from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.runtime import artifact, devices, footprint
 from texelc.runtime.plan import Request, Table, WholeArena
 
@@ -45,6 +48,21 @@ def test_chains_give_the_same_bits_as_launches(device, seed, optimize):
     chained = runnable(device, program)
     chained.run({name: np.full_like(x, np.nan) for name, x in feeds.items()})
     np.testing.assert_equal(chained.run(feeds), expected)
+
+
+def test_a_family_with_large_work_groups_launches(device, monkeypatch):
+    monkeypatch.setattr(Normalise, "default", lambda _: RowsConfig(team=512))
+    net = Network((1, 8, 3, 700))
+    model = net.model(net.conv(net.node("Softmax", [net.conv("x", kernel=1)]), kernel=1))
+    program = compiled(model, net.feeds, replace(CHAINED, max_work_group=1024))
+    assert [chain.launch.local_size for chain in program.plan.chains] == [(512,)]
+    (actual,), (expected,) = runnable(device, program).run(net.feeds).values(), reference(model, net.feeds)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("items", "resident", "registers"), [(128, 4, 128), (448, 1, 128), (64, 1, 255), (96, 5, 128)])
+def test_the_limit_on_registers_lets_the_planned_work_groups_in(items, resident, registers):
+    assert registers_within(items, resident) == registers
 
 
 def test_one_program_serves_every_chain_of_a_family():

@@ -67,3 +67,19 @@ module attributes {texelc.target = "cpu"} {
     return %1 : !x
   }
 }
+
+// -----
+
+// So is a stage of a chain.
+// CHECK-LABEL: texelc.target
+// CHECK: "nn.conv"(%arg0,
+!x = tensor<1x8x16xf32>
+!w = tensor<1x8x8x1xf32>
+module attributes {texelc.target = {name = "gpu", kind = "desktop", gflops = 1.0e4, features = ["ptx_chains"]}} {
+  func.func @main(%x: !x, %w: !w) -> !x {
+    %d = "nn.weight"() {bound = 1.0, key = "d"} : () -> tensor<8x1x1x3xf32>
+    %0 = "nn.conv"(%x, %d) {dilations = [1], pads = [1], strides = [1]} : (!x, tensor<8x1x1x3xf32>) -> !x
+    %1 = "nn.conv"(%0, %w) {dilations = [1], pads = [0], strides = [1]} : (!x, !w) -> !x
+    return %1 : !x
+  }
+}
