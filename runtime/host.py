@@ -34,7 +34,10 @@ def quick_to_upload(queue: cl.CommandQueue, array: np.ndarray) -> np.ndarray:
     """The array, or a pinned copy of it where the device has memory of its own."""
     if devices.shares_host_memory(queue.device):
         return array
-    pinned = empty(queue, array.shape, array.dtype.name)
+    try:
+        pinned = empty(queue, array.shape, array.dtype.name)
+    except cl.Error:  # a system pins only so much
+        return array
     pinned[...] = array
     return pinned
 

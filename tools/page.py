@@ -76,6 +76,7 @@ class _Page:
     def summary(self) -> Content:
         stats = footprint.statistics(self._plan)
         figures: dict[str, str | int] = {name: stats[name] for name in ("launches", "regions")}
+        figures |= {"launches unchained, as below": len(self._launches)} if self._plan.chains else {}
         figures["distinct kernels"] = stats["kernels"]
         figures |= {f"{name}s": format_size(stats[f"{name}_bytes"]) for name in ("activation", "weight", "texture")}
         figures |= {"Python calls": stats["python_calls"]} if stats["python_calls"] else {}

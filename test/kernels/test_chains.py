@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from support import drivers
 from support.counting import counting
@@ -17,7 +18,7 @@ from texelc.compiler import targets
 from texelc.compiler.driver import Compiler
 from texelc.compiler.kernels.occupancy import registers_within
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
-from texelc.runtime import artifact, devices, footprint
+from texelc.runtime import artifact, devices, footprint, programs
 from texelc.runtime.plan import Request, Table, WholeArena
 
 UNCHAINED = targets.resolve("desktop-gpu")
@@ -130,3 +131,11 @@ def test_chains_on_several_queues_at_once_never_read_stale_memory(device):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(hammer, range(4)))
+
+
+def test_no_load_in_a_chain_goes_round_the_wait(device):
+    """NVIDIA's binaries are PTX, in which `ld.global.nc` may see memory as it was when the launch began."""
+    drivers.needs(device, "ptx_chains")
+    program = programs.build(devices.select(device).context, device, compiled(*tower(4)).plan.kernels[-1])
+    (binary,) = program.get_info(cl.program_info.BINARIES)
+    assert b"ld.acquire.gpu" in binary and b"ld.global.nc" not in binary

@@ -1,4 +1,5 @@
 import random
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +20,26 @@ def test_none_is_released_before_a_newer_one_of_its_allocation(device, monkeypat
         owners[owner].create(allocation, 1024, size)
     release = cl.MemoryObject.release
     monkeypatch.setattr(cl.MemoryObject, "release", lambda buffer: (released.append(buffer.size), release(buffer)))
-    owners[0] = None
+    owners[0].release()
     assert released == [800]
-    owners[1] = None
+    owners[1].release()
     assert released == [800, 700, 600]
+    owners[2].release()
+    assert released[3:] == [900]
+
+
+def test_an_owner_that_dies_does_not_block_and_releases_once_its_queue_is_done(device, monkeypatch):
+    queue, released = devices.select(device), threading.Event()
+    owner = SubBuffers(queue, replace(devices.describe(device), features=("arena_offsets",)))
+    whole, gate = cl.Buffer(queue.context, 0, 8192), cl.UserEvent(queue.context)
+    owner.create(whole, 1024, 600)
+    release = cl.MemoryObject.release
+    monkeypatch.setattr(cl.MemoryObject, "release", lambda buffer: (release(buffer), released.set()))
+    cl.enqueue_barrier(queue, wait_for=[gate])
+    del owner
+    assert not released.wait(0.1)
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert released.wait(60)
 
 
 def test_bindings_of_overlapping_windows_close_in_any_order(device):

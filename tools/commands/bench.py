@@ -37,6 +37,7 @@ def execute(args: argparse.Namespace) -> int:
         latencies = _latencies(model, inputs, args.runs)
         runs = model.profile(inputs, min(len(latencies), _PROFILED_RUNS))
         device, summary = devices.label(model.queue.device), options.summary(model)
+        unchained = f", as {len(runs[0])} unchained launches" if len(runs[0]) > model.stats()["launches"] else ""
     if args.trace is not None:
         typical = sorted(runs, key=lambda run: sum(each.seconds for each in run))[len(runs) // 2]
         _write_trace(args.trace, device, typical)
@@ -44,7 +45,7 @@ def execute(args: argparse.Namespace) -> int:
     _print_kernels(kernels, args.top)
     fastest, median, slow = np.percentile(latencies, (0, 50, 90)) * 1e3
     print(f"\n{printable(device)}: {summary}")
-    print(f"kernels: {sum(each.seconds for each in kernels) * 1e3:.3f} ms")
+    print(f"kernels: {sum(each.seconds for each in kernels) * 1e3:.3f} ms{unchained}")
     print(
         f"latency: {median:.3f} ms with transfers "
         f"(median of {len(latencies)} runs; fastest {fastest:.3f}, 90th percentile {slow:.3f})"

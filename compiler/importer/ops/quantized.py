@@ -130,7 +130,8 @@ def conv_integer(
     x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **attributes: Any
 ) -> Value:
     x, weight = _centered(x, _spread(x_zero, x, 1)), _centered(weight, _spread(weight_zero, weight, 0))
-    x, weight = _factors(x, weight, range(1, len(weight.shape)))
+    if weight.shape[1:2] != (1,):  # the schedule for depthwise windows stays with integers
+        x, weight = _factors(x, weight, range(1, len(weight.shape)))
     return convolve(x, weight, "int32", **attributes)
 
 
