@@ -13,6 +13,7 @@ from texelc.compiler.kernels.view import View, lanes_of, split_bounds
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
+from texelc.dialects.types import dtype_of
 
 UNROLLED_LANES = 4
 """A wider vector with a ragged edge moves in a loop over its lanes, to keep kernels short."""
@@ -168,6 +169,8 @@ class Texture(Stored):
 
     def _store_at(self, offset: Index, value: Val, bounds: Bounds) -> None:
         """Writes whole texels, with zero in the lanes past the last channel."""
+        if dtype_of(self.memory) == "float16":  # an image may round towards zero, and such errors add up
+            value = value.cast("float16").cast(self.dtype)
         for start in range(0, offset.lanes, TEXEL):
             piece, inside = _at_lane(offset, bounds, lane(TEXEL) + start)
             if piece.lanes != TEXEL or not self._is_one_access(piece):

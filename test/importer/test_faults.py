@@ -129,3 +129,12 @@ def test_integer_products_are_exact_on_both_sides_of_what_float32_holds(memory, 
     check(*single("MatMulInteger", a, b, fed=fed), [expected], memory=memory, precision=precision)
     convolution = single("ConvInteger", a[:, :, None, None], b.T[:, :, None, None], fed=fed)
     check(*convolution, [expected[:, :, None, None]], memory=memory, precision=precision)
+
+
+def test_halves_are_rounded_to_nearest(memory):
+    """OpenCL lets `write_imagef` round towards zero."""
+    feeds, identity = {"x": random(1, 4, 16, 16)}, np.eye(4, dtype="float32")[..., None, None]
+    rounded = feeds["x"].astype("float16").astype("float32")
+    check(
+        graph("a = Conv(x, w) y = Conv(a, w)", feeds, w=identity), feeds, [rounded], 0, memory=memory, precision="fp16"
+    )
