@@ -14,6 +14,8 @@ import pyopencl as cl
 from texelc.runtime.errors import DeviceError
 
 OUT_OF_MEMORY_ADVICE = "compile with a memory_budget or a weight_budget, or use smaller shapes"
+_ON_HOST_AND_PINNED = 3
+"""`CL_MEM_LOCATION_HOST_NV | CL_MEM_PINNED_NV`."""
 
 
 @functools.cache
@@ -77,6 +79,21 @@ def uint_info(device: cl.Device, query: int) -> int:
 def allocate(context: cl.Context, size: int) -> cl.Buffer | None:
     """OpenCL has no empty buffer. A null pointer stands for one."""
     return cl.Buffer(context, cl.mem_flags.READ_WRITE, size) if size else None
+
+
+def allocate_on_host(queue: cl.CommandQueue, size: int) -> cl.Buffer | None:
+    """Pinned memory that takes none of the device's, or None if the driver offers none.
+
+    On NVIDIA's driver, `ALLOC_HOST_PTR` takes as much of the device's memory as of the host's.
+    """
+    if "cl_nv_create_buffer" not in queue.device.extensions.split():
+        return None
+    find = ctypes.CDLL(cl._cl.__file__).clGetExtensionFunctionAddressForPlatform
+    find.restype = pointer = ctypes.c_void_p
+    prototype = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, pointer, pointer)
+    create = prototype(find(pointer(queue.device.platform.int_ptr), b"clCreateBufferNV"))
+    handle = create(queue.context.int_ptr, cl.mem_flags.READ_WRITE, _ON_HOST_AND_PINNED, size, None, None)
+    return cl.Buffer.from_int_ptr(handle, retain=False) if handle else None
 
 
 def allocation_of(memory: cl.MemoryObjectHolder) -> tuple[int, int]:

@@ -1,12 +1,13 @@
 """Host arrays that a device uses in place, or copies as fast as it can."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 import pyopencl as cl
 
 from texelc.runtime import devices
-from texelc.runtime.drivers import allocate
+from texelc.runtime.drivers import allocate, allocate_on_host
 from texelc.runtime.layouts import Shape
 
 _PAGE = 4096
@@ -16,13 +17,17 @@ def address(array: np.ndarray) -> int:
     return int(array.ctypes.data)
 
 
+def _mapped(queue: cl.CommandQueue, buffer: cl.Buffer) -> np.ndarray:
+    """The array keeps the mapping, and the mapping keeps the buffer."""
+    return cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (buffer.size,), np.uint8)[0]
+
+
 def empty(queue: cl.CommandQueue, shape: Shape, dtype: str) -> np.ndarray:
     """Page-aligned memory where the device shares the host's, and pinned memory elsewhere."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size and not devices.shares_host_memory(queue.device):
-        pinned = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-        # The array keeps the mapping, and the mapping keeps the buffer.
-        data, _ = cl.enqueue_map_buffer(queue, pinned, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size,), np.uint8)
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        data = _mapped(queue, allocate_on_host(queue, size) or cl.Buffer(queue.context, flags, size))
     else:
         block = np.empty(size + _PAGE, np.uint8)
         start = -address(block) % _PAGE
@@ -30,16 +35,14 @@ def empty(queue: cl.CommandQueue, shape: Shape, dtype: str) -> np.ndarray:
     return np.ndarray(shape, dtype, data)
 
 
-def quick_to_upload(queue: cl.CommandQueue, array: np.ndarray) -> np.ndarray:
-    """The array, or a pinned copy of it where the device has memory of its own."""
-    if devices.shares_host_memory(queue.device):
-        return array
-    try:
-        pinned = empty(queue, array.shape, array.dtype.name)
-    except cl.Error:  # a system pins only so much
-        return array
-    pinned[...] = array
-    return pinned
+def quick_to_upload(queue: cl.CommandQueue, data: np.ndarray) -> np.ndarray:
+    """A pinned copy of some bytes, if that costs the device no memory. Otherwise the bytes themselves."""
+    with suppress(cl.Error):  # a system pins only so much
+        if buffer := allocate_on_host(queue, data.size):
+            pinned = _mapped(queue, buffer)
+            pinned[...] = data
+            return pinned
+    return data
 
 
 def copy_reason(device: cl.Device, array: np.ndarray) -> str | None:
