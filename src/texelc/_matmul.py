@@ -126,7 +126,7 @@ def matmul(
     Two `pyopencl.array.Array`s, which may be transposed or sliced views, are multiplied in place on the first one's
     queue without waiting, into an `Array`. Anything else is copied to `device`, and gives a numpy array.
     """
-    records = None if tuning is None else str(as_path(tuning))
+    records = tuning if tuning is None or isinstance(tuning, str) else str(as_path(tuning))  # a Path takes long to make
     on_device = isinstance(a, Array), isinstance(b, Array)
     if on_device == (True, True) and (out is None or isinstance(out, Array)):
         return _device_product(a, b, out, records)
