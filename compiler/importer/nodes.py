@@ -18,6 +18,9 @@ from texelc.compiler.importer.files import TensorReader, text
 from texelc.compiler.importer.limits import check_nesting, check_nodes
 from texelc.runtime.errors import ModelError, UnsupportedError
 
+_QUICK_TO_DECODE = 10_000
+"""Nodes."""
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -105,11 +108,13 @@ class Decoder:
     def _nodes(self, protos: Sequence[onnx.NodeProto], depth: int) -> list[Node]:
         self._count += len(protos)
         check_nodes(self._count)
+        if len(protos) > _QUICK_TO_DECODE:
+            _check_acyclic(protos)
         return [self._node(proto, number, depth) for number, proto in enumerate(protos)]
 
     def _node(self, proto: onnx.NodeProto, number: int, depth: int) -> Node:
         domain, op_type = domain_of(proto.domain), text(proto.op_type)
-        name = text(proto.name) or f"{op_type}#{number}"
+        name = _name(proto, number)
         with blaming(op_type, name):
             if not domain and domain not in self._opsets:
                 raise ModelError("the model does not say which opset it uses")
@@ -137,6 +142,30 @@ class Decoder:
             case AttributeProto.GRAPH:
                 return self.graph(attribute.g, depth + 1)
         return onnx.helper.get_attribute_value(attribute)
+
+
+def _name(proto: onnx.NodeProto, number: int) -> str:
+    return text(proto.name) or f"{text(proto.op_type)}#{number}"
+
+
+def _cycle(op_type: str, name: str) -> ModelError:
+    return ModelError(f'{op_type} "{name}": the graph has a cycle through this node')
+
+
+def _check_acyclic(protos: Sequence[onnx.NodeProto]) -> None:
+    """Far sooner than decoding and sorting would tell, though blind to what subgraphs read."""
+    writers = {name: number for number, proto in enumerate(protos) for name in proto.output[:] if name}
+    finished: dict[int, bool] = {}
+    stack = list(range(len(protos)))[::-1]
+    while stack:  # depth first: a node that is begun but not finished is on the path
+        number = stack.pop()
+        if number < 0:
+            finished[~number] = True
+        elif number not in finished:
+            finished[number] = False
+            stack += [~number, *(writers[name] for name in protos[number].input[:] if name in writers)]
+        elif not finished[number]:
+            raise _cycle(text(protos[number].op_type), _name(protos[number], number))
 
 
 def closed(graph: Graph) -> Graph:
@@ -196,7 +225,7 @@ def _in_order(nodes: list[Node], given: set[str]) -> list[Node]:
                 heapq.heappush(ready, reader)
     if len(order) < len(nodes):
         node = nodes[_on_cycle(waits)]
-        raise ModelError(f'{node.op_type} "{node.name}": the graph has a cycle through this node')
+        raise _cycle(node.op_type, node.name)
     return order
 
 

@@ -7,7 +7,7 @@ import onnx
 
 from texelc.compiler.importer.files import TensorReader, dtype_name, parse_model, read_model, text
 from texelc.compiler.importer.folding import Memo
-from texelc.compiler.importer.limits import check_nesting, check_nodes
+from texelc.compiler.importer.limits import MAX_STEPS, check_nesting, check_nodes
 from texelc.compiler.importer.nodes import Decoder, Graph, Node, closed, domain_of
 from texelc.compiler.importer.schemas import NEWEST_OPSET
 from texelc.dialects.types import DTYPES
@@ -51,14 +51,26 @@ class Source:
         return self._functions.get((node.domain, node.op_type, node.overload))
 
     def size_of(self, graph: Graph, depth: int = 0) -> int:
-        """The number of nodes once functions are expanded."""
+        """The number of nodes once functions are expanded, and the loops whose turns are plain to see."""
         check_nesting(depth)
         if graph not in self._sizes:
-            inner = (inner for node in graph.nodes for inner in (*node.subgraphs, self.function_of(node)) if inner)
-            size = len(graph.nodes) + sum(self.size_of(each, depth + 1) for each in inner)
+            size = 0
+            for node in graph.nodes:
+                inner = sum(self.size_of(each, depth + 1) for each in (*node.subgraphs, self.function_of(node)) if each)
+                size += _turns(node, graph) * (1 + inner)
             check_nodes(size)
             self._sizes[graph] = size
         return self._sizes[graph]
+
+
+def _turns(node: Node, graph: Graph) -> int:
+    """Of a Loop that only a constant of its own graph ends. Otherwise 1: the rest are counted as they unroll."""
+    if (node.domain, node.op_type) != ("", "Loop") or not node.inputs or any(node.inputs[1:2]):
+        return 1
+    trips = None if node.inputs[0] in graph.inputs else graph.constants.get(node.inputs[0])
+    if trips is None or trips.size != 1 or trips.dtype != "int64":
+        return 1
+    return trips.item() if 1 < trips.item() <= MAX_STEPS else 1
 
 
 def _as_proto(model: object) -> onnx.ModelProto:

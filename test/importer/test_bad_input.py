@@ -233,3 +233,16 @@ def test_an_average_whose_divisor_the_standard_leaves_open():
     window = {"kernel_shape": [2, 2], "strides": [2, 2], "dilations": [2, 2], "count_include_pad": 1}
     load(single("AveragePool", X, **window)[0])
     refused(single("AveragePool", X, ceil_mode=1, **window)[0], UnsupportedError, "disagree on the divisor")
+
+
+def test_loops_that_add_up_are_refused_before_any_is_unrolled():
+    loop = 'v{} = Loop<body = turn (i, c, s) => (c, t) {{ t = Neg(s) }}>(n, "", v{})'
+    model = graph(" ".join(["v0 = Neg(x)", *(loop.format(n + 1, n) for n in range(30))]), FEEDS, "v30", n=4000)
+    with pytest.raises(UnsupportedError, match=f"more than {limits.MAX_NODES} nodes"):
+        Source(model)
+
+
+def test_a_cycle_in_a_large_graph_is_found_before_any_node_is_decoded():
+    chain = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(12_000))
+    model = graph(f"v0 = Neg<unknown = 1>(x) {chain} a = Add(v12000, y) y = Abs(a)", FEEDS)
+    refused(model, ModelError, r'(Add "Add#12001"|Abs "Abs#12002"): the graph has a cycle')
