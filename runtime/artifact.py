@@ -154,11 +154,11 @@ def _read_text(archive: zipfile.ZipFile, name: str) -> bytes:
 
 def _read_manifest(archive: zipfile.ZipFile) -> _Manifest:
     text = _read_text(archive, _MANIFEST)
-    if len(text) < _QUICK_TO_PARSE:  # a newer version may check itself in another way
-        schema.parse(text, FORMAT, VERSION)
+    # A newer version may check itself in another way, so the version comes first unless parsing would take long.
+    document = schema.parse(text, FORMAT, VERSION) if len(text) < _QUICK_TO_PARSE else None
     if hashlib.sha256(text).hexdigest().encode() != _read_text(archive, _CHECKSUM):
         raise schema.Invalid(f"it is damaged: the checksum of {_MANIFEST} is wrong")
-    manifest = schema.decode(_Manifest, schema.parse(text, FORMAT, VERSION), "manifest")
+    manifest = schema.decode(_Manifest, document or schema.parse(text, FORMAT, VERSION), "manifest")
     if not manifest.plans:
         raise schema.Invalid("it holds no plan")
     signature = manifest.signature
