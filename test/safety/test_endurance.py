@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
+import scaling
 from support.classifier import classifier
 from support.comparison import assert_matches
 
@@ -60,10 +60,6 @@ def test_eight_threads_specialise_and_run_one_model(device):
 
 @pytest.mark.slow
 def test_a_chain_of_ten_thousand_nodes(device):
-    ops = ["Sin", "Neg", "Softmax", "Transpose", "Exp"] * 2000
-    body = "\n".join(f"v{number + 1} = {op}(v{number})" for number, op in enumerate(ops))
-    source = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 17]> chain (float[4, 4] v0) => (float[4, 4] v{len(ops)}) {{ {body} }}'
-    ).SerializeToString()
+    source = scaling.chain(10_000)
     with texelc.compile(source, device) as model:
         assert_matches(model, source, {"v0": np.arange(16, dtype=np.float32).reshape(4, 4)})
