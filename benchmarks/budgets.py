@@ -27,7 +27,7 @@ import race
 from zoo import frame
 
 import texelc
-from texelc.runtime.sizes import format_size
+from texelc.runtime.common.byte_counts import format_size
 
 MIB = 1 << 20
 Options = dict[str, Any]

@@ -15,8 +15,8 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime import devices
-from texelc.runtime.errors import Error
+from texelc.runtime.common.errors import Error
+from texelc.runtime.opencl import devices
 
 Key = TypeVar("Key", bound=Hashable)
 ROUNDS = 5

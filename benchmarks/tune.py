@@ -19,8 +19,8 @@ from texelc._matmul import product_model
 from texelc.compiler.driver import Compiler
 from texelc.compiler.tuning.tasks import Task, collect_tasks
 from texelc.compiler.tuning.tuner import Tuner
-from texelc.runtime import devices
-from texelc.runtime.target import Target
+from texelc.runtime.format.target import Target
+from texelc.runtime.opencl import description, devices
 
 
 def cells(arguments: argparse.Namespace, target: Target) -> Iterator[tuple[str, list[Task]]]:
@@ -47,7 +47,7 @@ def main() -> None:
     if arguments.log:
         logging.getLogger("texelc.tuning").addHandler(logging.FileHandler(arguments.log))
         logging.getLogger("texelc.tuning").setLevel(logging.DEBUG)
-    target = devices.describe(devices.select(arguments.device).device)
+    target = description.describe(devices.select(arguments.device).device)
     with closing(Tuner(target)) as tuner:
         for label, tasks in cells(arguments, target):
             tuned = tuner.tune(tasks, arguments.records, arguments.budget)

@@ -9,19 +9,19 @@ from typing import Any
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.importer.custom import CustomOps
 from texelc.compiler.importer.graph import import_model
-from texelc.compiler.importer.source import Source
-from texelc.compiler.module import describe_compilation
-from texelc.compiler.options import Options
+from texelc.compiler.importer.reading.source import Source
+from texelc.compiler.ir.module import describe_compilation
+from texelc.compiler.ir.options import Options
+from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.pipeline import PIPELINE, Pass
 from texelc.compiler.tuning.records import name_records
-from texelc.compiler.weights import WeightStore
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
+from texelc.runtime.common.errors import OptionError
+from texelc.runtime.common.progress import Progress
 from texelc.runtime.custom import CustomOp
-from texelc.runtime.errors import OptionError
-from texelc.runtime.plan import Program, Request
-from texelc.runtime.programs import Progress
-from texelc.runtime.target import Target
+from texelc.runtime.format.plan import Program, Request
+from texelc.runtime.format.target import Target
 
 
 def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | None = None) -> None:

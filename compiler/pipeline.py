@@ -4,37 +4,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
-from texelc.compiler.passes import (
-    assign_layouts,
-    assign_precision,
-    assign_spaces,
-    audit_memory,
-    bufferize,
-    build_kernels,
-    cascade,
-    chain_launches,
-    configure,
-    elide_concats,
-    fit_custom_ops,
+from texelc.compiler.passes.fuse import fuse
+from texelc.compiler.passes.kernels import build_kernels, chain_launches
+from texelc.compiler.passes.lifetimes import audit_memory, plan_arenas, pool_textures, reuse_in_place
+from texelc.compiler.passes.regions import form_regions, inline_regions
+from texelc.compiler.passes.schedule import cascade, configure, elide_concats, order_branches, stream_weights
+from texelc.compiler.passes.simplify import (
     fold_batch_norm,
     fold_movement,
     fold_pads,
-    form_regions,
-    fuse,
     inline_depthwise,
-    inline_regions,
     merge_matmuls,
-    order_branches,
-    plan_arenas,
-    pool_textures,
     recognise_attention,
     recognise_gelu,
     recognise_log_softmax,
     recognise_norm,
-    reuse_in_place,
     split_sums,
-    stream_weights,
 )
+from texelc.compiler.passes.spaces import assign_layouts, assign_precision, assign_spaces, bufferize, fit_custom_ops
 from texelc.dialects.bindings import PassManager, ir
 
 

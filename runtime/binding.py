@@ -9,18 +9,18 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from texelc.runtime import drivers, host
-from texelc.runtime.arguments import Memory
-from texelc.runtime.borrowed import Borrowed
-from texelc.runtime.errors import InputError
-from texelc.runtime.events import enqueue_wait
-from texelc.runtime.executable import Executable
-from texelc.runtime.layouts import byte_range
-from texelc.runtime.plan import Port, Program
-from texelc.runtime.programs import Progress
-from texelc.runtime.session import port_memory
-from texelc.runtime.sub_buffers import SubBuffers
-from texelc.runtime.workspace import Workspace
+from texelc.runtime.caller_memory import Borrowed
+from texelc.runtime.common.errors import InputError
+from texelc.runtime.common.progress import Progress
+from texelc.runtime.execute.arguments import Memory
+from texelc.runtime.execute.executable import Executable
+from texelc.runtime.execute.session import port_memory
+from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format.layouts import byte_range
+from texelc.runtime.format.plan import Port, Program
+from texelc.runtime.opencl import failures, host_memory
+from texelc.runtime.opencl.events import enqueue_wait
+from texelc.runtime.opencl.sub_buffers import SubBuffers
 
 
 def copies_needed(device: cl.Device, program: Program, tensors: Sequence[Borrowed]) -> dict[str, str]:
@@ -30,7 +30,7 @@ def copies_needed(device: cl.Device, program: Program, tensors: Sequence[Borrowe
         tensor.name: reason
         for tensor in tensors
         if isinstance(tensor.memory, np.ndarray) and (tensor.output or tensor.name not in fixed)
-        if (reason := host.copy_reason(device, tensor.memory))
+        if (reason := host_memory.copy_reason(device, tensor.memory))
     }
 
 
@@ -55,8 +55,8 @@ class Binding:
         self._read, self._written = ([each for each in side.values() if isinstance(each, Array)] for side in given)
         self._tensors = tensors
         self._sub_buffers = SubBuffers(self._queue, workspace.target)
-        self._before: list[host.HostLink] = []
-        self._after: list[host.HostLink] = []
+        self._before: list[host_memory.HostLink] = []
+        self._after: list[host_memory.HostLink] = []
         bound = {(tensor.name, tensor.output): tensor for tensor in tensors}
         inputs = [self._memory(port, bound.get((port.name, False))) for port in program.plan.inputs]
         outputs = [self._memory(port, bound.get((port.name, True))) for port in program.plan.outputs]
@@ -78,7 +78,7 @@ class Binding:
         if port.value is not None:
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
             return cl.Buffer(context, flags, hostbuf=tensor.memory)
-        link = host.HostLink(self._queue, tensor.memory, output=tensor.output)
+        link = host_memory.HostLink(self._queue, tensor.memory, output=tensor.output)
         (self._after if tensor.output else self._before).append(link)
         return link.buffer
 
@@ -91,7 +91,7 @@ class Binding:
             try:
                 return self._enqueue(self._executable, awaited)
             except (cl.Error, MemoryError) as error:
-                raise drivers.translate(error) from error
+                raise failures.translate(error) from error
 
     def _awaited(self, wait_for: Any) -> list[cl.Event]:
         events = list(wait_for) if isinstance(wait_for, Sequence) else [wait_for]
@@ -122,7 +122,7 @@ class Binding:
 
     def close(self) -> None:
         """Waits for the runs in flight, and lets go of the bound memory."""
-        with self._lock, drivers.driver_errors():
+        with self._lock, failures.driver_errors():
             if self._executable is not None:
                 self._queue.finish()
             self._executable = None

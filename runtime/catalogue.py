@@ -7,12 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from texelc.runtime import feeds, layouts
-from texelc.runtime.errors import InputError, UnsupportedError
-from texelc.runtime.layouts import Layout, Shape
-from texelc.runtime.plan import NeedsValue, Plan, Port, PortLayout, Program, Request, Signature
-from texelc.runtime.programs import Progress
-from texelc.runtime.session import Session
+from texelc.runtime.common.errors import InputError, UnsupportedError
+from texelc.runtime.common.progress import Progress
+from texelc.runtime.execute.session import Session
+from texelc.runtime.format import feeds, layouts
+from texelc.runtime.format.layouts import Layout, Shape
+from texelc.runtime.format.plan import NeedsValue, Plan, Port, PortLayout, Program, Request, Signature
 
 CAPACITY = 64
 """How many specialisations made on first use are kept. The least recently used one goes first."""

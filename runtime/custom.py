@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
-from texelc.runtime.errors import OptionError
-from texelc.runtime.layouts import Shape
+from texelc.runtime.common.errors import OptionError
+from texelc.runtime.format.layouts import Shape
 
 LayoutName = Literal["dense", "channels-last", "strided", "texture"]
 

@@ -8,16 +8,19 @@ from typing import Any, Self
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime import artifact, borrowed, devices, drivers, feeds, footprint, host
+from texelc.runtime import caller_memory
 from texelc.runtime.binding import Binding, copies_needed
 from texelc.runtime.catalogue import Catalogue, Entry
-from texelc.runtime.errors import DeviceError, InputError
-from texelc.runtime.files import PathLike
-from texelc.runtime.layouts import Shape, is_count
-from texelc.runtime.plan import Declared
-from texelc.runtime.programs import Progress, check_progress
-from texelc.runtime.session import Session, Timing
-from texelc.runtime.workspace import Workspace
+from texelc.runtime.common.errors import DeviceError, InputError
+from texelc.runtime.common.files import PathLike
+from texelc.runtime.common.progress import Progress, check_progress
+from texelc.runtime.execute.session import Session, Timing
+from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format import artifact, feeds
+from texelc.runtime.format.layouts import Shape, is_count
+from texelc.runtime.format.plan import Declared
+from texelc.runtime.format.statistics import statistics
+from texelc.runtime.opencl import devices, failures, host_memory
 
 Feeds = Mapping[str, np.typing.ArrayLike]
 
@@ -92,10 +95,10 @@ class Model:
         Each value is a `pyopencl.array.Array`, a `cl.Buffer`, a `cl.Image`, a `texelc.View` or a numpy
         array. Without `allow_copies`, a numpy array that the device cannot use in place is an error.
         """
-        with self._lock, drivers.driver_errors():
+        with self._lock, failures.driver_errors():
             workspace = self._open()
             queue, alignment = workspace.queue, workspace.target.alignment
-            entry, tensors = borrowed.match(self._catalogue, queue, alignment, inputs, outputs)
+            entry, tensors = caller_memory.match(self._catalogue, queue, alignment, inputs, outputs)
             if not allow_copies and (copies := copies_needed(queue.device, entry.program, tensors)):
                 reasons = "; ".join(f'"{name}": {reason}' for name, reason in copies.items())
                 raise InputError(f"allow_copies is off, but every run would copy {reasons}")
@@ -117,19 +120,19 @@ class Model:
         if declared is None:
             names = feeds.quoted(each.name for each in (*self.inputs, *self.outputs))
             raise InputError(f'the model has no input or output "{name}", only {names}')
-        with self._lock, drivers.driver_errors():
+        with self._lock, failures.driver_errors():
             queue = self._open().queue
             shape, dtype = feeds.known_shape(declared, {}) if shape is None else shape, declared.dtype
             if (shape is None and not declared.optional) or not dtype:
                 port = self._catalogue.last_used().port(name)
                 shape, dtype = port.shape if shape is None else shape, port.dtype
-            return host.empty(queue, feeds.as_shape(name, shape), dtype)
+            return host_memory.empty(queue, feeds.as_shape(name, shape), dtype)
 
     def stats(self) -> dict[str, Any]:
         """Launches and memory for the shapes last compiled or run. It needs no device."""
         with self._lock:
             self._check_open()
-            return footprint.statistics(self._catalogue.last_used().program.plan)
+            return statistics(self._catalogue.last_used().program.plan)
 
     def save(self, path: PathLike) -> None:
         """Writes every specialisation that the model holds to one artifact."""
@@ -186,7 +189,7 @@ class Model:
         """Gives back what a failed run took, so that a smaller one can succeed."""
         entry.session = None
         self._open().release()
-        return drivers.translate(error.with_traceback(None))
+        return failures.translate(error.with_traceback(None))
 
 
 def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progress | None = None) -> Model:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from texelc.tools.commands import bench, compare, compile, devices, report, run, tune
-from texelc.tools.commands.terminal import exit_status
+from texelc.tools.common.terminal import exit_status
 
 COMMANDS = (devices, compile, run, bench, tune, compare, report)
 """Each module is one subcommand. Its docstring is the help, and it has `configure` and `execute`."""

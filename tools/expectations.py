@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from texelc.compiler.diagnostics import Remark
+from texelc.compiler.ir.diagnostics import Remark
 from texelc.tools.mlir_files import Diagnostic
 
 _COMMENT = re.compile(r"expected-(error|remark)\s*(?:@([+-]\d+|above|below|unknown))?\s*\{\{(.*)\}\}")

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from texelc.compiler.diagnostics import PassError, Remark, line_of, node_names
+from texelc.compiler.ir.diagnostics import PassError, Remark, line_of, node_names
 from texelc.dialects.bindings import ir
-from texelc.runtime.errors import ModelError
-from texelc.runtime.files import replacing
-from texelc.tools.commands.terminal import printable
+from texelc.runtime.common.errors import ModelError
+from texelc.runtime.common.files import replacing
+from texelc.tools.common.terminal import printable
 
 STREAM = "-"
 

@@ -8,13 +8,13 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from texelc.compiler.diagnostics import collecting_remarks
+from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.pipeline import Pass
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
-from texelc.runtime.errors import Error, ModelError
+from texelc.runtime.common.errors import Error, ModelError
 from texelc.tools import mlir_files
-from texelc.tools.commands.terminal import exit_status
+from texelc.tools.common.terminal import exit_status
 from texelc.tools.expectations import mismatches
 from texelc.tools.mlir_files import Diagnostic
 from texelc.tools.pass_names import listing, parse_pipeline

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from texelc.compiler.pipeline import PHASES, PIPELINE, Pass, upstream
 from texelc.dialects.bindings import PassManager
-from texelc.runtime.errors import OptionError
+from texelc.runtime.common.errors import OptionError
 
 _ANCHOR = "builtin.module("
 _NAMED: dict[str, tuple[Pass, ...]] = {"all": PIPELINE, **PHASES, **{step.name: (step,) for step in PIPELINE}}

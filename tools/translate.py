@@ -9,19 +9,20 @@ import numpy as np
 from texelc.compiler.driver import Compiler
 from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.emit.program import emit_program
-from texelc.compiler.launches import kernels_of
-from texelc.compiler.targets import resolve
-from texelc.compiler.weights import WeightStore
+from texelc.compiler.ir.launches import kernels_of
+from texelc.compiler.ir.targets import resolve
+from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
-from texelc.runtime import artifact, devices, feeds
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.errors import ModelError, OptionError, UnsupportedError
-from texelc.runtime.files import replacing
-from texelc.runtime.plan import Declared, NeedsValue, Request, Signature
+from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
+from texelc.runtime.common.files import replacing
+from texelc.runtime.format import artifact, feeds
+from texelc.runtime.format.plan import Declared, NeedsValue, Request, Signature
+from texelc.runtime.opencl import description, devices
 from texelc.tools import mlir_files
-from texelc.tools.commands import options
-from texelc.tools.commands.terminal import exit_status
+from texelc.tools.common import options
+from texelc.tools.common.terminal import exit_status
 
 
 def _request(compiler: Compiler, args: argparse.Namespace) -> Request:
@@ -38,7 +39,7 @@ def _import_onnx(args: argparse.Namespace) -> None:
     if args.device is None or args.target is not None:
         target = resolve(given.pop("target", "cpu"))
     else:
-        target = devices.describe(devices.select(args.device).device)
+        target = description.describe(devices.select(args.device).device)
     given.pop("layouts", None)
     source = sys.stdin.buffer.read() if args.input == mlir_files.STREAM else args.input
     compiler = Compiler(source, target, **given)

@@ -249,3 +249,16 @@ def within(coords: Coords, shape: Sequence[int]) -> list[Index]:
         if index.low < 0 or index.high >= size:
             bounds += at_least_zero(index, size - 1 - index)
     return bounds
+
+
+def common_bounds(every: Iterable[Bounds]) -> list[Index]:
+    """The bounds that all of several accesses have, in all lanes: one branch can skip them together."""
+    first, *others = ({bound.key: bound for bound in bounds if bound.lanes == 1} for bounds in every)
+    return [bound for key, bound in first.items() if all(key in other for other in others)]
+
+
+def broadcast(coords: Coords, shape: Sequence[int]) -> list[Index]:
+    """The coordinates in a tensor of `shape` that is broadcast to where `coords` lie."""
+    return [
+        index if size > 1 else Index() for index, size in zip(coords[len(coords) - len(shape) :], shape, strict=True)
+    ]

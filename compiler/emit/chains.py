@@ -14,12 +14,12 @@ from itertools import groupby
 
 import numpy as np
 
-from texelc.compiler.diagnostics import PassError
 from texelc.compiler.emit.opencl import Printed, Stage, with_helpers
-from texelc.compiler.launches import CHAIN, FAMILY, MAX_REGISTERS, kernel_name
+from texelc.compiler.ir.diagnostics import PassError
+from texelc.compiler.ir.launches import CHAIN, FAMILY, MAX_REGISTERS, kernel_name
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.runtime import plan
+from texelc.runtime.format import plan
 
 _COUNTER = plan.Weight("counter", 4, writable=True)
 _NULL = plan.Weight("null", 0)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.weights import WeightStore
+from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import describe, dtype_of, shape_of
-from texelc.runtime.plan import ImageSpec, Weight
+from texelc.runtime.format.plan import ImageSpec, Weight
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import prod
 
-from texelc.compiler import ops
 from texelc.compiler.emit.expressions import Expr, Form, literal, stored_type
-from texelc.compiler.module import body_of
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.module import body_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter, definition_of, strides_of

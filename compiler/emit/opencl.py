@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from texelc.compiler import ops
-from texelc.compiler.diagnostics import PassError
 from texelc.compiler.emit import custom
 from texelc.compiler.emit.accesses import LOADS, STATEMENTS, Pointer
 from texelc.compiler.emit.expressions import FORMS, Expr, literal
 from texelc.compiler.emit.preludes import PRELUDES
-from texelc.compiler.kernels.scratch import local_offsets
-from texelc.compiler.launches import FAMILY
-from texelc.compiler.module import body_of
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.diagnostics import PassError
+from texelc.compiler.ir.launches import FAMILY
+from texelc.compiler.ir.module import body_of
+from texelc.compiler.kernels.views.arrays import local_offsets
 from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir

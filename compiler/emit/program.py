@@ -5,23 +5,23 @@ from math import prod
 
 import numpy as np
 
-from texelc.compiler import ops
-from texelc.compiler.diagnostics import PassError, node_names
 from texelc.compiler.emit import chains
 from texelc.compiler.emit.constants import image_of, packed_weight
 from texelc.compiler.emit.custom import layouts_of
 from texelc.compiler.emit.opencl import print_kernel
-from texelc.compiler.launches import GRID_OPERANDS, grid_of, kernel_name, kernels_of
-from texelc.compiler.live_ranges import steps_of, usage
-from texelc.compiler.module import body_of, main_of, ports_of, target_of
-from texelc.compiler.weights import WeightStore
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.diagnostics import PassError, node_names
+from texelc.compiler.ir.launches import GRID_OPERANDS, grid_of, kernel_name, kernels_of
+from texelc.compiler.ir.module import body_of, main_of, ports_of, target_of
+from texelc.compiler.ir.weights import WeightStore
+from texelc.compiler.memory.live_ranges import steps_of, usage
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of, has_definition, strides_of
 from texelc.dialects.types import Shape, describe, dtype_of, itemsize, shape_of
-from texelc.runtime import plan
-from texelc.runtime.errors import UnsupportedError
+from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.format import plan
 
 
 class _Memory:

@@ -5,11 +5,12 @@ import pkgutil
 from collections import defaultdict
 from collections.abc import Mapping
 
-from texelc.compiler.importer import ops, schemas
-from texelc.compiler.importer.nodes import Node
-from texelc.compiler.importer.registry import LOWERINGS, Lowering
-from texelc.compiler.importer.source import Source
-from texelc.runtime.errors import UnsupportedError
+from texelc.compiler.importer import ops
+from texelc.compiler.importer.lowering.registry import LOWERINGS, Lowering
+from texelc.compiler.importer.reading import schemas
+from texelc.compiler.importer.reading.nodes import Node
+from texelc.compiler.importer.reading.source import Source
+from texelc.runtime.common.errors import UnsupportedError
 
 Extras = Mapping[tuple[str, str], Lowering]
 """Lowerings for one compilation, by domain and op type. They come before all others."""

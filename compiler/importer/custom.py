@@ -13,17 +13,18 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.builder.values import create
-from texelc.compiler.importer import values
-from texelc.compiler.importer.limits import checked_shape
-from texelc.compiler.importer.nodes import domain_of
-from texelc.compiler.importer.registry import Lowering, check
-from texelc.compiler.importer.scalars import Scalar
-from texelc.compiler.importer.values import Value, dtype_of, size_of
-from texelc.compiler.tensors import Tensor
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Lowering, check
+from texelc.compiler.importer.lowering.scalars import Scalar
+from texelc.compiler.importer.lowering.values import Value, dtype_of, size_of
+from texelc.compiler.importer.reading.limits import checked_shape
+from texelc.compiler.importer.reading.nodes import domain_of
+from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter
 from texelc.dialects.types import Shape, itemsize, tensor_type
+from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.custom import (
     CustomNode,
     CustomOp,
@@ -35,8 +36,7 @@ from texelc.runtime.custom import (
     is_identifier,
     kind_of,
 )
-from texelc.runtime.errors import ModelError, OptionError, UnsupportedError
-from texelc.runtime.target import Target
+from texelc.runtime.format.target import Target
 
 MAX_OPERANDS = 64
 """Drivers limit a kernel's arguments."""

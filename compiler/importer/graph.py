@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from texelc.compiler.importer import limits, values
 from texelc.compiler.importer.coverage import Extras, check_supported, standard_lowering
-from texelc.compiler.importer.files import TensorReader
-from texelc.compiler.importer.nodes import Decoder, Graph, Node, Reference, blaming
-from texelc.compiler.importer.registry import Lowering, NotConstant, Site, check
-from texelc.compiler.importer.schemas import NEWEST_OPSET, Schema
-from texelc.compiler.importer.source import Source
-from texelc.compiler.importer.values import Value, dtype_of, size_of
-from texelc.compiler.module import MAIN, body_of, create_function, create_return, set_ports, update_signature
-from texelc.compiler.tensors import Tensor
-from texelc.compiler.weights import WeightStore
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Lowering, NotConstant, Site, check
+from texelc.compiler.importer.lowering.values import Value, dtype_of, size_of
+from texelc.compiler.importer.reading import limits
+from texelc.compiler.importer.reading.files import TensorReader
+from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, Reference, blaming
+from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, Schema
+from texelc.compiler.importer.reading.source import Source
+from texelc.compiler.ir.module import MAIN, body_of, create_function, create_return, set_ports, update_signature
+from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import tensor_type
-from texelc.runtime.errors import InputError, ModelError, UnsupportedError
-from texelc.runtime.plan import Declared, NeedsValue, Port, Request
+from texelc.runtime.common.errors import InputError, ModelError, UnsupportedError
+from texelc.runtime.format.plan import Declared, NeedsValue, Port, Request
 
 _SHAPE_ARITHMETIC = frozenset(
     """Abs Add And Cast CastLike Ceil Clip Concat Div Equal Expand Flatten Floor Gather Greater GreaterOrEqual

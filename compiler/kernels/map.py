@@ -6,8 +6,9 @@ from math import prod
 
 from texelc.compiler.builder.control import narrow, repeat, when
 from texelc.compiler.builder.index import Index, lane, unflatten, within
-from texelc.compiler.kernels.kernel import Kernel
-from texelc.compiler.kernels.schedule import Schedule, ceil_div, powers
+from texelc.compiler.builder.rounding import ceil_div, powers
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.schedule import Schedule
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from texelc.compiler import ops
 from texelc.compiler.builder.control import clamp, fold, holds, repeat
 from texelc.compiler.builder.index import Bounds, Index, lane, unflatten, within
+from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, larger, select
-from texelc.compiler.kernels.cooperate import all_reduce, all_reduce_elements
-from texelc.compiler.kernels.fragments import WARP, across_warp
-from texelc.compiler.kernels.kernel import Kernel
-from texelc.compiler.kernels.producers import Generic, pick
-from texelc.compiler.kernels.schedule import Schedule, ceil_div, power_above, powers
-from texelc.compiler.module import body_of
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.module import body_of
+from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements
+from texelc.compiler.kernels.base.fragments import WARP, across_warp
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.compiler.kernels.views.producers import Generic, pick
 from texelc.dialects.attributes import get
 from texelc.dialects.types import bits, shape_of
 

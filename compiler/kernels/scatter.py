@@ -10,9 +10,10 @@ from math import prod
 
 from texelc.compiler.builder.control import narrow, repeat, when
 from texelc.compiler.builder.index import Index, unflatten, variable, within
+from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.values import Val, maximum, minimum
-from texelc.compiler.kernels.kernel import Kernel
-from texelc.compiler.kernels.schedule import Schedule, ceil_div, power_above, powers
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.dialects.attributes import get
 
 _COMBINE: dict[str, Callable[[Val, Val], Val]] = {

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from texelc.compiler.builder.control import branch, fold, repeat
-from texelc.compiler.builder.index import Index, Indexish, as_index, lane, unflatten, within
+from texelc.compiler.builder.index import Index, Indexish, as_index, common_bounds, lane, unflatten, within
+from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, constant, maximum, multiply_add
-from texelc.compiler.kernels.contraction import channels_last, is_depthwise, packable_weight, weight_axes
-from texelc.compiler.kernels.kernel import Kernel
-from texelc.compiler.kernels.schedule import Schedule, ceil_div
-from texelc.compiler.kernels.windows import Geometry, common_bounds
+from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.dialects.attributes import get
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import bits, is_float, shape_of

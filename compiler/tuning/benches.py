@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from texelc.compiler.tuning.tasks import Candidate, Fields, Task, generate
-from texelc.runtime import trials
-from texelc.runtime.errors import DeviceError, OptionError
-from texelc.runtime.sandbox import CallFailed, Sandbox
-from texelc.runtime.target import Target
+from texelc.runtime.build import trials
+from texelc.runtime.common.errors import DeviceError, OptionError
+from texelc.runtime.common.sandbox import CallFailed, Sandbox
+from texelc.runtime.format.target import Target
 
 
 class _Turns:

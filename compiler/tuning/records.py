@@ -13,47 +13,18 @@ from dataclasses import asdict, dataclass
 from itertools import compress
 from typing import Any
 
-from texelc.compiler.dispatch import Dispatch
-from texelc.compiler.kernels.schedules import Choice, from_fields, schedules_for
-from texelc.dialects import mem
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.kernels.problems import NEIGHBOURHOOD, Problem
+from texelc.compiler.kernels.selection import Choice, from_fields
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import dtype_of
-from texelc.runtime.errors import ArtifactError
-from texelc.runtime.files import read_bytes, replacing
-from texelc.runtime.target import Target
+from texelc.runtime.common.errors import ArtifactError
+from texelc.runtime.common.files import read_bytes, replacing
+from texelc.runtime.format.target import Target
 
 FORMAT, VERSION = "texelc-tuning", 1
 MAX_BYTES = 16 << 20
 """Some 50,000 records."""
-NEIGHBOURHOOD = 1.0
-"""How far a neighbour may be: the sum, over the sizes, of how often one must be doubled or halved."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """What decides a kernel's best config. Dispatches that differ only in their pointwise work share one."""
-
-    family: str
-    """The anchor, and the type and space of its operands and its result."""
-    sizes: tuple[int, ...]
-
-    @staticmethod
-    def of(dispatch: Dispatch, target: Target) -> "Problem":
-        def storage(memory: ir.Value | None) -> str:
-            if memory is None:
-                return "fused"
-            return dtype_of(memory) + (":texture" if mem.layout_of(memory).is_texture else "")
-
-        schedule = schedules_for(dispatch, target)[-1]
-        operands = [] if dispatch.anchor is None else list(dispatch.anchor.operands)[:2]
-        memories = [*map(dispatch.argument_of, operands), dispatch.output]
-        return Problem(" ".join([dispatch.kind, schedule.name, *map(storage, memories)]), schedule.sizes)
-
-    def distance(self, other: "Problem") -> float:
-        if self.family != other.family or len(self.sizes) != len(other.sizes):
-            return math.inf
-        return sum(abs(math.log2(own / theirs)) for own, theirs in zip(self.sizes, other.sizes, strict=True))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, zip_longest
 
-from texelc.compiler.kernels.schedules import Choice, as_fields, default_choice, from_fields, schedules_for
+from texelc.compiler.kernels.selection import Choice, as_fields, default_choice, from_fields, schedules_for
 from texelc.compiler.tuning.tasks import Fields, Task
 
 PROMISING = 12

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.dispatch import Dataflow, Dispatch
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.constants import arrange, image_of
 from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.emit.program import plan_kernel
-from texelc.compiler.kernels.schedules import CONFIG, configured
-from texelc.compiler.launches import grid_of, kernels_of
-from texelc.compiler.live_ranges import steps_of
-from texelc.compiler.module import (
+from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.ir.launches import grid_of, kernels_of
+from texelc.compiler.ir.module import (
     MAIN,
     body_of,
     create_call,
@@ -23,21 +22,23 @@ from texelc.compiler.module import (
     create_return,
     describe_compilation,
 )
-from texelc.compiler.options import Options
-from texelc.compiler.passes import build_kernels
+from texelc.compiler.ir.options import Options
+from texelc.compiler.kernels.problems import Problem
+from texelc.compiler.kernels.selection import CONFIG, configured
+from texelc.compiler.memory.live_ranges import steps_of
+from texelc.compiler.passes.kernels import build_kernels
 from texelc.compiler.pipeline import between
-from texelc.compiler.tuning.records import Problem
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, describe, dtype_of
-from texelc.runtime.errors import InputError
-from texelc.runtime.feeds import quoted
-from texelc.runtime.plan import NeedsValue, Request
-from texelc.runtime.target import Target
-from texelc.runtime.trials import Operand, Trial, Weights, seeded
+from texelc.runtime.build.trials import Operand, Trial, Weights, seeded
+from texelc.runtime.common.errors import InputError
+from texelc.runtime.format.feeds import quoted
+from texelc.runtime.format.plan import NeedsValue, Request
+from texelc.runtime.format.target import Target
 
 Fields = dict[str, Any]
 """A schedule's name and a config."""

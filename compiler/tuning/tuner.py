@@ -15,11 +15,11 @@ from texelc.compiler.tuning.records import Record, Records
 from texelc.compiler.tuning.search import Search
 from texelc.compiler.tuning.tasks import Candidate, Fields, Task
 from texelc.dialects.context import mlir_context
-from texelc.runtime.errors import DeviceError
-from texelc.runtime.files import PathLike
-from texelc.runtime.programs import Progress
-from texelc.runtime.sandbox import CallFailed, Sandbox
-from texelc.runtime.target import Target
+from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.common.files import PathLike
+from texelc.runtime.common.progress import Progress
+from texelc.runtime.common.sandbox import CallFailed, Sandbox
+from texelc.runtime.format.target import Target
 
 MAX_BUILDERS = 16
 NOISE = 0.98

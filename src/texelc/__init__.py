@@ -5,11 +5,9 @@ from types import ModuleType as _ModuleType
 from texelc._compile import compile
 from texelc._matmul import matmul
 from texelc._tune import tune
-from texelc.runtime import drivers as _drivers
 from texelc.runtime.binding import Binding
-from texelc.runtime.borrowed import View
-from texelc.runtime.custom import KernelOp, Operand, PointwiseOp, PythonOp
-from texelc.runtime.errors import (
+from texelc.runtime.caller_memory import View
+from texelc.runtime.common.errors import (
     ArtifactError,
     DeviceError,
     Error,
@@ -18,9 +16,11 @@ from texelc.runtime.errors import (
     OptionError,
     UnsupportedError,
 )
-from texelc.runtime.layouts import Padded
+from texelc.runtime.custom import KernelOp, Operand, PointwiseOp, PythonOp
+from texelc.runtime.format.layouts import Padded
+from texelc.runtime.format.plan import Strided, Texture
 from texelc.runtime.model import Model, load
-from texelc.runtime.plan import Strided, Texture
+from texelc.runtime.opencl import drivers as _drivers
 from texelc.session import InferenceSession
 
 __all__ = [

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from texelc.runtime import devices, feeds
 from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.common.errors import OptionError, UnsupportedError
+from texelc.runtime.common.files import PathLike, as_path
+from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.custom import CustomOp
-from texelc.runtime.errors import OptionError, UnsupportedError
-from texelc.runtime.files import PathLike, as_path
-from texelc.runtime.layouts import Layout, Shape
+from texelc.runtime.format import feeds
+from texelc.runtime.format.layouts import Layout, Shape
+from texelc.runtime.format.plan import Signature
+from texelc.runtime.format.target import Target
 from texelc.runtime.model import Model
-from texelc.runtime.plan import Signature
-from texelc.runtime.programs import Progress, check_progress
-from texelc.runtime.target import Target
+from texelc.runtime.opencl import description, devices
 
 if TYPE_CHECKING:
     import onnx
@@ -97,10 +98,10 @@ def compile(
 
 def chosen_target(target: PathLike | Target | None, device: devices.DeviceChoice) -> Target:
     """The target that is named, or else the device's."""
-    from texelc.compiler import targets
+    from texelc.compiler.ir import targets
 
     if target is None:
-        return devices.describe(devices.select(device).device)
+        return description.describe(devices.select(device).device)
     if not isinstance(target, str | os.PathLike | Target):
         raise OptionError(f"target must be the name of a built-in profile or a path, not {target!r:.80}")
     return target if isinstance(target, Target) else targets.resolve(target)

@@ -9,15 +9,15 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from texelc._compile import compile, importing_compiler
-from texelc.runtime import devices, drivers
-from texelc.runtime.errors import InputError
-from texelc.runtime.events import enqueue_wait
-from texelc.runtime.executable import Executable
-from texelc.runtime.files import PathLike, as_path
-from texelc.runtime.layouts import dense_strides
+from texelc.runtime.common.errors import InputError
+from texelc.runtime.common.files import PathLike, as_path
+from texelc.runtime.execute.executable import Executable
+from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format.layouts import dense_strides
+from texelc.runtime.format.plan import Input, Output, Request, Strided
 from texelc.runtime.model import Model
-from texelc.runtime.plan import Input, Output, Request, Strided
-from texelc.runtime.workspace import Workspace
+from texelc.runtime.opencl import devices, failures
+from texelc.runtime.opencl.events import enqueue_wait
 
 if TYPE_CHECKING:
     import onnx
@@ -114,7 +114,7 @@ def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -
                 out.events[:] = [event]
                 product.last_event = event
     except (cl.Error, MemoryError) as error:
-        raise drivers.translate(error) from error
+        raise failures.translate(error) from error
     return out
 
 

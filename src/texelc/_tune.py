@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from texelc._compile import Shapes, chosen_target, importing_compiler
-from texelc.runtime import devices, feeds
-from texelc.runtime.errors import OptionError
-from texelc.runtime.files import PathLike, as_path
-from texelc.runtime.programs import Progress, check_progress
-from texelc.runtime.target import Target
+from texelc.runtime.common.errors import OptionError
+from texelc.runtime.common.files import PathLike, as_path
+from texelc.runtime.common.progress import Progress, check_progress
+from texelc.runtime.format import feeds
+from texelc.runtime.format.target import Target
+from texelc.runtime.opencl import devices
 
 if TYPE_CHECKING:
     import onnx
@@ -46,10 +47,10 @@ def tune(
     """
     with importing_compiler():
         from texelc.compiler.driver import Compiler
-        from texelc.compiler.options import Options
+        from texelc.compiler.ir.options import Options
         from texelc.compiler.tuning.tasks import collect_tasks
         from texelc.compiler.tuning.tuner import Tuner
-        from texelc.runtime.trials import has_device
+        from texelc.runtime.build.trials import has_device
 
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise OptionError(f"budget is {budget!r}: give a positive number of seconds")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from texelc._compile import compile
-from texelc.runtime.errors import InputError
-from texelc.runtime.feeds import quoted
+from texelc.runtime.common.errors import InputError
+from texelc.runtime.format.feeds import quoted
+from texelc.runtime.format.plan import Declared
 from texelc.runtime.model import load
-from texelc.runtime.plan import Declared
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "": "undefined"}
 

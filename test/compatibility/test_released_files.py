@@ -8,8 +8,8 @@ import pytest
 import texelc
 from texelc._matmul import product_model
 from texelc.compiler.driver import Compiler
-from texelc.runtime.plan import Request
-from texelc.runtime.profiles import read_profile
+from texelc.runtime.format.plan import Request
+from texelc.runtime.format.profiles import read_profile
 
 V1 = Path(__file__).parent / "v1"
 

@@ -17,7 +17,8 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import texelc
-from texelc.runtime import devices, files
+from texelc.runtime.common import files
+from texelc.runtime.opencl import devices
 
 DOCS = Path(__file__).parents[2] / "docs" / "ops.md"
 MARKER = "<!-- test/conformance/run.py writes the rest of this page. -->"

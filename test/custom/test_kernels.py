@@ -9,8 +9,8 @@ from support.onnx_graphs import check, graph, random, reference
 
 import texelc
 from texelc import KernelOp, Operand
-from texelc.runtime import devices, textures
-from texelc.runtime.plan import ImageSpec
+from texelc.runtime.format.plan import ImageSpec
+from texelc.runtime.opencl import description, images
 
 SHAPE = (2, 6, 9, 7)
 FEEDS = {"x": random(*SHAPE)}
@@ -113,10 +113,10 @@ def test_padded_ports_are_used_in_place_if_it_takes_strides(device, order, layou
 @pytest.mark.parametrize(("layout", "launches"), [("texture", 1), ("dense", 3)])
 def test_bound_images_are_used_in_place_if_it_takes_textures(device, layout, launches):
     model = texelc.compile(ALONE, device, custom_ops=[mirror(layout)])
-    x, y = (textures.create(model.queue.context, ImageSpec(12, 40, "float32")) for _ in "xy")
-    textures.write(model.queue, x, FEEDS["x"])
+    x, y = (images.create(model.queue.context, ImageSpec(12, 40, "float32")) for _ in "xy")
+    images.write(model.queue, x, FEEDS["x"])
     assert len(run_bound(model, texelc.View(x, SHAPE), y)) == launches
-    np.testing.assert_array_equal(textures.read(model.queue, y, SHAPE), MIRRORED)
+    np.testing.assert_array_equal(images.read(model.queue, y, SHAPE), MIRRORED)
 
 
 def test_ops_that_disagree_on_a_layout_get_a_copy(device):
@@ -178,7 +178,7 @@ def test_several_outputs(device, dtypes):
 
 
 def test_it_keeps_its_own_arguments_among_kernels_that_take_offsets(each_device):
-    target = replace(devices.describe(each_device), features=("arena_offsets",))
+    target = replace(description.describe(each_device), features=("arena_offsets",))
     options = {"device": each_device, "target": target, "custom_ops": [mirror("dense")]}
     check(CUSTOM, FEEDS, reference(STANDARD, FEEDS), **options)
 

@@ -7,7 +7,7 @@ from support.onnx_graphs import graph, random
 
 import texelc
 from texelc.compiler.emit import opencl
-from texelc.compiler.kernels.kernel import Kernel
+from texelc.compiler.kernels.base.kernel import Kernel
 
 FEEDS = {"x": random(1, 3, 48, 10)}
 PADS = "<pads = [1, 1, 1, 1]>"

@@ -6,7 +6,8 @@ import pytest
 from support.onnx_graphs import graph, random
 
 import texelc
-from texelc.runtime import artifact, drivers
+from texelc.runtime.format import artifact
+from texelc.runtime.opencl import drivers
 from texelc.tools import cli
 
 FEEDS = {"x": random(1, 3, 48, 10)}

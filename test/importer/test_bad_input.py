@@ -9,12 +9,12 @@ from support.onnx_graphs import graph, random, single
 
 import texelc
 from texelc import ModelError, UnsupportedError
-from texelc.compiler.importer import limits
 from texelc.compiler.importer.graph import import_model
-from texelc.compiler.importer.source import Source
-from texelc.compiler.weights import WeightStore
+from texelc.compiler.importer.reading import limits
+from texelc.compiler.importer.reading.source import Source
+from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.context import mlir_context
-from texelc.runtime.plan import NeedsValue, Request
+from texelc.runtime.format.plan import NeedsValue, Request
 
 X = random(1, 6, 4, 4)
 FEEDS = {"x": X}

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 from support.onnx_graphs import check, graph, random
 
-from texelc.compiler.importer.source import Source
+from texelc.compiler.importer.reading.source import Source
 
 FEEDS, WEIGHT = {"x": random(2, 3)}, random(3, 4)
 

@@ -7,13 +7,13 @@ from support.onnx_graphs import graph, random
 
 import texelc
 from texelc.compiler.importer.graph import import_model
-from texelc.compiler.importer.source import Source
-from texelc.compiler.importer.values import pointwise
-from texelc.compiler.module import body_of, main_of
-from texelc.compiler.weights import WeightStore
+from texelc.compiler.importer.lowering.values import pointwise
+from texelc.compiler.importer.reading.source import Source
+from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.attributes import get
 from texelc.dialects.context import mlir_context
-from texelc.runtime.plan import NeedsValue, Request
+from texelc.runtime.format.plan import NeedsValue, Request
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "local" : 1]>'
 

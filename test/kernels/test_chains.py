@@ -14,12 +14,15 @@ from support.plans import fixed_model, signature_of
 from support.ptx import in_stages
 
 import texelc
-from texelc.compiler import targets
 from texelc.compiler.driver import Compiler
-from texelc.compiler.kernels.occupancy import registers_within
+from texelc.compiler.ir import targets
+from texelc.compiler.kernels.base.occupancy import registers_within
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
-from texelc.runtime import artifact, devices, footprint, programs
-from texelc.runtime.plan import Request, Table, WholeArena
+from texelc.runtime.build import programs
+from texelc.runtime.format import artifact, steps
+from texelc.runtime.format.plan import Request, Table, WholeArena
+from texelc.runtime.format.statistics import statistics
+from texelc.runtime.opencl import description, devices
 
 UNCHAINED = targets.resolve("desktop-gpu")
 CHAINED = replace(UNCHAINED, features=(*UNCHAINED.features, "ptx_chains"))
@@ -30,7 +33,7 @@ def compiled(model, feeds, target=CHAINED, **options):
 
 
 def runnable(device, program):
-    return fixed_model(device, program if "ptx_chains" in devices.describe(device).features else in_stages(program))
+    return fixed_model(device, program if "ptx_chains" in description.describe(device).features else in_stages(program))
 
 
 def tower(layers):
@@ -44,7 +47,7 @@ def tower(layers):
 def test_chains_give_the_same_bits_as_launches(device, seed, optimize):
     model, feeds = random_network(seed, blocks=2)
     program = compiled(model, feeds, optimize=optimize)
-    assert len(footprint.enqueued(program.plan)) * 3 <= len(footprint.launches(program.plan))
+    assert len(steps.enqueued(program.plan)) * 3 <= len(steps.launches(program.plan))
     expected = runnable(device, compiled(model, feeds, UNCHAINED, optimize=optimize)).run(feeds)
     chained = runnable(device, program)
     chained.run({name: np.full_like(x, np.nan) for name, x in feeds.items()})
@@ -67,7 +70,7 @@ def test_the_limit_on_registers_lets_the_planned_work_groups_in(items, resident,
 
 
 def test_one_program_serves_every_chain_of_a_family():
-    stats = footprint.statistics(compiled(*tower(30)).plan)
+    stats = statistics(compiled(*tower(30)).plan)
     assert (stats["launches"], stats["kernels"]) == (3, 1)
 
 
@@ -107,7 +110,7 @@ def test_an_artifact_with_an_invalid_chain_is_refused(tmp_path, damage):
 def test_a_run_launches_the_chains_and_a_profile_the_steps(device):
     """Here a chain is the last step's own launch, so that any device can run it."""
     model, feeds = tower(3)
-    program = compiled(model, feeds, devices.describe(device))
+    program = compiled(model, feeds, description.describe(device))
     chain = replace(compiled(model, feeds).plan.chains[0], launch=program.plan.steps[-1])
     chained = fixed_model(device, replace(program, plan=replace(program.plan, chains=(chain,))))
     chained.run(feeds)

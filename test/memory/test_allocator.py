@@ -4,7 +4,7 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from texelc.compiler.allocator import Block, pack
+from texelc.compiler.memory.allocator import Block, pack
 
 LIMIT = 3000
 lives = st.tuples(st.integers(0, 12), st.integers(0, 12)).map(sorted)

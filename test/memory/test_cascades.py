@@ -9,11 +9,11 @@ from support.networks import Network
 from support.onnx_graphs import graph, random, reference
 
 import texelc
-from texelc.compiler import targets
 from texelc.compiler.driver import Compiler
-from texelc.compiler.kernels.contraction_tiled import Tiled, TiledConfig
-from texelc.runtime import devices
-from texelc.runtime.plan import Request
+from texelc.compiler.ir import targets
+from texelc.compiler.kernels.contraction.tiled import Tiled, TiledConfig
+from texelc.runtime.format.plan import Request
+from texelc.runtime.opencl import description
 
 CPU = targets.resolve("cpu")
 ROW = 8 * 16 * 4
@@ -39,7 +39,7 @@ def chain(height=64, layers=3):
 def test_the_smallest_plan_is_right_on_each_driver(each_device, memory):
     model, feeds = awkward_network()
     stats = run_dirty(model, feeds, reference(model, feeds), device=each_device, memory=memory, optimize="size")
-    plain = planned_bytes(model, {"x": feeds["x"].shape}, devices.describe(each_device), memory=memory)
+    plain = planned_bytes(model, {"x": feeds["x"].shape}, description.describe(each_device), memory=memory)
     assert stats["activation_bytes"] < plain / 2
     assert stats["kernels"] == 5 < stats["launches"]
     assert max(stats["usage"][memory]) <= stats["activation_bytes"]

@@ -10,8 +10,8 @@ from support.memory import needed_bytes, planned_bytes, run_dirty
 from support.networks import random_network
 from support.onnx_graphs import reference
 
-from texelc.compiler import targets
-from texelc.runtime import devices
+from texelc.compiler.ir import targets
+from texelc.runtime.opencl import description
 
 SEEDS = int(os.environ.get("TEXELC_MEMORY_SEEDS", 6))
 CPU = targets.resolve("cpu")
@@ -34,7 +34,7 @@ def test_every_budget_from_the_smallest_up_is_kept(seed):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_results_under_a_budget_are_those_of_the_plain_plan(device, seed):
     model, feeds = random_network(seed)
-    target = devices.describe(device)
+    target = description.describe(device)
     if seed % 6 == 5:
         target = replace(target, features=tuple(set(target.features) - {"image_from_buffer"}))
     elif seed % 6 == 3:

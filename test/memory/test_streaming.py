@@ -5,9 +5,9 @@ from support.networks import Network
 from support.onnx_graphs import graph, random, reference
 
 import texelc
-from texelc.compiler import targets
 from texelc.compiler.driver import Compiler
-from texelc.runtime.plan import Launch, Request, Upload
+from texelc.compiler.ir import targets
+from texelc.runtime.format.plan import Launch, Request, Upload
 
 WEIGHT = 16 * 16 * 9 * 4
 

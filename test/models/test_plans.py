@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 from support.comparison import is_image, planned
 
-from texelc.compiler.targets import BUILT_IN
-from texelc.runtime import footprint
+from texelc.compiler.ir.targets import BUILT_IN
+from texelc.runtime.format import requirements, steps
+from texelc.runtime.format.statistics import statistics
 
 CPU = BUILT_IN["cpu"]
 OVER_ARENA = replace(CPU, features=("image_from_buffer",), image_pitch_alignment=64, image_base_alignment=64)
@@ -25,7 +26,7 @@ cached = functools.cache(planned)
     ("name", "launches", "activation_bytes"), [("resnet50", 60, 7.6e6), ("mobilenetv2", 58, 6.4e6)]
 )
 def test_a_cnn_is_one_region_of_few_launches(name, launches, activation_bytes):
-    stats = footprint.statistics(cached(name, CPU))
+    stats = statistics(cached(name, CPU))
     assert stats["regions"] == 1
     assert stats["launches"] <= launches
     assert stats["activation_bytes"] <= activation_bytes
@@ -34,15 +35,15 @@ def test_a_cnn_is_one_region_of_few_launches(name, launches, activation_bytes):
 
 def test_minilm_takes_few_launches():
     plan = planned("minilm", CPU)
-    assert len(footprint.launches(plan)) <= 52
+    assert len(steps.launches(plan)) <= 52
     assert [plan.kernels[launch.kernel].name for launch in plan.steps].count("attention") == 6
 
 
 @pytest.mark.parametrize(("name", "target", "activation_bytes"), TEXTURES, ids=lambda value: str(value)[:11])
 def test_in_textures_every_convolution_after_the_first_reads_images(name, target, activation_bytes):
     plan = planned(name, target, memory="texture")
-    assert footprint.statistics(plan)["activation_bytes"] <= activation_bytes
-    assert len(footprint.launches(plan)) <= len(footprint.launches(cached(name, CPU))) + 2
+    assert statistics(plan)["activation_bytes"] <= activation_bytes
+    assert len(steps.launches(plan)) <= len(steps.launches(cached(name, CPU))) + 2
     assert bool(plan.images) == (target is CPU)
     convolutions = [launch for launch in plan.steps if plan.kernels[launch.kernel].name == "conv"]
     assert len(convolutions) >= 52
@@ -57,5 +58,5 @@ def test_in_textures_every_convolution_after_the_first_reads_images(name, target
 )
 def test_a_plan_for_a_board_keeps_to_its_limits(name, board, uses_textures):
     plan = planned(name, BUILT_IN[board])
-    assert footprint.lacking(plan, BUILT_IN[board], total_memory=1 << 30) == []
-    assert (footprint.statistics(plan)["texture_bytes"] > 0) == uses_textures
+    assert requirements.lacking(plan, BUILT_IN[board], total_memory=1 << 30) == []
+    assert (statistics(plan)["texture_bytes"] > 0) == uses_textures

@@ -37,7 +37,7 @@ def test_in_half_precision(device, name):
 def test_an_artifact_for_a_board(name, target, tmp_path, monkeypatch):
     device, feeds = drivers.find("intel"), models.feeds(name)
     with monkeypatch.context() as patch:
-        patch.setattr("texelc.runtime.drivers.platforms", list)
+        patch.setattr("texelc.runtime.opencl.drivers.platforms", list)
         texelc.compile(model_path(name), target=target, shapes=shapes_of(feeds)).save(tmp_path / "board.texelc")
     with texelc.load(tmp_path / "board.texelc", device) as model:
         assert_matches(model, model_path(name), feeds)

@@ -13,7 +13,7 @@ import pytest
 from support.classifier import classifier
 
 import texelc
-from texelc.runtime import devices
+from texelc.runtime.opencl import devices
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

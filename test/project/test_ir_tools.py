@@ -11,7 +11,7 @@ from support.classifier import classifier
 
 import texelc
 from texelc.compiler.pipeline import PIPELINE
-from texelc.runtime import artifact
+from texelc.runtime.format import artifact
 from texelc.tools import opt, translate
 
 SHAPE = "--shape=input=1x3x64x64"

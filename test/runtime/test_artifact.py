@@ -11,8 +11,8 @@ import pytest
 from support import plans
 
 import texelc
-from texelc.runtime import artifact, devices, footprint
-from texelc.runtime.plan import (
+from texelc.runtime.format import artifact, requirements
+from texelc.runtime.format.plan import (
     Arena,
     ArenaImage,
     ImageSpec,
@@ -25,6 +25,8 @@ from texelc.runtime.plan import (
     Upload,
     Weight,
 )
+from texelc.runtime.format.statistics import statistics
+from texelc.runtime.opencl import description
 
 SHAPES = (1, 2, 3, 4), (2, 2, 5, 5)
 
@@ -179,7 +181,7 @@ def places_in(value, place=()):
 
 
 def test_any_manifest_with_a_valid_checksum_is_refused_or_usable(tmp_path, device):
-    path, target, rng = tmp_path / "m", devices.describe(device), random.Random(0)
+    path, target, rng = tmp_path / "m", description.describe(device), random.Random(0)
     artifact.write(path, plans.SIGNATURE, [every_kind_of_field()], 4096, {"x": texelc.Padded(1)})
     files = members(path)
     original = json.loads(files["manifest.json"])
@@ -197,7 +199,7 @@ def test_any_manifest_with_a_valid_checksum_is_refused_or_usable(tmp_path, devic
             except texelc.ArtifactError:
                 outcomes.add("refused")
                 continue
-            footprint.lacking(contents.programs[0].plan, target, 1 << 30)
-            assert footprint.statistics(contents.programs[0].plan)["activation_bytes"] >= 0
+            requirements.lacking(contents.programs[0].plan, target, 1 << 30)
+            assert statistics(contents.programs[0].plan)["activation_bytes"] >= 0
             outcomes.add("usable")
     assert outcomes == {"refused", "usable"}

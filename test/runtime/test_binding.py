@@ -8,8 +8,10 @@ from support import plans
 from support.counting import counting
 
 import texelc
-from texelc.runtime import artifact, catalogue, devices, host, textures
-from texelc.runtime.plan import Declared, ImageSpec, Signature
+from texelc.runtime import catalogue
+from texelc.runtime.format import artifact
+from texelc.runtime.format.plan import Declared, ImageSpec, Signature
+from texelc.runtime.opencl import devices, host_memory, images
 
 SHAPE = (2, 5, 3, 4)
 X = plans.sample(SHAPE)
@@ -111,10 +113,10 @@ def test_a_bare_buffer_never_takes_the_layout_of_an_earlier_binding(device, tmp_
 def test_corners_of_images(each_device, dtype):
     model, _ = plans.dynamic_model(each_device)
     queue = model.queue
-    x, y = (textures.create(queue.context, ImageSpec(9, 20, dtype)) for _ in "xy")
-    textures.write(queue, x, X)
+    x, y = (images.create(queue.context, ImageSpec(9, 20, dtype)) for _ in "xy")
+    images.write(queue, x, X)
     run_without_copies(model.bind({"x": texelc.View(x, SHAPE)}, {"y": y}))
-    np.testing.assert_array_equal(textures.read(queue, y, SHAPE), Y)
+    np.testing.assert_array_equal(images.read(queue, y, SHAPE), Y)
     np.testing.assert_array_equal(model.run({"x": -X})["y"], plans.expected(-X))
 
 
@@ -171,7 +173,7 @@ def overlapping_sub_buffers(context):
 
 
 def overlapping_in_host_memory(context):
-    array = host.empty(cl.CommandQueue(context), SHAPE, "float32")
+    array = host_memory.empty(cl.CommandQueue(context), SHAPE, "float32")
     return cl.Buffer(context, RW | cl.mem_flags.USE_HOST_PTR, hostbuf=array), array
 
 

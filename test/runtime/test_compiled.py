@@ -15,8 +15,8 @@ from support.counting import counting
 from support.drivers import unchained
 
 import texelc
-from texelc.runtime import devices, drivers, textures
-from texelc.runtime.plan import ImageSpec
+from texelc.runtime.format.plan import ImageSpec
+from texelc.runtime.opencl import description, drivers, images
 
 RANDOM = np.random.default_rng(0)
 SHAPE, RESULT = (1, 3, 9, 7), (1, 5, 9, 7)
@@ -85,7 +85,7 @@ def test_kernels_may_take_the_arena_and_offsets(device, tmp_path, options):
         }""",
         **{f"k{n}": RANDOM.random((*size, 1, 1), np.float32) for n, size in enumerate([(32, 3), (32, 32), (3, 32)], 1)},
     )
-    target = replace(devices.describe(device), features=("arena_offsets",))
+    target = replace(description.describe(device), features=("arena_offsets",))
     texelc.compile(source, target=target, **options).save(tmp_path / "m.texelc")
     with counting() as calls:
         y = texelc.load(tmp_path / "m.texelc", device).run({"x": X})["y"]
@@ -146,13 +146,13 @@ def test_padding_of_nan_changes_nothing_and_stays(device, order):
 
 def test_images_with_nan_outside_the_tensor(device):
     model = texelc.compile(NETWORK, device, target=unchained(device))
-    x, y = (textures.create(model.queue.context, ImageSpec(12, 20, "float32")) for _ in "xy")
+    x, y = (images.create(model.queue.context, ImageSpec(12, 20, "float32")) for _ in "xy")
     for image in (x, y):
-        textures.write(model.queue, image, np.full((20, 48), np.nan))
-    textures.write(model.queue, x, np.concatenate([X, np.nan * X[:, :1]], axis=1))
+        images.write(model.queue, image, np.full((20, 48), np.nan))
+    images.write(model.queue, x, np.concatenate([X, np.nan * X[:, :1]], axis=1))
     run_bound(model, texelc.View(x, SHAPE), y)
-    check(textures.read(model.queue, y, RESULT))
-    whole = textures.read(model.queue, y, (20, 48))
+    check(images.read(model.queue, y, RESULT))
+    whole = images.read(model.queue, y, (20, 48))
     assert np.isnan(whole[18:]).all() and np.isnan(whole[:, 28:]).all()
 
 

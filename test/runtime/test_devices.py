@@ -9,8 +9,9 @@ import pytest
 from support import drivers as test_drivers
 
 import texelc
-from texelc.runtime import devices, drivers, profiles
-from texelc.runtime.sizes import format_size, parse_size
+from texelc.runtime.common.byte_counts import format_size, parse_size
+from texelc.runtime.format import profiles
+from texelc.runtime.opencl import description, devices, drivers
 
 
 def test_every_way_to_name_a_device(each_device, monkeypatch):
@@ -107,13 +108,13 @@ NVIDIA = "cl_nv_device_attribute_query cl_khr_fp64"
 )
 def test_a_gpu_is_described_by_its_queries(device, kind, texture_cost, features, monkeypatch):
     monkeypatch.setattr(drivers, "uint_info", lambda device, query: 64)
-    target = devices.describe(device)
+    target = description.describe(device)
     assert (target.kind, target.texture_cost, target.features) == (kind, texture_cost, features)
     assert (target.vector_width, target.alignment) == (4, 128)
 
 
 def test_the_profile_of_a_cpu_reads_back(each_device, tmp_path):
-    target = devices.describe(each_device)
+    target = description.describe(each_device)
     assert (target.kind, target.vector_width) == ("cpu", each_device.native_vector_width_float)
     profiles.write_profile(tmp_path / "cpu.json", target)
     assert profiles.read_profile(tmp_path / "cpu.json") == target

@@ -10,9 +10,9 @@ from support import drivers, plans
 from support.counting import counting
 
 import texelc
-from texelc.runtime import devices, footprint
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.plan import (
+from texelc.runtime.format import requirements
+from texelc.runtime.format.plan import (
     Arena,
     ArenaImage,
     Declared,
@@ -30,6 +30,7 @@ from texelc.runtime.plan import (
     Upload,
     Weight,
 )
+from texelc.runtime.opencl import description
 
 _AT = "int2 at = (int2)(get_global_id(0), get_global_id(1)); int i = at.y * get_global_size(0) + at.x;"
 TO_IMAGE = Kernel(
@@ -153,15 +154,15 @@ def test_everything_that_a_device_lacks_is_named(device):
     steps = (replace(plan.steps[0], global_size=(32, 32), local_size=(32, 32)), plan.steps[1])
     plan = replace(plan, steps=steps, features=("fp64", "ptx_mma"), local_memory=4096)
     able = replace(
-        devices.describe(device),
+        description.describe(device),
         features=("fp64", "image_from_buffer", "ptx_mma"),
         max_work_group=1024,
         image_pitch_alignment=64,
         image_base_alignment=64,
     )
-    assert footprint.lacking(plan, able, 1 << 20) == []
-    assert "of memory (it has 1 KiB)" in footprint.lacking(plan, able, 1024)[0]
-    assert footprint.lacking(plan, replace(able, max_image_width=0), 1 << 20) == ["images"]
+    assert requirements.lacking(plan, able, 1 << 20) == []
+    assert "of memory (it has 1 KiB)" in requirements.lacking(plan, able, 1024)[0]
+    assert requirements.lacking(plan, replace(able, max_image_width=0), 1 << 20) == ["images"]
     feeble = replace(
         able,
         features=("fp64",),
@@ -180,7 +181,7 @@ def test_everything_that_a_device_lacks_is_named(device):
         "4096 bytes of local",
     ]
     starts += ["sub-buffers", "images of 5×3", "image rows", "images that start", "5 KiB in one allocation"]
-    for need, start in zip(footprint.lacking(plan, feeble, 1 << 20), starts, strict=True):
+    for need, start in zip(requirements.lacking(plan, feeble, 1 << 20), starts, strict=True):
         assert need.startswith(start)
 
 

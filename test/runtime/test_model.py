@@ -11,7 +11,7 @@ from support.counting import counting
 import texelc
 from texelc.runtime import catalogue
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.plan import Declared, NeedsValue, Port, Signature, Weight
+from texelc.runtime.format.plan import Declared, NeedsValue, Port, Signature, Weight
 
 SHAPE = (2, 3, 4, 5)
 

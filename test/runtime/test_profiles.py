@@ -3,8 +3,8 @@
 import pytest
 
 import texelc
-from texelc.runtime import profiles
-from texelc.runtime.target import Target
+from texelc.runtime.format import profiles
+from texelc.runtime.format.target import Target
 
 BOARD = Target("carte d'essai à 4 cœurs", "mobile", compute_units=4)
 

@@ -7,8 +7,9 @@ import pyopencl as cl
 import pytest
 
 import texelc
-from texelc.runtime import builders, devices, programs
-from texelc.runtime.plan import Kernel
+from texelc.runtime.build import binary_cache, build_processes, programs
+from texelc.runtime.format.plan import Kernel
+from texelc.runtime.opencl import devices, invokers
 
 ANSWER = Kernel("answer", "kernel void answer(global int *out) { *out = 42; }")
 
@@ -30,7 +31,7 @@ def origins(queue, kernel=ANSWER):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cl._cl, "_Program", watched)
         program = programs.build.__wrapped__(queue.context, queue.device, kernel)
-    with programs.deferred_invokers():
+    with invokers.deferred_invokers():
         launch = cl.Kernel(program, kernel.name)
     out, result = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4), np.zeros(1, np.int32)
     launch(queue, (1,), None, out)
@@ -95,28 +96,28 @@ def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monk
         pytest.skip("a GPU driver builds in threads")
     kernels = [Kernel("k", f"kernel void k(global int* x) {{ *x = {n}; }} // {tmp_path.name}") for n in range(3)]
     monkeypatch.setenv("TEXELC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(builders, "KERNELS_TO_START", 3)
+    monkeypatch.setattr(build_processes, "KERNELS_TO_START", 3)
     monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
     monkeypatch.setattr(programs, "build", lambda *_: None)  # so all that reaches the cache is the child's
     taken, call = threading.Event(), programs.Sandbox.call
     monkeypatch.setattr(programs.Sandbox, "call", lambda *arguments: (taken.set(), call(*arguments)))
     programs.build_all(devices.select(device), kernels, lambda *_: taken.wait(60))
-    assert any(programs._cache_path(device, kernel).exists() for kernel in kernels)
+    assert any(binary_cache._cache_path(device, kernel).exists() for kernel in kernels)
 
 
 def test_a_child_starts_once_builds_recur_and_stays_until_it_is_idle(monkeypatch):
-    monkeypatch.setattr(builders, "_by_process", {})
+    monkeypatch.setattr(build_processes, "_by_process", {})
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
 
     def children():
-        with builders.borrowed(builders.KERNELS_TO_SHARE) as sandboxes:
+        with build_processes.borrowed(build_processes.KERNELS_TO_SHARE) as sandboxes:
             return [sandbox.call(60, os.getpid) for sandbox in sandboxes]
 
     assert children() == []
     (child,) = children()
     assert children() == [child]
-    monkeypatch.setattr(builders, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(build_processes, "IDLE_SECONDS", 0)
     children()
-    builders._by_process[os.getpid()]._timer.join()
+    build_processes._by_process[os.getpid()]._timer.join()
     with pytest.raises(ProcessLookupError):
         os.kill(child, 0)

@@ -7,13 +7,13 @@ import pyopencl as cl
 import pyopencl.array
 from support import plans
 
-from texelc.runtime import devices
-from texelc.runtime.sub_buffers import SubBuffers
+from texelc.runtime.opencl import description, devices
+from texelc.runtime.opencl.sub_buffers import SubBuffers
 
 
 def test_none_is_released_before_a_newer_one_of_its_allocation(device, monkeypatch):
     queue, released = devices.select(device), []
-    target = replace(devices.describe(device), features=("arena_offsets",))
+    target = replace(description.describe(device), features=("arena_offsets",))
     whole, other = (cl.Buffer(queue.context, 0, 8192) for _ in range(2))
     owners = [SubBuffers(queue, target) for _ in range(3)]
     for owner, allocation, size in (0, whole, 600), (1, whole, 700), (0, whole, 800), (2, other, 900):
@@ -30,7 +30,7 @@ def test_none_is_released_before_a_newer_one_of_its_allocation(device, monkeypat
 
 def test_an_owner_that_dies_does_not_block_and_releases_once_its_queue_is_done(device, monkeypatch):
     queue, released = devices.select(device), threading.Event()
-    owner = SubBuffers(queue, replace(devices.describe(device), features=("arena_offsets",)))
+    owner = SubBuffers(queue, replace(description.describe(device), features=("arena_offsets",)))
     whole, gate = cl.Buffer(queue.context, 0, 8192), cl.UserEvent(queue.context)
     owner.create(whole, 1024, 600)
     release = cl.MemoryObject.release

@@ -4,8 +4,9 @@ import pytest
 from support import plans
 
 import texelc
-from texelc.runtime import devices, textures
-from texelc.runtime.plan import ImageSpec
+from texelc.runtime import textures
+from texelc.runtime.format.plan import ImageSpec
+from texelc.runtime.opencl import devices
 
 SHAPES = [(2, 1, 3, 4), (1, 3, 2, 5), (2, 5, 3, 2), (1, 6, 1, 7), (1, 8, 2, 2), (3, 2, 6), (5,), ()]
 WIDTH, HEIGHT = 9, 14

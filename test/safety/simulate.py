@@ -14,7 +14,8 @@ from support.generator.settings import Settings
 from support.generator.trial import RIGHT, Trial
 
 import texelc
-from texelc.runtime import devices, programs
+from texelc.runtime.build import programs
+from texelc.runtime.opencl import devices
 
 PROBLEMS = {
     "conv": lambda b: b.op("Conv", b.input([1, 6, 5, 7]), b.positive([10, 6, 3, 3]), pads=[1] * 4, strides=[2, 1]),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from texelc.compiler.kernels.schedules import SCHEDULES
+from texelc.compiler.kernels.selection import SCHEDULES
 
 DRIVERS = glob.glob("/usr/lib*/oclgrind/liboclgrind-rt-icd.so") + glob.glob("/usr/local/lib*/liboclgrind-rt-icd.so")
 PORTABLE = {schedule.name for schedule in SCHEDULES} - {"matrix", "attention-matrix"}

@@ -5,7 +5,7 @@ import models
 import pytest
 
 from texelc.compiler.driver import Compiler
-from texelc.runtime import plan
+from texelc.runtime.format import plan
 
 
 def model_path(name):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 import pytest
 
-from texelc.runtime.replay import Replay
+from texelc.runtime.execute.replay import Replay
 
 _TRANSFERS = (
     "enqueue_copy",

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pyopencl as cl
 import pytest
 
-from texelc.runtime import devices
-from texelc.runtime.errors import DeviceError
-from texelc.runtime.target import Target
+from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.format.target import Target
+from texelc.runtime.opencl import description, devices
 
 PLATFORMS = {"intel": "Intel(R) OpenCL", "pocl": "Portable Computing Language"}
 
@@ -27,11 +27,11 @@ def default() -> cl.Device:
 
 def needs(device: cl.Device, feature: str) -> None:
     """Skips the test if the device lacks a target feature."""
-    if feature not in devices.describe(device).features:
+    if feature not in description.describe(device).features:
         pytest.skip(f"{devices.label(device)} lacks {feature}")
 
 
 def unchained(device: cl.Device) -> Target:
     """The device's target without chains, for a test that counts a launch for each kernel."""
-    target = devices.describe(device)
+    target = description.describe(device)
     return replace(target, features=tuple(feature for feature in target.features if feature != "ptx_chains"))

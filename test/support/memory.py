@@ -9,12 +9,12 @@ import pytest
 import texelc
 from texelc.compiler import pipeline
 from texelc.compiler.driver import Compiler, run_passes
-from texelc.compiler.module import body_of, main_of
+from texelc.compiler.ir.module import body_of, main_of
 from texelc.dialects import mem
 from texelc.dialects.context import mlir_context
-from texelc.runtime.layouts import image_bytes
-from texelc.runtime.plan import Arena, Request
-from texelc.runtime.workspace import Workspace
+from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format.layouts import image_bytes
+from texelc.runtime.format.plan import Arena, Request
 
 
 @contextmanager

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from texelc.runtime import layouts
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.model import Model
-from texelc.runtime.plan import (
+from texelc.runtime.format import layouts
+from texelc.runtime.format.plan import (
     Arena,
     Declared,
     Input,
@@ -24,6 +23,7 @@ from texelc.runtime.plan import (
     Texture,
     Weight,
 )
+from texelc.runtime.model import Model
 
 SCALE = np.arange(1, 9, dtype=np.float32)
 SIGNATURE = Signature(

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from texelc.compiler.emit.preludes import PRELUDES
-from texelc.runtime.plan import Kernel, Scalar
+from texelc.runtime.format.plan import Kernel, Scalar
 
 _TYPES = """
 #define MAX_PENDING 512

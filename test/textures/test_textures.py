@@ -10,10 +10,10 @@ from support.generator.settings import Settings
 from support.generator.trial import RIGHT, Trial
 
 import texelc
-from texelc.compiler.diagnostics import collecting_remarks
-from texelc.compiler.targets import BUILT_IN
-from texelc.runtime import footprint
-from texelc.runtime.plan import PooledImage
+from texelc.compiler.ir.diagnostics import collecting_remarks
+from texelc.compiler.ir.targets import BUILT_IN
+from texelc.runtime.format import requirements, steps
+from texelc.runtime.format.plan import PooledImage
 
 TEXTURES = Settings("mobile", "texture")
 NO_IMAGES = replace(BUILT_IN["adreno-650"], max_image_width=0, max_image_height=0, features=())
@@ -73,7 +73,7 @@ def test_a_target_without_images():
 
 def test_a_device_without_images_refuses_a_plan_with_some(device):
     _, compiler = Trial(two_convolutions((1, 3, 5, 5)), TEXTURES).compile(device)
-    assert footprint.lacking(compiler.program.plan, NO_IMAGES, 1 << 30) == ["images"]
+    assert requirements.lacking(compiler.program.plan, NO_IMAGES, 1 << 30) == ["images"]
 
 
 def shrinking_chain():
@@ -93,7 +93,7 @@ def test_a_small_tensor_in_a_large_dirty_image(each_device):
 def test_a_small_image_over_a_dirty_arena(each_device):
     drivers.needs(each_device, "image_from_buffer")
     plan = plan_of_right(Trial(shrinking_chain(), replace(TEXTURES, image_from_buffer=True)), each_device)
-    large, _, small = (footprint.arena_range(launch.arguments[-1]) for launch in plan.steps[:3])
+    large, _, small = (steps.arena_range(launch.arguments[-1]) for launch in plan.steps[:3])
     assert small.start in large and not plan.images
 
 

@@ -8,9 +8,11 @@ import onnx.parser
 import pytest
 from support import plans
 
-from texelc.runtime import artifact, devices, profiles
+from texelc.runtime.format import artifact, profiles
+from texelc.runtime.opencl import description, devices
 from texelc.tools import cli
-from texelc.tools.commands import reference, tune
+from texelc.tools.commands import tune
+from texelc.tools.common import reference
 
 SHAPE = (1, 2, 3, 4)
 SCALE_AND_SHIFT = """
@@ -47,7 +49,7 @@ def test_devices_lists_each_and_writes_a_profile(texelc, device, tmp_path):
     assert [device.name.strip() in line for line in listing if line.startswith("*")] == [True]
     texelc("devices --json -o board.json")
     assert texelc("devices --json") == (tmp_path / "board.json").read_text()
-    assert profiles.read_profile("board.json") == devices.describe(device)
+    assert profiles.read_profile("board.json") == description.describe(device)
 
 
 @pytest.mark.parametrize("given", ["x.npy", "x=x.npy", "all.npz"])

@@ -4,7 +4,7 @@ import pytest
 from support.counting import counting
 
 import texelc
-from texelc.runtime import devices
+from texelc.runtime.opencl import devices
 
 
 def operands(*shapes, dtype=np.float32):

@@ -10,15 +10,15 @@ from onnx import TensorProto, helper, numpy_helper
 from support.plans import fixed_model
 from support.ptx import emulated
 
-from texelc.compiler import targets
-from texelc.compiler.dispatch import Dataflow
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.program import emit_program
-from texelc.compiler.kernels.schedules import CONFIG
+from texelc.compiler.ir import targets
+from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.kernels.selection import CONFIG
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
-from texelc.runtime.plan import Request
+from texelc.runtime.format.plan import Request
 
 TARGET = replace(targets.resolve("desktop-gpu"), features=("ptx_mma",), local_memory=49152, max_work_group=1024)
 

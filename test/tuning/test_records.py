@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from texelc._matmul import product_model
-from texelc.compiler import targets
 from texelc.compiler.driver import Compiler
-from texelc.compiler.tuning.records import Problem, Record, Records
-from texelc.runtime.errors import ArtifactError
-from texelc.runtime.plan import Request
+from texelc.compiler.ir import targets
+from texelc.compiler.kernels.problems import Problem
+from texelc.compiler.tuning.records import Record, Records
+from texelc.runtime.common.errors import ArtifactError
+from texelc.runtime.format.plan import Request
 
 TARGET = targets.resolve("cpu")
 FAMILY = "matmul direct float32 float32 float32"

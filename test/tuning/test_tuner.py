@@ -18,8 +18,9 @@ from texelc.compiler.tuning.search import Search
 from texelc.compiler.tuning.tasks import collect_tasks, generate
 from texelc.compiler.tuning.tuner import Tuner
 from texelc.dialects.context import mlir_context
-from texelc.runtime import devices, trials
-from texelc.runtime.sandbox import CallFailed, Sandbox
+from texelc.runtime.build import trials
+from texelc.runtime.common.sandbox import CallFailed, Sandbox
+from texelc.runtime.opencl import description
 from texelc.tools import cli
 
 MODEL = product_model(np.dtype(np.float32))
@@ -30,7 +31,7 @@ FAST = {"schedule": "direct", "vector": 8, "rows": 4, "columns": 2}
 
 @pytest.fixture
 def target(device):
-    if (described := devices.describe(device)).kind != "cpu":
+    if (described := description.describe(device)).kind != "cpu":
         pytest.skip("the configs above are a CPU's")
     return described
 

@@ -1,1 +1,1 @@
-"""The subcommands of `texelc`, and what they share. None imports the compiler or onnx until it must."""
+"""The subcommands of `texelc`, one to a file. None imports the compiler or onnx until it must."""

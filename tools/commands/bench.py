@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import texelc
-from texelc.runtime import devices
-from texelc.runtime.files import replacing
-from texelc.runtime.session import Timing
-from texelc.tools.commands import arrays, options
-from texelc.tools.commands.terminal import print_table, printable, show_progress
+from texelc.runtime.common.files import replacing
+from texelc.runtime.execute.session import Timing
+from texelc.runtime.opencl import devices
+from texelc.tools.common import arrays, options
+from texelc.tools.common.terminal import print_table, printable, show_progress
 
 _SECONDS = 2.0
 _FEWEST_RUNS, _MOST_RUNS, _PROFILED_RUNS = 5, 1000, 20

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from texelc._compile import importing_compiler
-from texelc.tools.commands import arrays, options, reference
-from texelc.tools.commands.terminal import print_table, printable
+from texelc.tools.common import arrays, options, reference
+from texelc.tools.common.terminal import print_table, printable
 
 if TYPE_CHECKING:
-    from texelc.tools.comparison import Comparison, Finding
+    from texelc.tools.diagnosis.comparison import Comparison, Finding
 
 _ROWS_BEFORE = 3
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
     with importing_compiler():
-        from texelc.tools.comparison import Comparison
+        from texelc.tools.diagnosis.comparison import Comparison
 
     comparison = Comparison(args)
     findings, outputs, expected = comparison.measure()

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 import texelc
-from texelc.runtime.errors import InputError
-from texelc.runtime.sizes import format_size
-from texelc.tools.commands import arrays, options
-from texelc.tools.commands.terminal import printable
+from texelc.runtime.common.byte_counts import format_size
+from texelc.runtime.common.errors import InputError
+from texelc.tools.common import arrays, options
+from texelc.tools.common.terminal import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from texelc.runtime import devices, profiles
-from texelc.runtime.sizes import format_size
-from texelc.tools.commands import options
-from texelc.tools.commands.terminal import print_table
+from texelc.runtime.common.byte_counts import format_size
+from texelc.runtime.format import profiles
+from texelc.runtime.opencl import description, devices
+from texelc.tools.common import options
+from texelc.tools.common.terminal import print_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def execute(args: argparse.Namespace) -> int:
     if not args.json and args.output is None:
         _list(args.device)
         return 0
-    target = devices.describe(devices.select(args.device).device)
+    target = description.describe(devices.select(args.device).device)
     if args.output is None:
         print(profiles.format_profile(target), end="")
     else:
@@ -31,7 +32,7 @@ def _list(choice: str | None) -> None:
     chosen = devices.select(choice).device
     rows = [["", "device", "kind", "units", "memory", "images", "features", "driver"]]
     for index, device in enumerate(devices.available()):
-        target = devices.describe(device)
+        target = description.describe(device)
         rows.append(
             [
                 f"{'*' if device == chosen else ''}{index}",

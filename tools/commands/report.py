@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from texelc._compile import importing_compiler
-from texelc.runtime import devices
-from texelc.runtime.files import replacing
-from texelc.runtime.sizes import format_size
-from texelc.tools.commands import arrays, options
-from texelc.tools.commands.terminal import printable
+from texelc.runtime.common.byte_counts import format_size
+from texelc.runtime.common.files import replacing
+from texelc.runtime.opencl import devices
+from texelc.tools.common import arrays, options
+from texelc.tools.common.terminal import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +27,8 @@ def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
     output = options.output_path(args, ".html")
     with importing_compiler():
-        from texelc.tools.dissection import Specimen
-        from texelc.tools.page import page
+        from texelc.tools.diagnosis.dissection import Specimen
+        from texelc.tools.diagnosis.page import page
 
     given = options.compile_options(args)
     specimen = Specimen.of(args.model, args, given)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from texelc.runtime.errors import OptionError
-from texelc.tools.commands import arrays, options, reference
-from texelc.tools.commands.terminal import print_table
+from texelc.runtime.common.errors import OptionError
+from texelc.tools.common import arrays, options, reference
+from texelc.tools.common.terminal import print_table
 
 _VALUES_SHOWN = 4
 

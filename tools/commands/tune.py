@@ -5,9 +5,9 @@ import re
 
 from texelc._compile import importing_compiler
 from texelc._tune import tune
-from texelc.runtime import feeds
-from texelc.tools.commands import arrays, options
-from texelc.tools.commands.terminal import printable, show_progress
+from texelc.runtime.format import feeds
+from texelc.tools.common import arrays, options
+from texelc.tools.common.terminal import printable, show_progress
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
     with importing_compiler():
-        from texelc.compiler.importer.source import Source
+        from texelc.compiler.importer.reading.source import Source
 
     given = options.compile_options(args)
     path = given.pop("tuning", None) or args.model.with_suffix(".tuning").name

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer.registry import Site, check_choice, number, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Value, dtype_of, full, pointwise
-from texelc.runtime.errors import UnsupportedError
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering.registry import Site, check_choice, number, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Value, dtype_of, full, pointwise
+from texelc.runtime.common.errors import UnsupportedError
 
 Activation = Callable[..., Scalar]
 

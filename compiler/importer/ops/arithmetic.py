@@ -5,13 +5,13 @@ import math
 import operator
 from collections.abc import Callable
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
-from texelc.compiler.importer.registry import Lowering, check, check_choice, element_type, op
-from texelc.compiler.importer.scalars import Scalar, as_scalar, select
-from texelc.compiler.importer.values import Value, dtype_of, number_in, pointwise
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Lowering, check, check_choice, element_type, op
+from texelc.compiler.importer.lowering.scalars import Scalar, as_scalar, select
+from texelc.compiler.importer.lowering.values import Value, dtype_of, number_in, pointwise
 from texelc.dialects.types import bits, is_float, is_unsigned, itemsize
-from texelc.runtime.errors import UnsupportedError
+from texelc.runtime.common.errors import UnsupportedError
 
 
 def _sign(x: Scalar) -> Scalar:

@@ -3,14 +3,14 @@
 import math
 import operator
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, widened
 from texelc.compiler.importer.ops.linear import multiply, swap_last
 from texelc.compiler.importer.ops.norms import softmax_along
 from texelc.compiler.importer.ops.reductions import keep_axes
-from texelc.compiler.importer.registry import Site, check, check_choice, check_rank, check_shape, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, cast, dtype_of, pointwise, reshape, widened
 
 
 def _split_heads(x: Value, name: str, heads: int) -> Value:

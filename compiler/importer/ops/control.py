@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from texelc.compiler.importer import values
-from texelc.compiler.importer.limits import MAX_OPEN_LOOP, MAX_STEPS
-from texelc.compiler.importer.nodes import Graph
-from texelc.compiler.importer.registry import Site, axis_of, check, number, numbers, op, require_constants
-from texelc.compiler.importer.values import Value, dtype_of, row
-from texelc.runtime.errors import UnsupportedError
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Site, axis_of, check, number, numbers, op, require_constants
+from texelc.compiler.importer.lowering.values import Value, dtype_of, row
+from texelc.compiler.importer.reading.limits import MAX_OPEN_LOOP, MAX_STEPS
+from texelc.compiler.importer.reading.nodes import Graph
+from texelc.runtime.common.errors import UnsupportedError
 
 
 @op("If")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from texelc.compiler import tensors
-from texelc.compiler.importer import values
-from texelc.compiler.importer.limits import checked_shape
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import check, check_rank, check_shape, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, reshape, size_of, tensor
 from texelc.compiler.importer.ops.windows import Window, is_same, per_axis, split_padding, window
-from texelc.compiler.importer.registry import check, check_rank, check_shape, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, dtype_of, pointwise, reshape, size_of, tensor
+from texelc.compiler.importer.reading.limits import checked_shape
+from texelc.compiler.ir import tensors
 
 
 def per_channel(vector: Value, like: Value, name: str) -> Value:

@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from texelc.compiler.importer import values
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import check, op
+from texelc.compiler.importer.lowering.scalars import Scalar
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, reshape
 from texelc.compiler.importer.ops.linear import multiply
 from texelc.compiler.importer.ops.reductions import total
-from texelc.compiler.importer.registry import check, op
-from texelc.compiler.importer.scalars import Scalar
-from texelc.compiler.importer.values import Reader, Value, dtype_of, reshape
 
 Label = str | int
 """A letter, or an axis under the ellipsis, counted from its end."""

@@ -5,11 +5,11 @@ An index out of range reads the nearest element, and writes nothing.
 
 from collections.abc import Sequence
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
-from texelc.compiler.importer.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, dtype_of, indexed, replaced, reshape
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, replaced, reshape
 from texelc.dialects.types import is_float, is_unsigned
 
 

@@ -3,11 +3,11 @@
 import operator
 from math import prod
 
-from texelc.compiler import tensors
-from texelc.compiler.importer import values
-from texelc.compiler.importer.limits import checked_shape
-from texelc.compiler.importer.registry import check, check_rank, op
-from texelc.compiler.importer.values import Value, dtype_of, pointwise, reshape, size_of, tensor
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import check, check_rank, op
+from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise, reshape, size_of, tensor
+from texelc.compiler.importer.reading.limits import checked_shape
+from texelc.compiler.ir import tensors
 from texelc.dialects.types import is_float
 
 

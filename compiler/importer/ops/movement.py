@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
-from texelc.compiler.importer.registry import (
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import (
     Ints,
     Site,
     axes_of,
@@ -17,8 +17,8 @@ from texelc.compiler.importer.registry import (
     op,
     require_constants,
 )
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, dtype_of, indexed, reshape, size_of
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, reshape, size_of
 
 
 @op("Transpose")

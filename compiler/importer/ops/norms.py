@@ -4,15 +4,15 @@ import operator
 from collections.abc import Callable, Sequence
 from math import prod
 
-from texelc.compiler import tensors
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_choice, check_rank, element_type, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, size_of, widened
 from texelc.compiler.importer.ops import reductions
 from texelc.compiler.importer.ops.convolution import add_bias, per_channel
 from texelc.compiler.importer.ops.reductions import keep_axes
-from texelc.compiler.importer.registry import Site, axis_of, check, check_choice, check_rank, element_type, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, cast, dtype_of, pointwise, reshape, size_of, widened
+from texelc.compiler.ir import tensors
 
 
 def _along(name: str, x: Value, axis: int, **attributes: float) -> Value:

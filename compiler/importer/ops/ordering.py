@@ -4,13 +4,13 @@ import math
 import operator
 from collections.abc import Callable
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Site, axis_of, check, number, op
+from texelc.compiler.importer.lowering.scalars import Scalar, as_scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, indexed, replaced, reshape
 from texelc.compiler.importer.ops.norms import as_rows
 from texelc.compiler.importer.ops.reductions import keep_axes
-from texelc.compiler.importer.registry import Site, axis_of, check, number, op
-from texelc.compiler.importer.scalars import Scalar, as_scalar, select
-from texelc.compiler.importer.values import Reader, Value, cast, dtype_of, indexed, replaced, reshape
 
 _RADIX = 32
 """Terms that one pass of a cumulative op combines."""

@@ -5,16 +5,24 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from texelc.compiler import tensors
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
-from texelc.compiler.importer.limits import checked_shape
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import (
+    Site,
+    check,
+    check_rank,
+    check_shape,
+    numbers,
+    op,
+    require_constants,
+)
+from texelc.compiler.importer.lowering.scalars import Scalar, as_scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, indexed, pointwise, size_of, widened
 from texelc.compiler.importer.ops.reductions import lp_norm
 from texelc.compiler.importer.ops.windows import Window, per_axis, window
-from texelc.compiler.importer.registry import Site, check, check_rank, check_shape, numbers, op, require_constants
-from texelc.compiler.importer.scalars import Scalar, as_scalar, select
-from texelc.compiler.importer.values import Reader, Value, cast, dtype_of, indexed, pointwise, size_of, widened
-from texelc.runtime.errors import UnsupportedError
+from texelc.compiler.importer.reading.limits import checked_shape
+from texelc.compiler.ir import tensors
+from texelc.runtime.common.errors import UnsupportedError
 
 
 def _window(x: Value, attributes: dict[str, Any]) -> Window:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import axis_of, check, check_shape, element_type, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
 from texelc.compiler.importer.ops.convolution import add_bias, convolve
 from texelc.compiler.importer.ops.linear import multiply
-from texelc.compiler.importer.registry import axis_of, check, check_shape, element_type, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
 from texelc.dialects.types import DTYPES
 
 _LARGEST_CODE = 255

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Value, dtype_of, part, pointwise, reshape, row
 from texelc.compiler.importer.ops import activations as a
 from texelc.compiler.importer.ops.linear import multiply, swap_last
-from texelc.compiler.importer.registry import Site, check, check_choice, check_rank, check_shape, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Value, dtype_of, part, pointwise, reshape, row
 
 Function = Callable[[Scalar], Scalar]
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Ints, axis_of, check, check_rank, numbers, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Value, cast, dtype_of, pointwise, reduce, reshape, widened
 from texelc.compiler.importer.ops.arithmetic import power_by
-from texelc.compiler.importer.registry import Ints, axis_of, check, check_rank, numbers, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Value, cast, dtype_of, pointwise, reduce, reshape, widened
 from texelc.dialects.types import is_float
 
 Reduction = Callable[[Value, Sequence[int]], Value]

@@ -7,9 +7,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from texelc.compiler.importer import scalars as s
-from texelc.compiler.importer import values
-from texelc.compiler.importer.registry import (
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import (
     axes_of,
     check,
     check_choice,
@@ -18,8 +18,8 @@ from texelc.compiler.importer.registry import (
     op,
     require_constants,
 )
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, dtype_of, indexed, pointwise, replaced
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, replaced
 from texelc.dialects.types import is_float
 
 _CROP = "tf_crop_and_resize"

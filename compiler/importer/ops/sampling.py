@@ -5,11 +5,11 @@ import itertools
 import operator
 from dataclasses import dataclass
 
-from texelc.compiler.importer import scalars as s
+from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering.registry import check_choice, check_rank, check_shape, op
+from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed
 from texelc.compiler.importer.ops.resize import cubic_weight
-from texelc.compiler.importer.registry import check_choice, check_rank, check_shape, op
-from texelc.compiler.importer.scalars import Scalar, select
-from texelc.compiler.importer.values import Reader, Value, dtype_of, indexed
 
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic", "bicubic": "cubic"}
 _CUBIC_A = -0.75

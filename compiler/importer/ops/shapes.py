@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.importer import values
-from texelc.compiler.importer.registry import (
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import (
     Ints,
     axes_of,
     check,
@@ -17,9 +17,9 @@ from texelc.compiler.importer.registry import (
     op,
     require_constants,
 )
-from texelc.compiler.importer.scalars import wide
-from texelc.compiler.importer.values import Value, dtype_of, indexed, size_of
-from texelc.runtime.errors import UnsupportedError
+from texelc.compiler.importer.lowering.scalars import wide
+from texelc.compiler.importer.lowering.values import Value, dtype_of, indexed, size_of
+from texelc.runtime.common.errors import UnsupportedError
 
 
 @op("Constant")

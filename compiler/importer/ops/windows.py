@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from texelc.compiler.importer.limits import checked_shape
-from texelc.compiler.importer.registry import check, check_choice
-from texelc.compiler.importer.scalars import Scalar, unravel
+from texelc.compiler.importer.lowering.registry import check, check_choice
+from texelc.compiler.importer.lowering.scalars import Scalar, unravel
+from texelc.compiler.importer.reading.limits import checked_shape
 from texelc.dialects.types import Shape
 
 

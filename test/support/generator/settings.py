@@ -5,16 +5,15 @@ from dataclasses import dataclass, field, fields, replace
 
 import texelc
 from support.ptx import in_stages
-from texelc.compiler.dispatch import Dataflow
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.program import emit_program
-from texelc.compiler.kernels.schedules import as_fields, schedules_for, set_choice
-from texelc.compiler.launches import kernels_of
-from texelc.compiler.passes.configure import mark_constants
+from texelc.compiler.ir.dataflow import Dataflow, mark_constants
+from texelc.compiler.ir.launches import kernels_of
+from texelc.compiler.kernels.selection import as_fields, schedules_for, set_choice
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
-from texelc.runtime import devices
+from texelc.runtime.opencl import description
 
 DEVICE_SHAPES = {
     "cpu8": {"kind": "cpu", "vector_width": 8, "work_group_multiple": 1},
@@ -47,7 +46,7 @@ class Settings:
 
     def target(self, device):
         """The device, described as one of another shape."""
-        own = devices.describe(device)
+        own = description.describe(device)
         features = set(own.features) - (set() if self.image_from_buffer else {"image_from_buffer"})
         features |= {"arena_offsets"} if self.arena_offsets else set()
         features |= {"ptx_chains"} if self.chains else set()
@@ -114,7 +113,7 @@ class RandomCompiler(Compiler):
         options = {name: getattr(settings, name) for name in ("memory", "precision", "optimize")}
         super().__init__(model, settings.target(device), **options, **budgets)
         self._settings, self.program = settings, None
-        self._has_chains = "ptx_chains" in devices.describe(device).features
+        self._has_chains = "ptx_chains" in description.describe(device).features
         self.chosen, self.applicable = [], set()
         """The configs that it picked, and the names of all schedules that it could have."""
 

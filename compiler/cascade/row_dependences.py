@@ -1,0 +1,189 @@
+"""Which rows of its inputs a dispatch reads to compute each row of its result.
+
+A "row" is an index of one axis. Shapes are static, so the answer is a table with one entry for each row.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.ir.geometry import Geometry
+from texelc.compiler.ir.module import body_of
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of, shape_of
+
+_EQUALLY_LONG = 1 << 62
+"""As the `whole` of `ops.follow_axis`, it lets an axis cross a reshape only unchanged."""
+_INDEX_LIMIT = 1 << 31
+
+Interval = tuple[np.ndarray, np.ndarray]
+"""The least and the greatest value, for each row of the result or for all of them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """Row `r` of the result reads no index of `axis` below `low[r]` or above `high[r]`. Neither ever falls."""
+
+    axis: int
+    low: np.ndarray
+    high: np.ndarray
+
+    def moved(self, axis: int | None = None, step: int = 1, start: int = 0, extent: int = 1) -> "Reach":
+        axis = self.axis if axis is None else axis
+        return Reach(axis, self.low * step + start, self.high * step + start + extent - 1)
+
+    def within(self, size: int) -> "Reach":
+        low = np.minimum.accumulate(self.low[::-1])[::-1]
+        return Reach(self.axis, low.clip(0, size - 1), np.maximum.accumulate(self.high).clip(0, size - 1))
+
+
+Reads = Iterator[tuple[ir.Value, Reach | None]]
+"""Tensors that an op reads. None stands for all of the tensor."""
+
+
+def _extremes(function: Callable[[np.ndarray, np.ndarray], np.ndarray], lhs: Interval, rhs: Interval) -> Interval:
+    corners = np.broadcast_arrays(*(function(a, b) for a in lhs for b in rhs))
+    return np.min(corners, axis=0), np.max(corners, axis=0)
+
+
+_MONOTONIC = {
+    "arith.addi": np.add,
+    "arith.subi": np.subtract,
+    "arith.muli": np.multiply,
+    "arith.minsi": np.minimum,
+    "arith.maxsi": np.maximum,
+}
+
+
+def _interval(op: ir.OpView, operands: list[Interval]) -> Interval | None:
+    name = ops.name_of(op)
+    if name == "arith.index_cast":
+        return operands[0]
+    if name in _MONOTONIC:
+        return _extremes(_MONOTONIC[name], *operands)
+    if name in ("arith.divsi", "arith.divui") and operands[0][0].min() >= 0 and operands[1][0].min() > 0:
+        return _extremes(np.floor_divide, *operands)
+    return None
+
+
+def _gathers(op: ir.OpView, rows: Reach) -> Reads:
+    """Follows the integer arithmetic in the body of a `linalg.generic` to each `tensor.extract`."""
+    output, shape = ops.axis_maps(op)[-1], shape_of(op.result)
+    loops = {loop: (np.array(0), np.array(size - 1)) for loop, size in zip(output, shape, strict=True)}
+    loops[output[rows.axis]] = rows.low, rows.high
+    known: dict[ir.Value, Interval | None] = {}
+
+    def interval_of(value: ir.Value) -> Interval | None:
+        if dtype_of(value) not in ("index", "int32", "int64"):
+            return None
+        number = ops.scalar_constant(value)
+        found = known.get(value) if number is None else (np.array(number), np.array(number))
+        return found if found and found[0].min() >= -_INDEX_LIMIT and found[1].max() < _INDEX_LIMIT else None
+
+    for inner in ops.nested(op):
+        name, intervals = ops.name_of(inner), [interval_of(value) for value in inner.operands]
+        if name == "linalg.index":
+            known[inner.result] = loops.get(get(inner, "dim"))
+        elif name == "scf.for" and intervals[0] and intervals[1]:
+            known[body_of(inner).arguments[0]] = intervals[0][0].min(), intervals[1][1].max() - 1
+        elif name == "tensor.extract":
+            varying = (Reach(axis, *each) for axis, each in enumerate(intervals[1:]) if each and each[0].ndim)
+            yield inner.operands[0], next(varying, None)
+        elif len(inner.results) == 1 and all(intervals):
+            known[inner.result] = _interval(inner, [each for each in intervals if each])
+
+
+def _generic(op: ir.OpView, rows: Reach) -> Reads:
+    maps = ops.axis_maps(op)
+    loop = maps[-1][rows.axis]
+    for operand, axes in zip(op.operands, maps, strict=True):
+        yield operand, rows.moved(axes.index(loop)) if loop is not None and loop in axes else None
+    if ops.gathered(op):
+        yield from _gathers(op, rows)
+
+
+def _window(op: ir.OpView, rows: Reach) -> Reads:
+    geometry, axis = Geometry.of(op), rows.axis - 2
+    extent = (geometry.kernel[axis] - 1) * geometry.dilations[axis] + 1
+    yield op.input, rows.moved(None, geometry.strides[axis], -geometry.pads[axis], extent) if axis >= 0 else None
+    yield from ((weight, None) for weight in list(op.operands)[1:])
+
+
+def _along(op: ir.OpView, operand: ir.Value, axis: int) -> int | None:
+    """The axis of a matmul's operand that lines up with `axis` of its result, unless it is broadcast."""
+    axis += len(shape_of(operand)) - len(shape_of(op.result))
+    return axis if axis >= 0 and shape_of(operand)[axis] > 1 else None
+
+
+def _matmul(op: ir.OpView, rows: Reach) -> Reads:
+    axis = _along(op, op.lhs, rows.axis)
+    yield op.lhs, None if axis is None else rows.moved(axis)
+    yield op.rhs, None
+
+
+def _reshape(op: ir.OpView, rows: Reach) -> Reads:
+    axis = ops.follow_axis(op, op.result, op.input, rows.axis, _EQUALLY_LONG)
+    yield op.input, None if axis is None else rows.moved(axis)
+
+
+def _slice(op: ir.OpView, rows: Reach) -> Reads:
+    yield op.operands[0], rows.moved(None, get(op, "static_strides")[rows.axis], get(op, "static_offsets")[rows.axis])
+
+
+def _pad(op: ir.OpView, rows: Reach) -> Reads:
+    yield op.operands[0], rows.moved(start=-get(op, "static_low")[rows.axis])
+
+
+def _concat(op: ir.OpView, rows: Reach) -> Reads:
+    start = 0
+    for part in op.operands:
+        yield part, rows.moved(start=-start)
+        start += shape_of(part)[rows.axis] if get(op, "dim") == rows.axis else 0
+
+
+_RULES: dict[str, Callable[[ir.OpView, Reach], Reads]] = {
+    ops.GENERIC: _generic,
+    "nn.conv": _window,
+    "nn.pool": _window,
+    "nn.matmul": _matmul,
+    "nn.reshape": _reshape,
+    "tensor.extract_slice": _slice,
+    "tensor.pad": _pad,
+    "tensor.concat": _concat,
+}
+
+
+def _union(a: Reach | None, b: Reach | None) -> Reach | None:
+    if a is None or b is None or a.axis != b.axis:
+        return None
+    return Reach(a.axis, np.minimum(a.low, b.low), np.maximum(a.high, b.high))
+
+
+def stripe_axes(dispatch: Dispatch) -> dict[int, int]:
+    """Each axis of the result along which the kernel can run in stripes, with that axis of the computed tensor."""
+    shape, anchor = shape_of(dispatch.computed), dispatch.anchor
+    axes = [axis for axis, size in enumerate(shape) if size > 1 and axis != dispatch.channel_axis]
+    if dispatch.kind in ("conv", "pool"):
+        axes = [axis for axis in axes if axis >= 2]
+    elif anchor is not None and dispatch.kind == "matmul":
+        axes = [axis for axis in axes if axis == len(shape) - 2 or _along(anchor, anchor.rhs, axis) is None]
+    elif dispatch.kind != "map":
+        return {}
+    return {found: axis for axis in axes if (found := dispatch.output_axis(axis, _EQUALLY_LONG)) is not None}
+
+
+def reaches(dispatch: Dispatch, axis: int) -> dict[int, Reach | None]:
+    """What the rows along `axis` of the result read of each argument. None stands for all of it."""
+    every = np.arange(shape_of(dispatch.result)[axis])
+    needs: dict[ir.Value, Reach | None] = {dispatch.result: Reach(axis, every, every)}
+    for op in (op for op in reversed(dispatch.ops) if op.result in needs):
+        rows = needs[op.result]
+        whole, rule = ((tensor, None) for tensor in ops.tensor_inputs(op)), _RULES.get(ops.name_of(op))
+        for tensor, reach in rule(op, rows) if rule and rows else whole:
+            reach = reach and reach.within(shape_of(tensor)[reach.axis])
+            needs[tensor] = _union(needs[tensor], reach) if tensor in needs else reach
+    return {number: needs.get(tensor) for tensor, number in dispatch.reads.items()}

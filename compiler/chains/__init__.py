@@ -1,0 +1,1 @@
+"""Decides which launches become one, and builds the kernel that runs them."""

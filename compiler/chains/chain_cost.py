@@ -1,0 +1,111 @@
+"""Chooses the families: the kernels that share one program, so that their launches can be chained.
+
+Every work-group of that program takes the registers, local memory and work-items of the hungriest member, and is
+placed less evenly than in a launch of its own. The times here are estimates, fitted on an H200.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise, product, starmap
+
+from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.kernels.base.occupancy import Needs, Pace, greatest, registers_within
+from texelc.runtime.format.target import Target
+
+MAX_STAGES = 12
+"""Longer chains start later and wait less precisely, and the host is no longer what holds them back."""
+MEMBERS = (4, 6, 12)
+"""Limits on a family, each of which is tried: a hungry member costs all those that join after it."""
+BUSY_HOST = 1.7
+"""Its time for a launch, over the target's `launch_us`."""
+UNEVEN = 0.7
+"""How often a stage of a chain is placed badly."""
+GAP_US = 2.5
+"""On the device, between the work of two launches."""
+WAIT_US = 1.5
+"""For one wave of work-groups to learn that their stage may start, and to say that they have finished."""
+
+Family = list[str]
+
+
+@dataclass(frozen=True)
+class Member:
+    groups: int
+    needs: Needs
+    pace: Pace
+
+    def _time(self, groups: int, resident: int) -> float:
+        """The microseconds for some work-groups on one unit."""
+        full, rest = divmod(groups, resident)
+        return (full * self.pace.of(resident) + bool(rest) * self.pace.of(rest)) / 1000
+
+    def launched(self, units: int) -> float:
+        """A launch deals its work-groups out evenly."""
+        return self._time(ceil_div(self.groups, units), max(1, self.needs.resident))
+
+    def chained(self, units: int, resident: int) -> float:
+        """In a chain they go wherever there is room, so some units get more."""
+        even = ceil_div(self.groups, units)
+        worst = max(even, min(resident, self.groups, 2 * even))
+        waits = (ceil_div(even, resident) - 1) * WAIT_US
+        return UNEVEN * self._time(worst, resident) + (1 - UNEVEN) * self._time(even, resident) + waits
+
+
+class Planner:
+    """Weighs the launches that a family saves against the time that its members lose."""
+
+    def __init__(self, names: list[str], members: dict[str, Member], target: Target) -> None:
+        """`names` are the kernels of all launches, in order."""
+        self._names, self._members, self._target = names, members, target
+        self._launches, self._pairs = Counter(names), Counter(pairwise(names))
+        self._neighbours = defaultdict(list)
+        for one, other in self._pairs:
+            self._neighbours[one].append(other)
+            self._neighbours[other].append(one)
+
+    def _saved(self, family: Family) -> int:
+        return sum(self._pairs[one, other] for one in family for other in family)
+
+    def _launched(self, names: Iterable[str]) -> float:
+        return sum(self._launches[name] * self._members[name].launched(self._target.compute_units) for name in names)
+
+    def _lost(self, family: Family) -> float:
+        needs, units = greatest(self._members[name].needs for name in family), self._target.compute_units
+        if not needs.resident or needs.local_bytes > self._target.local_memory:
+            return math.inf
+        chained = sum(self._launches[name] * self._members[name].chained(units, needs.resident) for name in family)
+        return chained - self._launched(family)
+
+    def _families(self, worth: float, members: int) -> list[Family]:
+        """Each kernel in turn joins a neighbour's family or opens one. A launch is worth `worth` microseconds."""
+
+        def gain(family: Family) -> float:
+            return max(0, worth * self._saved(family) - self._lost(family)) if 0 < len(family) <= members else 0
+
+        family_of: dict[str, Family] = {}
+        for name in self._members:
+            options = [[], *(family_of[other] for other in self._neighbours[name] if other in family_of)]
+            family_of[name] = max(options, key=lambda family: gain([*family, name]) - gain(family))
+            family_of[name].append(name)
+        return [family for name, family in family_of.items() if name == family[0] and gain(family)]
+
+    def _time(self, families: list[Family]) -> float:
+        """Host and device work side by side, so the slower decides."""
+        launch_us, saved = self._target.launch_us, sum(map(self._saved, families))
+        host = BUSY_HOST * launch_us * (len(self._names) - saved * (1 - 1 / MAX_STAGES))
+        device = self._launched(self._members) + GAP_US * len(self._names)
+        device += (WAIT_US - GAP_US) * saved + sum(map(self._lost, families))
+        return (host**4 + device**4) ** 0.25
+
+    def max_registers(self, family: Family) -> int:
+        """Leaves room for the work-groups of the largest stage, as far as the estimates promised."""
+        members = [self._members[name] for name in family]
+        needs = greatest(member.needs for member in members)
+        wanted = ceil_div(max(member.groups for member in members), self._target.compute_units)
+        return registers_within(needs.items, min(needs.resident, wanted))
+
+    def best(self) -> list[Family]:
+        worths = [share * self._target.launch_us for share in (0.25, 0.5, 1, 2)]
+        return min(starmap(self._families, product(worths, MEMBERS)), key=self._time)

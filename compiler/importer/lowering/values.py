@@ -1,0 +1,352 @@
+"""The values of an ONNX graph: tensors in the IR, or constants on the host. An empty one is always a constant.
+
+Each function here folds its result if the operands are constants, and builds IR if not.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.values import Val
+from texelc.compiler.importer.lowering import scalars
+from texelc.compiler.importer.lowering.scalars import Operand, Scalar, as_scalar
+from texelc.compiler.importer.reading.limits import MAX_FOLDED, MAX_PINNED, checked_shape
+from texelc.compiler.ir import tensors
+from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.ir.weights import WeightStore
+from texelc.dialects.types import DTYPES, Shape
+from texelc.runtime.common.errors import ModelError, UnsupportedError
+
+Value = Tensor | np.ndarray
+Reader = Callable[..., Scalar]
+"""Gives the element at some coordinates, which are clamped to the tensor."""
+
+_MAX_HOST_TURNS = 256
+
+
+@dataclass
+class _Constants:
+    store: WeightStore
+    budget: int
+
+
+_constants: ContextVar[_Constants] = ContextVar("constants")
+
+
+@contextmanager
+def importing(store: WeightStore, budget: int) -> Iterator[None]:
+    """Puts weights in `store`, and folds up to `budget` elements."""
+    token = _constants.set(_Constants(store, budget))
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _constants.reset(token)
+
+
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    return "string" if dtype.kind == "O" else dtype.name
+
+
+def dtype_of(value: Value) -> str:
+    return value.dtype if isinstance(value, Tensor) else _name(value.dtype)
+
+
+def size_of(value: Value) -> int:
+    return prod(value.shape)
+
+
+def supported(dtype: str) -> str:
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"the element type {dtype} is not supported")
+    return dtype
+
+
+def _compact(array: np.ndarray) -> np.ndarray:
+    """The smallest array that broadcasts to this one, as far as its strides tell."""
+    if all(stride or size == 1 for stride, size in zip(array.strides, array.shape, strict=True)):
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
+def number_in(value: Value) -> Any:
+    """The number that fills a constant, or None."""
+    return compact.item() if isinstance(value, np.ndarray) and (compact := _compact(value)).size == 1 else None
+
+
+def uniform(value: Value) -> Any:
+    """As `number_in`, but looks at every element."""
+    if isinstance(value, Tensor) or not value.size:
+        return None
+    compact = _compact(value)
+    return compact.flat[0].item() if (compact == compact.flat[0]).all() else None
+
+
+def constants(work: int, operands: Sequence[Value]) -> list[np.ndarray] | None:
+    """The operands, if all are constants and the host can afford to compute `work` elements from them."""
+    arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
+    state = _constants.get()
+    if len(arrays) < len(operands):
+        return None
+    if work > MAX_PINNED and work > min(state.budget, max(MAX_FOLDED, sum(_compact(array).size for array in arrays))):
+        return None
+    state.budget -= work
+    return arrays
+
+
+def full(shape: Sequence[int], number: float, dtype: str) -> np.ndarray:
+    return np.broadcast_to(np.asarray(number).astype(dtype), checked_shape(shape))
+
+
+def tensor(value: Value) -> Tensor:
+    """The value in the IR."""
+    if isinstance(value, Tensor):
+        return value
+    dtype, compact = supported(dtype_of(value)), _compact(value)
+    if not value.size:
+        return tensors.build("tensor.empty", value.shape, dtype)
+    if compact is value or constants(value.size, [value]):
+        return tensors.weight(value, _constants.get().store)
+    return tensors.pointwise(lambda x: x, tensor(compact), shape=value.shape)
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    rank = max(map(len, shapes))
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if size != 1 and result[axis] not in (1, size):
+                raise ModelError(f"cannot broadcast {' with '.join(str(list(s)) for s in shapes if s)}")
+            result[axis] = result[axis] if size == 1 else size
+    return checked_shape(result)
+
+
+def _trace(body: Callable[..., Operand], dtype: str, *arguments: Any) -> Val:
+    token = scalars.on_device.set(True)
+    try:
+        return as_scalar(body(*arguments), dtype).val
+    finally:
+        scalars.on_device.reset(token)
+
+
+def _evaluate(body: Callable[..., Operand], shape: Shape, dtype: str, *arguments: Any) -> np.ndarray:
+    array: Any = as_scalar(body(*arguments), dtype).raw
+    return array if array.shape == shape else np.broadcast_to(array, shape)
+
+
+def pointwise(
+    body: Callable[..., Operand], *operands: Value, dtype: str | None = None, shape: Sequence[int] = ()
+) -> Value:
+    """`body` of the operands' elements, broadcast with each other and `shape`, and cast to `dtype`.
+
+    The default dtype is the first operand's. A constant of one number is inlined.
+    """
+    result = supported(dtype or dtype_of(operands[0]))
+    shape = broadcast_shapes(shape, *(operand.shape for operand in operands))
+    if 0 in shape:
+        return full(shape, 0, result)
+    compacts = [o if isinstance(o, Tensor) else _compact(o) for o in operands]
+    if arrays := constants(prod(broadcast_shapes(*(o.shape for o in compacts))), compacts):
+        return _evaluate(body, shape, result, *(Scalar(array, dtype_of(array)) for array in arrays))
+    inlined = [Scalar(o.reshape(()), dtype_of(o)) if _is_number(o) else None for o in compacts]  # type: ignore[union-attr]
+
+    def build(*elements: Val) -> Val:
+        loaded = (Scalar(element, element.dtype) for element in elements)
+        return _trace(body, result, *(next(loaded) if number is None else number for number in inlined))
+
+    inputs = [tensor(operand) for operand in compacts if not _is_number(operand)]
+    return tensors.pointwise(build, *inputs, dtype=result, shape=shape)
+
+
+def _is_number(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.size == 1
+
+
+def _host_reader(array: np.ndarray) -> Reader:
+    def read(*coords: Operand) -> Scalar:
+        raws: list[Any] = [as_scalar(coord, "index").raw for coord in coords]
+        at = tuple(np.minimum(np.maximum(raw, 0), size - 1) for raw, size in zip(raws, array.shape, strict=True))
+        return Scalar(np.asarray(array[at]), dtype_of(array))
+
+    return read
+
+
+def _device_reader(source: Value) -> Reader:
+    if (number := number_in(source)) is not None:
+        return lambda *coords: as_scalar(number, dtype_of(source))
+    held = tensor(source)
+
+    def read(*coords: Operand) -> Scalar:
+        pairs = zip(coords, held.shape, strict=True)
+        return Scalar(held.at(*(as_scalar(coord, "index").val for coord, _ in pairs)), held.dtype)
+
+    return read
+
+
+def indexed(shape: Sequence[int], dtype: str, body: Callable[..., Operand], *sources: Value, turns: int = 1) -> Value:
+    """`body(coords, *readers)` at each position, with a `Reader` for each source. It may `loop` `turns` times."""
+    shape = checked_shape(shape)
+    supported(dtype)
+    if 0 in shape:
+        return full(shape, 0, dtype)
+    sources = tuple(
+        source if size_of(source) else full([1] * len(source.shape), 0, dtype_of(source)) for source in sources
+    )
+    if turns <= _MAX_HOST_TURNS and (arrays := constants(prod(shape) * turns, sources)) is not None:
+        grid = [Scalar(axis, "index") for axis in np.indices(shape, np.int64, sparse=True)]
+        return _evaluate(body, shape, dtype, grid, *map(_host_reader, arrays))
+    readers = [_device_reader(source) for source in sources]
+
+    def build(coords: Sequence[Index]) -> Val:
+        return _trace(body, dtype, [Scalar(coord, "index") for coord in coords], *readers)
+
+    return tensors.indexed(shape, dtype, build)
+
+
+def cast(value: Value, dtype: str) -> Value:
+    return value if dtype_of(value) == dtype else pointwise(lambda x: x, value, dtype=dtype)
+
+
+def widened(value: Value) -> Value:
+    return cast(value, scalars.wide(dtype_of(value)))
+
+
+def expand(value: Value, shape: Sequence[int]) -> Value:
+    shape = broadcast_shapes(value.shape, shape)
+    if size_of(value) == prod(shape):
+        return reshape(value, shape)
+    return pointwise(lambda x: x, value, shape=shape)
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    shape = checked_shape(shape)
+    if prod(shape) != size_of(value):
+        raise ModelError(f"cannot reshape {list(value.shape)} to {list(shape)}")
+    if shape == value.shape:
+        return value
+    if isinstance(value, np.ndarray):
+        if (number := number_in(value)) is not None and not value.flags.c_contiguous:
+            return full(shape, number, dtype_of(value))
+        if value.flags.c_contiguous or constants(value.size, [value]):
+            return value.reshape(shape)
+    return tensors.reshape(tensor(value), shape)
+
+
+def transpose(value: Value, order: Sequence[int]) -> Value:
+    return tensors.transpose(value, order) if isinstance(value, Tensor) else value.transpose(order)
+
+
+def take(value: Value, ranges: Sequence[range]) -> Value:
+    """The elements at a range of indices along each axis."""
+    shape = [len(indices) for indices in ranges]
+    if 0 in shape:
+        return full(shape, 0, dtype_of(value))
+    starts, steps = [r.start for r in ranges], [r.step if len(r) > 1 else 1 for r in ranges]
+    if isinstance(value, np.ndarray):
+        return value[(*(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges), ...)]
+    if min(steps, default=1) > 0:
+        return tensors.extract(value, starts, shape, steps)
+
+    def body(coords: list[Scalar], read: Reader) -> Scalar:
+        return read(*(coord * step + start for coord, step, start in zip(coords, steps, starts, strict=True)))
+
+    return indexed(shape, value.dtype, body, value)
+
+
+def part(value: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
+    """A slice along one axis."""
+    return take(value, replaced([range(size) for size in value.shape], axis, range(start, stop, step)))
+
+
+def row(value: Value, index: int, axis: int = 0) -> Value:
+    """The elements at one index of an axis, which disappears."""
+    return reshape(part(value, axis, index, index + 1), replaced(value.shape, axis))
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> list[Any]:
+    """A shape or coordinates, with `new` in place of one axis."""
+    return [*items[:axis], *new, *items[axis + 1 :]]
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    first = parts[0]
+    if any(replaced(each.shape, axis, 0) != replaced(first.shape, axis, 0) for each in parts):
+        raise ModelError(f"cannot join {', '.join(str(list(p.shape)) for p in parts[:8])} along axis {axis}")
+    shape = checked_shape(replaced(first.shape, axis, sum(each.shape[axis] for each in parts)))
+    if arrays := constants(prod(shape), parts):
+        return np.concatenate(arrays, axis)
+    return tensors.concat([tensor(each) for each in parts if size_of(each)], axis)
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return concat([reshape(each, (*each.shape[:axis], 1, *each.shape[axis:])) for each in parts], axis)
+
+
+def pad(value: Value, before: Sequence[int], after: Sequence[int], number: float) -> Value:
+    """Surrounds a value with a number. No amount is negative."""
+    shape = checked_shape([sum(sizes) for sizes in zip(before, value.shape, after, strict=True)])
+    if shape == value.shape:
+        return value
+    if not size_of(value):
+        return full(shape, number, dtype_of(value))
+    if arrays := constants(prod(shape), [value]):
+        return np.pad(arrays[0], list(zip(before, after, strict=True)), constant_values=number)
+    return tensors.pad(tensor(value), before, after, number)
+
+
+_REDUCTIONS: dict[str, tuple[np.ufunc, Callable[..., Any]]] = {
+    "add": (np.add, operator.add),
+    "mul": (np.multiply, operator.mul),
+    "max": (np.maximum, scalars.maximum),
+    "min": (np.minimum, scalars.minimum),
+}
+_LOGICAL = {"max": operator.or_, "min": operator.and_}
+
+
+def reduce(value: Value, axes: Sequence[int], kind: str) -> Value:
+    """Combines along `axes`, which disappear. `kind` is "add", "mul", "max" or "min"."""
+    dtype, (ufunc, combine) = dtype_of(value), _REDUCTIONS[kind]
+    initial = dict(zip(_REDUCTIONS, (0, 1, *scalars.extremes(dtype)), strict=True))[kind]
+    shape = [size for axis, size in enumerate(value.shape) if axis not in axes]
+    if not size_of(value):
+        return full(shape, initial, dtype)
+    if prod(shape) == size_of(value):
+        return reshape(value, shape)
+    if arrays := constants(size_of(value), [value]):
+        return np.asarray(ufunc.reduce(arrays[0], tuple(axes), scalars.wide(dtype))).astype(dtype)
+    combine = _LOGICAL[kind] if dtype == "bool" else combine
+    return tensors.reduce(
+        tensor(value), axes, initial, lambda total, x: combine(Scalar(total, dtype), Scalar(x, dtype)).val
+    )
+
+
+def scatter(data: Value, positions: Value, updates: Value, kind: str) -> Value:
+    """As `nn.scatter`, for any element type."""
+    dtype = dtype_of(data)
+    if not size_of(data) or not size_of(updates):
+        return data
+    if arrays := constants(size_of(data) + size_of(updates), [data, positions, updates]):
+        flat, valid = arrays[0].flatten(), (arrays[1] >= 0) & (arrays[1] < size_of(data))
+        if kind == "set":
+            flat[arrays[1][valid]] = arrays[2][valid]
+        else:
+            _REDUCTIONS[kind][0].at(flat, arrays[1][valid], arrays[2][valid])
+        return flat.reshape(data.shape)
+    if dtype == "bool":
+        logical = {"add": "max", "mul": "min"}.get(kind, kind)
+        return cast(scatter(cast(data, "int8"), positions, cast(updates, "int8"), logical), dtype)
+    if dtype.startswith("u") and kind in ("max", "min"):
+        # Flipping the top bit maps the unsigned order onto the signed one.
+        signed, top = dtype[1:], scalars.extremes(dtype[1:])[0]
+        data, updates = (pointwise(lambda x: x.cast(signed) ^ top, v, dtype=signed) for v in (data, updates))
+        return pointwise(lambda x: x ^ top, scatter(data, positions, updates, kind), dtype=dtype)
+    return tensors.build("nn.scatter", data.shape, dtype, [*map(tensor, (data, positions, updates))], kind=kind)

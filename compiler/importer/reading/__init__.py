@@ -1,0 +1,1 @@
+"""Reads an ONNX file into checked graphs of nodes. It builds no IR."""

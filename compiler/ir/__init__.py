@@ -1,0 +1,1 @@
+"""The conventions of a texelc module, and the helpers with which passes read and rewrite it."""

@@ -1,0 +1,144 @@
+"""Questions about tensor ops that several passes and the kernels ask."""
+
+import functools
+from collections.abc import Iterator
+from math import prod
+
+from texelc.compiler.builder.index import row_major_strides
+from texelc.compiler.ir.module import body_of
+from texelc.compiler.ir.tensors import AxisMap
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.custom import definition_of
+from texelc.dialects.types import shape_of
+from texelc.runtime.common.errors import UnsupportedError
+
+GENERIC = "linalg.generic"
+CUSTOM = "nn.custom"
+ANCHORS = frozenset({"nn.conv", "nn.matmul", "nn.pool", "nn.softmax", "nn.norm", "nn.attention", "nn.scatter", CUSTOM})
+RECOMPUTE = "texelc.recompute"
+"""Marks an op that is worth computing again wherever it is read, whatever it costs."""
+MAX_RECOMPUTE_COST = 6
+"""How many scalar ops a dispatch may compute again each time it reads an element."""
+
+_FREE = (".yield", ".constant")
+_CHEAP = ("add", "sub", "mul", "max", "min", "neg", "ext", "trunc", "sitofp", "uitofp", "cmp", "select")
+
+
+def name_of(op: ir.OpView | ir.Block) -> str:
+    """An op's name. The owner of a block argument has none."""
+    return "" if isinstance(op, ir.Block) else op.operation.name
+
+
+def producer(value: ir.Value | float, name: str) -> ir.OpView | None:
+    """The op that defines `value`, if it has this name."""
+    return value.owner if isinstance(value, ir.Value) and name_of(value.owner) == name else None
+
+
+def users(value: ir.Value) -> list[ir.OpView]:
+    return list(dict.fromkeys(use.owner for use in value.uses))
+
+
+def nested(op: ir.OpView) -> Iterator[ir.OpView]:
+    """The ops in an op's regions, at any depth."""
+    for region in op.regions:
+        for block in region.blocks:
+            for inner in block.operations:
+                yield inner
+                yield from nested(inner)
+
+
+def body_names(op: ir.OpView) -> list[str]:
+    """What an op's body computes."""
+    return [name for inner in nested(op) if not (name := name_of(inner)).endswith(_FREE)]
+
+
+def gathered(op: ir.OpView) -> list[ir.Value]:
+    """The tensors that an op's body reads at positions of its own choosing."""
+    return [inner.operands[0] for inner in nested(op) if name_of(inner) in ("tensor.extract", "nn.operand")]
+
+
+def tensor_inputs(op: ir.OpView) -> list[ir.Value]:
+    """The tensors whose elements an op reads."""
+    values = dict.fromkeys([*op.operands, *gathered(op)])
+    return [v for v in values if isinstance(v.type, ir.RankedTensorType) and not producer(v, "tensor.empty")]
+
+
+@functools.cache
+def _axis_map(attribute: ir.Attribute) -> AxisMap:
+    def loop(result: ir.AffineExpr) -> int | None:
+        if isinstance(result, ir.AffineDimExpr):
+            return result.position
+        if isinstance(result, ir.AffineConstantExpr) and result.value == 0:
+            return None
+        raise UnsupportedError(f"the indexing map {attribute} does more than permute and broadcast")
+
+    return tuple(loop(result) for result in attribute.value.results)
+
+
+def axis_maps(op: ir.OpView) -> list[AxisMap]:
+    """For each operand of a `linalg.generic`, the loop that indexes each of its axes. The output is last."""
+    return [_axis_map(attribute) for attribute in op.attributes["indexing_maps"]]
+
+
+def is_reduction(op: ir.OpView) -> bool:
+    return name_of(op) == GENERIC and len(op.attributes["iterator_types"]) > len(shape_of(op.result))
+
+
+def is_anchor(op: ir.OpView) -> bool:
+    """Whether an op needs a schedule of its own. The rest is computed wherever an element is read."""
+    return name_of(op) in ANCHORS or is_reduction(op)
+
+
+def elements(value: ir.Value) -> int:
+    return prod(shape_of(value))
+
+
+def _cost(scalar_op: ir.OpView) -> int:
+    if name_of(scalar_op) == "nn.expression" and (cost := definition_of(scalar_op).cost) is not None:
+        return cost
+    return 1 if name_of(scalar_op).removeprefix("arith.").startswith(_CHEAP) else MAX_RECOMPUTE_COST + 1
+
+
+def recompute_cost(op: ir.OpView) -> int:
+    """Of computing an element again. Beyond the limit unless it is a little arithmetic on one large input."""
+    if RECOMPUTE in op.attributes:
+        return 0
+    costs = [_cost(inner) for inner in nested(op) if not name_of(inner).endswith(_FREE)]
+    large = [value for value in tensor_inputs(op) if elements(value) == elements(op.result)]
+    return sum(costs) if name_of(op) == GENERIC and len(large) <= 1 else MAX_RECOMPUTE_COST + 1
+
+
+def scalar_constant(value: ir.Value) -> float | None:
+    op = producer(value, "arith.constant")
+    return None if op is None else get(op, "value")
+
+
+def yielded(op: ir.OpView) -> ir.Value:
+    """The value with which an op's body ends."""
+    return body_of(op).operations[-1].operands[0]
+
+
+def follow_axis(op: ir.OpView, source: ir.Value, target: ir.Value, axis: int, whole: int = 1) -> int | None:
+    """The axis of `target` that advances with `axis` of `source`. One is the op's result, the other an operand.
+
+    Across a reshape, both axes must be equally long or multiples of `whole`.
+    """
+    name = name_of(op)
+    if name == CUSTOM:
+        return None
+    if name == GENERIC:
+        maps = dict(zip([*list(op.operands)[:-1], op.result], axis_maps(op), strict=True))
+        if source not in maps or target not in maps:
+            return None
+        loop = maps[source][axis]
+        return maps[target].index(loop) if loop is not None and loop in maps[target] else None
+    before, after = shape_of(source), shape_of(target)
+    if name != "nn.reshape":
+        return axis if len(before) == len(after) else None
+    stride, size = row_major_strides(before)[axis], before[axis]
+    for other, (other_stride, other_size) in enumerate(zip(row_major_strides(after), after, strict=True)):
+        aligned = size == other_size or size % whole == other_size % whole == 0
+        if stride == other_stride and min(size, other_size) > 1 and aligned:
+            return other
+    return None

@@ -1,0 +1,31 @@
+"""What the user asks of a compilation."""
+
+from dataclasses import dataclass
+
+from texelc.runtime.common.errors import OptionError
+
+CHOICES = {
+    "precision": ("fp32", "fp16"),
+    "memory": ("auto", "buffer", "texture"),
+    "optimize": ("performance", "size"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "fp32"
+    memory: str = "auto"
+    optimize: str = "performance"
+    memory_budget: int | None = None
+    weight_budget: int | None = None
+    keep_fp32: tuple[str, ...] = ()
+    """The nodes whose weights and results stay in fp32 under `precision="fp16"`."""
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise OptionError(f"{name} is {getattr(self, name)!r}: choose from {', '.join(choices)}")
+        for name in ("memory_budget", "weight_budget"):
+            budget = getattr(self, name)
+            if budget is not None and (type(budget) is not int or not 0 <= budget < 1 << 63):
+                raise OptionError(f"{name} is {budget!r}: give a number of bytes")

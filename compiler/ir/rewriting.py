@@ -1,0 +1,131 @@
+"""Matching and replacing tensor ops in `@main`, and copying ops between functions."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.diagnostics import fused_location
+from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import shape_of
+
+Term: TypeAlias = Any
+"""An operand of a pointwise op: a tensor, or a number in its body."""
+
+
+def arithmetic(value: Term) -> tuple[str, list[Term]]:
+    """The name and operands of the one scalar op that makes `value` from broadcast tensors; else no name."""
+    op = ops.producer(value, ops.GENERIC)
+    if op is None or len(ops.body_names(op)) != 1 or ops.is_reduction(op):
+        return "", []
+    rank, scalar = len(shape_of(value)), ops.yielded(op).owner
+    for axes in ops.axis_maps(op):
+        if any(loop not in (None, axis) for axis, loop in enumerate(axes, rank - len(axes))):
+            return "", []
+    if isinstance(scalar, ir.Block):
+        return "", []
+    tensors = dict(zip(body_of(op).arguments, op.operands, strict=True))
+    terms = [tensors[v] if v in tensors else ops.scalar_constant(v) for v in scalar.operands]
+    return ("", []) if any(term is None for term in terms) else (ops.name_of(scalar), terms)
+
+
+def operands_of(value: Term, name: str) -> list[list[Term]]:
+    """The operands of `value` if it is this pointwise op, in each order that means the same."""
+    op = ops.producer(value, ops.GENERIC)
+    if op is None or ops.name_of(ops.yielded(op).owner) != name:  # most values fail this quick test
+        return []
+    found, terms = arithmetic(value)
+    if found != name:
+        return []
+    return [terms, terms[::-1]] if name in ("arith.addf", "arith.mulf") else [terms]
+
+
+def same(lhs: Term, rhs: Term) -> bool:
+    return isinstance(lhs, ir.Value) and isinstance(rhs, ir.Value) and lhs == rhs
+
+
+def unscaled(value: ir.Value, through: list[ir.OpView]) -> tuple[ir.Value, float]:
+    """`source` and `factor` with `value = source · factor`. The ops passed are added to `through`."""
+    factor = 1.0
+    while True:
+        steps = [(x, c) for x, c in operands_of(value, "arith.mulf") if isinstance(c, float)]
+        steps += [(x, 1 / c) for x, c in operands_of(value, "arith.divf") if isinstance(c, float) and c]
+        if not steps or isinstance(steps[0][0], float) or shape_of(steps[0][0]) != shape_of(value):
+            return value, factor
+        through.append(value.owner)
+        value, factor = steps[0][0], factor * steps[0][1]
+
+
+def permutation(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]] | None:
+    """The source of `value` and its axis order, if it is a transpose."""
+    op = ops.producer(value, ops.GENERIC)
+    if op is None or len(op.operands) != 2 or ops.yielded(op) != body_of(op).arguments[0]:
+        return None
+    source, result = ops.axis_maps(op)
+    if None in source or set(source) != set(result):
+        return None
+    return op.operands[0], tuple(source.index(loop) for loop in result)
+
+
+def summed_axis(op: ir.OpView) -> int | None:
+    """The axis, if `op` adds the elements along one axis of its one input to zero."""
+    if len(op.operands) != 2 or not ops.is_reduction(op) or ops.body_names(op) != ["arith.addf"]:
+        return None
+    start = ops.producer(op.operands[1], ops.GENERIC)
+    if start is None or ops.scalar_constant(ops.yielded(start)) != 0:
+        return None
+    source, kept = ops.axis_maps(op)
+    summed = [axis for axis, loop in enumerate(source) if loop not in kept]
+    in_order = tuple(loop for loop in source if loop in kept) == kept
+    adds_both = set(ops.yielded(op).owner.operands) == set(body_of(op).arguments)
+    return summed[0] if len(summed) == 1 and in_order and adds_both else None
+
+
+def has_one_user(value: ir.Value) -> bool:
+    owners = (use.owner for use in value.uses)
+    first = next(owners, None)
+    return first is not None and all(owner == first for owner in owners)
+
+
+@contextmanager
+def replacing(op: ir.OpView, matched: Iterable[ir.OpView] = ()) -> Iterator[None]:
+    """Builds before `op`, at the nodes of `op` and of all that was `matched`."""
+    with ir.InsertionPoint(op), fused_location([*matched, op]):
+        yield
+
+
+def rewrite(module: ir.Module, pattern: Callable[[ir.OpView], Tensor | None]) -> None:
+    """Offers each op of `@main` to `pattern`, in order, and replaces it with what that returns."""
+    block = body_of(main_of(module))
+    for op in list(block.operations):
+        if len(op.results) == 1 and (replacement := pattern(op)) is not None:
+            op.result.replace_all_uses_with(replacement.value)
+            op.erase()
+    erase_unused(block)
+
+
+def erase_unused(block: ir.Block) -> None:
+    for op in reversed(list(block.operations)):
+        if len(op.results) and all(next(iter(result.uses), None) is None for result in op.results):
+            op.erase()
+
+
+def copy_op(op: ir.OpView, copies: dict[ir.Value, ir.Value]) -> ir.OpView:
+    """Clones `op` to the insertion point, reading `copies` in place of the values it used, and adds its results.
+
+    The scalar constants and `tensor.empty` ops that it uses come along.
+    """
+    for reader in (op, *ops.nested(op)):
+        for value in reader.operands:
+            is_helper = ops.name_of(value.owner) in ("arith.constant", "tensor.empty")
+            if is_helper and value not in copies and value.owner.operation.parent == op.operation.parent:
+                copies[value] = value.owner.clone().result
+    clone = op.clone()
+    for reader in (clone, *ops.nested(clone)):
+        for position, value in enumerate(reader.operands):
+            if value in copies:
+                reader.operands[position] = copies[value]
+    copies.update(zip(op.results, clone.results, strict=True))
+    return clone

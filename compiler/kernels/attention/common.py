@@ -1,0 +1,55 @@
+"""What the attention schedules share. Each keeps a running softmax over blocks of keys, and never stores the scores."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from texelc.compiler.builder.control import clamp, holds
+from texelc.compiler.builder.index import Index, broadcast, unflatten, within
+from texelc.compiler.builder.values import Val, apply, constant, select
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.schedule import C, Schedule
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import shape_of
+
+exp = partial(apply, "math.exp")
+
+
+class Attention(Schedule[C]):
+    def applies(self) -> bool:
+        return self.dispatch.kind == "attention"
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Heads, queries, keys, the depth of a key and the depth of a value."""
+        return math.prod(self.shape[:-2]), self.shape[-2], *shape_of(self.anchor.key)[-2:], self.shape[-1]
+
+    @property
+    def flops(self) -> int:
+        heads, queries, keys, depth, width = self.sizes
+        return 2 * heads * queries * keys * (depth + width)
+
+    def lowest(self, lanes: int = 1) -> Val:
+        """The running maximum starts finite, so that a block of scores that are all -inf adds nothing."""
+        return constant(float(np.finfo(self.dtype).min), self.dtype, lanes)
+
+    def read(self, kernel: Kernel, tensor: ir.Value, head: Index, row: Index, column: Index) -> Val:
+        """Zero past the last column."""
+        view = kernel.view(tensor)
+        coords = [*broadcast([*unflatten(head, self.shape[:-2]), row], view.shape[:-1]), column]
+        return view.masked(coords, within([column], view.shape[-1:]))
+
+    def score(self, kernel: Kernel, product: Val, head: Index, query: Index, key: Index) -> Val:
+        """Scaled and biased, and -inf past the last key."""
+        keys, score = self.sizes[2], product * get(self.anchor, "scale")
+        if self.anchor.bias is not None:
+            bias = kernel.view(self.anchor.bias)
+            score += bias.load(
+                broadcast([*unflatten(head, self.shape[:-2]), query, clamp(key, 0, keys - 1)], bias.shape)
+            )
+        return select(holds(inside), score, -math.inf) if (inside := within([key], [keys])) else score
+
+    def store(self, kernel: Kernel, head: Index, query: Index, column: Index, value: Val) -> None:
+        kernel.store([*unflatten(head, self.shape[:-2]), query, column], value)

@@ -1,0 +1,1 @@
+"""What all schedules build on: the kernel under construction, and cooperation within a work-group."""

@@ -1,0 +1,140 @@
+"""A kernel under construction: what a schedule builds with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from texelc.compiler.builder.control import holds, narrow, when
+from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, reshape, variable, within
+from texelc.compiler.builder.values import Val, create
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.kernels.views.arrays import Array, allocate
+from texelc.compiler.kernels.views.producers import PRODUCERS, loops_at, pick
+from texelc.compiler.kernels.views.storage import Stored, Texture
+from texelc.compiler.kernels.views.view import View
+from texelc.dialects import mem
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import shape_of
+
+
+class _Known(View):
+    """The anchor's result or a step of its epilogue, as the next step sees it: the value that is being stored."""
+
+    value: Val
+
+    def _load(self, coords: Coords) -> Val:
+        return self.value
+
+    load = _load
+
+
+class Kernel:
+    def __init__(self, dispatch: Dispatch, entry: ir.Block) -> None:
+        self._dispatch, self._entry = dispatch, entry
+        self._arguments = list(entry.arguments)
+        self._views: dict[ir.Value, View] = {}
+        steps = [op for op, _ in dispatch.epilogue]
+        self._known = {tensor: _Known(tensor) for tensor in (dispatch.computed, *(op.result for op in steps))}
+        if dispatch.anchor is not None:
+            self._views |= self._known
+        self._epilogue = [PRODUCERS[ops.name_of(op)](op, self.view) for op in steps]
+        self.output = self._stored(dispatch.result, dispatch.output_number)
+        self.groups = self.items = 1
+        self._may_exit = self._has_conditional_barrier = False
+        if dispatch.stripe:
+            size = shape_of(dispatch.computed)[dispatch.stripe["axis"]]
+            first, end = (Val(argument, "index") for argument in self._arguments[-2:])
+            self._first, self._end = variable(first, 0, size - 1), variable(end, 0, size)
+
+    def _stored(self, tensor: ir.Value, number: int) -> Stored:
+        memory = self._arguments[number]
+        return (Texture if mem.layout_of(memory).is_texture else Stored)(tensor, memory, self.private)
+
+    def view(self, tensor: ir.Value) -> View:
+        """Any tensor of the dispatch, with all that is fused into it."""
+        if tensor not in self._views:
+            if tensor in self._dispatch.reads:
+                self._views[tensor] = self._stored(tensor, self._dispatch.reads[tensor])
+            else:
+                self._views[tensor] = PRODUCERS[ops.name_of(tensor.owner)](tensor.owner, self.view)
+        return self._views[tensor]
+
+    def launch(self, groups: int, items: int) -> tuple[Index, Index]:
+        """Sets the launch size. Returns the number of the work-group, and of the work-item within it."""
+        self.groups, self.items = groups, items
+        dimension = ir.Attribute.parse("#gpu<dim x>")
+        group, item = (create(name, "index", 1, [], dimension=dimension) for name in ("gpu.block_id", "gpu.thread_id"))
+        return variable(group, 0, groups - 1), variable(item, 0, items - 1)
+
+    @contextmanager
+    def each(self, count: int, items: int) -> Iterator[Index]:
+        """Runs the block once for each number below `count`, in work-groups of up to `items`."""
+        items = min(items, count)
+        group, item = self.launch(-(-count // items), items)
+        number = group * items + item
+        with when(within([number], [count])):
+            yield narrow(number, 0, count - 1)
+
+    def private(self, size: int, dtype: str) -> Array:
+        return allocate(self._entry, size, dtype, "private")
+
+    def local(self, size: int, dtype: str) -> Array:
+        return allocate(self._entry, size, dtype, "workgroup")
+
+    def barrier(self) -> None:
+        ir.Operation.create("gpu.barrier")
+        self._has_conditional_barrier |= self._may_exit
+
+    def finish(self) -> None:
+        """After a barrier that an exit may skip, PoCL takes the last branches for uniform unless another follows."""
+        if self._has_conditional_barrier:
+            self.barrier()
+        ir.Operation.create("gpu.return")
+
+    def place(self, coords: Coords) -> list[Index]:
+        """Coordinates in `Dispatch.shape`, as coordinates in the computed tensor: a stripe starts at its first row."""
+        placed = list(coords)
+        if self._dispatch.stripe:
+            placed[self._dispatch.stripe["axis"]] += self._first
+        return placed
+
+    def inside(self, coords: Coords) -> list[Index]:
+        """The bounds under which this launch is to compute the element at placed coordinates."""
+        bounds = within(coords, shape_of(self._dispatch.computed))
+        if self._dispatch.stripe:
+            bounds += at_least_zero(self._end - 1 - coords[self._dispatch.stripe["axis"]])
+        return bounds
+
+    def exit_unless(self, bounds: Bounds) -> None:
+        """Ends the work-item. If a barrier follows, its whole group must agree."""
+        if bounds:
+            ir.Operation.create("ocl.exit_unless", operands=[holds(bounds).value])
+            self._may_exit = True
+
+    def exit_past_stripe(self, coords: Coords) -> None:
+        """Ends the work-item if its first element lies beyond the end of a short stripe."""
+        if self._dispatch.stripe:
+            self.exit_unless([self._end - 1 - coords[self._dispatch.stripe["axis"]]])
+
+    def store(self, coords: Coords, value: Val | None = None, bounds: Bounds = ()) -> None:
+        """Runs the epilogue on the anchor's `value` at placed coordinates, and writes the lanes that are inside."""
+        bounds = [*bounds, *self.inside(coords)]
+        if any(bound.high < 0 for bound in bounds):
+            return
+        tensor = self._dispatch.computed
+        places = {tensor: coords}
+        with when([bound for bound in bounds if bound.lanes == 1]):
+            self._known[tensor].value = value = self.view(tensor).load(coords) if value is None else value
+            for (op, operand), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
+                tensor = op.result
+                places[tensor] = _moved(places[operand], operand, op)
+                self._known[tensor].value = value = step.load(places[tensor])
+            self.output.store(places[tensor], value, bounds)
+
+
+def _moved(coords: Coords, operand: ir.Value, op: ir.OpView) -> list[Index]:
+    """Where an element of an operand lands in an op's result."""
+    if ops.name_of(op) != ops.GENERIC:
+        return reshape(coords, shape_of(operand), shape_of(op.result))
+    maps = ops.axis_maps(op)
+    return pick(loops_at(coords, maps[list(op.operands).index(operand)], len(maps[-1])), maps[-1])

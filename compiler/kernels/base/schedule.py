@@ -1,0 +1,131 @@
+"""What every schedule provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, ClassVar, Generic, TypeVar
+
+from texelc.compiler.builder.rounding import power_above, powers
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.occupancy import Pace
+from texelc.compiler.kernels.views.view import working_dtype
+from texelc.dialects import mem
+from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import dtype_of, itemsize, shape_of
+from texelc.runtime.format.target import Target
+
+C = TypeVar("C")
+
+LATENCY_NS = 1000
+
+
+class Schedule(ABC, Generic[C]):
+    """One way to compute a dispatch. A frozen config holds each of its choices."""
+
+    name: ClassVar[str]
+    Config: ClassVar[Any]
+
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        self.dispatch, self.target = dispatch, target
+        self.anchor: Any = dispatch.anchor
+        self.shape = dispatch.shape
+        self.dtype = working_dtype(dtype_of(dispatch.computed))
+        self.on_cpu = target.kind == "cpu"
+        self.output_layout = mem.layout_of(dispatch.output)
+        self.widest = min(16, target.vector_width)
+        self.narrowest = TEXEL if self.output_layout.is_texture else 1
+
+    @abstractmethod
+    def applies(self) -> bool: ...
+
+    def is_suited(self) -> bool:
+        """Whether to take this schedule untuned, ahead of a later one that also applies."""
+        return True
+
+    @abstractmethod
+    def default(self) -> C:
+        """A good config, found without running anything."""
+
+    def promising(self) -> Sequence[C]:
+        """Valid configs for the tuner to try first, the likeliest to win in front."""
+        return [self.default()]
+
+    @abstractmethod
+    def choices(self) -> Mapping[str, Sequence[Any]]:
+        """The values that the tuner may try for each field of the config. Not every combination is valid."""
+
+    @abstractmethod
+    def build(self, kernel: Kernel, config: C) -> None: ...
+
+    @cached_property
+    def _choices(self) -> Mapping[str, Sequence[Any]]:
+        return self.choices()
+
+    def complaints(self, config: C) -> Iterator[str]:
+        """Why a config cannot be built for this dispatch and target."""
+        for field, values in self._choices.items():
+            if getattr(config, field) not in values:
+                yield f"{field} must be one of {list(values)}"
+        if self.work_group(config) > self.target.max_work_group:
+            yield "the work-group is too large"
+        if self.local_elements(config) * itemsize(self.dtype) > self.target.local_memory:
+            yield "it needs too much local memory"
+
+    def is_valid(self, config: C) -> bool:
+        return next(self.complaints(config), None) is None
+
+    def work_group(self, config: Any) -> int:
+        return config.items
+
+    def local_elements(self, config: C) -> int:
+        return 0
+
+    def registers(self, config: C) -> int:
+        """An estimate of those that a work-item needs for data on a GPU."""
+        return 16
+
+    def pace(self, config: C, groups: int) -> Pace:
+        """An estimate for a desktop GPU, given the launch's work-groups. By default, at half of the target's rates."""
+        tensors = self.dispatch.arguments[: self.dispatch.output_number + 1]
+        traffic = sum(min(mem.size_of(tensor), prod(self.sizes) * 4) for tensor in tensors)
+        total = 2 * max(self.flops / self.target.gflops, traffic / self.target.bandwidth_gbs)
+        return Pace(total * self.target.compute_units / groups, LATENCY_NS)
+
+    def explicit_lanes(self, config: Any) -> int:
+        """The vector width to declare, so that a CPU driver does not vectorise across work-items too."""
+        return config.vector if self.on_cpu else 1
+
+    def packing(self, config: C) -> dict[int, Layout]:
+        """The layout that the config wants for a constant, by the number of the argument."""
+        return {}
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sizes that decide which config is best. Problems with similar sizes are neighbours."""
+        return self.shape
+
+    @property
+    def flops(self) -> int:
+        return prod(self.shape) * len(self.dispatch.ops)
+
+    def vectors(self) -> list[int]:
+        return powers(self.narrowest, max(self.widest, TEXEL))
+
+    def vector_for(self, size: int) -> int:
+        """A vector width for an axis of `size`: one that divides it, unless that would be much narrower."""
+        widest = max(self.narrowest, min(self.widest, power_above(size)))
+        dividing = [width for width in powers(max(self.narrowest, widest // 2), widest) if size % width == 0]
+        return max(dividing, default=widest)
+
+    def work_groups(self) -> list[int]:
+        return powers(1, min(self.target.max_work_group, 16 if self.on_cpu else 512))
+
+    def default_work_group(self) -> int:
+        return 1 if self.on_cpu else min(self.work_groups()[-1], 128)
+
+    def stored_axis(self) -> int | None:
+        """The axis of the computed tensor along which the output is contiguous."""
+        fastest = self.output_layout.fastest_axis(shape_of(self.dispatch.output))
+        return self.dispatch.computed_axis(fastest, self.narrowest)

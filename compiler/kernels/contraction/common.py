@@ -1,0 +1,178 @@
+"""Matmul and convolution as one problem: for each batch, `out[m, n] = Σ lhs[m, tap, c] · rhs[tap, c, n]`.
+
+A convolution is an implicit GEMM: its groups are the batches, its pixels the rows and its output channels the columns.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from math import prod
+
+from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
+from texelc.compiler.builder.values import Val
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.schedule import C, Schedule
+from texelc.dialects import mem
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.layout import Layout
+from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
+from texelc.runtime.format.target import Target
+
+Access = tuple[list[Index], list[Index]]
+"""Coordinates, and the bounds outside which the element counts as zero."""
+
+
+def packable_weight(dispatch: Dispatch) -> int | None:
+    """The argument that holds the second operand of a product, if that is a constant in a buffer."""
+    if dispatch.anchor is None or dispatch.kind not in ("conv", "matmul"):
+        return None
+    number = dispatch.reads.get(dispatch.anchor.operands[1])
+    if number is None or number not in get(dispatch.function, "texelc.constants", ()):
+        return None
+    return None if mem.layout_of(dispatch.arguments[number]).is_texture else number
+
+
+class Product(ABC):
+    batches: int
+    m: int
+    n: int
+    taps: int
+    channels: int
+    row_taps: int = 1
+    """Taps along the last spatial axis."""
+    lhs_axis: int
+    """The axis of the first operand that holds the channels."""
+
+    @property
+    def k(self) -> int:
+        return self.taps * self.channels
+
+    @abstractmethod
+    def output(self, batch: Index, m: Index, n: Index) -> list[Index]: ...
+
+    @abstractmethod
+    def lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Access: ...
+
+    @abstractmethod
+    def rhs(self, batch: Index, tap: Index, c: Index, n: Index) -> list[Index]: ...
+
+
+class _Convolution(Product):
+    lhs_axis = 1
+
+    def __init__(self, op: ir.OpView, shape: Shape) -> None:
+        self._geometry, self._pixels, self._source = Geometry.of(op), (shape[0], *shape[2:]), shape_of(op.input)[2:]
+        self.batches, self.n, self.channels = shape_of(op.weight)[:3]
+        self.m, self.taps = prod(self._pixels), prod(self._geometry.kernel)
+        self.row_taps = prod(self._geometry.kernel[-1:])
+
+    def output(self, batch: Index, m: Index, n: Index) -> list[Index]:
+        image, *position = unflatten(m, self._pixels)
+        return [image, batch * self.n + n, *position]
+
+    def lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Access:
+        image, _, *position = kernel.place(self.output(batch, m, Index()))
+        place = self._geometry.source(position, unflatten(tap, self._geometry.kernel))
+        return [image, batch * self.channels + c, *place], within(place, self._source)
+
+    def rhs(self, batch: Index, tap: Index, c: Index, n: Index) -> list[Index]:
+        return [batch, n, c, *unflatten(tap, self._geometry.kernel)]
+
+
+class _Matmul(Product):
+    taps = 1
+
+    def __init__(self, op: ir.OpView, shape: Shape) -> None:
+        self._lhs, self._rhs = shape_of(op.lhs), shape_of(op.rhs)
+        rhs_batch = (*[1] * (len(shape) - len(self._rhs)), *self._rhs[:-2])
+        batch_axes = max((axis + 1 for axis, size in enumerate(rhs_batch) if size > 1), default=0)
+        self._batch, self._rows = shape[:batch_axes], shape[batch_axes:-1]  # axes that share one rhs count as rows
+        self.batches, self.m, self.n, self.channels = prod(self._batch), prod(self._rows), shape[-1], self._lhs[-1]
+        self.lhs_axis = len(self._lhs) - 1
+
+    def output(self, batch: Index, m: Index, n: Index) -> list[Index]:
+        return [*unflatten(batch, self._batch), *unflatten(m, self._rows), n]
+
+    def lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Access:
+        return [*broadcast(kernel.place(self.output(batch, m, c))[:-1], self._lhs[:-1]), c], []
+
+    def rhs(self, batch: Index, tap: Index, c: Index, n: Index) -> list[Index]:
+        return [*broadcast(self.output(batch, Index(), n)[:-2], self._rhs[:-2]), c, n]
+
+
+class Contraction(Schedule[C]):
+    """What the schedules for products share."""
+
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        super().__init__(dispatch, target)
+        self._result_dtype = self.dtype
+        if (
+            dispatch.kind in ("conv", "matmul")
+            and not is_float(self.dtype)
+            and is_float(dtype_of(self.anchor.operands[0]))
+        ):
+            self.dtype = "float32"
+
+    def applies(self) -> bool:
+        return self.dispatch.kind == "matmul" or (self.dispatch.kind == "conv" and not is_depthwise(self.anchor))
+
+    @cached_property
+    def product(self) -> Product:
+        return (_Convolution if self.dispatch.kind == "conv" else _Matmul)(self.anchor, self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        product = self.product
+        return product.batches, product.m, product.n, product.taps, product.channels
+
+    @property
+    def flops(self) -> int:
+        return 2 * prod(self.sizes)
+
+    @cached_property
+    def lhs_is_contiguous(self) -> bool:
+        return self.dispatch.is_contiguous(self.anchor.operands[0], self.product.lhs_axis)
+
+    def panels(self, width: int) -> dict[int, Layout]:
+        """Packs the weight as panels of `width` columns, each contiguous."""
+        number, (order, axis) = packable_weight(self.dispatch), weight_axes(self.anchor)
+        return {} if number is None else {number: Layout(order=order, axis=axis, block=width)}
+
+    def plain_rows(self, width: int) -> dict[int, Layout]:
+        """Packs the weight as a row-major `[k, n]` matrix, with rows padded to a multiple of `width`."""
+        number, (order, axis) = packable_weight(self.dispatch), weight_axes(self.anchor)
+        return {} if number is None else {number: Layout(order=channels_last(order, axis), axis=axis, block=width)}
+
+    def _in_sum(self, tap: Index, c: Index) -> list[Index]:
+        return within([tap, c], [self.product.taps, self.product.channels])
+
+    def lhs_access(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Access:
+        """Zero in the padding and past the end of the sum; unspecified past the last row."""
+        coords, bounds = self.product.lhs(kernel, batch, m, tap, c)
+        return coords, [*bounds, *self._in_sum(tap, c)]
+
+    def rhs_access(self, batch: Index, tap: Index, c: Index, n: Index) -> Access:
+        """Zero past the end of the sum; unspecified past the last column."""
+        return self.product.rhs(batch, tap, c, n), self._in_sum(tap, c)
+
+    def load_lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Val:
+        return kernel.view(self.anchor.operands[0]).masked(*self.lhs_access(kernel, batch, m, tap, c)).cast(self.dtype)
+
+    def load_rhs(self, kernel: Kernel, batch: Index, tap: Index, c: Index, n: Index) -> Val:
+        return kernel.view(self.anchor.operands[1]).masked(*self.rhs_access(batch, tap, c, n)).cast(self.dtype)
+
+    def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
+        inside = within([m, n], [self.product.m, self.product.n])
+        kernel.store(kernel.place(self.product.output(batch, m, n)), value.cast(self._result_dtype), [*bounds, *inside])
+
+    def exit_past_stripe(self, kernel: Kernel, batch: Index, top: Index) -> None:
+        """Ends a work-group whose rows, from `top`, all lie beyond the stripe. A tile may span images of a batch."""
+        stripe = self.dispatch.stripe
+        if stripe and all(self.shape[a] == 1 or a == self.dispatch.channel_axis for a in range(stripe["axis"])):
+            kernel.exit_past_stripe(kernel.place(self.product.output(batch, top, Index())))
+
+    def split_k(self, k: Index) -> tuple[Index, Index]:
+        """The tap and the channel at one position of the whole sum."""
+        return (Index(), k) if self.product.taps == 1 else (k // self.product.channels, k % self.product.channels)

@@ -1,0 +1,78 @@
+"""All schedules, and the choice among them that a dispatch carries as `texelc.config`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from texelc.compiler.ir.diagnostics import PassError
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.kernels.attention.items import AttentionInItems
+from texelc.compiler.kernels.attention.lanes import AttentionInLanes
+from texelc.compiler.kernels.attention.matrix import AttentionInWarps
+from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.compiler.kernels.contraction.direct import Direct
+from texelc.compiler.kernels.contraction.matrix import Matrix
+from texelc.compiler.kernels.contraction.tiled import Tiled
+from texelc.compiler.kernels.map import Map
+from texelc.compiler.kernels.rows import Normalise, Reduce
+from texelc.compiler.kernels.scatter import Scatter
+from texelc.compiler.kernels.window import Window
+from texelc.dialects.attributes import get, put
+from texelc.runtime.format.target import Target
+
+CONFIG = "texelc.config"
+
+SCHEDULES: tuple[type[Schedule], ...] = (
+    Matrix,
+    Tiled,
+    Direct,
+    Window,
+    Normalise,
+    Reduce,
+    AttentionInWarps,
+    AttentionInLanes,
+    AttentionInItems,
+    Scatter,
+    Map,
+)
+
+Choice = tuple[Schedule, Any]
+"""A schedule and a config of it."""
+
+
+def schedules_for(dispatch: Dispatch, target: Target) -> list[Schedule]:
+    """Those that apply, the usually best first."""
+    return [schedule for cls in SCHEDULES if (schedule := cls(dispatch, target)).applies()]
+
+
+def default_choice(dispatch: Dispatch, target: Target) -> Choice:
+    schedule = next(schedule for schedule in schedules_for(dispatch, target) if schedule.is_suited())
+    return schedule, schedule.default()
+
+
+def as_fields(schedule: Schedule, config: Any) -> dict[str, Any]:
+    return {"schedule": schedule.name, **asdict(config)}
+
+
+def from_fields(dispatch: Dispatch, target: Target, fields: dict[str, Any]) -> Choice | str:
+    """The choice that `fields` describe, or why it is none for this dispatch."""
+    settings = dict(fields)
+    name = settings.pop("schedule", None)
+    schedule = next((schedule for schedule in schedules_for(dispatch, target) if schedule.name == name), None)
+    if schedule is None:
+        return f"the schedule {name!r} does not apply"
+    try:
+        config = schedule.Config(**settings)
+    except TypeError as error:
+        return str(error)
+    return next(schedule.complaints(config), None) or (schedule, config)
+
+
+def set_choice(dispatch: Dispatch, schedule: Schedule, config: Any) -> None:
+    put(dispatch.function, CONFIG, as_fields(schedule, config))
+
+
+def configured(dispatch: Dispatch, target: Target) -> Choice:
+    choice = from_fields(dispatch, target, get(dispatch.function, CONFIG, {}))
+    if isinstance(choice, str):
+        raise PassError(dispatch.function, f"invalid config: {choice}")
+    return choice

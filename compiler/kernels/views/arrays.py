@@ -1,0 +1,58 @@
+"""Arrays in private or local memory, and plain buffer access at physical offsets."""
+
+from texelc.compiler.builder.index import Index, Indexish, as_index
+from texelc.compiler.builder.rounding import aligned
+from texelc.compiler.builder.values import Val, as_val, create, join
+from texelc.compiler.ir import ops
+from texelc.dialects import mem, ocl
+from texelc.dialects.attributes import to_attribute
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import value_type
+
+
+class Array:
+    """Flat memory. An offset with lanes moves a vector: in one access if it is contiguous. Nothing is checked."""
+
+    def __init__(self, memory: ir.Value, dtype: str) -> None:
+        self.memory, self.dtype = memory, dtype
+
+    def _address(self, offset: Index) -> tuple[ir.Value, dict[str, ir.Attribute]]:
+        start = offset.at_lane(0)
+        return as_val(start).value, {"aligned": to_attribute(start.is_multiple(offset.lanes))}
+
+    def __getitem__(self, at: Indexish) -> Val:
+        offset = as_index(at)
+        if offset.lanes > 1 and offset.lane_step != 1:
+            return join([self[offset.at_lane(lane)] for lane in range(offset.lanes)])
+        address, attributes = self._address(offset)
+        operands = [Val(self.memory, self.dtype), Val(address, "index")]
+        return create("ocl.load", self.dtype, offset.lanes, operands, **attributes)
+
+    def __setitem__(self, at: Indexish, value: Val) -> None:
+        offset = as_index(at)
+        if offset.lanes > 1 and offset.lane_step != 1:
+            for lane in range(offset.lanes):
+                self[offset.at_lane(lane)] = value[lane]
+            return
+        address, attributes = self._address(offset)
+        ir.Operation.create("ocl.store", [], [value.spread(offset.lanes).value, self.memory, address], attributes)
+
+
+def allocate(entry: ir.Block, size: int, dtype: str, space: str) -> Array:
+    """An array declared at the top of a kernel, in the space "private" or "workgroup"."""
+    type_ = ir.MemRefType.get(
+        [size], value_type(dtype), memory_space=ir.Attribute.parse(f"#gpu.address_space<{space}>")
+    )
+    attributes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
+    op = ir.Operation.create("memref.alloca", [type_], [], attributes, ip=ir.InsertionPoint.at_block_begin(entry))
+    return Array(op.result, dtype)
+
+
+def local_offsets(entry: ir.Block) -> tuple[dict[ir.Value, int], int]:
+    """A kernel's arrays in local memory: where each lies if they share one block, and the size of that block."""
+    offsets, size = {}, 0
+    for op in entry.operations:
+        if ops.name_of(op) == "memref.alloca" and ocl.is_local(op.result):
+            offsets[op.result] = aligned(size, 128)
+            size = offsets[op.result] + mem.size_of(op.result)
+    return offsets, size

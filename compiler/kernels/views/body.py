@@ -1,0 +1,131 @@
+"""Replays the scalar body of a `linalg.generic` inside a kernel, on vectors.
+
+Arithmetic on positions stays symbolic, so that a gather at affine coordinates is as fast as any other load.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from texelc.compiler.builder.control import clamp, fold
+from texelc.compiler.builder.index import Coords, Index, as_index, variable
+from texelc.compiler.builder.values import Val, apply, as_val, create, join, maximum, minimum, select
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.module import body_of
+from texelc.compiler.kernels.views.view import View, working_dtype
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of
+
+Term = Val | Index | float
+"""A number stays a number until an op needs it as a value."""
+
+_LARGEST_INDEX = (1 << 31) - 1
+_DIVISIONS = ("arith.divsi", "arith.remsi", "arith.divui", "arith.remui")
+
+
+def _symbolic(name: str, lhs: Term, rhs: Term) -> Index | None:
+    if not isinstance(lhs, Index) or not isinstance(rhs, Index):
+        return None
+    if name in ("arith.addi", "arith.subi"):
+        return lhs + rhs if name == "arith.addi" else lhs - rhs
+    if not lhs.terms and name in ("arith.muli", "arith.maxsi", "arith.minsi"):
+        lhs, rhs = rhs, lhs
+    if rhs.terms:
+        return None
+    number = rhs.constant
+    if name == "arith.muli":
+        return lhs * number
+    if name in _DIVISIONS and number > 0 and (name.endswith("ui") or lhs.low >= 0):
+        return lhs // number if "div" in name else lhs % number
+    if name == "arith.maxsi" and lhs.lanes == 1:
+        return clamp(lhs, number, max(number, lhs.high))
+    if name == "arith.minsi" and lhs.lanes == 1:
+        return clamp(lhs, min(number, lhs.low), number)
+    return None
+
+
+def _divide(name: str, dividend: Val, divisor: Val) -> Val:
+    """Integer division that cannot trap, whatever the operands."""
+    flips = divisor.eq(-1)
+    result = apply(name, dividend, select(divisor.eq(0) | flips if name.endswith("si") else divisor.eq(0), 1, divisor))
+    return select(flips, -dividend, result) if name == "arith.divsi" else result
+
+
+def _gather(source: View, positions: Sequence[Term]) -> Val:
+    """A position that comes from data is clamped to the tensor."""
+    computed = [position for position in positions if isinstance(position, Val)]
+    if any(position.lanes > 1 for position in computed):
+        lanes = max(position.lanes for position in computed)
+
+        def at_lane(position: Term, lane: int) -> Term:
+            return position[lane] if isinstance(position, Val) else as_index(position).at_lane(lane)  # type: ignore[arg-type]
+
+        return join([_gather(source, [at_lane(position, lane) for position in positions]) for lane in range(lanes)])
+    coords = [
+        variable(minimum(maximum(position, 0), size - 1), 0, size - 1) if isinstance(position, Val) else position
+        for position, size in zip(positions, source.shape, strict=True)
+    ]
+    return source.load(coords)  # type: ignore[arg-type]
+
+
+class Body:
+    def __init__(self, op: ir.OpView, views: Callable[[ir.Value], View]) -> None:
+        self._block, self._views = body_of(op), views
+
+    def evaluate(self, loops: Coords, elements: Sequence[Val]) -> Val:
+        known: dict[ir.Value, Term] = dict(zip(self._block.arguments, elements, strict=False))
+        return self._run(self._block, loops, known)[0]
+
+    def _run(self, block: ir.Block, loops: Coords, known: dict[ir.Value, Term]) -> list[Val]:
+        def term(value: ir.Value) -> Term:
+            if value in known:
+                return known[value]
+            number: Any = ops.scalar_constant(value)
+            return as_index(int(number)) if dtype_of(value) == "index" else number
+
+        def val(value: ir.Value) -> Val:
+            return as_val(term(value), working_dtype(dtype_of(value)))
+
+        *body, terminator = block.operations
+        for op in body:
+            name, operands = ops.name_of(op), list(op.operands)
+            if name == "linalg.index":
+                known[op.result] = loops[get(op, "dim")]
+            elif name == "tensor.extract":
+                known[op.result] = _gather(self._views(operands[0]), [term(value) for value in operands[1:]])
+            elif name == "scf.for":
+                results = self._loop(op, term(operands[1]), [val(value) for value in operands[3:]], loops, known)
+                known.update(zip(op.results, results, strict=True))
+            elif name != "arith.constant":
+                known[op.result] = _compute(op, [term(value) for value in operands], lambda: list(map(val, operands)))
+        return [val(value) for value in terminator.operands]
+
+    def _loop(
+        self, op: ir.OpView, count: Term, initial: list[Val], loops: Coords, known: dict[ir.Value, Term]
+    ) -> list[Val]:
+        """A loop from 0 in steps of 1. Dispatches with loops run on scalars."""
+        block = body_of(op)
+
+        def turn(counter: Index, carried: list[Val]) -> list[Val]:
+            return self._run(block, loops, known | dict(zip(block.arguments, [counter, *carried], strict=True)))
+
+        return fold(count if isinstance(count, Index) else variable(count, 0, _LARGEST_INDEX), initial, turn)
+
+
+def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) -> Term:
+    name, last = ops.name_of(op), terms[-1]
+    index = _symbolic(name, *terms) if len(terms) == 2 else None
+    if index is not None:
+        return index
+    operands, dtype = values(), dtype_of(op.result)
+    if name in ("arith.maximumf", "arith.minimumf") and isinstance(last, float) and not math.isnan(last):
+        value, limit = operands
+        return select(value < limit if name == "arith.maximumf" else value > limit, limit, value)
+    if name in _DIVISIONS and not (isinstance(last, int) and last > 0):
+        return _divide(name, *operands)
+    if name in ("arith.extf", "arith.truncf"):
+        return operands[0].cast(dtype).cast(working_dtype(dtype))
+    lanes = max(operand.lanes for operand in operands)
+    attributes = {key: op.attributes[key] for key in ("predicate", "definition") if key in op.attributes}
+    return create(name, working_dtype(dtype), lanes, [operand.spread(lanes) for operand in operands], **attributes)

@@ -1,0 +1,107 @@
+"""Views that compute their elements from other views: the ops fused into a dispatch."""
+
+from collections.abc import Callable
+
+from texelc.compiler.builder.control import branch, holds
+from texelc.compiler.builder.index import Coords, Index, at_least_zero, reshape, within
+from texelc.compiler.builder.values import Val, constant, select
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.diagnostics import PassError
+from texelc.compiler.ir.tensors import AxisMap
+from texelc.compiler.kernels.views.body import Body
+from texelc.compiler.kernels.views.view import View, lanes_of, split_bounds
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+
+Views = Callable[[ir.Value], View]
+
+
+def pick(loops: Coords, axes: AxisMap) -> list[Index]:
+    """The coordinates of an operand of a `linalg.generic`."""
+    return [Index() if loop is None else loops[loop] for loop in axes]
+
+
+def loops_at(coords: Coords, axes: AxisMap, count: int) -> list[Index]:
+    """The inverse of `pick`. Loops that the operand does not use are at 0."""
+    loops = [Index()] * count
+    for index, loop in zip(coords, axes, strict=True):
+        if loop is not None:
+            loops[loop] = index
+    return loops
+
+
+class Producer(View):
+    def __init__(self, op: ir.OpView, views: Views) -> None:
+        super().__init__(op.result)
+        self.op = op
+        self.sources = [views(value) for value in ops.tensor_inputs(op)]
+
+
+class Generic(View):
+    def __init__(self, op: ir.OpView, views: Views) -> None:
+        super().__init__(op.result)
+        *maps, self._output = ops.axis_maps(op)
+        self._inputs = [(views(value), axes) for value, axes in zip(op.operands, maps, strict=False)]
+        self._body = Body(op, views)
+
+    def at(self, loops: Coords, total: Val | None = None) -> Val:
+        """The body's result. `total` is the output element so far, in a reduction."""
+        elements = [view.load(pick(loops, axes)) for view, axes in self._inputs]
+        return self._body.evaluate(loops, elements if total is None else [*elements, total])
+
+    def _load(self, coords: Coords) -> Val:
+        return self.at(loops_at(coords, self._output, len(coords)))
+
+
+class Reshape(Producer):
+    def _load(self, coords: Coords) -> Val:
+        return self.sources[0].load(reshape(coords, self.shape, self.sources[0].shape))
+
+
+class Slice(Producer):
+    def _load(self, coords: Coords) -> Val:
+        steps = zip(coords, get(self.op, "static_strides"), get(self.op, "static_offsets"), strict=True)
+        return self.sources[0].load([index * step + start for index, step, start in steps])
+
+
+class Pad(Producer):
+    def _load(self, coords: Coords) -> Val:
+        inner = [index - before for index, before in zip(coords, get(self.op, "static_low"), strict=True)]
+        if (fill := ops.scalar_constant(ops.yielded(self.op))) is None:
+            raise PassError(self.op, "'tensor.pad' must pad with a constant")
+        return self.sources[0].masked(inner, within(inner, self.sources[0].shape), fill)
+
+
+class Concat(View):
+    def __init__(self, op: ir.OpView, views: Views) -> None:
+        super().__init__(op.result)
+        self._parts, self._axis = [views(value) for value in op.operands], get(op, "dim")
+
+    def _load(self, coords: Coords) -> Val:
+        return self._choose(self._parts, coords)
+
+    def _choose(self, parts: list[View], coords: Coords) -> Val:
+        if len(parts) == 1:
+            return parts[0].load(coords)
+        before, after = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        shifted = list(coords)
+        shifted[self._axis] -= sum(part.shape[self._axis] for part in before)
+        uniform, varying = split_bounds(at_least_zero(shifted[self._axis]))
+        if varying:
+            return select(holds(varying), self._choose(after, shifted), self._choose(before, coords))
+        like = constant(0, self.dtype, lanes_of(coords))
+        return branch(
+            uniform,
+            [like],
+            lambda: [self._choose(after, shifted).spread(like.lanes)],
+            lambda: [self._choose(before, coords).spread(like.lanes)],
+        )[0]
+
+
+PRODUCERS: dict[str, Callable[[ir.OpView, Views], View]] = {
+    ops.GENERIC: Generic,
+    "nn.reshape": Reshape,
+    "tensor.concat": Concat,
+    "tensor.extract_slice": Slice,
+    "tensor.pad": Pad,
+}

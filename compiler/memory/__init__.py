@@ -1,0 +1,1 @@
+"""When each tensor is live, and where in memory it goes."""

@@ -1,0 +1,71 @@
+"""How a tensor folds into an image."""
+
+from dataclasses import replace
+from math import prod
+
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.dialects.custom import definition_of, texel_axis
+from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import Shape, shape_of
+from texelc.runtime.format.target import Target
+
+
+def fits(layout: Layout, shape: Shape, target: Target) -> bool:
+    width, height = layout.image_size(shape)
+    return width <= target.max_image_width and height <= target.max_image_height
+
+
+def padded_width(width: int, target: Target) -> int:
+    """The texels from one row to the next, in an image over the arena."""
+    step = max(1, target.image_pitch_alignment)
+    return -(-width // step) * step
+
+
+def _with_rows(layout: Layout, axes: int, shape: Shape) -> Layout:
+    """Gives a row of the image to each index of the first `axes` stored axes."""
+    return replace(layout, width=max(1, prod(layout.stored_shape(shape)[axes:]) // TEXEL))
+
+
+def _choose(natural: list[Layout], shape: Shape, target: Target) -> Layout | None:
+    """The first natural fold that is legal and wastes little; else the elements wrap at a power of two."""
+    if not target.max_image_width:
+        return None
+    texels = natural[0].elements(shape) // TEXEL
+    widths = [1 << power for power in range((texels.bit_length() + 1) // 2, target.max_image_width.bit_length())]
+    wrapped = [replace(natural[0], width=width) for width in (*widths, target.max_image_width)]
+    legal = [layout for layout in natural + wrapped if fits(layout, shape, target)]
+
+    def area(layout: Layout) -> int:
+        over_arena = "image_from_buffer" in target.features and layout.space == "texture"
+        return (padded_width(layout.width, target) if over_arena else layout.width) * layout.image_size(shape)[1]
+
+    least = min(map(area, legal), default=0)
+    return next((layout for layout in legal if area(layout) <= least * 1.15), None)
+
+
+def for_activation(shape: Shape, axis: int, target: Target) -> Layout | None:
+    """Texels of four along `axis`. For NCHW: of width `W·C/4`, or else of the conventional width `W`."""
+    others = [other for other in range(len(shape)) if other != axis]
+    side_by_side = _with_rows(Layout("texture", (*others, axis), axis, TEXEL), max(0, len(shape) - 2), shape)
+    conventional = _with_rows(Layout("texture", (), axis, TEXEL), len(shape) - 1, shape)
+    return _choose([side_by_side, conventional], shape, target)
+
+
+def for_weight(shape: Shape, order: tuple[int, ...], axis: int, target: Target) -> Layout | None:
+    """One row for each block of four output channels, which lie along `axis`."""
+    layout = Layout("texture:weight", order, axis, TEXEL)
+    return _choose([_with_rows(layout, order.index(axis) + 1, shape)], shape, target)
+
+
+def writes_texels(writer: Dispatch, axis: int) -> bool:
+    """Whether a dispatch can store four neighbours along `axis` of its result at once."""
+    if writer.anchor is not None and writer.kind == "custom":
+        return "texture" in definition_of(writer.anchor).outputs[0].layouts and axis == texel_axis(writer.shape)
+    if writer.kind == "scatter" or writer.has_loops:
+        return False
+    if writer.anchor is not None and writer.kind == "conv":
+        groups, per_group, inputs, *_ = shape_of(writer.anchor.weight)
+        if groups > 1 and inputs > 1 and per_group % TEXEL:
+            return False
+    along = writer.computed_axis(axis, TEXEL)
+    return along is not None and writer.channel_axis in (None, along)

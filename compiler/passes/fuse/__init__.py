@@ -1,0 +1,1 @@
+"""Groups tensor ops into dispatches, each of which becomes one kernel."""

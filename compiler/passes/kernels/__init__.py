@@ -1,0 +1,1 @@
+"""Builds the kernels and their launches."""

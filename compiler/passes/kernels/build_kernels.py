@@ -1,0 +1,118 @@
+"""Builds each dispatch's kernel by its schedule and config. Identical dispatches share one.
+
+call @dispatch(%x, %y)    ->    gpu.launch_func @kernel_0::@conv blocks in (...) threads in (...) args(%x, %y)
+"""
+
+from dataclasses import dataclass
+from operator import floordiv
+
+from texelc.compiler.builder.values import building
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.ir.launches import ESTIMATE
+from texelc.compiler.ir.module import body_of, create_index, target_of
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.selection import configured
+from texelc.dialects.attributes import get, put, to_attribute
+from texelc.dialects.bindings import ir
+from texelc.dialects.custom import Definition, definition_of
+from texelc.dialects.types import dtype_of, itemsize, shape_of
+from texelc.runtime.format.target import Target
+
+
+@dataclass(frozen=True)
+class _Built:
+    symbol: ir.Attribute
+    groups: tuple[int, ...]
+    items: tuple[int, ...]
+    flops: int
+
+
+def _declare(dispatch: Dispatch, program_name: str, name: str) -> tuple[ir.OpView, ir.Attribute]:
+    """A `gpu.func` with an empty body in a `gpu.module` of its own, and its symbol."""
+    types = [argument.type for argument in dispatch.arguments]
+    program = ir.Operation.create("gpu.module", attributes={"sym_name": to_attribute(program_name)}, regions=1)
+    attributes = {
+        "sym_name": to_attribute(name),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+        "kernel": ir.UnitAttr.get(),
+    }
+    with ir.InsertionPoint(program.regions[0].blocks.append()):
+        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
+    function.regions[0].blocks.append(*types)
+    return function, ir.SymbolRefAttr.get([program_name, name])
+
+
+def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
+    if dispatch.anchor is not None and dispatch.kind == "custom":
+        return _adopt(dispatch, name, definition_of(dispatch.anchor))
+    schedule, config = configured(dispatch, target)
+    function, symbol = _declare(dispatch, name, dispatch.kind)
+    with building(body_of(function)):
+        kernel = Kernel(dispatch, body_of(function))
+        schedule.build(kernel, config)
+        kernel.finish()
+    put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
+    # Any width turns off a driver's vectoriser, which a lone work-item cannot use and on which Intel's can crash.
+    put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))
+    if "arena_offsets" in target.features:
+        put(function, "ocl.offsets", ir.UnitAttr.get())
+    if "ptx_chains" in target.features:
+        pace = [round(nanoseconds) for nanoseconds in schedule.pace(config, kernel.groups)]
+        put(function, ESTIMATE, {"registers": schedule.registers(config), "pace": pace})
+    if "texelc.in_place" in dispatch.function.attributes:
+        put(function, "ocl.aliased", ir.UnitAttr.get())
+    return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops)
+
+
+def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
+    """A custom op's `gpu.func` has a definition in place of a body."""
+    function, symbol = _declare(dispatch, name, definition.kernel or "python")
+    put(function, "definition", definition)
+    ir.Operation.create("gpu.return", ip=ir.InsertionPoint(body_of(function)))
+    items = definition.local_size or (1,) * len(definition.global_size)
+    return _Built(symbol, tuple(map(floordiv, definition.global_size, items)), items, 0)
+
+
+def _work(call: ir.OpView, dispatch: Dispatch, built: _Built) -> tuple[int, int]:
+    """The flops and the bytes of one launch. A stripe has its share of the rows, and all of the weights."""
+    tensors = dispatch.arguments[: dispatch.output_number + 1]
+    sizes = [ops.elements(tensor) * itemsize(dtype_of(tensor)) for tensor in tensors]
+    if not dispatch.stripe:
+        return built.flops, sum(sizes)
+    first, end = (get(bound.owner, "value") for bound in list(call.operands)[-2:])
+    weights = sum(sizes[number] for number in get(dispatch.function, "texelc.constants", ()))
+    share = (sum(sizes) - weights) * (end - first) // shape_of(dispatch.computed)[dispatch.stripe["axis"]]
+    return built.flops * (end - first) // dispatch.stripe["rows"], weights + share
+
+
+def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
+    one = create_index(1)
+    grid = [size for sizes in (built.groups, built.items) for size in [*map(create_index, sizes), one, one, one][:3]]
+    flops, traffic = _work(call, dispatch, built)
+    attributes = {
+        "kernel": built.symbol,
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, *[1] * 6, 0, 0, 0, 0, len(call.operands), 0]),
+        "texelc.flops": to_attribute(flops),
+        "texelc.traffic": to_attribute(traffic),
+    }
+    ir.Operation.create("gpu.launch_func", operands=[*grid, *call.operands], attributes=attributes)
+
+
+def run(module: ir.Module) -> None:
+    target, flow = target_of(module), Dataflow(module)
+    put(module.operation, "gpu.container_module", ir.UnitAttr.get())
+    by_text: dict[str, _Built] = {}
+    built: dict[Dispatch, _Built] = {}
+    for call in flow.calls:
+        dispatch = flow.dispatch(call)
+        if dispatch not in built:
+            if (text := dispatch.text) not in by_text:
+                with ir.InsertionPoint(flow.main):
+                    by_text[text] = _build(dispatch, f"kernel_{len(by_text)}", target)
+            built[dispatch] = by_text[text]
+        with ir.InsertionPoint(call), call.location:
+            _launch(call, dispatch, built[dispatch])
+    for op in (*flow.calls, *(dispatch.function for dispatch in built)):
+        op.erase()

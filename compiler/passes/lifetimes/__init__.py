@@ -1,0 +1,1 @@
+"""Places every temporary in memory, and audits the result."""

@@ -1,0 +1,1 @@
+"""Groups dispatches into regions."""

@@ -1,0 +1,1 @@
+"""Orders the dispatches, and chooses how each runs."""

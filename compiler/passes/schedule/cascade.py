@@ -1,0 +1,107 @@
+"""Runs chains of calls stripe by stripe, so that each inner tensor is a ring of the few rows that are still needed.
+
+    %t = mem.alloc : 8 rows            %t = mem.alloc : a ring of 5 rows
+    call @a(%x, %t)             ->     call @a(%x, %t, 0, 1);  call @a(%x, %t, 1, 5);  call @b(%t, %y, 0, 4)
+    call @b(%t, %y)                    call @a(%x, %t, 5, 8);  call @b(%t, %y, 4, 8)
+
+It acts under `optimize="size"`, under a `memory_budget` that the plain plan exceeds, and where a tensor is larger than
+the target's largest allocation. No row is computed twice, and one kernel serves all the stripes of a layer.
+"""
+
+import functools
+from collections.abc import Callable
+
+from texelc.compiler.cascade.search import Plan, Scheduler, ring_layout
+from texelc.compiler.cascade.stripes import Stripes, in_order
+from texelc.compiler.ir.dataflow import Dataflow, mark_constants
+from texelc.compiler.ir.diagnostics import node_name, remark
+from texelc.compiler.ir.module import (
+    body_of,
+    callee_of,
+    create_call,
+    create_index,
+    options_of,
+    target_of,
+    update_signature,
+)
+from texelc.compiler.memory.live_ranges import CASCADE
+from texelc.dialects import mem
+from texelc.dialects.attributes import put
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import value_type
+from texelc.runtime.common.byte_counts import format_size
+from texelc.runtime.common.errors import OptionError, UnsupportedError
+from texelc.runtime.format.target import Target
+
+
+def _index(main: ir.OpView, number: int) -> ir.Value:
+    with ir.InsertionPoint.at_block_begin(body_of(main)), main.location:
+        return create_index(number)
+
+
+def _prepare(flow: Dataflow, stripes: Stripes) -> None:
+    layer = stripes.layer
+    function = flow.dispatch(layer.call).function
+    for _ in ("first", "end"):
+        body_of(function).add_argument(value_type("index"), function.location)
+    update_signature(function)
+    put(function, "texelc.stripe", {"axis": layer.computed_axis, "rows": stripes.height})
+    if stripes.ring:
+        flow.retype(layer.result, ring_layout(stripes))
+
+
+def _unroll(flow: Dataflow, cascade: list[Stripes], number: int, index: Callable[[int], ir.Value]) -> None:
+    for stripes in cascade:
+        _prepare(flow, stripes)
+        put(stripes.layer.call, CASCADE, number)
+    with ir.InsertionPoint(cascade[-1].layer.call):
+        for layer, first, end in in_order(cascade):
+            with layer.call.location:
+                launch = create_call(callee_of(layer.call), [*layer.call.operands, index(first), index(end)])
+            for name in layer.call.attributes:
+                launch.attributes[name] = layer.call.attributes[name]
+    for stripes in cascade:
+        stripes.layer.call.erase()
+
+
+def _explain(flow: Dataflow, scheduler: Scheduler, goal: int) -> None:
+    """Remarks on the calls that stand between the plan and `goal`."""
+    for call, plain, layer in zip(flow.calls, scheduler.plain_runs, scheduler.layers, strict=True):
+        if plain.size >= goal and layer is None:
+            remark(call, "it joins no cascade: only convolutions, pools, products and pointwise ops run in stripes")
+        elif plain.size >= goal and layer and not all(reader.reach for reader in layer.readers):
+            remark(call, "its result is no ring: a reader needs all of it at once")
+
+
+def _too_large(scheduler: Scheduler, target: Target) -> UnsupportedError:
+    rolling = {layer.result for layer in scheduler.layers if layer and all(each.reach for each in layer.readers)}
+    memory = min(scheduler.oversized, key=lambda memory: memory in rolling)
+    return UnsupportedError(
+        f'the result of "{node_name(memory.owner)}" takes {format_size(mem.size_of(memory))}, the target allocates at '
+        f"most {format_size(target.max_allocation)} at once, and no cascade avoids it: use smaller inputs"
+    )
+
+
+def _over_budget(plan: Plan, budget: int) -> OptionError:
+    return OptionError(
+        f"memory_budget of {format_size(budget)} is too small: the smallest plan needs {format_size(plan.size)} "
+        f'({plan.size} bytes), peaking at "{node_name(plan.peak)}"'
+    )
+
+
+def run(module: ir.Module) -> None:
+    target, options, flow = target_of(module), options_of(module), Dataflow(module)
+    scheduler, budget = Scheduler(flow, target, options.weight_budget), options.memory_budget
+    if not flow.calls or (options.optimize != "size" and budget is None and not scheduler.oversized):
+        return
+    mark_constants(flow)  # for the schedules, which say how much they will pad each weight
+    plan = scheduler.smallest() if options.optimize == "size" else scheduler.fastest(budget)
+    if plan is None:
+        raise _too_large(scheduler, target)
+    if options.optimize == "size" or (budget is not None and plan.size > budget):
+        _explain(flow, scheduler, plan.size)
+    if budget is not None and plan.size > budget:
+        raise _over_budget(plan, budget)
+    index = functools.cache(functools.partial(_index, flow.main))
+    for number, cascade in enumerate(plan.cascades):
+        _unroll(flow, cascade, number, index)

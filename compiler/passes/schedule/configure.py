@@ -1,0 +1,32 @@
+"""Picks a schedule and a config for each dispatch, and packs its weight to suit them.
+
+    func.func @dispatch(...)    ->    func.func @dispatch(...) attributes {texelc.config = {schedule = "map", ...}}
+
+A config that is already there stays. Otherwise it comes from the tuning records, or from the schedule's heuristic.
+"""
+
+from typing import Any
+
+from texelc.compiler.ir.dataflow import Dataflow, first_calls, mark_constants
+from texelc.compiler.ir.module import target_of
+from texelc.compiler.kernels.selection import configured, default_choice, set_choice
+from texelc.compiler.tuning.records import records_of
+from texelc.dialects.attributes import get, put
+from texelc.dialects.bindings import ir
+from texelc.dialects.layout import Layout
+
+
+def run(module: ir.Module) -> None:
+    target, flow, records = target_of(module), Dataflow(module), records_of(module)
+    mark_constants(flow)
+    chosen: dict[str, tuple[dict[str, Any], dict[int, Layout]]] = {}
+    for dispatch, call in first_calls(flow).items():
+        if (text := dispatch.text) not in chosen:
+            if get(dispatch.function, "texelc.config") is None:
+                set_choice(dispatch, *(records.choice(dispatch, target) or default_choice(dispatch, target)))
+            schedule, config = configured(dispatch, target)
+            chosen[text] = get(dispatch.function, "texelc.config"), schedule.packing(config)
+        fields, packing = chosen[text]
+        put(dispatch.function, "texelc.config", fields)
+        for number, layout in packing.items():
+            flow.retype(call.operands[number], layout)

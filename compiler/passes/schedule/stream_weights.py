@@ -1,0 +1,117 @@
+"""Keeps the weights that exceed `weight_budget` on the host, and uploads each just before it is needed.
+
+    call @a(%x, %t)                 %slot = mem.alloc
+    call @b(%t, %w, %y)      ->     mem.prefetch(%w, %slot)
+                                    call @a(%x, %t)
+                                    call @b(%t, %slot, %y)
+
+An upload starts while the previous reader of streamed weights still runs, so the two need a buffer each. Where the
+budget has no room for both, it starts afterwards. What room is left keeps the smallest weights on the device.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from texelc.compiler.builder.rounding import aligned
+from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.diagnostics import node_name, remark
+from texelc.compiler.ir.module import body_of, options_of, target_of
+from texelc.compiler.ir.rewriting import erase_unused
+from texelc.compiler.memory import placement
+from texelc.compiler.memory.live_ranges import LiveRange, Moment, moments_of
+from texelc.dialects import mem
+from texelc.dialects.bindings import ir
+from texelc.runtime.common.byte_counts import format_size
+from texelc.runtime.common.errors import OptionError
+from texelc.runtime.format.target import Target
+
+_Key = tuple[ir.Value, ir.Type]
+"""Packs of one constant to one type are one weight on the device."""
+_Uses = dict[int, list[ir.Value]]
+"""The packed constants that each moment reads, one of each weight."""
+
+
+@dataclass(frozen=True)
+class _Streaming:
+    slots: list[LiveRange]
+    """For each upload, the constant, from the moment at which it starts to the moment that reads it."""
+    size: int
+    """Its `weight_bytes`."""
+
+
+def _key(pack: ir.Value) -> _Key:
+    return pack.owner.input, pack.type
+
+
+def _packs(moment: Moment) -> list[ir.Value]:
+    operands = dict.fromkeys(operand for call in moment for operand in call.operands)
+    return [operand for operand in operands if isinstance(operand.owner, mem.PackOp) and mem.size_of(operand)]
+
+
+def _load(packs: Sequence[ir.Value], target: Target) -> int:
+    return sum(aligned(mem.size_of(pack), target.alignment) for pack in packs)
+
+
+def _streaming(uses: _Uses, resident: dict[_Key, int], room: int, target: Target) -> _Streaming:
+    """Two neighbours overlap if together they take at most `room` bytes."""
+    streamed = {time: rest for time, packs in uses.items() if (rest := [p for p in packs if _key(p) not in resident])}
+    slots = []
+    for previous, time in pairwise([0, *streamed]):
+        fits = _load([*streamed.get(previous, ()), *streamed[time]], target) <= room
+        start = previous if fits else min(previous + 1, time)
+        slots += [LiveRange(pack, mem.layout_of(pack), start, time) for pack in streamed[time]]
+    return _Streaming(slots, sum(resident.values()) + placement.arenas(slots, target).size)
+
+
+def _choose(uses: _Uses, weights: dict[_Key, int], budget: int, target: Target) -> _Streaming:
+    """The most overlap that fits, then the most resident weights. If nothing fits, the smallest."""
+    room = budget
+    while (best := _streaming(uses, {}, room, target)).size > budget and room:
+        room = room * 7 // 8 if room > budget // 4 else 0
+    smallest_first = sorted(weights.items(), key=lambda entry: entry[1])
+    fitting, too_many = 0, len(weights) if best.size <= budget else 0
+    while too_many - fitting > 1:
+        count = (fitting + too_many) // 2
+        if (tried := _streaming(uses, dict(smallest_first[:count]), room, target)).size <= budget:
+            fitting, best = count, tried
+        else:
+            too_many = count
+    return best
+
+
+def _upload(slot: LiveRange, moments: Sequence[Moment]) -> None:
+    with ir.InsertionPoint(moments[slot.first][0]), slot.memory.owner.location:
+        buffer = mem.AllocOp(slot.memory.type).output
+        mem.PrefetchOp(slot.memory, buffer)
+    readers = set(moments[slot.last])
+    for pack in _packs(moments[slot.last]):
+        if _key(pack) == _key(slot.memory):
+            for use in [use for use in pack.uses if use.owner in readers]:
+                use.owner.operands[use.operand_number] = buffer
+
+
+def run(module: ir.Module) -> None:
+    target, budget = target_of(module), options_of(module).weight_budget
+    if budget is None:
+        return
+    flow = Dataflow(module)
+    moments = moments_of(flow.main)
+    uses = {time: list({_key(pack): pack for pack in _packs(moment)}.values()) for time, moment in enumerate(moments)}
+    weights = {_key(pack): mem.size_of(pack) for packs in uses.values() for pack in packs}
+    if sum(weights.values()) <= budget:
+        return
+    streaming = _choose(uses, weights, budget, target)
+    if streaming.size > budget:
+        needed = min(streaming.size, sum(weights.values()))
+        heaviest = max(max(uses.values(), key=lambda packs: _load(packs, target)), key=mem.size_of)
+        raise OptionError(
+            f"weight_budget of {format_size(budget)} is too small: the smallest plan needs {format_size(needed)} "
+            f'({needed} bytes), peaking at "{node_name(heaviest.owner)}"'
+        )
+    flow.reorder(flow.calls)
+    for slot in streaming.slots:
+        _upload(slot, moments)
+    for time in dict.fromkeys(slot.last for slot in streaming.slots if 0 < slot.first == slot.last):
+        remark(moments[time][0], "it waits for its weights: weight_budget has no room to upload them earlier")
+    erase_unused(body_of(flow.main))

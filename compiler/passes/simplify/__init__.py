@@ -1,0 +1,1 @@
+"""Rewrites the tensor ops into those that have fast schedules."""

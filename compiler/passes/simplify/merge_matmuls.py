@@ -1,0 +1,72 @@
+"""Merges products of one tensor with several weights, such as attention's query, key and value projections.
+
+x·a + p,  x·b + q    ->    y = x·[a b] + [p q];  y[:, :n],  y[:, n:]
+"""
+
+import functools
+from collections import defaultdict
+
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.diagnostics import fused_location
+from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
+from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects import nn
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of, shape_of
+
+MAX_SIBLINGS = 4
+"""The merged result lives until its last slice is read, so merging many would cost memory."""
+
+
+def _bias(matmul: ir.OpView) -> tuple[ir.OpView, Tensor] | None:
+    """The matmul's only user and the constant row that it adds, if that is what it does."""
+    user, *others = ops.users(matmul.result)
+    for product, row in operands_of(user.result, "arith.addf") if not others and len(user.results) else []:
+        is_row = isinstance(row, ir.Value) and nn.is_constant(row) and shape_of(row) == shape_of(matmul.rhs)[-1:]
+        if is_row and same(product, matmul.result) and shape_of(user.result) == shape_of(product):
+            return user, Tensor.of(row)
+    return None
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    def concat(lhs: Tensor, rhs: Tensor) -> Tensor:
+        shape = (*lhs.shape[:-1], lhs.shape[-1] + rhs.shape[-1])
+        return tensors.derive("concat", shape, lhs, rhs, axes=(len(shape) - 1,))
+
+    return functools.reduce(concat, parts)
+
+
+def _merge(matmuls: list[ir.OpView]) -> None:
+    first = matmuls[0]
+    biases = [bias for matmul in matmuls if (bias := _bias(matmul))]
+    ends = [add for add, _ in biases] if len(biases) == len(matmuls) else matmuls
+    with ir.InsertionPoint(first), fused_location([*matmuls, *ends]):
+        weight = _side_by_side([Tensor.of(matmul.rhs) for matmul in matmuls])
+        shape = (*shape_of(first.result)[:-1], weight.shape[-1])
+        merged = tensors.build("nn.matmul", shape, dtype_of(first.result), [Tensor.of(first.lhs), weight])
+        if ends is not matmuls:
+            merged = tensors.pointwise(lambda x, b: x + b, merged, _side_by_side([row for _, row in biases]))
+        start = 0
+        for end in ends:
+            with ir.Location.unknown():
+                part = tensors.extract(merged, (*[0] * (len(shape) - 1), start), shape_of(end.result))
+            end.result.replace_all_uses_with(part.value)
+            start += part.shape[-1]
+
+
+def run(module: ir.Module) -> None:
+    block = body_of(main_of(module))
+    erase_unused(block)
+    constants = [op for op in block.operations if isinstance(op, nn.WeightOp | nn.DeriveOp)]
+    for constant in reversed(constants):  # so that the first sibling can see the others' weights
+        if constant != block.operations[0]:
+            constant.move_before(block.operations[0])
+    siblings = defaultdict(list)
+    for op in block.operations:
+        if ops.name_of(op) == "nn.matmul" and nn.is_constant(op.rhs) and len(shape_of(op.rhs)) == 2:
+            siblings[op.lhs, dtype_of(op.rhs), dtype_of(op.result)].append(op)
+    for matmuls in siblings.values():
+        if 1 < len(matmuls) <= MAX_SIBLINGS:
+            _merge(matmuls)
+    erase_unused(block)

@@ -1,0 +1,1 @@
+"""Makes memory explicit, and chooses how each tensor is stored."""

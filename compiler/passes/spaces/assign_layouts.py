@@ -1,0 +1,52 @@
+"""Chooses the axis along which each temporary is contiguous, so that its writer and readers move whole vectors.
+
+    memref<1x64x56x56xf32>    ->    memref<1x64x56x56xf32, #mem.layout<{order = [0, 2, 3, 1]}>>
+
+A change of layout costs no launch: each kernel converts as it loads or stores.
+"""
+
+from collections.abc import Iterator
+
+from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.dispatch import Dispatch
+from texelc.dialects.bindings import ir
+from texelc.dialects.layout import Layout
+from texelc.dialects.types import shape_of
+
+
+def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
+    """The operands that the anchor reads in vectors, with the axis."""
+    if dispatch.anchor is None or dispatch.channel_axis is None:
+        return []
+    operands = list(dispatch.anchor.operands)
+    if dispatch.kind in ("conv", "pool"):
+        return [(operands[0], 1)]
+    return [(operand, len(shape_of(operand)) - 1) for operand in operands[:3]]
+
+
+def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value) -> Iterator[int | None]:
+    """Axes that suit `memory`, the weightiest first."""
+    readers = [(flow.dispatch(call), number) for call, number in flow.readers[memory]]
+    wanted = [
+        (reader.kind == "matmul" and position == 1, axis)
+        for reader, number in readers
+        for position, (operand, along) in enumerate(_vector_operands(reader))
+        for source, axis in reader.sources(operand, along)
+        if source == number
+    ]
+    yield from (axis for in_inner_loop, axis in wanted if in_inner_loop)
+    if writer.channel_axis is not None:
+        yield writer.output_axis(writer.channel_axis)
+    yield from (axis for _, axis in wanted)
+    for axis in reversed(range(len(shape_of(memory)))):
+        if writer.is_contiguous(writer.result, axis):
+            yield axis
+
+
+def run(module: ir.Module) -> None:
+    flow = Dataflow(module)
+    for call, memory in flow.temporaries():
+        rank = len(shape_of(memory))
+        fastest = next((axis for axis in _wishes(flow, flow.dispatch(call), memory) if axis is not None), rank - 1)
+        if fastest != rank - 1:
+            flow.retype(memory, Layout(order=(*(axis for axis in range(rank) if axis != fastest), fastest)))

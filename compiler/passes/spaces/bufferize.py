@@ -1,0 +1,98 @@
+"""Makes memory explicit. Every tensor starts as a dense buffer, but for the layouts that the ports declare.
+
+    %y = call @dispatch(%x, %w)    ->    %p = mem.pack(%w)
+                                         %y = mem.alloc
+                                         call @dispatch(%x, %p, %y)
+
+The outputs of `@main` become arguments. Each use of a weight is packed apart, since its reader chooses the layout.
+A custom kernel's scratch buffers go between its inputs and its output.
+"""
+
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.module import (
+    body_of,
+    callee_of,
+    calls_in,
+    create_call,
+    create_return,
+    functions,
+    main_of,
+    ports_of,
+    set_ports,
+    update_signature,
+)
+from texelc.compiler.ir.rewriting import erase_unused
+from texelc.dialects import mem, nn
+from texelc.dialects.bindings import ir
+from texelc.dialects.custom import definition_of
+from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import describe, itemsize
+from texelc.runtime.format.plan import Port, Strided, Texture
+
+
+def _dense(tensor: ir.Value) -> ir.Type:
+    return mem.memref_type(*describe(tensor.type), Layout())
+
+
+def _port_type(port: Port) -> ir.Type:
+    shape, size = port.shape, itemsize(port.dtype)
+    if isinstance(port.layout, Strided):
+        strides = tuple(stride // size for stride in port.layout.strides)
+        layout = Layout(strides=strides, offset=port.layout.offset // size)
+        return mem.memref_type(shape, port.dtype, layout)
+    if isinstance(port.layout, Texture):
+        axis, width = (1, shape[3]) if len(shape) == 4 else (len(shape) - 1, -(-shape[-1] // TEXEL))
+        return mem.memref_type(shape, port.layout.dtype, Layout("texture", axis=axis, block=TEXEL, width=width))
+    return mem.memref_type(shape, port.dtype, Layout())
+
+
+def _scratch(function: ir.OpView) -> list[ir.Value]:
+    custom = ops.producer(ops.yielded(function), ops.CUSTOM)
+    sizes = () if custom is None else definition_of(custom).scratch
+    return [mem.AllocOp(mem.memref_type([size], "int8", Layout())).output for size in sizes]
+
+
+def _convert(function: ir.OpView, memories: list[ir.Value]) -> None:
+    body = body_of(function)
+    tensors, terminator = list(body.arguments), body.operations[-1]
+    *inputs, output = [body.add_argument(memory.type, function.location) for memory in memories]
+    with ir.InsertionPoint.at_block_begin(body):
+        for tensor, memory in zip(tensors, inputs, strict=False):
+            tensor.replace_all_uses_with(mem.ReadOp(memory, tensor.type).output)
+    for _ in tensors:
+        body.erase_argument(0)
+    with ir.InsertionPoint(terminator):
+        mem.WriteOp(terminator.operands[0], output)
+        create_return()
+    terminator.erase()
+    update_signature(function)
+
+
+def run(module: ir.Module) -> None:
+    main, callees = main_of(module), functions(module)
+    body = body_of(main)
+    terminator, calls = body.operations[-1], calls_in(main)
+    arguments, results = list(body.arguments), list(terminator.operands)
+    inputs = ports_of(main, "inputs", [describe(value.type) for value in arguments])
+    outputs = ports_of(main, "outputs", [describe(value.type) for value in results])
+    set_ports(main, inputs, outputs)
+    ports = zip(arguments + results, inputs + outputs, strict=True)
+    memories = {value: body.add_argument(_port_type(port), main.location) for value, port in ports}
+    for call in calls:
+        with ir.InsertionPoint(call), call.location:
+            operands = [mem.PackOp(v, _dense(v)).output if nn.is_constant(v) else memories[v] for v in call.operands]
+            operands += _scratch(callees[callee_of(call)])
+            if call.result not in memories:
+                memories[call.result] = mem.AllocOp(_dense(call.result)).output
+            operands.append(memories[call.result])
+            replacement = create_call(callee_of(call), operands)
+        for name in call.attributes:
+            replacement.attributes[name] = call.attributes[name]
+        _convert(callees[callee_of(call)], operands)
+    with ir.InsertionPoint(terminator):
+        create_return()
+    terminator.erase()
+    erase_unused(body)
+    for _ in inputs:
+        body.erase_argument(0)
+    update_signature(main)

@@ -1,0 +1,110 @@
+"""Builds kernels, and keeps the driver's binaries in memory and on disk."""
+
+import functools
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+import pyopencl as cl
+import pyopencl.invoker
+
+from texelc.runtime.build import build_processes
+from texelc.runtime.build.binary_cache import path_of, read_entry, write_entry
+from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.common.files import cache_directory
+from texelc.runtime.common.progress import Progress
+from texelc.runtime.common.sandbox import CallFailed, Sandbox
+from texelc.runtime.format.plan import Kernel
+from texelc.runtime.opencl import description, devices
+
+Built: TypeAlias = cl._cl._Program
+"""What `cl.Kernel` takes."""
+
+_MAX_THREADS = 8
+_CHILD_SECONDS = 120
+
+_cpu_build_lock = threading.Lock()
+
+
+def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Built]:
+    """The built program of each kernel. Drivers build outside the GIL, so threads overlap."""
+    if queue.device.type & cl.device_type.CPU and not devices.is_simulator(queue.device):
+        _share_out(queue, kernels, progress)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+    programs = []
+    try:
+        for program in pool.map(functools.partial(build, queue.context, queue.device), kernels):
+            programs.append(program)
+            if progress is not None:
+                progress("building kernels", len(programs), len(kernels))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return programs
+
+
+def _share_out(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None) -> None:
+    """Fills the cache, the longest kernels first, with the help of child processes if that pays."""
+    uncached = (kernel for kernel in kernels if not path_of(queue.device, kernel).exists())
+    missing = deque(sorted(uncached, key=lambda kernel: len(kernel.source)))
+    total = len(missing)
+
+    def help_out(child: Sandbox) -> None:
+        target = description.describe(queue.device)
+        place = target.name, target.driver, cache_directory().absolute()
+        with suppress(IndexError, CallFailed, OSError):  # whatever a child leaves undone is built here afterwards
+            while True:
+                child.call(_CHILD_SECONDS, _build_into_cache, *place, missing.pop())
+
+    with ThreadPoolExecutor(build_processes.MAX_CHILDREN) as pool, build_processes.borrowed(total) as children:
+        try:
+            helping = [pool.submit(help_out, child) for child in children]
+            with suppress(IndexError):
+                while children:
+                    build(queue.context, queue.device, missing.pop())
+                    if progress is not None:
+                        progress("building kernels", total - len(missing) - 1, total)
+            wait(helping)
+        finally:
+            missing.clear()
+
+
+def _build_into_cache(name: str, driver: str, cache: Path, kernel: Kernel) -> None:
+    os.environ["TEXELC_CACHE_DIR"] = str(cache)
+    if (device := description.described_by(name, driver)) is not None:
+        _build(devices.select(device).context, device, kernel)
+
+
+@functools.lru_cache(maxsize=128)  # a built program holds about 2 MB on Intel's runtime
+def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
+    """CPU drivers take turns: with two builds at once, Intel's compiler now and then hangs, and Oclgrind crashes."""
+    with _cpu_build_lock if device.type & cl.device_type.CPU else nullcontext():
+        return _build(context, device, kernel)
+
+
+def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
+    """Goes round `cl.Program.build`, which adds options and keeps a cache of its own."""
+    path = path_of(device, kernel)
+    if (binary := read_entry(path)) is not None:
+        with suppress(cl.Error):
+            program = cl._cl._Program(context, [device], [binary])
+            program._build(_options(kernel), [device])
+            return program
+    program = cl._cl._Program(context, kernel.source)
+    try:
+        program._build(_options(kernel), [device])
+    except cl.Error as error:
+        log = program.get_build_info(device, cl.program_build_info.LOG).strip()
+        raise DeviceError(f'the driver cannot build the kernel "{kernel.name}":\n{log or error}') from None
+    with suppress(cl.Error):
+        position = program.get_info(cl.program_info.DEVICES).index(device)
+        write_entry(path, program.get_info(cl.program_info.BINARIES)[position])
+    return program
+
+
+def _options(kernel: Kernel) -> bytes:
+    return b"-cl-std=CL1.2" + (b" -cl-nv-maxrregcount=%d" % kernel.max_registers if kernel.max_registers else b"")

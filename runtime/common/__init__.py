@@ -1,0 +1,1 @@
+"""What every other folder uses: errors, files, byte counts and child processes."""

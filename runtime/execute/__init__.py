@@ -1,0 +1,1 @@
+"""Runs one plan on a device."""

@@ -1,0 +1,205 @@
+"""A plan on a device: one kernel object for each launch, with its arguments bound once."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+from texelc.runtime.build import programs
+from texelc.runtime.common import progress
+from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.execute import host_calls
+from texelc.runtime.execute.arguments import Arguments, Memory, is_buffer
+from texelc.runtime.execute.replay import Call, Replay
+from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format import steps
+from texelc.runtime.format.plan import ArenaImage, Argument, HostCall, Launch, Plan, Program, Slice, Upload, Weight
+from texelc.runtime.opencl import invokers
+
+Observer = Callable[[int, Sequence[Memory]], None]
+"""Gets the number of a step that was just enqueued, and its arguments."""
+
+
+@dataclass(frozen=True)
+class _Dispatch:
+    number: int
+    arguments: tuple[Argument, ...]
+    call: Call | HostCall
+    awaits: tuple[int, ...]
+    """The uploads that must be complete, by their position among the uploads."""
+
+
+class Executable:
+    """Not safe to share between threads: its model holds the lock."""
+
+    def __init__(
+        self,
+        program: Program,
+        workspace: Workspace,
+        inputs: Sequence[Memory],
+        outputs: Sequence[Memory],
+        progress: progress.Progress | None = None,
+    ) -> None:
+        self.plan = plan = program.plan
+        self._workspace, self._functions = workspace, program.functions
+        self._ports = inputs, outputs
+        self._progress = progress
+        self._launches = steps.enqueued(plan)
+        self._calls = self._instantiate(self._launches)
+        self._unchained: list[tuple[Call, Launch]] = []
+        """The steps' own kernels, if a trace has needed them."""
+        self._weights = {
+            weight: workspace.weight(weight, program.weights[weight.key])
+            for weight in steps.arguments(plan)
+            if isinstance(weight, Weight)
+        }
+        self._streamed = {
+            step.weight: workspace.weight(step.weight, program.weights[step.weight.key], on_host=True)
+            for step in plan.steps
+            if isinstance(step, Upload)
+        }
+        self._replay = Replay(workspace.queue, self._calls)
+        self._uploading: deque[cl.Event] = deque()
+        self._arguments: Arguments | None = None
+        self.attach()
+
+    def _instantiate(self, launches: Sequence[Launch]) -> list[Call]:
+        numbers = list(dict.fromkeys(launch.kernel for launch in launches))
+        kernels = [self.plan.kernels[number] for number in numbers]
+        built = dict(zip(numbers, programs.build_all(self._workspace.queue, kernels, self._progress), strict=True))
+        with invokers.deferred_invokers():
+            return [
+                (_instance(built[each.kernel], self.plan, each), each.global_size, each.local_size) for each in launches
+            ]
+
+    def _step_calls(self) -> list[Call]:
+        """One for each step that launches, even if a run would chain it."""
+        if not self.plan.chains:
+            return self._calls
+        launches = steps.launches(self.plan)
+        calls = self._instantiate(launches)
+        self._unchained = list(zip(calls, launches, strict=True))
+        _set_arguments(self.attach(), self._unchained)
+        return calls
+
+    @functools.cached_property
+    def _steps(self) -> list[_Dispatch | Upload]:
+        """Finds the first launch that touches the destination of each upload."""
+        steps: list[_Dispatch | Upload] = []
+        pending: dict[int, Slice] = {}
+        calls, uploads = iter(self._step_calls()), 0
+        for number, step in enumerate(self.plan.steps):
+            if isinstance(step, Upload) and step.weight.size:
+                pending[uploads] = step.to
+                uploads += 1
+                steps.append(step)
+            elif isinstance(step, HostCall) or (isinstance(step, Launch) and all(step.global_size)):
+                awaits = tuple(index for index, to in pending.items() if _touches(step, to))
+                pending = {index: to for index, to in pending.items() if index not in awaits}
+                call = step if isinstance(step, HostCall) else next(calls)
+                steps.append(_Dispatch(number, step.arguments, call, awaits))
+        return steps
+
+    def attach(self) -> Arguments:
+        """Points every kernel at the workspace's present arenas and images, unless they do already."""
+        if self._arguments is None:
+            arguments = Arguments(self, self._workspace, self._ports, self._weights)
+            _set_arguments(arguments, [*zip(self._calls, self._launches, strict=True), *self._unchained])
+            for step in self.plan.steps:  # so that a run has no sub-buffer to make
+                if isinstance(step, Upload) and not self._uploads_to_arena:
+                    arguments.value(step.to)
+                for argument in step.arguments if isinstance(step, HostCall) else ():
+                    arguments.value(argument)
+            self._arguments = arguments
+        return self._arguments
+
+    def detach(self) -> None:
+        self._arguments = None
+
+    def enqueue(self) -> cl.Event | None:
+        """Starts one run without waiting. Returns its last event, if it has any work."""
+        queue = self._workspace.queue
+        if self._streamed or self._functions:
+            self.trace(queue)
+            event = cl.enqueue_marker(queue)
+            queue.flush()
+            return event
+        self.attach()
+        return self._replay()
+
+    def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[cl.Event]:
+        """Starts one run on any queue of the context, with its uploads and host calls. Returns each launch's event."""
+        arguments = self.attach()
+        # pyopencl blocks when the event of an unfinished upload is dropped.
+        while self._uploading and self._uploading[0].command_execution_status <= 0:
+            self._uploading.popleft()
+        launches: list[cl.Event] = []
+        uploads: list[cl.Event] = []
+        for step in self._steps:
+            if isinstance(step, Upload):
+                uploads.append(self._upload(step, queue, arguments))
+                continue
+            awaited = [uploads[index] for index in step.awaits]
+            if isinstance(step.call, HostCall):
+                cl.enqueue_barrier(queue, wait_for=awaited)
+                function = self._functions[step.call.function]
+                host_calls.run(queue, step.call, function, list(map(arguments.value, step.arguments)))
+            else:
+                launches.append(cl.enqueue_nd_range_kernel(queue, *step.call, None, awaited))
+            if observer is not None:
+                observer(step.number, list(map(arguments.value, step.arguments)))
+        if uploads:
+            cl.enqueue_barrier(queue, wait_for=uploads[-1:])
+        return launches
+
+    @functools.cached_property
+    def _uploads_to_arena(self) -> bool:
+        """Uploads address an arena as the kernels do, but never through a sub-buffer on a driver that avoids them."""
+        return "arena_offsets" in self._workspace.target.features or any(k.takes_offsets for k in self.plan.kernels)
+
+    def _upload(self, step: Upload, queue: cl.CommandQueue, arguments: Arguments) -> cl.Event:
+        earlier = cl.enqueue_marker(queue)
+        queue.flush()
+        second = self._workspace.upload_queue
+        if self._uploads_to_arena:
+            to, offset = arguments.arenas[step.to.arena], step.to.offset
+        else:
+            to, offset = arguments.value(step.to), 0
+        data = self._streamed[step.weight].data
+        event = cl.enqueue_copy(second, to, data, dst_offset=offset, wait_for=[earlier], is_blocking=False)
+        second.flush()
+        self._uploading.append(event)
+        return event
+
+
+def _set_arguments(arguments: Arguments, calls: Sequence[tuple[Call, Launch]]) -> None:
+    for (kernel, _, _), launch in calls:
+        for index, value in enumerate(arguments.of(launch)):
+            kernel.set_arg(index, value)
+
+
+def _instance(program: programs.Built, plan: Plan, launch: Launch) -> cl.Kernel:
+    """A user's kernel may not be what its op declares."""
+    kernel = plan.kernels[launch.kernel]
+    needed = sum(1 + (kernel.takes_offsets and is_buffer(each, plan)) for each in launch.arguments)
+    label = f'the kernel "{kernel.name}" of "{", ".join(launch.nodes[:1])}"'
+    try:
+        instance = cl.Kernel(program, kernel.name)
+    except cl.LogicError:
+        raise DeviceError(f"{label} is not in its source") from None
+    if instance.num_args != needed:
+        raise DeviceError(
+            f"{label} has {instance.num_args} parameters, "
+            f"but needs {needed}: one for each input, output and scratch buffer"
+        )
+    return instance
+
+
+def _touches(step: Launch | HostCall, to: Slice) -> bool:
+    return any(
+        part.arena == to.arena and part.offset < to.offset + to.size and to.offset < steps.arena_range(part).stop
+        for part in step.arguments
+        if isinstance(part, Slice | ArenaImage)
+    )

@@ -1,0 +1,158 @@
+"""The device memory that the specialisations of one model share."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import pyopencl as cl
+
+from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.format import requirements
+from texelc.runtime.format.artifact import weight_data
+from texelc.runtime.format.layouts import image_bytes
+from texelc.runtime.format.plan import Arena, ImageSpec, Plan, Weight
+from texelc.runtime.opencl import description, devices, host_memory, images
+from texelc.runtime.opencl.buffers import allocate
+
+Slot = tuple[Hashable, int]
+"""A kind of arena or image, and a position among those of that kind. Plans share memory slot by slot."""
+
+Block = Arena | ImageSpec
+
+
+class Tenant(Protocol):
+    """Something whose kernels point into the workspace."""
+
+    plan: Plan
+
+    def attach(self) -> object: ...
+
+    def detach(self) -> None: ...
+
+
+@dataclass
+class Held:
+    """A weight on the device, or on the host if it is streamed. It is freed with its last holder."""
+
+    data: cl.MemoryObject | np.ndarray | None
+
+
+class Workspace:
+    def __init__(self, queue: cl.CommandQueue, memory_budget: int | None = None) -> None:
+        self.queue = queue
+        self.context = queue.context
+        """Held here because Intel's runtime destroys a context that only a queue refers to."""
+        self.target = description.describe(queue.device)
+        self._budget = memory_budget
+        self._blocks: dict[Slot, Block] = {}
+        self._memory: dict[Slot, cl.MemoryObject | None] = {}
+        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self._weights: weakref.WeakValueDictionary[tuple[Weight, bool], Held] = weakref.WeakValueDictionary()
+
+    @functools.cached_property
+    def upload_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.context, self.queue.device)
+
+    def check(self, plan: Plan) -> None:
+        """Refuses a plan that needs more than the device has."""
+        if missing := requirements.lacking(plan, self.target, self.queue.device.global_mem_size):
+            needs = "".join(f"\n  {need}" for need in missing)
+            raise DeviceError(
+                f'{devices.label(self.queue.device)} cannot run this plan for "{plan.target}". '
+                f"Compile the model for this device, which lacks:{needs}"
+            )
+
+    def weight(self, weight: Weight, evaluate: Callable[[], np.ndarray], *, on_host: bool = False) -> Held:
+        held = self._weights.get((weight, on_host))
+        if held is None:
+            data = weight_data(weight, evaluate)
+            held = self._weights[weight, on_host] = Held(
+                host_memory.quick_to_upload(self.upload_queue, data) if on_host else self._upload(weight, data)
+            )
+        return held
+
+    def _upload(self, weight: Weight, data: np.ndarray) -> cl.MemoryObject | None:
+        if weight.image is not None:
+            return images.create(self.context, weight.image, data)
+        flags = (cl.mem_flags.READ_WRITE if weight.writable else cl.mem_flags.READ_ONLY) | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self.context, flags, hostbuf=data) if data.size else None
+
+    def reserve(self, tenant: Tenant) -> tuple[list[cl.Buffer], list[cl.Image]]:
+        """The arenas and images for a tenant's plan. If they have to grow, the other tenants move too."""
+        plan = tenant.plan
+        needed = _slots((*plan.arenas, *plan.images))
+        if not self._holds(needed):
+            self._grow(needed)
+        self._tenants.add(tenant)
+        memory = [self._memory[slot] for slot in needed]
+        return memory[: len(plan.arenas)], memory[len(plan.arenas) :]
+
+    def _holds(self, needed: dict[Slot, Block]) -> bool:
+        return all(
+            slot in self._blocks and _cover(block, self._blocks[slot]) == self._blocks[slot]
+            for slot, block in needed.items()
+        )
+
+    def _grow(self, needed: dict[Slot, Block]) -> None:
+        wanted = self._blocks | {slot: _cover(block, self._blocks.get(slot, block)) for slot, block in needed.items()}
+        if not self._affords(wanted.values()):
+            wanted = needed
+        moved = self._evict()
+        # Free before allocating, so that the old and the new never add up.
+        for slot in [slot for slot, block in self._blocks.items() if wanted.get(slot) != block]:
+            del self._blocks[slot], self._memory[slot]
+        for slot, block in wanted.items():
+            if slot not in self._blocks:
+                self._memory[slot] = self._create(block)
+                self._blocks[slot] = block
+        for tenant in moved:
+            if self._holds(_slots((*tenant.plan.arenas, *tenant.plan.images))):
+                tenant.attach()
+
+    def _affords(self, blocks: Iterable[Block]) -> bool:
+        """Plans that each keep to the limits may exceed them together. Then they take turns."""
+        sizes = [
+            image_bytes(block) if isinstance(block, ImageSpec) else 0 if block.holds_weights else block.size
+            for block in blocks
+        ]
+        within_budget = self._budget is None or sum(sizes) <= self._budget
+        return within_budget and max(sizes) <= self.target.max_allocation
+
+    def _create(self, block: Block) -> cl.MemoryObject | None:
+        if isinstance(block, Arena):
+            return allocate(self.context, block.size)
+        return images.create(self.context, block)
+
+    def _evict(self) -> list[Tenant]:
+        tenants = list(self._tenants)
+        self._tenants.clear()
+        for tenant in tenants:
+            tenant.detach()
+        return tenants
+
+    def release(self) -> None:
+        """Frees the arenas and images. A tenant that runs again reserves them anew."""
+        self._evict()
+        self._blocks.clear()
+        self._memory.clear()
+
+
+def _slots(blocks: Iterable[Block]) -> dict[Slot, Block]:
+    seen: Counter[Hashable] = Counter()
+    slots: dict[Slot, Block] = {}
+    for block in blocks:
+        kind = block.holds_weights if isinstance(block, Arena) else block.dtype
+        slots[kind, seen[kind]] = block
+        seen[kind] += 1
+    return slots
+
+
+def _cover(a: Block, b: Block) -> Block:
+    """The smallest block that can stand in for both of two that share a slot."""
+    if isinstance(a, ImageSpec) and isinstance(b, ImageSpec):
+        return ImageSpec(max(a.width, b.width), max(a.height, b.height), a.dtype)
+    return max(a, b, key=lambda arena: getattr(arena, "size", 0))

@@ -1,0 +1,129 @@
+"""Checks what the caller passes against what the model declares."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from texelc.runtime.common.errors import InputError
+from texelc.runtime.format.layouts import Shape, is_count
+from texelc.runtime.format.plan import Declared, Port, Signature
+
+
+def quoted(names: Iterable[object]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "none"
+
+
+def show_shape(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def check_known(given: Any, declared: Sequence[Declared], role: str) -> None:
+    """`given` must map names of `declared` to something. `role` is "input" or "output"."""
+    names = [each.name for each in declared]
+    if not isinstance(given, Mapping):
+        raise InputError(f"expected a dict keyed by {role} name ({quoted(names)}), not {type(given).__name__}")
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"the model has no {role} {quoted(unknown)}; its {role}s are {quoted(names)}")
+
+
+def check_complete(signature: Signature, given: Collection[str]) -> None:
+    if missing := [each.name for each in signature.inputs if not each.optional and each.name not in given]:
+        raise InputError(f"missing input {quoted(missing)}")
+
+
+def check_dtype(declared: Declared | Port, dtype: np.dtype) -> None:
+    if dtype != declared.dtype:
+        raise InputError(
+            f'"{declared.name}" must be {declared.dtype}, not {dtype}: convert it with .astype("{declared.dtype}")'
+        )
+
+
+def as_arrays(signature: Signature, feeds: Any, *, complete: bool = True) -> dict[str, np.ndarray]:
+    """The feeds as arrays of the declared types, in the model's order."""
+    check_known(feeds, signature.inputs, "input")
+    if complete:
+        check_complete(signature, feeds)
+    return {each.name: as_array(each, feeds[each.name]) for each in signature.inputs if each.name in feeds}
+
+
+def as_array(declared: Declared, value: Any) -> np.ndarray:
+    """Plain Python numbers and lists take the declared type. An array must have it already."""
+    if type(value) is not np.ndarray:
+        if type(value).__module__.startswith("pyopencl"):
+            raise InputError(f'"{declared.name}" is in device memory: use Model.bind for that')
+        try:
+            array = np.asarray(value)
+            if isinstance(value, int | float | list | tuple) and _converts(array, np.dtype(declared.dtype)):
+                array = np.array(value, declared.dtype)
+        except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+            raise InputError(f'"{declared.name}" is not an array of {declared.dtype}: {error}') from None
+        value = array
+    check_dtype(declared, value.dtype)
+    return np.asarray(value)
+
+
+def _converts(array: np.ndarray, dtype: np.dtype) -> bool:
+    return not array.size or array.dtype.kind in {"b": "b", "f": "iuf"}.get(dtype.kind, "iu")
+
+
+def as_shape(name: str, shape: Any) -> Shape:
+    if not isinstance(shape, tuple | list) or not all(map(is_count, shape)):
+        raise InputError(f'the shape of "{name}" must be a tuple of sizes, not {shape!r}')
+    return tuple(map(int, shape))
+
+
+def with_shapes_of(arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    for name, array in arrays.items():
+        if as_shape(name, shapes.get(name, array.shape)) != array.shape:
+            raise InputError(f'"{name}" is given the shape {list(shapes[name])} and an array of {list(array.shape)}')
+    return {**shapes, **{name: array.shape for name, array in arrays.items()}}
+
+
+def check_shapes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Checks ranks and sizes, and returns the size of each symbolic dimension."""
+    symbols: dict[str, tuple[int, str]] = {}
+    for declared in signature.inputs:
+        name, shape = declared.name, shapes.get(declared.name)
+        if shape is None or declared.shape is None:
+            continue
+        if len(shape) != len(declared.shape):
+            raise InputError(
+                f'input "{name}" must have rank {len(declared.shape)}, as {show_shape(declared.shape)}, '
+                f"not rank {len(shape)}, as {show_shape(shape)}"
+            )
+        for axis, (size, wanted) in enumerate(zip(shape, declared.shape, strict=True)):
+            if isinstance(wanted, int) and size != wanted:
+                raise InputError(
+                    f'input "{name}" must have the shape {show_shape(declared.shape)}, '
+                    f"not {show_shape(shape)}: axis {axis} differs"
+                )
+            if isinstance(wanted, str) and symbols.setdefault(wanted, (size, name))[0] != size:
+                earlier, owner = symbols[wanted]
+                raise InputError(f'the dimension "{wanted}" is {earlier} in "{owner}" but {size} in "{name}"')
+    return {symbol: size for symbol, (size, _) in symbols.items()}
+
+
+def known_shape(declared: Declared, symbols: Mapping[str, int]) -> Shape | None:
+    """The declared shape, if every dimension of it is known."""
+    if declared.shape is None:
+        return None
+    sizes = [symbols.get(size) if isinstance(size, str) else size for size in declared.shape]
+    return None if None in sizes else tuple(size for size in sizes if size is not None)
+
+
+def complete_shapes(signature: Signature, given: Any, also: Collection[str] = ()) -> dict[str, Shape]:
+    """Adds the shapes that follow from the model, for required inputs and the optional ones in `also`."""
+    check_known(given, signature.inputs, "input")
+    shapes = {name: as_shape(name, shape) for name, shape in given.items()}
+    symbols = check_shapes(signature, shapes)
+    complete = {}
+    for declared in signature.inputs:
+        if declared.optional and declared.name not in shapes and declared.name not in also:
+            continue
+        shape = shapes.get(declared.name, known_shape(declared, symbols))
+        if shape is None:
+            form = "of any rank" if declared.shape is None else show_shape(declared.shape)
+            raise InputError(f'input "{declared.name}" is {form}: give its shape')
+        complete[declared.name] = shape
+    return complete

@@ -1,0 +1,48 @@
+"""Target profiles: a device's description as a JSON file."""
+
+import json
+from dataclasses import fields
+
+from texelc.runtime.common.errors import ArtifactError
+from texelc.runtime.common.files import PathLike, read_bytes, replacing
+from texelc.runtime.format import schema
+from texelc.runtime.format.target import FEATURES, Target
+
+_FORMAT = "texelc-target"
+_VERSION = 1
+
+
+def format_profile(target: Target) -> str:
+    document = {"format": _FORMAT, "version": _VERSION, "target": schema.encode(target)}
+    return json.dumps(document, indent=2) + "\n"
+
+
+def write_profile(path: PathLike, target: Target) -> None:
+    with replacing(path) as file:
+        file.write(format_profile(target).encode())
+
+
+def read_profile(path: PathLike) -> Target:
+    """Reads what `texelc devices --json` writes."""
+    try:
+        document = schema.parse(read_bytes(path, limit=1 << 20), _FORMAT, _VERSION)
+        target = schema.decode(Target, document.get("target"), "target")
+        _check_profile(target)
+    except schema.Invalid as error:
+        raise ArtifactError(f'cannot use the target profile "{path}": {error}') from None
+    return target
+
+
+def _check_profile(target: Target) -> None:
+    for field in fields(target):
+        value = getattr(target, field.name)
+        may_be_zero = "image" in field.name or field.name == "local_memory"
+        if isinstance(value, int | float) and not (0 < value < 1 << 63 or (may_be_zero and value == 0)):
+            raise schema.Invalid(f"target.{field.name} must be a positive number, not {value}")
+    for name in ("alignment", "vector_width"):
+        if getattr(target, name).bit_count() != 1:
+            raise schema.Invalid(f"target.{name} must be a power of two, not {getattr(target, name)}")
+    if unknown := set(target.features) - set(FEATURES):
+        raise schema.Invalid(f"the feature {min(unknown)!r:.60} is none of {', '.join(FEATURES)}")
+    if "image_from_buffer" in target.features and not target.image_pitch_alignment:
+        raise schema.Invalid('the feature "image_from_buffer" needs a target.image_pitch_alignment')

@@ -1,0 +1,42 @@
+"""What a plan takes from a device: launches, memory and capabilities."""
+
+from typing import Any
+
+from texelc.runtime.format.layouts import image_bytes
+from texelc.runtime.format.plan import (
+    ArenaImage,
+    Plan,
+    Weight,
+)
+from texelc.runtime.format.steps import arena_range, arguments, enqueued, host_calls, launches
+
+
+def statistics(plan: Plan) -> dict[str, Any]:
+    weights = [argument for argument in arguments(plan) if isinstance(argument, Weight)]
+    pooled = sum(map(image_bytes, plan.images))
+    return {
+        "launches": len(enqueued(plan)),
+        "kernels": len({launch.kernel for launch in enqueued(plan)}),
+        "python_calls": len(host_calls(plan)),
+        "regions": plan.regions,
+        "activation_bytes": pooled + sum(arena.size for arena in plan.arenas if not arena.holds_weights),
+        "weight_bytes": sum(weight.size for weight in weights)
+        + sum(arena.size for arena in plan.arenas if arena.holds_weights),
+        "texture_bytes": pooled + _bytes_under_images(plan) + sum(weight.size for weight in weights if weight.image),
+        "flops": sum(launch.flops for launch in launches(plan)),
+        "usage": {space: list(live) for space, live in plan.usage.items()},
+        "inputs": {port.name: port.shape for port in plan.inputs},
+        "outputs": {port.name: port.shape for port in plan.outputs},
+        "target": plan.target,
+    }
+
+
+def _bytes_under_images(plan: Plan) -> int:
+    """Arena bytes that some image covers at some time."""
+    images = [argument for argument in arguments(plan) if isinstance(argument, ArenaImage)]
+    total, covered = 0, dict.fromkeys(range(len(plan.arenas)), 0)
+    for image in sorted(images, key=lambda image: image.offset):
+        end = max(arena_range(image).stop, covered[image.arena])
+        total += end - max(image.offset, covered[image.arena])
+        covered[image.arena] = end
+    return total

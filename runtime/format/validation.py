@@ -1,0 +1,158 @@
+"""Checks that a plan from a file makes sense, before any of it reaches a driver."""
+
+import math
+import re
+
+import numpy as np
+
+from texelc.runtime.format import feeds, layouts
+from texelc.runtime.format.plan import (
+    ArenaImage,
+    Argument,
+    HostCall,
+    ImageSpec,
+    Input,
+    Launch,
+    Output,
+    Plan,
+    PooledImage,
+    Port,
+    Scalar,
+    Signature,
+    Slice,
+    Step,
+    Table,
+    Upload,
+    Weight,
+    WholeArena,
+)
+from texelc.runtime.format.schema import Invalid
+from texelc.runtime.format.steps import arena_range
+
+_DTYPES = {"bool", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_MAX_RANK = 32
+_MAX_SIZE = 1 << 48
+
+
+def _with_chains(plan: Plan) -> list[Step]:
+    return [*plan.steps, *(chain.launch for chain in plan.chains)]
+
+
+def weights_of(plan: Plan) -> list[Weight]:
+    """Each weight that a plan names, whether it is resident or streamed."""
+    named = [
+        each for step in _with_chains(plan) for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)
+    ]
+    return list(dict.fromkeys(each for each in named if isinstance(each, Weight)))
+
+
+def audit(plan: Plan, signature: Signature) -> None:
+    """Raises `Invalid`, or `InputError` for a port that no caller could pass."""
+    _check_signature(plan, signature)
+    for arena in plan.arenas:
+        _require(0 <= arena.size < _MAX_SIZE, f"an arena has {arena.size} bytes")
+    for image in plan.images:
+        _require(_is_image(image), f"{image} is not a valid image")
+    for kernel in plan.kernels:
+        _require(bool(re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII)), "a kernel has no valid name")
+    end = 0
+    for chain in plan.chains:
+        _require(end <= chain.first < chain.first + chain.count <= len(plan.steps), "a chain has no steps of its own")
+        end = chain.first + chain.count
+    for index, step in enumerate(_with_chains(plan)):
+        if isinstance(step, HostCall):
+            raise Invalid(f"its plan is invalid: step {index} calls a Python function")
+        if isinstance(step, Upload):
+            _require(0 <= step.weight.size <= step.to.size, f"step {index} uploads more than fits")
+        else:
+            _require(0 <= step.kernel < len(plan.kernels), f"step {index} launches a kernel that is not there")
+            _require(_has_valid_sizes(step), f"step {index} has invalid launch sizes")
+        for argument in (step.to,) if isinstance(step, Upload) else step.arguments:
+            if not _is_in_bounds(argument, plan):
+                raise Invalid(f"its plan is invalid: in step {index}, {argument} is out of bounds")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise Invalid(f"its plan is invalid: {problem}")
+
+
+def _check_signature(plan: Plan, signature: Signature) -> None:
+    # A model need not declare the type of an output.
+    for declared in (*signature.inputs, *(each for each in signature.outputs if each.dtype)):
+        _require(declared.dtype in _DTYPES, f'"{declared.name}" has the unknown type {declared.dtype!r:.40}')
+    types = {each.name: each.dtype for each in signature.inputs}
+    shapes = {port.name: port.shape for port in plan.inputs}
+    _require(
+        len(shapes) == len(plan.inputs)
+        and all(types.get(port.name) == port.dtype for port in plan.inputs)
+        and [port.name for port in plan.outputs] == [each.name for each in signature.outputs],
+        "its inputs and outputs are not the model's",
+    )
+    feeds.check_complete(signature, shapes)
+    feeds.check_shapes(signature, shapes)
+    for port in (*plan.inputs, *plan.outputs):
+        _check_port(port)
+
+
+def _check_port(port: Port) -> None:
+    name, shape = port.name, port.shape
+    _require(port.dtype in _DTYPES, f'"{name}" has the unknown type {port.dtype!r:.40}')
+    _require(
+        len(shape) <= _MAX_RANK and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < _MAX_SIZE,
+        f'"{name}" has an impossible shape',
+    )
+    layouts.resolve(port.layout, name, shape, port.dtype)
+    _require(port.layout is None or all(shape), f'"{name}" is empty but has a layout')
+    _require(0 <= layouts.byte_range(port)[1] < _MAX_SIZE, f'"{name}" has impossible strides')
+    if port.value is not None:
+        _require(len(port.value) == math.prod(shape), f'the value of "{name}" does not have its shape')
+        try:
+            with np.errstate(all="raise"):
+                np.array(port.value, port.dtype)
+        except (ValueError, ArithmeticError):
+            raise Invalid(f'its plan is invalid: the value of "{name}" is not {port.dtype}') from None
+
+
+def _is_image(image: ImageSpec) -> bool:
+    return image.dtype in layouts.TEXEL_TYPES and 0 < image.width < 1 << 31 and 0 < image.height < 1 << 31
+
+
+def _has_valid_sizes(launch: Launch) -> bool:
+    total, group = launch.global_size, launch.local_size
+    if not 1 <= len(total) <= 3 or not all(0 <= size < _MAX_SIZE for size in total):
+        return False
+    return group is None or (
+        len(group) == len(total)
+        and all(0 < part < _MAX_SIZE and size % part == 0 for size, part in zip(total, group, strict=True))
+    )
+
+
+def _is_in_bounds(argument: Argument, plan: Plan) -> bool:
+    match argument:
+        case Input(index):
+            return 0 <= index < len(plan.inputs)
+        case Output(index):
+            return 0 <= index < len(plan.outputs)
+        case PooledImage(index):
+            return 0 <= index < len(plan.images)
+        case WholeArena(index):
+            return 0 <= index < len(plan.arenas)
+        case Slice():
+            return _is_in_arena(argument, plan)
+        case ArenaImage(pitch=pitch, image=image):
+            fits = _is_image(image) and image.width * layouts.texel_bytes(image.dtype) <= pitch
+            return fits and _is_in_arena(argument, plan)
+        case Weight(size=size, image=image):
+            return size >= 0 if image is None else _is_image(image) and layouts.image_bytes(image) == size
+        case Scalar(value):
+            return -(1 << 31) <= value < 1 << 31
+        case Table(values):
+            return bool(values) and all(0 <= value < 1 << 63 for value in values)
+
+
+def _is_in_arena(part: Slice | ArenaImage, plan: Plan) -> bool:
+    span = arena_range(part)
+    return 0 <= part.arena < len(plan.arenas) and 0 <= span.start <= span.stop <= plan.arenas[part.arena].size

@@ -1,0 +1,1 @@
+"""Devices and their memory, with the workarounds that drivers need."""

@@ -1,0 +1,36 @@
+"""Allocates buffers on the device and on the host."""
+
+import ctypes
+
+import pyopencl as cl
+
+from texelc.runtime.opencl.queries import allocation_of
+
+_ON_HOST_AND_PINNED = 3
+"""`CL_MEM_LOCATION_HOST_NV | CL_MEM_PINNED_NV`."""
+
+
+def allocate(context: cl.Context, size: int) -> cl.Buffer | None:
+    """OpenCL has no empty buffer. A null pointer stands for one."""
+    return cl.Buffer(context, cl.mem_flags.READ_WRITE, size) if size else None
+
+
+def allocate_on_host(queue: cl.CommandQueue, size: int) -> cl.Buffer | None:
+    """Pinned memory that takes none of the device's, or None if the driver offers none.
+
+    On NVIDIA's driver, `ALLOC_HOST_PTR` takes as much of the device's memory as of the host's.
+    """
+    if "cl_nv_create_buffer" not in queue.device.extensions.split():
+        return None
+    find = ctypes.CDLL(cl._cl.__file__).clGetExtensionFunctionAddressForPlatform
+    find.restype = pointer = ctypes.c_void_p
+    prototype = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, pointer, pointer)
+    create = prototype(find(pointer(queue.device.platform.int_ptr), b"clCreateBufferNV"))
+    handle = create(queue.context.int_ptr, cl.mem_flags.READ_WRITE, _ON_HOST_AND_PINNED, size, None, None)
+    return cl.Buffer.from_int_ptr(handle, retain=False) if handle else None
+
+
+def in_allocation(buffer: cl.Buffer) -> tuple[cl.Buffer, int]:
+    """The whole allocation and the offset, for a transfer: NVIDIA's driver can crash after one to a sub-buffer."""
+    handle, offset = allocation_of(buffer)
+    return cl.Buffer.from_int_ptr(handle), offset

@@ -1,0 +1,56 @@
+"""Finds the OpenCL drivers: the system's, and Intel's CPU runtime where pip installed it."""
+
+import ctypes
+import functools
+import os
+import site
+import sys
+from pathlib import Path
+
+import pyopencl as cl
+
+
+@functools.cache
+def _pip_runtime() -> Path | None:
+    """The library of the `intel-opencl-rt` wheel, whose own `.icd` file names a path that does not exist."""
+    # The wheel puts it in `lib/`, two levels above `site-packages`; `pip install --target` puts it inside.
+    folders = [Path(sys.prefix, "lib"), Path(site.getuserbase(), "lib")]
+    for entry in filter(None, sys.path):
+        folders += [Path(entry).parent.parent, Path(entry, "lib")]
+    libraries = (folder / "libintelocl.so" for folder in folders if folder.is_absolute())
+    return next((library for library in libraries if os.path.isfile(library)), None)
+
+
+def announce() -> None:
+    """Names the pip-installed runtime to the ICD loader, so that the caller's own pyopencl code sees it."""
+    library = _pip_runtime()
+    named = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    if library is not None and str(library) not in named:
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*named, str(library)])
+
+
+@functools.cache
+def _platform_of(library: Path) -> cl.Platform | None:
+    """Asks a driver for its platform directly: a loader that has started already takes no new drivers."""
+    try:
+        find = ctypes.CDLL(str(library)).clGetExtensionFunctionAddress
+    except OSError:
+        return None
+    find.restype = ctypes.c_void_p
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p)
+    address, handle = find(b"clIcdGetPlatformIDsKHR"), ctypes.c_void_p()
+    if not address or prototype(address)(1, ctypes.byref(handle), None) != 0:
+        return None
+    return cl.Platform.from_int_ptr(handle.value)
+
+
+def platforms() -> list[cl.Platform]:
+    """Every platform once, with the pip-installed one first."""
+    try:
+        found = cl.get_platforms()
+    except cl.Error:
+        found = []
+    library = _pip_runtime()
+    if library is not None and (own := _platform_of(library)) is not None:
+        found = [own, *found]
+    return list({platform.int_ptr: platform for platform in found}.values())

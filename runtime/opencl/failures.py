@@ -1,0 +1,29 @@
+"""Turns the failures of a driver into errors that say what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyopencl as cl
+
+from texelc.runtime.common.errors import OUT_OF_MEMORY_ADVICE, DeviceError
+
+
+def translate(error: cl.Error | MemoryError) -> DeviceError:
+    """The error to show for a failure of the driver."""
+    exhausted = (
+        cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+        cl.status_code.OUT_OF_HOST_MEMORY,
+        cl.status_code.OUT_OF_RESOURCES,
+        cl.status_code.INVALID_BUFFER_SIZE,
+    )
+    if isinstance(error, MemoryError) or getattr(error, "code", None) in exhausted:
+        return DeviceError(f"out of memory ({error}): {OUT_OF_MEMORY_ADVICE}")
+    return DeviceError(f"the OpenCL driver failed: {error}")
+
+
+@contextmanager
+def driver_errors() -> Iterator[None]:
+    try:
+        yield
+    except (cl.Error, MemoryError) as error:
+        raise translate(error) from error

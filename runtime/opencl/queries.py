@@ -1,0 +1,29 @@
+"""The OpenCL queries that pyopencl cannot answer, made through ctypes."""
+
+import ctypes
+
+import pyopencl as cl
+
+
+def _query(function: str, handle: int, query: int, value: ctypes.c_uint | ctypes.c_size_t) -> int:
+    """Calls a `clGet...Info` of the loader that pyopencl is linked with. A failure gives 0."""
+    call = getattr(ctypes.CDLL(cl._cl.__file__), function)
+    status = call(ctypes.c_void_p(handle), query, ctypes.c_size_t(ctypes.sizeof(value)), ctypes.byref(value), None)
+    return value.value if status == 0 else 0
+
+
+def uint_info(device: cl.Device, query: int) -> int:
+    """A `cl_uint` property of a device, or 0. pyopencl fails on the queries for image alignment."""
+    return _query("clGetDeviceInfo", device.int_ptr, query, ctypes.c_uint())
+
+
+def allocation_of(memory: cl.MemoryObjectHolder) -> tuple[int, int]:
+    """The handle of the allocation that a sub-buffer or an image is part of, and its offset there.
+
+    pyopencl cannot tell on Intel's runtime once the caller has dropped the parent.
+    """
+    handle, offset = memory.int_ptr, 0
+    while parent := _query("clGetMemObjectInfo", handle, cl.mem_info.ASSOCIATED_MEMOBJECT, ctypes.c_size_t()):
+        offset += _query("clGetMemObjectInfo", handle, cl.mem_info.OFFSET, ctypes.c_size_t())
+        handle = parent
+    return handle, offset

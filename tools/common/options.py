@@ -1,0 +1,180 @@
+"""The flags that choose a model and say how to compile it."""
+
+import argparse
+import os
+import re
+import runpy
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import texelc
+from texelc.runtime.common.byte_counts import format_size, parse_size
+from texelc.runtime.common.errors import Error, OptionError
+from texelc.runtime.custom import CustomOp
+from texelc.runtime.format.layouts import Layout, Shape
+from texelc.tools.common.terminal import show_progress
+
+_COMPILE_OPTIONS = (
+    "target",
+    "precision",
+    "memory",
+    "optimize",
+    "memory_budget",
+    "weight_budget",
+    "custom_ops",
+    "tuning",
+    "keep_fp32",
+    "layouts",
+)
+"""Each is the destination of a flag and a keyword of `texelc.compile`."""
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="an index from `texelc devices`, or part of a name (default: the best)")
+
+
+def add_model(parser: argparse.ArgumentParser, help: str = "an ONNX model or a .texelc artifact") -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help=help)
+    add_compilation(parser)
+
+
+def add_compilation(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="NAME=1x3x224x224",
+        help="the shape of an input that the model leaves open; may be repeated",
+    )
+    group = parser.add_argument_group("compiler options")
+    group.add_argument("--target", help="a built-in profile, or a file from `texelc devices --json`")
+    group.add_argument("--precision", choices=("fp32", "fp16"), help="how tensors are stored (default: fp32)")
+    group.add_argument("--memory", choices=("auto", "buffer", "texture"), help="where tensors live (default: auto)")
+    group.add_argument("--optimize", choices=("performance", "size"), help="the goal (default: performance)")
+    group.add_argument("--memory-budget", type=_size, metavar="SIZE", help="for activations, such as 64MiB")
+    group.add_argument("--weight-budget", type=_size, metavar="SIZE", help="for weights on the device")
+    group.add_argument(
+        "--custom-ops", action="append", type=Path, metavar="FILE", help="a Python file that defines custom ops"
+    )
+    group.add_argument("--tuning", type=Path, metavar="FILE", help="tuning records")
+    group.add_argument("--keep-fp32", action="append", metavar="NODE", help="a node that fp16 leaves alone")
+    group.add_argument(
+        "--layout",
+        action="append",
+        type=_layout,
+        dest="layouts",
+        metavar="NAME=LAYOUT",
+        help="how an input or output will be bound: texture[:float16], or NCHW or NHWC[:TOP,RIGHT,BOTTOM,LEFT]",
+    )
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number')
+    return int(text)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _shape(text: str) -> tuple[str, Shape]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not re.fullmatch(r"([0-9]{1,18}([x,][0-9]{1,18})*)?", sizes):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a name and a shape, such as input=1x3x224x224')
+    return name, tuple(map(int, re.findall("[0-9]+", sizes)))
+
+
+def _layout(text: str) -> tuple[str, Layout]:
+    name, _, form = text.rpartition("=")
+    if name and (match := re.fullmatch(r"texture(?::(float32|float16))?", form)):
+        return name, texelc.Texture(match[1] or "float32")
+    if name and (match := re.fullmatch(r"(NCHW|NHWC)(?::(\d+),(\d+),(\d+),(\d+))?", form.upper())):
+        top, right, bottom, left = map(int, match.groups("0")[1:])
+        return name, texelc.Padded(top, right, bottom, left, "NHWC" if match[1] == "NHWC" else "NCHW")
+    raise argparse.ArgumentTypeError(f'"{text}" is not a name and a layout, such as input=NHWC:1,0,1,0')
+
+
+def shape_sets(pairs: Sequence[tuple[str, Shape]]) -> list[dict[str, Shape]]:
+    """A name that comes again starts another set of shapes."""
+    sets: list[dict[str, Shape]] = []
+    for name, shape in pairs:
+        if not sets or name in sets[-1]:
+            sets.append({})
+        sets[-1][name] = shape
+    return sets
+
+
+def is_artifact(path: Path) -> bool:
+    if path.suffix == ".texelc":
+        return True
+    try:
+        with open(path, "rb") as file:
+            return file.read(4) == b"PK\x03\x04"
+    except OSError:
+        return False
+
+
+def require_onnx(args: argparse.Namespace) -> None:
+    if is_artifact(args.model):
+        raise OptionError(f'"{args.model}" is compiled already: pass the ONNX model')
+
+
+def spare_model(args: argparse.Namespace, output: Path | None) -> None:
+    if output is not None and os.path.realpath(output) == os.path.realpath(args.model):
+        raise OptionError(f'the output would replace the model "{args.model}": choose another file')
+
+
+def output_path(args: argparse.Namespace, suffix: str) -> Path:
+    """`--output`, or else the model's name with `suffix`, in the current folder."""
+    output = args.output or Path(args.model.stem + suffix)
+    spare_model(args, output)
+    return output
+
+
+def _custom_ops_in(path: Path) -> list[CustomOp]:
+    """Runs a Python file, and takes the ops that its variables hold, alone or in lists."""
+    try:
+        variables = runpy.run_path(str(path), run_name="custom_ops")
+    except Exception as error:  # It is the user's code.
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f", line {lines[-1]}" if lines else ""
+        raise OptionError(f'cannot run "{path}"{where}: {type(error).__name__}: {error}') from None
+    held = (each for value in variables.values() for each in (value if isinstance(value, list | tuple) else [value]))
+    ops = {id(each): each for each in held if isinstance(each, CustomOp)}
+    if not ops:
+        raise OptionError(f'"{path}" defines no custom op: assign a PointwiseOp, KernelOp or PythonOp to a variable')
+    return list(ops.values())
+
+
+def compile_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `texelc.compile` that the flags set."""
+    given = {name: getattr(args, name) for name in _COMPILE_OPTIONS if getattr(args, name) is not None}
+    if args.custom_ops:
+        given["custom_ops"] = [op for path in args.custom_ops for op in _custom_ops_in(path)]
+    return given | ({"layouts": dict(args.layouts)} if args.layouts else {})
+
+
+def open_model(args: argparse.Namespace) -> texelc.Model:
+    """Loads an artifact, or opens an ONNX model, which compiles when it is first used."""
+    if not is_artifact(args.model):
+        return texelc.compile(args.model, args.device, shapes=[], progress=show_progress, **compile_options(args))
+    if given := [name for name in _COMPILE_OPTIONS if getattr(args, name) is not None]:
+        flag = given[0].replace("_", "-").replace("layouts", "layout")
+        raise OptionError(f'"{args.model}" is compiled already, so --{flag} cannot apply: pass the ONNX model')
+    return texelc.load(args.model, args.device, progress=show_progress)
+
+
+def summary(model: texelc.Model) -> str:
+    stats = model.stats()
+    return (
+        f"{stats['launches']} launches, {format_size(stats['activation_bytes'])} of activations, "
+        f"{format_size(stats['weight_bytes'])} of weights"
+    )

@@ -1,0 +1,64 @@
+"""Progress, tables and notes for a person at a terminal."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from texelc.runtime.common.errors import Error
+
+_BAR_WIDTH = 24
+_ERASE_LINE = "\r\x1b[K"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which a name in a model could use to drive the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def note(text: str) -> None:
+    clear_progress()
+    print(f"texelc: {printable(text)}", file=sys.stderr)
+
+
+def show_progress(activity: str, done: int, total: int) -> None:
+    """One line on standard error, if that is a terminal. It disappears when the work is done."""
+    if done >= total:
+        clear_progress()
+    elif sys.stderr.isatty():
+        bar = ("#" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH)
+        print(f"{_ERASE_LINE}[{bar}] {done}/{total} {printable(activity):.40}", end="", file=sys.stderr, flush=True)
+
+
+def clear_progress() -> None:
+    if sys.stderr.isatty():
+        print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]], alignment: str) -> None:
+    """`alignment` has a "<" or ">" for each column."""
+    clear_progress()
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
+        print("  ".join(padded).rstrip())
+
+
+def exit_status(tool: str, work: Callable[[], int]) -> int:
+    """What `work` returns. A failure that a user can cause is printed without a traceback, and gives 1."""
+    try:
+        status = work()
+        sys.stdout.flush()
+    except (Error, MemoryError) as error:
+        clear_progress()
+        lines = (str(error) or "the host is out of memory").split("\n")
+        print(f"{tool}: error:", "\n".join(map(printable, lines)), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        clear_progress()
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

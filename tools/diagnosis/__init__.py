@@ -1,0 +1,1 @@
+"""Looks inside a plan, for `texelc compare` and `texelc report`."""
