@@ -17,7 +17,7 @@ import numpy as np
 
 from texelc._matmul import product_model
 from texelc.compiler.driver import Compiler
-from texelc.compiler.tuning.tasks import Task, collect_tasks
+from texelc.compiler.tuning.tasks import Task
 from texelc.compiler.tuning.tuner import Tuner
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
@@ -27,10 +27,10 @@ def cells(arguments: argparse.Namespace, target: Target) -> Iterator[tuple[str, 
     for precision, batch, name in itertools.product(arguments.precisions, arguments.batches, arguments.models):
         shapes = {key: array.shape for key, array in models.feeds(name, batch).items()}
         compiler = Compiler(models.path(name), target, precision=precision)
-        yield f"{name} {precision} batch {batch}", collect_tasks(compiler, [shapes], {})
+        yield f"{name} {precision} batch {batch}", compiler.tasks([shapes], {})
     for shape in matmul.SHAPES if arguments.matmul else []:
         shapes = {"a": (shape.batch, shape.m, shape.k), "b": (shape.batch, shape.k, shape.n)}
-        yield str(shape), collect_tasks(Compiler(product_model(np.dtype(np.float32)), target), [shapes], {})
+        yield str(shape), Compiler(product_model(np.dtype(np.float32)), target).tasks([shapes], {})
 
 
 def main() -> None:

@@ -2,9 +2,11 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.importer.custom import CustomOps
@@ -13,14 +15,18 @@ from texelc.compiler.importer.reading.source import Source
 from texelc.compiler.ir.module import describe_compilation
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.weights import WeightStore
-from texelc.compiler.pipeline import PIPELINE, Pass
-from texelc.compiler.tuning.records import name_records
+from texelc.compiler.pipeline import PIPELINE, Pass, between
+from texelc.compiler.tuning.records import Records
+from texelc.compiler.tuning.tasks import Task, collect_tasks
+from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
-from texelc.runtime.common.errors import OptionError
+from texelc.runtime.common.errors import InputError, OptionError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.custom import CustomOp
-from texelc.runtime.format.plan import Program, Request
+from texelc.runtime.format.feeds import quoted
+from texelc.runtime.format.layouts import Shape
+from texelc.runtime.format.plan import NeedsValue, Program, Request
 from texelc.runtime.format.target import Target
 
 
@@ -28,7 +34,7 @@ def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | N
     for done, step in enumerate(passes):
         if progress:
             progress("compiling", done, len(passes))
-        step.run(module)
+        step.apply(module)
     module.operation.verify()
     if progress:
         progress("compiling", len(passes), len(passes))
@@ -71,9 +77,31 @@ class Compiler:
         self._custom.functions.clear()
         module = import_model(self._source, request, store, self._custom.lowerings)
         describe_compilation(module, self.target, self.options)
-        name_records(module, self._tuning)
+        if self._tuning is not None:
+            put(module.operation, "texelc.records", Records.read(self._tuning).for_target(self.target))
         module.operation.verify()
         return module, store
+
+    def _configured(self, shapes: Mapping[str, Shape], inputs: Mapping[str, np.ndarray]) -> ir.Module:
+        """Returns the module once each dispatch has its config."""
+        values: dict[str, np.ndarray] = {}
+        while True:
+            try:
+                module, _ = self.import_model(Request(shapes, values))
+                break
+            except NeedsValue as needed:
+                if missing := [name for name in needed.names if name not in inputs]:
+                    raise InputError(
+                        f"give the value of {quoted(missing)}, which decides a shape or a branch"
+                    ) from None
+                values |= {name: inputs[name] for name in needed.names}
+        run_passes(module, [*between(stop="configure"), between("configure")[0]])
+        return module
+
+    def tasks(self, shapes: Sequence[Mapping[str, Shape]], inputs: Mapping[str, np.ndarray]) -> list[Task]:
+        """Returns the distinct problems of the model at some sets of shapes, for the tuner."""
+        with mlir_context():
+            return collect_tasks(self._configured(each, inputs) for each in shapes)
 
     def lower(self, module: ir.Module, progress: Progress | None) -> None:
         run_passes(module, PIPELINE, progress)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.emit.arguments import Places
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import Remark, collecting_remarks, node_names
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import body_of
+from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.memory.live_ranges import CASCADE, live_ranges, steps_of
 from texelc.compiler.pipeline import between
 from texelc.dialects import mem
@@ -19,7 +21,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, describe
 from texelc.runtime.common.progress import Progress
-from texelc.runtime.format.plan import Program, Request
+from texelc.runtime.format.plan import Argument, Program, Request
 
 _LAST_PASS = "build-kernels"
 
@@ -62,8 +64,8 @@ class Layer:
     last_nodes: tuple[str, ...]
     """Those of the op that gives its result."""
     result: Stored
-    argument: int
-    """The position of the result among the arguments of its steps."""
+    place: Argument
+    """Where the plan keeps the result."""
     steps: dict[int, range]
     """Its steps in the plan, each with the rows that it computes if it is a stripe."""
     row_axis: int | None
@@ -89,7 +91,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class Explanation:
     program: Program
     layers: list[Layer]
     """In the order in which they finish."""
@@ -102,24 +104,20 @@ def _layers(flow: Dataflow) -> list[Layer]:
     for number, step in enumerate(steps_of(flow.main)):
         if ops.name_of(step) == "func.call":
             calls.setdefault(flow.dispatch(step), {})[number] = step
-    return sorted((_layer(*entry) for entry in calls.items()), key=lambda layer: max(layer.steps))
+    places = Places(flow.main, WeightStore())
+    return sorted((_layer(*entry, flow, places) for entry in calls.items()), key=lambda layer: max(layer.steps))
 
 
-def _layer(dispatch: Dispatch, calls: dict[int, ir.OpView]) -> Layer:
-    def rows(call: ir.OpView) -> range:
-        return (
-            range(*(get(bound.owner, "value") for bound in list(call.operands)[-2:])) if dispatch.stripe else range(0)
-        )
-
+def _layer(dispatch: Dispatch, calls: dict[int, ir.OpView], flow: Dataflow, places: Places) -> Layer:
     call = next(iter(calls.values()))
     return Layer(
-        dispatch.kind,
+        dispatch.traits.kind,
         node_names(call.location),
         node_names(dispatch.result.owner.location),
         Stored.of(dispatch.output),
-        len(dispatch.reads),
-        {number: rows(each) for number, each in calls.items()},
-        dispatch.output_axis(dispatch.stripe["axis"]) if dispatch.stripe else None,
+        places.arguments[flow.written(call)],
+        {number: (dispatch.stripe and dispatch.rows_of(each)) or range(0) for number, each in calls.items()},
+        dispatch.output_axis(dispatch.stripe.axis) if dispatch.stripe else None,
         get(call, "texelc.region"),
         get(call, CASCADE),
         get(dispatch.function, "texelc.config", {}),
@@ -139,10 +137,10 @@ def _blocks(main: ir.OpView) -> list[Block]:
     return blocks
 
 
-class Dissector(Compiler):
+class ExplainingCompiler(Compiler):
     """A compiler that also describes the specialisation that it made last."""
 
-    anatomy: Anatomy
+    explanation: Explanation
 
     def lower(self, module: ir.Module, progress: Progress | None) -> None:
         run_passes(module, between(stop=_LAST_PASS), progress)
@@ -153,5 +151,5 @@ class Dissector(Compiler):
     def specialise(self, request: Request, progress: Progress | None = None) -> Program:
         with collecting_remarks() as remarks:
             program = super().specialise(request, progress)
-        self.anatomy = Anatomy(program, *self._found, remarks)
+        self.explanation = Explanation(program, *self._found, remarks)
         return program

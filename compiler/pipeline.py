@@ -1,9 +1,10 @@
 """The passes, in order. The module is the only state between them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
+from texelc.compiler.ir.forms import DISPATCHES, LAUNCHES, MEMORY, PLACED, TENSORS, Form, check_form
 from texelc.compiler.passes.fuse import fuse
 from texelc.compiler.passes.kernels import build_kernels, chain_launches
 from texelc.compiler.passes.lifetimes import audit_memory, plan_arenas, pool_textures, reuse_in_place
@@ -30,6 +31,18 @@ class Pass:
     name: str
     run: Callable[[ir.Module], None]
     summary: str
+    takes: Form | None = None
+    """The first pass of a phase checks that the module has this form, and the last that it has that of `gives`."""
+    gives: Form | None = None
+
+    def apply(self, module: ir.Module) -> None:
+        if self.takes:
+            check_form(
+                module, self.takes, f"{self.name} cannot run: does its phase come at this point of the pipeline?"
+            )
+        self.run(module)
+        if self.gives:
+            check_form(module, self.gives, f"{self.name} cannot end its phase")
 
 
 def _ours(file: ModuleType) -> Pass:
@@ -48,33 +61,38 @@ def upstream(pipeline: str) -> Pass:
     return Pass(pipeline, run, "From upstream MLIR.")
 
 
+def _phase(takes: Form, *steps: Pass | ModuleType, gives: Form) -> tuple[Pass, ...]:
+    passes = [step if isinstance(step, Pass) else _ours(step) for step in steps]
+    passes[0] = replace(passes[0], takes=takes)
+    passes[-1] = replace(passes[-1], gives=gives)
+    return tuple(passes)
+
+
 PHASES: dict[str, tuple[Pass, ...]] = {
-    "simplify": (
+    "simplify": _phase(
+        TENSORS,
         upstream("canonicalize"),
         upstream("cse"),
-        _ours(fold_pads),
-        _ours(fold_batch_norm),
-        _ours(recognise_norm),
-        _ours(recognise_gelu),
-        _ours(recognise_log_softmax),
-        _ours(recognise_attention),
-        _ours(fold_movement),
-        _ours(merge_matmuls),
-        _ours(split_sums),
-        _ours(inline_depthwise),
+        fold_pads,
+        fold_batch_norm,
+        recognise_norm,
+        recognise_gelu,
+        recognise_log_softmax,
+        recognise_attention,
+        fold_movement,
+        merge_matmuls,
+        split_sums,
+        inline_depthwise,
+        gives=TENSORS,
     ),
-    "fuse": (_ours(fuse),),
-    "regions": (_ours(form_regions), _ours(inline_regions)),
-    "spaces": (
-        _ours(bufferize),
-        _ours(assign_layouts),
-        _ours(assign_precision),
-        _ours(assign_spaces),
-        _ours(fit_custom_ops),
+    "fuse": _phase(TENSORS, fuse, gives=DISPATCHES),
+    "regions": _phase(DISPATCHES, form_regions, inline_regions, gives=DISPATCHES),
+    "spaces": _phase(
+        DISPATCHES, bufferize, assign_layouts, assign_precision, assign_spaces, fit_custom_ops, gives=MEMORY
     ),
-    "schedule": (_ours(order_branches), _ours(cascade), _ours(elide_concats), _ours(configure), _ours(stream_weights)),
-    "lifetimes": (_ours(reuse_in_place), _ours(pool_textures), _ours(plan_arenas), _ours(audit_memory)),
-    "kernels": (_ours(build_kernels), _ours(chain_launches)),
+    "schedule": _phase(MEMORY, order_branches, cascade, elide_concats, configure, stream_weights, gives=MEMORY),
+    "lifetimes": _phase(MEMORY, reuse_in_place, pool_textures, plan_arenas, audit_memory, gives=PLACED),
+    "kernels": _phase(PLACED, build_kernels, chain_launches, gives=LAUNCHES),
 }
 PIPELINE = tuple(step for passes in PHASES.values() for step in passes)
 

@@ -11,6 +11,8 @@ def to_attribute(value: Any) -> ir.Attribute:
     match value:
         case ir.Attribute():
             return value
+        case None:
+            return ir.TypeAttr.get(ir.NoneType.get())
         case bool():
             return ir.BoolAttr.get(value)
         case int():
@@ -33,6 +35,10 @@ def from_attribute(attribute: ir.Attribute) -> Any:
             return tuple(from_attribute(item) for item in attribute)
         case ir.DenseI64ArrayAttr() | ir.DenseI32ArrayAttr():
             return tuple(attribute)
+        case ir.UnitAttr():
+            return True
+        case ir.TypeAttr() if isinstance(attribute.value, ir.NoneType):
+            return None
         case ir.DictAttr():
             return {entry.name: from_attribute(entry.attr) for entry in attribute}
     return attribute.value

@@ -4,11 +4,9 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import prod
 
 from texelc.dialects.attributes import from_attribute
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import Layout
 from texelc.dialects.types import DTYPES, Shape
 from texelc.dialects.verify import Complaints
 
@@ -26,8 +24,6 @@ class Parameter:
     shape: Shape = ()
     layouts: tuple[str, ...] = ("dense",)
     """Those that the op accepts."""
-    offset: int = 0
-    """For one of several outputs, its first byte in the block that holds them all."""
 
 
 @dataclass(frozen=True)
@@ -81,16 +77,3 @@ def check_definition(op: ir.OpView, inputs: int) -> Complaints:
         yield "has a name that is no C identifier"
     if any(each.dtype not in DTYPES or not each.layouts or set(each.layouts) - set(LAYOUTS) for each in parameters):
         yield "has a parameter of an unknown type or layout"
-
-
-def strides_of(layout: Layout, shape: Shape) -> list[int]:
-    """The elements from one index of each logical axis to the next; along a blocked axis, from block to block."""
-    if layout.strides:
-        return list(layout.strides)
-    stored, axes = layout.stored_shape(shape), layout.axes(shape)
-    return [prod(stored[axes.index(axis) + 1 :]) for axis in range(len(shape))]
-
-
-def texel_axis(shape: Shape) -> int:
-    """The axis along which a custom kernel finds four neighbours in each texel."""
-    return 1 if len(shape) == 4 else len(shape) - 1

@@ -6,6 +6,7 @@ from math import prod
 from typing import TypeVar
 
 from texelc.dialects.types import Shape
+from texelc.runtime.format.layouts import dense_strides
 
 SPACES = ("buffer", "texture", "texture:weight")
 TEXEL = 4
@@ -65,13 +66,10 @@ class Layout:
         sizes[self.axis] = -(-sizes[self.axis] // self.block)
         return (*self.permute(sizes), self.block)
 
-    def distances(self, shape: Shape) -> tuple[int, ...]:
-        """The elements from one index to the next along each logical axis, in a buffer with no block or ring."""
-        distances, distance = [0] * len(shape), 1
-        for axis in reversed(self.axes(shape)):
-            distances[axis] = distance
-            distance *= shape[axis]
-        return self.strides or tuple(distances)
+    def distances(self, shape: Shape) -> Shape:
+        """Returns the elements from one index, or block, of each logical axis to the next."""
+        stored, axes = dense_strides(self.stored_shape(shape)), self.axes(shape)
+        return self.strides or tuple(stored[axes.index(axis)] for axis in range(len(shape)))
 
     def elements(self, shape: Shape) -> int:
         """How many elements the storage spans, padding included."""

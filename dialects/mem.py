@@ -42,6 +42,10 @@ def layout_of(value: ir.Value) -> Layout:
     return _layout(value.type)
 
 
+def is_buffer(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.MemRefType) and not layout_of(value).is_texture
+
+
 def size_of(value: ir.Value, layout: Layout | None = None) -> int:
     """The bytes of a memref, without any row pitch, in its own layout or in another."""
     (shape, dtype), layout = describe(value.type), layout or layout_of(value)

@@ -238,6 +238,23 @@ class ExpressionOp(Dialect.Operation, name="expression", traits=[ext.Pure]):
             yield "needs inputs and a result of one type, f32 or a vector of it"
 
 
+class ResultOp(Dialect.Operation, name="result", traits=[ext.Pure]):
+    """A further result of the op that gives `first`. The bindings allow no list of results whose types differ."""
+
+    first: Operand
+    number: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        owner, number = self.first.owner, get(self, "number")
+        if not isinstance(owner, CustomOp) or not 0 < number < len(definition_of(owner).outputs):
+            yield f"needs the first result of an op that has a result number {number}"
+        defined = definition_of(owner).outputs[number]
+        if tensor_type(defined.shape, defined.dtype) != self.output.type:
+            yield f"is defined as {defined.dtype}{list(defined.shape)}, but is {self.output.type}"
+
+
 class OperandOp(Dialect.Operation, name="operand"):
     """An input of the `nn.custom` around it. The bindings allow no list of operands whose types differ."""
 
@@ -250,7 +267,7 @@ class OperandOp(Dialect.Operation, name="operand"):
 
 
 class CustomOp(Dialect.Operation, name="custom", traits=[ext.Pure, ir.NoTerminatorTrait]):
-    """A user's OpenCL kernel or Python function. Several outputs are parts of one flat result."""
+    """A user's OpenCL kernel or Python function. `nn.result` gives the outputs after the first."""
 
     definition: ir.DictAttr
     output: Result
@@ -265,7 +282,7 @@ class CustomOp(Dialect.Operation, name="custom", traits=[ext.Pure, ir.NoTerminat
         definition = definition_of(self)
         if not definition.outputs or not (definition.function or (definition.kernel and definition.global_size)):
             yield "needs an output, and a function or a kernel with its launch size"
-        values = [op.input for op in inner] + ([self.output] if len(definition.outputs) == 1 else [])
+        values = [*(op.input for op in inner), self.output]
         for each, value in zip(definition.inputs + definition.outputs, values, strict=False):
             if tensor_type(each.shape, each.dtype) != value.type:
                 yield f"defines {each.name} as {each.dtype}{list(each.shape)}, but it is {value.type}"

@@ -5,9 +5,10 @@ Addresses are physical: an element offset into a buffer, or a texel of an image.
 
 from typing import Any
 
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ext, ir
 from texelc.dialects.layout import TEXEL
-from texelc.dialects.mem import Memory, layout_of
+from texelc.dialects.mem import Memory, NewMemory, layout_of, size_of
 from texelc.dialects.types import describe, dtype_of
 from texelc.dialects.verify import Complaints, verifier
 
@@ -20,6 +21,10 @@ class Dialect(ext.Dialect, name="ocl"):
 
 def is_local(memory: ir.Value) -> bool:
     return "workgroup" in str(memory.type.memory_space)
+
+
+def is_private(memory: ir.Value) -> bool:
+    return "address_space<private>" in str(memory.type.memory_space)
 
 
 def _check_buffer(memory: ir.Value, value: ir.Value) -> Complaints:
@@ -91,7 +96,7 @@ class WriteImageOp(Dialect.Operation, name="write_image"):
 
 
 class CopyAsyncOp(Dialect.Operation, name="copy_async"):
-    """Starts to copy 16 aligned bytes from global to local memory; zeros unless `valid`. Needs "ptx_mma"."""
+    """Starts to copy 16 aligned bytes from global to local memory; zeros unless `valid`."""
 
     to: Memory
     to_offset: Address
@@ -116,7 +121,7 @@ class AwaitCopiesOp(Dialect.Operation, name="await_copies"):
 
 
 class LoadMatricesOp(Dialect.Operation, name="load_matrices"):
-    """PTX `ldmatrix.x4`: each of 32 work-items names one row of four 8×8 matrices of f16. Needs "ptx_mma"."""
+    """PTX `ldmatrix.x4`: each of 32 work-items names one row of four 8×8 matrices of f16."""
 
     memory: Memory
     offset: Address
@@ -130,7 +135,7 @@ class LoadMatricesOp(Dialect.Operation, name="load_matrices"):
 
 
 class MmaOp(Dialect.Operation, name="mma"):
-    """PTX `mma.m16n8k16`: 32 work-items add a product of f16 fragments to an f32 one. Needs "ptx_mma"."""
+    """PTX `mma.m16n8k16`: 32 work-items add a product of f16 fragments to an f32 one."""
 
     lhs: ext.Operand[ir.VectorType]
     rhs: ext.Operand[ir.VectorType]
@@ -157,7 +162,7 @@ class PackHalvesOp(Dialect.Operation, name="pack_halves"):
 
 
 class ExchangeOp(Dialect.Operation, name="exchange"):
-    """PTX `shfl.bfly`: each of 32 work-items gets the value of number `own ^ mask`. Needs "ptx_mma"."""
+    """PTX `shfl.bfly`: each of 32 work-items gets the value of number `own ^ mask`."""
 
     input: ext.Operand[ir.F32Type]
     mask: ir.IntegerAttr
@@ -168,3 +173,56 @@ class ExitUnlessOp(Dialect.Operation, name="exit_unless"):
     """Ends the work-item if the condition is false. Before a barrier, it must be the same in the whole group."""
 
     condition: ext.Operand[ir.IntegerType]
+
+
+class AddressOp(Dialect.Operation, name="address"):
+    """The address of a global buffer, as an integer."""
+
+    memory: Memory
+    output: ext.Result[ir.IntegerType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if is_local(self.memory) or layout_of(self.memory).is_texture or dtype_of(self.output) != "int64":
+            yield "takes a global buffer to an i64"
+
+
+class MemoryAtOp(Dialect.Operation, name="memory_at"):
+    """The global buffer that starts at an address."""
+
+    address: ext.Operand[ir.IntegerType]
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if is_local(self.output) or layout_of(self.output).is_texture or dtype_of(self.address) != "int64":
+            yield "takes an i64 to a global buffer"
+
+
+class ViewOp(Dialect.Operation, name="view"):
+    """An array that lies `offset` bytes into a larger one in local memory."""
+
+    pool: Memory
+    offset: ir.IntegerAttr
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not is_local(self.pool) or not is_local(self.output):
+            yield "needs local memory"
+        if not 0 <= get(self, "offset") <= size_of(self.pool) - size_of(self.output):
+            yield "does not fit in its pool"
+
+
+class EnterStageOp(Dialect.Operation, name="enter_stage"):
+    """Ends all but the first `items` work-items, and has those wait until `counter` has reached `start`."""
+
+    counter: Memory
+    start: Address
+    items: ir.IntegerAttr
+
+
+class LeaveStageOp(Dialect.Operation, name="leave_stage"):
+    """Adds this work-group to `counter` once all that it wrote is visible. The launch's last returns it to zero."""
+
+    counter: Memory

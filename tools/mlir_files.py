@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from texelc.compiler.ir.diagnostics import PassError, Remark, line_of, node_names
+from texelc.compiler.verification import verify
 from texelc.dialects.bindings import ir
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.common.files import replacing
@@ -61,6 +62,12 @@ def read_text(path: str) -> str:
         raise ModelError(f'cannot read "{path}": {error.strerror}') from None
     except UnicodeDecodeError:
         raise ModelError(f'"{path}" is not MLIR text: `texelc-translate --import-onnx` converts a model') from None
+
+
+def parse(text: str) -> ir.Module:
+    module = ir.Module.parse(text)
+    verify(module)
+    return module
 
 
 def write_text(path: str, text: str) -> None:

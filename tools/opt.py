@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.pipeline import Pass
+from texelc.compiler.verification import verify
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.runtime.common.errors import Error, ModelError
@@ -78,7 +79,7 @@ class _Runner:
         text, errors = "", []
         with collecting_remarks() as remarks:
             try:
-                module = ir.Module.parse(source)
+                module = mlir_files.parse(source)
                 for step in self._passes:
                     self._run(step, module)
                 text = mlir_files.module_text(module, self._args)
@@ -91,7 +92,7 @@ class _Runner:
     def _run(self, step: Pass, module: ir.Module) -> None:
         start = time.perf_counter()
         try:
-            step.run(module)
+            step.apply(module)
         except (LookupError, AttributeError, TypeError, ValueError, StopIteration) as error:
             raise ModelError(
                 f"{step.name} failed with {error!r}: does it come at this point of the pipeline?"
@@ -101,6 +102,7 @@ class _Runner:
             heading = f"// -----// IR Dump After {step.name} //----- //"
             print(heading, mlir_files.module_text(module, self._args), sep="\n", file=sys.stderr)
         module.operation.verify()
+        verify(module)
 
 
 def _print_timing(seconds: dict[str, float]) -> None:

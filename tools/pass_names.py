@@ -1,13 +1,16 @@
 """Passes by name: ours, whole phases of ours, and MLIR's own."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from texelc.compiler.pipeline import PHASES, PIPELINE, Pass, upstream
 from texelc.dialects.bindings import PassManager
 from texelc.runtime.common.errors import OptionError
 
 _ANCHOR = "builtin.module("
-_NAMED: dict[str, tuple[Pass, ...]] = {"all": PIPELINE, **PHASES, **{step.name: (step,) for step in PIPELINE}}
+_NAMED: dict[str, tuple[Pass, ...]] = {step.name: (replace(step, takes=None, gives=None),) for step in PIPELINE}
+"""A pass that is named alone checks no border, so that a test can give it just the IR that it needs."""
+_NAMED |= {"all": PIPELINE, **PHASES}
 
 
 def _elements(pipeline: str) -> Iterator[str]:

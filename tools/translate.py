@@ -9,7 +9,9 @@ import numpy as np
 from texelc.compiler.driver import Compiler
 from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.emit.program import emit_program
+from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.launches import kernels_of
+from texelc.compiler.ir.module import Interface, interface_of, options_of, set_interface
 from texelc.compiler.ir.targets import resolve
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.bindings import ir
@@ -49,6 +51,7 @@ def _import_onnx(args: argparse.Namespace) -> None:
         raise UnsupportedError(
             f"the value of {feeds.quoted(need.names)} decides a shape or a branch: make it a constant of the model"
         ) from None
+    set_interface(module, Interface(compiler.signature, dict(args.layouts or ())))
     if args.weights:
         with replacing(args.weights) as file:
             np.savez(file, allow_pickle=False, **store)
@@ -56,7 +59,7 @@ def _import_onnx(args: argparse.Namespace) -> None:
 
 
 def _emit_opencl(args: argparse.Namespace) -> None:
-    module = ir.Module.parse(mlir_files.read_text(args.input))
+    module = mlir_files.parse(mlir_files.read_text(args.input))
     if not (kernels := kernels_of(module)):
         raise ModelError("the module has no kernels: run `texelc-opt --all` on it first")
     mlir_files.write_text(args.output, "\n".join(print_kernel(function).source for function in kernels.values()))
@@ -65,13 +68,14 @@ def _emit_opencl(args: argparse.Namespace) -> None:
 def _emit_artifact(args: argparse.Namespace) -> None:
     if args.output == mlir_files.STREAM:
         raise OptionError("--emit-artifact writes a binary file: name it with -o")
-    module = ir.Module.parse(mlir_files.read_text(args.input))
+    module = mlir_files.parse(mlir_files.read_text(args.input))
     program = emit_program(module, WeightStore.read(args.weights) if args.weights else WeightStore())
     inputs, outputs = (
         tuple(Declared(port.name, port.dtype, port.shape) for port in side)
         for side in (program.plan.inputs, program.plan.outputs)
     )
-    artifact.write(args.output, Signature(inputs, outputs), [program])
+    interface = interface_of(module) or Interface(Signature(inputs, outputs))  # a module written by hand has none
+    artifact.write(args.output, interface.signature, [program], options_of(module).memory_budget, interface.layouts)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,7 +99,7 @@ def _execute(args: argparse.Namespace) -> int:
     with mlir_context():
         try:
             args.action(args)
-        except ir.MLIRError as error:
+        except (ir.MLIRError, PassError) as error:
             for diagnostic in mlir_files.errors_of(error):
                 diagnostic.report(args.input)
             return 1

@@ -115,6 +115,27 @@ def branch(
     return _like(list(op.results), like)
 
 
+def branch_on(condition: Val, otherwise: Sequence[Val], then: Callable[[], Sequence[Val]]) -> list[Val]:
+    """Returns `then()` where a scalar `condition` is true, and else `otherwise`."""
+    types = [value_type(value.dtype, value.lanes) for value in otherwise]
+    op = ir.Operation.create("scf.if", types, [condition.value], regions=2)
+    with building(op.regions[0].blocks.append()):
+        _yield(then())
+    with building(op.regions[1].blocks.append()):
+        _yield(otherwise)
+    return _like(list(op.results), otherwise)
+
+
+def switch(number: Val, cases: Sequence[Callable[[], object]]) -> None:
+    """Runs the case that has this number."""
+    attributes = {"cases": ir.DenseI64ArrayAttr.get(list(range(len(cases))))}
+    op = ir.Operation.create("scf.index_switch", [], [number.value], attributes, regions=1 + len(cases))
+    for region, case in zip(op.regions, [lambda: None, *cases], strict=True):
+        with building(region.blocks.append()):
+            case()
+            _yield()
+
+
 def clamp(index: Index, low: int, high: int) -> Index:
     """The nearest index from `low` to `high`. It must be the same in all lanes."""
     if low <= index.low and index.high <= high:

@@ -23,7 +23,6 @@ from texelc.compiler.memory.live_ranges import LiveRange, Moment, Ranges, live_b
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
-from texelc.dialects.types import shape_of
 from texelc.runtime.format.target import Target
 
 MAX_LAYERS = 512
@@ -69,7 +68,7 @@ def _paces(rows: int) -> list[Fraction]:
     return [*map(Fraction, heights), *(Fraction(1, 1 << power) for power in (1, 2, 3)), _THINNEST]
 
 
-class Scheduler:
+class CascadeSearch:
     def __init__(self, flow: Dataflow, target: Target, weight_budget: int | None) -> None:
         self._flow, self._target = flow, target
         self._weight_limit = math.inf if weight_budget is None else weight_budget
@@ -142,10 +141,8 @@ class Scheduler:
         target, overheads = self._target, []
         wave = target.compute_units * max(1, target.work_group_multiple) * 64
         for call, weights in zip(self._flow.calls, self._weights, strict=True):
-            dispatch, depth = self._flow.dispatch(call), 1
-            if dispatch.anchor is not None and dispatch.kind in ("conv", "matmul"):
-                lhs, rhs = map(shape_of, dispatch.anchor.operands)
-                depth = math.prod(rhs[2:]) if dispatch.kind == "conv" else lhs[-1]
+            dispatch = self._flow.dispatch(call)
+            depth = dispatch.traits.terms(dispatch.anchor) if dispatch.traits.terms else 1
             overheads.append(target.launch_us + (weights / target.bandwidth_gbs + wave * depth / target.gflops) / 1e3)
         return overheads
 

@@ -1,7 +1,7 @@
 """Chooses the families: the kernels that share one program, so that their launches can be chained.
 
 Every work-group of that program takes the registers, local memory and work-items of the hungriest member, and is
-placed less evenly than in a launch of its own. The times here are estimates, fitted on an H200.
+placed less evenly than in a launch of its own. The times here are estimates from the target's `chain_costs`.
 """
 
 import math
@@ -16,16 +16,8 @@ from texelc.runtime.format.target import Target
 
 MAX_STAGES = 12
 """Longer chains start later and wait less precisely, and the host is no longer what holds them back."""
-MEMBERS = (4, 6, 12)
+FAMILY_SIZES = (4, 6, 12)
 """Limits on a family, each of which is tried: a hungry member costs all those that join after it."""
-BUSY_HOST = 1.7
-"""Its time for a launch, over the target's `launch_us`."""
-UNEVEN = 0.7
-"""How often a stage of a chain is placed badly."""
-GAP_US = 2.5
-"""On the device, between the work of two launches."""
-WAIT_US = 1.5
-"""For one wave of work-groups to learn that their stage may start, and to say that they have finished."""
 
 Family = list[str]
 
@@ -41,16 +33,16 @@ class Member:
         full, rest = divmod(groups, resident)
         return (full * self.pace.of(resident) + bool(rest) * self.pace.of(rest)) / 1000
 
-    def launched(self, units: int) -> float:
-        """A launch deals its work-groups out evenly."""
-        return self._time(ceil_div(self.groups, units), max(1, self.needs.resident))
+    def launched(self, target: Target) -> float:
+        """Returns its microseconds in a launch of its own, which deals its work-groups out evenly."""
+        return self._time(ceil_div(self.groups, target.compute_units), max(1, self.needs.resident(target.unit)))
 
-    def chained(self, units: int, resident: int) -> float:
-        """In a chain they go wherever there is room, so some units get more."""
-        even = ceil_div(self.groups, units)
+    def chained(self, target: Target, resident: int) -> float:
+        """Returns its microseconds in a chain, where work-groups go wherever there is room, so some units get more."""
+        even, costs = ceil_div(self.groups, target.compute_units), target.chain_costs
         worst = max(even, min(resident, self.groups, 2 * even))
-        waits = (ceil_div(even, resident) - 1) * WAIT_US
-        return UNEVEN * self._time(worst, resident) + (1 - UNEVEN) * self._time(even, resident) + waits
+        waits = (ceil_div(even, resident) - 1) * costs.wait_us
+        return costs.uneven * self._time(worst, resident) + (1 - costs.uneven) * self._time(even, resident) + waits
 
 
 class Planner:
@@ -69,13 +61,13 @@ class Planner:
         return sum(self._pairs[one, other] for one in family for other in family)
 
     def _launched(self, names: Iterable[str]) -> float:
-        return sum(self._launches[name] * self._members[name].launched(self._target.compute_units) for name in names)
+        return sum(self._launches[name] * self._members[name].launched(self._target) for name in names)
 
     def _lost(self, family: Family) -> float:
-        needs, units = greatest(self._members[name].needs for name in family), self._target.compute_units
-        if not needs.resident or needs.local_bytes > self._target.local_memory:
+        needs, target = greatest(self._members[name].needs for name in family), self._target
+        if not (resident := needs.resident(target.unit)) or needs.local_bytes > target.local_memory:
             return math.inf
-        chained = sum(self._launches[name] * self._members[name].chained(units, needs.resident) for name in family)
+        chained = sum(self._launches[name] * self._members[name].chained(target, resident) for name in family)
         return chained - self._launched(family)
 
     def _families(self, worth: float, members: int) -> list[Family]:
@@ -93,10 +85,10 @@ class Planner:
 
     def _time(self, families: list[Family]) -> float:
         """Host and device work side by side, so the slower decides."""
-        launch_us, saved = self._target.launch_us, sum(map(self._saved, families))
-        host = BUSY_HOST * launch_us * (len(self._names) - saved * (1 - 1 / MAX_STAGES))
-        device = self._launched(self._members) + GAP_US * len(self._names)
-        device += (WAIT_US - GAP_US) * saved + sum(map(self._lost, families))
+        costs, saved = self._target.chain_costs, sum(map(self._saved, families))
+        host = costs.busy_host * self._target.launch_us * (len(self._names) - saved * (1 - 1 / MAX_STAGES))
+        device = self._launched(self._members) + costs.gap_us * len(self._names)
+        device += (costs.wait_us - costs.gap_us) * saved + sum(map(self._lost, families))
         return (host**4 + device**4) ** 0.25
 
     def max_registers(self, family: Family) -> int:
@@ -104,8 +96,8 @@ class Planner:
         members = [self._members[name] for name in family]
         needs = greatest(member.needs for member in members)
         wanted = ceil_div(max(member.groups for member in members), self._target.compute_units)
-        return registers_within(needs.items, min(needs.resident, wanted))
+        return registers_within(self._target.unit, needs.items, min(needs.resident(self._target.unit), wanted))
 
     def best(self) -> list[Family]:
         worths = [share * self._target.launch_us for share in (0.25, 0.5, 1, 2)]
-        return min(starmap(self._families, product(worths, MEMBERS)), key=self._time)
+        return min(starmap(self._families, product(worths, FAMILY_SIZES)), key=self._time)

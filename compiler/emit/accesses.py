@@ -49,6 +49,7 @@ def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:
 
 
 LOADS: dict[str, Form] = {
+    "ocl.address": lambda op, result, memory: f"(ulong){memory}",
     "ocl.load": _load,
     "ocl.exchange": lambda op, result, value: f"ptx_exchange({value}, {get(op, 'mask')})",
     "ocl.load_matrices": lambda op, result, memory, offset: (
@@ -64,8 +65,18 @@ STATEMENTS: dict[str, Form] = {
     "ocl.await_copies": lambda op: f"ptx_await_copies({get(op, 'pending')});",
     "ocl.commit_copies": lambda op: "ptx_commit_copies();",
     "ocl.copy_async": lambda op, to, at, source, start, valid: f"ptx_copy({to} + {at}, {source} + {start}, {valid});",
+    "ocl.enter_stage": lambda op, counter, start: f"ptx_enter({counter}, {start}, {get(op, 'items')});",
+    "ocl.leave_stage": lambda op, counter: f"ptx_leave({counter});",
+    "func.call": lambda op, *arguments: f"{get(op, 'callee')}({', '.join(map(str, arguments))});",
     "ocl.exit_unless": lambda op, condition: f"if (!{condition}) return;",
     "ocl.prefetch": lambda op, memory, offset: f"PREFETCH({memory} + {offset});",
     "ocl.store": _store,
     "ocl.write_image": lambda op, value, image, x, y: f"write_imagef({image}, (int2)({x}, {y}), {value});",
 }
+
+
+POINTERS: dict[str, Form] = {
+    "ocl.memory_at": lambda op, address: address.text,
+    "ocl.view": lambda op, pool: f"(__local char*){pool} + {get(op, 'offset')}",
+}
+"""The ops that give memory. Each form is an address, which the printer casts."""

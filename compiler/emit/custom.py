@@ -6,16 +6,18 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from math import prod
+from typing import TypeVar
 
 from texelc.compiler.emit.expressions import Expr, Form, literal, stored_type
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
-from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter, definition_of, strides_of
+from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter, definition_of
 from texelc.dialects.layout import TEXEL, Layout
+
+T = TypeVar("T")
 
 _PREFIX = "custom_"
 _RESUME = '#line 1 "generated"'
@@ -66,21 +68,17 @@ def _function(definition: Definition, lanes: int) -> str:
     return "\n".join([*lines, *([] if returns else ["  return"]), _own_lines(definition), ";}", _RESUME])
 
 
-def expression_functions(functions: Sequence[ir.OpView], text: str) -> list[str]:
-    """The functions that `text`, the printed `functions`, calls."""
-    needed: dict[str, None] = {}
-    for op in chain.from_iterable(map(ops.nested, functions)) if _PREFIX in text else ():
-        if ops.name_of(op) in FORMS:
-            definition = definition_of(op)
-            needed[_function(definition, max(2, ops.elements(op.result)) if definition.vectorised else 1)] = None
-    return list(needed)
+def expression_function(op: ir.OpView) -> str:
+    """Returns the function that an `nn.expression` calls."""
+    definition = definition_of(op)
+    return _function(definition, max(2, ops.elements(op.result)) if definition.vectorised else 1)
 
 
 def _constant(value: Constant) -> str:
     return f"{{{', '.join(map(_number, value))}}}" if isinstance(value, tuple) else _number(value)
 
 
-def _weighted_sum(weights: list[int], start: int = 0) -> str:
+def _weighted_sum(weights: Sequence[int], start: int = 0) -> str:
     return " + ".join([str(start), *(f"(i{axis}) * {weight}" for axis, weight in enumerate(weights))])
 
 
@@ -91,19 +89,24 @@ def _macros(parameter: Parameter, layout: Layout) -> Iterator[tuple[str, object]
     yield from ((f"DIM{axis}", size) for axis, size in enumerate(shape))
     yield "IS_TEXTURE", int(layout.is_texture)
     if layout.is_texture:
-        texel = f"({_weighted_sum([stride // TEXEL for stride in strides_of(layout, shape)])})"
+        texel = f"({_weighted_sum([stride // TEXEL for stride in layout.distances(shape)])})"
         yield f"TEXEL({coords})", f"((int2)({texel} % {layout.width}, {texel} / {layout.width}))"
     else:
-        yield from ((f"STRIDE{axis}", stride) for axis, stride in enumerate(strides_of(layout, shape)))
+        yield from ((f"STRIDE{axis}", stride) for axis, stride in enumerate(layout.distances(shape)))
         yield "OFFSET", layout.offset
-        yield f"AT({coords})", f"({_weighted_sum(strides_of(layout, shape), layout.offset)})"
+        yield f"AT({coords})", f"({_weighted_sum(layout.distances(shape), layout.offset)})"
 
 
 def layouts_of(function: ir.OpView) -> list[Layout]:
-    """The layout of each input and output of the `gpu.func` of a custom op. Several outputs share one dense block."""
-    definition = definition_of(function)
+    """Returns the layout of each input and output of the `gpu.func` of a custom op."""
     layouts = [mem.layout_of(argument) for argument in body_of(function).arguments]
-    return layouts[: len(definition.inputs)] + layouts[-1:] * len(definition.outputs)
+    return in_users_order(definition_of(function), layouts)[: -len(definition_of(function).scratch) or None]
+
+
+def in_users_order(definition: Definition, arguments: Sequence[T]) -> list[T]:
+    """A dispatch takes its scratch buffers before its results, and a user's kernel takes them last."""
+    inputs, scratch = len(definition.inputs), len(definition.scratch)
+    return [*arguments[:inputs], *arguments[inputs + scratch :], *arguments[inputs : inputs + scratch]]
 
 
 def kernel_source(function: ir.OpView) -> str:

@@ -3,39 +3,28 @@
 No name from the model reaches the text: variables are numbered.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from texelc.compiler.emit import custom
-from texelc.compiler.emit.accesses import LOADS, STATEMENTS, Pointer
+from texelc.compiler.emit.accesses import LOADS, POINTERS, STATEMENTS, Pointer
 from texelc.compiler.emit.expressions import FORMS, Expr, literal
-from texelc.compiler.emit.preludes import PRELUDES
+from texelc.compiler.emit.preludes import DOUBLES, NEEDS, Prelude
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
-from texelc.compiler.ir.launches import FAMILY
 from texelc.compiler.ir.module import body_of
 from texelc.compiler.kernels.views.arrays import local_offsets
 from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import has_definition
-from texelc.dialects.types import describe, dtype_of, itemsize, shape_of
+from texelc.dialects.types import describe, dtype_of, itemsize
 
 _VALUES = FORMS | LOADS | custom.FORMS
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A kernel as a function that a chain calls."""
-
-    text: str
-    """All that follows its name. It takes its work-group's number, local memory, and then the kernel's arguments."""
-    elements: tuple[str, ...]
-    """The C type in each buffer. The integers follow the buffers."""
-    integers: int
-    items: int
-    local_memory: int
+_ONLY_READ = ("ocl.load", "ocl.read_image", "ocl.prefetch", "ocl.copy_async")
 
 
 @dataclass(frozen=True)
@@ -43,17 +32,13 @@ class Printed:
     source: str
     local_memory: int
     features: frozenset[str]
-    stage: Stage | None = None
-
-
-def _is_buffer(argument: ir.Value) -> bool:
-    return isinstance(argument.type, ir.MemRefType) and not mem.layout_of(argument).is_texture
 
 
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[ir.Value, Any] = {}
+        self.preludes: dict[Prelude | None, None] = {}
         self._count = 0
 
     def _fresh(self, prefix: str) -> str:
@@ -62,19 +47,49 @@ class _Printer:
 
     def _variable(self, value: ir.Value) -> Expr:
         shape, dtype = describe(value.type)
+        if dtype == "float64":
+            self.preludes[DOUBLES] = None
         self.names[value] = Expr(self._fresh("v"), dtype, shape[0] if shape else 1)
         return self.names[value]
 
-    def parameter(self, argument: ir.Value, is_aliased: bool) -> str:
+    def _pointer(self, memory: ir.Value, prefix: str) -> Pointer:
+        space = "__local" if ocl.is_local(memory) else "__private" if ocl.is_private(memory) else "__global"
+        if dtype_of(memory) == "float64":
+            self.preludes[DOUBLES] = None
+        self.names[memory] = Pointer(self._fresh(prefix), dtype_of(memory), space)
+        return self.names[memory]
+
+    def _parameter(self, argument: ir.Value, is_aliased: bool) -> str:
         if not isinstance(argument.type, ir.MemRefType):
             return f"int {self._variable(argument)}"
-        pointer = self.names[argument] = Pointer(self._fresh("p"), dtype_of(argument), "__global")
-        is_written = any(ops.name_of(use.owner) in ("ocl.store", "ocl.write_image") for use in argument.uses)
+        pointer = self._pointer(argument, "p")
+        is_written = any(ops.name_of(use.owner) not in _ONLY_READ for use in argument.uses)
         if mem.layout_of(argument).is_texture:
             return f"{'__write_only' if is_written else '__read_only'} image2d_t {pointer}"
+        if ocl.is_local(argument):
+            return f"__local {pointer.element}* {pointer}"
+        if ocl.is_private(argument):  # C passes an array by value only inside a struct
+            self.preludes[Prelude(f"typedef struct {{ {pointer.element} at[{ops.elements(argument)}]; }} Table;")] = (
+                None
+            )
+            self.names[argument] = replace(pointer, text=f"{pointer}.at")
+            return f"Table {pointer}"
         return (
             f"__global {'' if is_written else 'const '}{pointer.element}*{'' if is_aliased else ' restrict'} {pointer}"
         )
+
+    def function(self, function: ir.OpView) -> str:
+        """Returns the name, the parameters and the body of a function."""
+        body, self.lines = body_of(function), []
+        parameters = [self._parameter(argument, "ocl.aliased" in function.attributes) for argument in body.arguments]
+        for argument in body.arguments if "ocl.offsets" in function.attributes else ():
+            if mem.is_buffer(argument):
+                pointer = self.names[argument]
+                parameters.append(f"ulong {pointer}_offset")
+                self.lines.append(f"  {pointer} += {pointer}_offset / {itemsize(pointer.dtype)};")
+        self.block(body, "  ", [])
+        heading = f"{get(function, 'sym_name')}(\n    " + ",\n    ".join(parameters) + ") {"
+        return "\n".join([heading, *self.lines, "}\n"])
 
     def block(self, block: ir.Block, indent: str, results: list[Expr]) -> None:
         """Prints a block whose terminator assigns to `results`."""
@@ -82,6 +97,8 @@ class _Printer:
         for op in block.operations:
             name = op.operation.name
             operands = [names[value] for value in op.operands]
+            if need := NEEDS.get(name):
+                self.preludes[need(op) if callable(need) else need] = None
             if form := _VALUES.get(name):
                 result = self._variable(op.result)
                 lines.append(f"{indent}const {result.type} {result} = {form(op, result, *operands)};")
@@ -90,6 +107,12 @@ class _Printer:
                 names[op.result] = Expr(literal(get(op, "value"), dtype), dtype, 1)
             elif form := STATEMENTS.get(name):
                 lines.append(indent + form(op, *operands))
+            elif form := POINTERS.get(name):
+                pointer = self._pointer(op.result, "a")
+                type_ = f"{pointer.space} {pointer.element}*"
+                lines.append(f"{indent}{type_} {pointer} = ({type_})({form(op, *operands)});")
+            elif name == "scf.index_switch":
+                self._switch(op, operands[0], indent)
             elif name == "scf.yield":
                 self._assign(results, operands, indent)
             elif name == "scf.for":
@@ -98,7 +121,7 @@ class _Printer:
                 self._branch(op, operands[0], indent)
             elif name == "memref.alloca":
                 self._array(op.result, indent)
-            elif name != "gpu.return":
+            elif name not in ("gpu.return", "func.return"):
                 raise PassError(op, f"'{name}' has no OpenCL form")
 
     def _assign(self, variables: list[Expr], values: list[Expr], indent: str) -> None:
@@ -131,58 +154,40 @@ class _Printer:
             self.block(otherwise, indent + "  ", results)
         self.lines.append(f"{indent}}}")
 
+    def _switch(self, op: ir.OpView, number: Expr, indent: str) -> None:
+        """The default case is empty."""
+        self.lines.append(f"{indent}switch ({number}) {{")
+        for case, region in zip(get(op, "cases"), list(op.regions)[1:], strict=True):
+            self.lines.append(f"{indent}case {case}: {{")
+            self.block(region.blocks[0], indent + "  ", [])
+            self.lines.append(f"{indent}}} break;")
+        self.lines.append(f"{indent}}}")
+
     def _array(self, memory: ir.Value, indent: str) -> None:
-        """One in local memory is declared with the function, which decides where it lies."""
-        is_local = ocl.is_local(memory)
-        self.names[memory] = Pointer(self._fresh("a"), dtype_of(memory), "__local" if is_local else "__private")
-        if not is_local:
-            self.lines.append(indent + self.declaration(memory))
-
-    def declaration(self, memory: ir.Value) -> str:
-        array, (size,) = self.names[memory], shape_of(memory)
+        array = self._pointer(memory, "a")
         alignment = 16 * (8 if array.dtype.endswith("64") else 4)
-        return f"{array.space} {array.element} {array}[{size}] __attribute__((aligned({alignment})));"
+        declaration = f"{array.space} {array.element} {array}[{ops.elements(memory)}]"
+        self.lines.append(f"{indent}{declaration} __attribute__((aligned({alignment})));")
 
 
-def _function(parameters: Sequence[str], prologue: Sequence[str], lines: Sequence[str]) -> str:
-    return "\n".join(
-        ["(\n    " + ",\n    ".join(parameters) + ") {", *(f"  {line}" for line in prologue), *lines, "}\n"]
-    )
-
-
-def with_helpers(text: str, functions: Sequence[ir.OpView]) -> str:
-    """The text of some functions, after all that it calls."""
-    preludes = [prelude for key, prelude in PRELUDES.items() if key in text]
-    return "\n".join([*preludes, *custom.expression_functions(functions, text), text])
-
-
-def _stage(function: ir.OpView, printer: _Printer, parameters: list[str], buffers: list[Pointer]) -> Stage:
-    offsets, size = local_offsets(body_of(function))
-    arrays = ((printer.names[memory], offset) for memory, offset in offsets.items())
-    prologue = [f"__local {a.element}* {a} = (__local {a.element}*)(pool + {offset});" for a, offset in arrays]
-    text = _function(["int group", "__local char* pool", *parameters], prologue, printer.lines)
-    elements = tuple(pointer.element for pointer in buffers)
-    return Stage(text, elements, len(parameters) - len(buffers), get(function, "known_block_size")[0], size)
+def _attributes(function: ir.OpView) -> Iterator[str]:
+    if size := get(function, "known_block_size"):
+        yield f" __attribute__((reqd_work_group_size{size}))"
+    if (lanes := get(function, "ocl.vector", 1)) > 1:
+        yield f" __attribute__((vec_type_hint(float{lanes})))"
 
 
 def print_kernel(function: ir.OpView) -> Printed:
+    """Prints a kernel, after the helpers that it needs and the other functions of its `gpu.module`."""
     if has_definition(function):
         return Printed(custom.kernel_source(function), 0, frozenset())
-    printer, body = _Printer(), body_of(function)
-    parameters = [printer.parameter(argument, "ocl.aliased" in function.attributes) for argument in body.arguments]
-    printer.block(body, "  ", [])
-    buffers = [printer.names[argument] for argument in body.arguments if _is_buffer(argument)]
-    shifted = buffers if "ocl.offsets" in function.attributes else []
-    arrays, _ = local_offsets(body)
-    prologue = [*(f"{p} += {p}_offset / {itemsize(p.dtype)};" for p in shifted), *map(printer.declaration, arrays)]
-    attributes = f"__attribute__((reqd_work_group_size{get(function, 'known_block_size')}))"
-    if (lanes := get(function, "ocl.vector", 1)) > 1:
-        attributes += f" __attribute__((vec_type_hint(float{lanes})))"
-    text = f"__kernel {attributes}\nvoid {get(function, 'sym_name')}"
-    text += _function([*parameters, *(f"ulong {p}_offset" for p in shifted)], prologue, printer.lines)
+    printer = _Printer()
+    callees = list(body_of(function.operation.parent).operations)[:-1]
+    texts = [f"__attribute__((always_inline)) void {printer.function(callee)}" for callee in callees]
+    texts.append(f"__kernel{''.join(_attributes(function))}\nvoid {printer.function(function)}")
+    preludes = sorted(filter(None, printer.preludes), key=lambda prelude: prelude != DOUBLES)
     return Printed(
-        with_helpers(text, [function]),
-        sum(map(mem.size_of, arrays)),
-        frozenset(feature for key, feature in (("double", "fp64"), ("ptx_", "ptx_mma")) if key in text),
-        _stage(function, printer, parameters, buffers) if FAMILY in function.attributes else None,
+        "\n".join([*(prelude.source for prelude in preludes), *texts]),
+        sum(map(mem.size_of, local_offsets(body_of(function))[0])),
+        frozenset(prelude.feature for prelude in preludes if prelude.feature),
     )

@@ -1,4 +1,13 @@
-"""The helpers that printed kernels call. Each goes before a kernel whose text contains its key."""
+"""The C helpers that printed kernels call, and which op needs which of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from texelc.compiler.emit import custom
+from texelc.compiler.ir import ops
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of
 
 _PREFETCH = """\
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__INTEL_LLVM_COMPILER))
@@ -90,16 +99,49 @@ void ptx_await_groups(__global uint* done, uint wanted) {
 
 _WORDS = {2: "", 4: "2", 8: "4", 16: "8"}
 
-PRELUDES = {
-    "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
-    "nearest": "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;",
-    "PREFETCH(": _PREFETCH,
-    "pack_halves(": _PACK_HALVES,
-    "ptx_copy(": _COPY,
-    "ptx_enter(": _CHAIN,
-    "ptx_exchange(": _EXCHANGE,
-    "ptx_mma(": _MMA,
-    **{f"round_to_half{n}(": _ROUND_TO_HALF.format(n=n) for n in ("", *_WORDS)},
-    **{f"load_halves{n}(": _LOAD_HALVES.format(n=n, words=words) for n, words in _WORDS.items()},
-    **{f"store_halves{n}(": _STORE_HALVES.format(n=n, words=words) for n, words in _WORDS.items()},
+
+@dataclass(frozen=True)
+class Prelude:
+    """Text that goes before a kernel, and the target feature without which it does not build."""
+
+    source: str
+    feature: str | None = None
+
+
+DOUBLES = Prelude("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", "fp64")
+COPIES = Prelude(_COPY, "ptx_async_copy")
+CHAINS = Prelude(_CHAIN, "ptx_chains")
+MATRICES = Prelude(_MMA, "ptx_mma")
+SHUFFLES = Prelude(_EXCHANGE, "ptx_shuffle")
+_SAMPLER = "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;"
+
+
+def _moving_halves(template: str, op: ir.OpView, value: ir.Value) -> Prelude | None:
+    lanes = ops.elements(value)
+    is_needed = lanes > 1 and dtype_of(op.memory) == "float16" and get(op, "aligned")
+    return Prelude(template.format(n=lanes, words=_WORDS[lanes])) if is_needed else None
+
+
+def _rounding(op: ir.OpView) -> Prelude | None:
+    lanes = ops.elements(op.result)
+    return Prelude(_ROUND_TO_HALF.format(n=lanes if lanes > 1 else "")) if dtype_of(op.result) == "float16" else None
+
+
+NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
+    "arith.truncf": _rounding,
+    "nn.expression": lambda op: Prelude(custom.expression_function(op)),
+    "ocl.await_copies": COPIES,
+    "ocl.commit_copies": COPIES,
+    "ocl.copy_async": COPIES,
+    "ocl.enter_stage": CHAINS,
+    "ocl.exchange": SHUFFLES,
+    "ocl.leave_stage": CHAINS,
+    "ocl.load": lambda op: _moving_halves(_LOAD_HALVES, op, op.result),
+    "ocl.load_matrices": MATRICES,
+    "ocl.mma": MATRICES,
+    "ocl.pack_halves": Prelude(_PACK_HALVES),
+    "ocl.prefetch": Prelude(_PREFETCH),
+    "ocl.read_image": Prelude(_SAMPLER),
+    "ocl.store": lambda op: _moving_halves(_STORE_HALVES, op, op.operands[0]),
 }
+"""For each op whose OpenCL form calls a helper, this holds the helper, or a function that picks it."""

@@ -19,11 +19,12 @@ from texelc.compiler.importer.lowering.scalars import Scalar
 from texelc.compiler.importer.lowering.values import Value, dtype_of, size_of
 from texelc.compiler.importer.reading.limits import checked_shape
 from texelc.compiler.importer.reading.nodes import domain_of
+from texelc.compiler.ir import tensors
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter
-from texelc.dialects.types import Shape, itemsize, tensor_type
+from texelc.dialects.types import Shape, tensor_type
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.custom import (
     CustomNode,
@@ -83,7 +84,7 @@ class CustomOps:
             Parameter(f"output{n}", _output_type(dtype, node), shape, ("strided",))
             for n, (dtype, shape) in enumerate(zip(dtypes, node.outputs, strict=True))
         ]
-        return _build(Definition(op.op_type, tuple(inputs), tuple(outputs), function=key), operands, self._target)
+        return _build(Definition(op.op_type, tuple(inputs), tuple(outputs), function=key), operands)
 
 
 def _given(operands: Sequence[Any]) -> list[Value]:
@@ -229,7 +230,7 @@ def _kernel(
     if any(map(prod, node.outputs)):
         definition = replace(definition, constants=_macros(op, node), scratch=_sizes(op.scratch, "scratch", node))
         definition = replace(definition, **_launch_size(op, node, target))
-    return _build(definition, operands, target)
+    return _build(definition, operands)
 
 
 def _macros(op: KernelOp, node: CustomNode) -> dict[str, Constant]:
@@ -250,7 +251,7 @@ def _launch_size(op: KernelOp, node: CustomNode, target: Target) -> dict[str, An
     return {"global_size": total, "local_size": group}
 
 
-def _build(definition: Definition, operands: list[Value], target: Target) -> list[Value]:
+def _build(definition: Definition, operands: list[Value]) -> list[Value]:
     outputs = definition.outputs
     if not any(prod(each.shape) for each in outputs):
         return [values.full(each.shape, 0, each.dtype) for each in outputs]
@@ -258,9 +259,8 @@ def _build(definition: Definition, operands: list[Value], target: Target) -> lis
         raise UnsupportedError("a custom op takes and gives empty tensors only if all of its outputs are empty")
     if len(operands) + len(outputs) + len(definition.scratch) > MAX_OPERANDS:
         raise UnsupportedError(f"a custom op has at most {MAX_OPERANDS} inputs, outputs and scratch buffers")
-    if len(outputs) == 1:
-        return [_create(definition, operands, outputs[0].shape, outputs[0].dtype)]
-    return _build_several(definition, operands, target)
+    first = _create(definition, operands, outputs[0].shape, outputs[0].dtype)
+    return [first, *(tensors.result(first, n, each.shape, each.dtype) for n, each in enumerate(outputs) if n)]
 
 
 def _create(definition: Definition, operands: list[Value], shape: Shape, dtype: str) -> Tensor:
@@ -271,35 +271,3 @@ def _create(definition: Definition, operands: list[Value], shape: Shape, dtype: 
         for value in inputs:
             ir.Operation.create("nn.operand", operands=[value])
     return Tensor(op.result, shape, dtype)
-
-
-def _build_several(definition: Definition, operands: list[Value], target: Target) -> list[Value]:
-    """A dispatch has one result. So the outputs are parts of one block, which their readers see through."""
-    dtypes = {each.dtype for each in definition.outputs}
-    if any({"dense", "strided"}.isdisjoint(each.layouts) for each in definition.outputs):
-        raise UnsupportedError("a custom op with several outputs must accept the dense layout for each")
-    if len(dtypes) > 1 and "float16" in dtypes:
-        raise UnsupportedError("a custom op cannot have outputs of float16 beside outputs of other types")
-    word = dtypes.pop() if len(dtypes) == 1 else f"uint{8 * min(map(itemsize, dtypes))}"
-    placed, end = [], 0
-    for each in definition.outputs:
-        placed.append(replace(each, layouts=("dense",), offset=end + -end % target.alignment))
-        end = placed[-1].offset + prod(each.shape) * itemsize(each.dtype)
-    shape = checked_shape([end // itemsize(word)])
-    block = _create(replace(definition, outputs=tuple(placed)), operands, shape, word)
-    return [values.reshape(_part(block, each), each.shape) for each in placed]
-
-
-def _part(block: Tensor, output: Parameter) -> Value:
-    size, word = itemsize(output.dtype), itemsize(block.dtype)
-    start, count = output.offset // word, prod(output.shape)
-    if output.dtype == block.dtype:
-        return values.part(block, 0, start, start + count)
-
-    def assemble(*words: Scalar) -> Scalar:
-        shifted = (each.cast(f"uint{8 * size}") << 8 * word * number for number, each in enumerate(words))
-        return functools.reduce(operator.or_, shifted).reinterpret(output.dtype)
-
-    step = size // word
-    words = [values.part(block, 0, start + number, start + count * step, step) for number in range(step)]
-    return values.pointwise(assemble, *words, dtype=output.dtype)

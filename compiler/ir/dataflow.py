@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.ir.dispatch import CONSTANTS, Dispatch
 from texelc.compiler.ir.module import body_of, callee_of, calls_in, functions, main_of, update_signature
 from texelc.dialects import mem
 from texelc.dialects.attributes import put
@@ -25,21 +25,28 @@ class Dataflow:
         self.readers: dict[ir.Value, list[tuple[ir.OpView, int]]] = defaultdict(list)
         for call in self.calls:
             dispatch = self.dispatch(call)
-            self.writers[call.operands[dispatch.output_number]].append(call)
+            for memory in self.results(call):
+                self.writers[memory].append(call)
             for number in dispatch.reads.values():
                 self.readers[call.operands[number]].append((call, number))
 
     def dispatch(self, call: ir.OpView) -> Dispatch:
         return self.dispatches[callee_of(call)]
 
+    def results(self, call: ir.OpView) -> list[ir.Value]:
+        """Returns the memory that receives each result of a call."""
+        return [call.operands[number] for number in self.dispatch(call).writes.values()]
+
     def written(self, call: ir.OpView) -> ir.Value:
-        return call.operands[self.dispatch(call).output_number]
+        """Returns the memory that receives the first result of a call."""
+        dispatch = self.dispatch(call)
+        return call.operands[dispatch.writes[dispatch.result]]
 
     def users(self, memory: ir.Value) -> list[ir.OpView]:
         return [*self.writers[memory], *(call for call, _ in self.readers[memory])]
 
     def temporaries(self) -> Iterator[tuple[ir.OpView, ir.Value]]:
-        """Each call that writes memory of the compiler's own, with that memory."""
+        """Yields each call whose first result goes to memory of the compiler's own, with that memory."""
         for call in self.calls:
             if isinstance(self.written(call).owner, mem.AllocOp):
                 yield call, self.written(call)
@@ -63,7 +70,7 @@ class Dataflow:
 
 def first_calls(flow: Dataflow) -> dict[Dispatch, ir.OpView]:
     """Of the dispatches that need a schedule. A custom op brings its own kernel."""
-    return {flow.dispatch(call): call for call in reversed(flow.calls) if flow.dispatch(call).kind != "custom"}
+    return {flow.dispatch(call): call for call in reversed(flow.calls) if not flow.dispatch(call).traits.is_custom}
 
 
 def mark_constants(flow: Dataflow) -> None:
@@ -72,4 +79,4 @@ def mark_constants(flow: Dataflow) -> None:
         constants = [
             number for number in dispatch.reads.values() if isinstance(call.operands[number].owner, mem.PackOp)
         ]
-        put(dispatch.function, "texelc.constants", constants)
+        put(dispatch.function, CONSTANTS, constants)

@@ -1,20 +1,59 @@
 """A dispatch: a private function that becomes one kernel.
 
-Once memory is explicit its arguments are the inputs, then the output. A dispatch that runs in stripes has the
-attribute `texelc.stripe = {axis, rows}` and two more arguments: it computes the indices from `first` up to `end` of
-that axis of its anchor's result, at most `rows` of them.
+Once memory is explicit, it has a signature: the memrefs that it reads, then any scratch buffers, then the memrefs that
+it writes, and last some integers.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
-from texelc.compiler.ir import ops
+from texelc.compiler.ir import ops, traits
 from texelc.compiler.ir.module import body_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, shape_of
 
-_NOT_WORK = ("mem.read", "mem.write", "arith.constant", "tensor.empty", "func.return")
+STRIPE = "texelc.stripe"
+"""A dispatch with this attribute takes the scalars `first` and `end`, and computes only those rows."""
+TIED = "texelc.tied"
+"""This attribute lists the `Tie`s of a dispatch."""
+CONSTANTS = "texelc.constants"
+"""This attribute lists the arguments that a schedule may pack as it likes."""
+
+_NOT_WORK = ("mem.read", "mem.write", ops.RESULT, "arith.constant", "tensor.empty", "func.return")
+
+
+@dataclass(frozen=True)
+class Stripe:
+    axis: int
+    """The rows are the indices of this axis of the anchor's result."""
+    rows: int
+    """One launch computes at most so many."""
+
+
+@dataclass(frozen=True)
+class Tie:
+    """A result that is written over an input. Both fields are numbers of arguments."""
+
+    result: int
+    input: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The role of each argument of a dispatch, by its number."""
+
+    inputs: tuple[int, ...]
+    scratch: tuple[int, ...]
+    results: tuple[int, ...]
+    scalars: Mapping[str, int]
+    ties: tuple[Tie, ...]
+
+    @property
+    def memories(self) -> tuple[int, ...]:
+        return self.inputs + self.scratch + self.results
 
 
 class Dispatch:
@@ -26,31 +65,57 @@ class Dispatch:
         self.arguments: list[ir.Value] = list(body_of(function).arguments)
         self.reads = {op.output: self.arguments.index(op.memory) for op in body if isinstance(op, mem.ReadOp)}
         """The number of the argument that holds each input tensor."""
-        write = next((op for op in body if isinstance(op, mem.WriteOp)), None)
-        self.result: ir.Value = (body[-1] if write is None else write).operands[0]
+        writes = [op for op in body if isinstance(op, mem.WriteOp)]
+        self.writes = {op.input: self.arguments.index(op.memory) for op in writes}
+        """The number of the argument that receives each result."""
+        self.result: ir.Value = (writes or body[-1:])[0].operands[0]
+        """The first result."""
         self.computed: ir.Value = self.result if self.anchor is None else self.anchor.result
         """The tensor over which the schedule iterates."""
-        self.kind = "map" if self.anchor is None else ops.name_of(self.anchor).replace(ops.GENERIC, "nn.reduce")[3:]
+        self.traits = traits.MAP if self.anchor is None else ops.traits_of(self.anchor)
+
+    @cached_property
+    def signature(self) -> Signature:
+        names = ("first", "end") if self.stripe else ()
+        memories = len(self.arguments) - len(names)
+        inputs, results = tuple(sorted(self.reads.values())), tuple(self.writes.values())
+        return Signature(
+            inputs,
+            tuple(number for number in range(memories) if number not in inputs + results),
+            results,
+            {name: number for number, name in enumerate(names, memories)},
+            tuple(Tie(**fields) for fields in get(self.function, TIED, ())),
+        )
+
+    @cached_property
+    def stripe(self) -> Stripe | None:
+        fields = get(self.function, STRIPE)
+        return None if fields is None else Stripe(**fields)
 
     @property
     def output(self) -> ir.Value:
-        """The argument that it writes."""
-        return self.arguments[self.output_number]
+        """The argument that receives the first result."""
+        return self.arguments[self.writes[self.result]]
 
     @property
-    def output_number(self) -> int:
-        return len(self.arguments) - (3 if self.stripe else 1)
+    def memories(self) -> list[ir.Value]:
+        return [self.arguments[number] for number in self.signature.memories]
 
-    @cached_property
-    def stripe(self) -> dict[str, int] | None:
-        return get(self.function, "texelc.stripe")
+    @property
+    def constants(self) -> tuple[int, ...]:
+        return get(self.function, CONSTANTS, ())
+
+    def rows_of(self, call: ir.OpView) -> range | None:
+        """Returns the rows that one call of a striped dispatch computes, if they are constant."""
+        first, end = (ops.scalar_constant(call.operands[self.signature.scalars[name]]) for name in ("first", "end"))
+        return range(first, end) if isinstance(first, int) and isinstance(end, int) else None
 
     @property
     def shape(self) -> Shape:
         """How much of the computed tensor one launch covers."""
         shape = list(shape_of(self.computed))
         if self.stripe:
-            shape[self.stripe["axis"]] = self.stripe["rows"]
+            shape[self.stripe.axis] = self.stripe.rows
         return tuple(shape)
 
     @property
@@ -75,9 +140,7 @@ class Dispatch:
     @property
     def channel_axis(self) -> int | None:
         """The axis of the anchor's result along which its schedules always store vectors, if there is one."""
-        if self.kind in ("conv", "pool"):
-            return 1
-        return len(self.shape) - 1 if self.kind in ("matmul", "attention") else None
+        return None if self.traits.channel_axis is None else self.traits.channel_axis % len(self.shape)
 
     def output_axis(self, axis: int, whole: int = 1) -> int | None:
         """The axis of the result that advances with `axis` of the computed tensor."""

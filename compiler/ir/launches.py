@@ -1,26 +1,30 @@
 """The conventions of a module whose kernels are built: its `gpu.func`s, and the `gpu.launch_func`s of `@main`."""
 
+from collections.abc import Sequence
+
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
-from texelc.dialects.attributes import get
+from texelc.dialects.attributes import get, to_attribute
 from texelc.dialects.bindings import ir
 
 GRID_OPERANDS = 6
 """Of a launch, before its arguments."""
 ESTIMATE = "texelc.estimate"
 """On a kernel: its schedule's estimates of the `registers` and the `pace`."""
-FAMILY = "ocl.family"
-"""On a kernel: the number of the program that runs it in chains."""
+MEMBERS = "ocl.members"
+"""On the kernel that runs the chains of a family, this lists the kernels that it holds copies of."""
 MAX_REGISTERS = "ocl.max_registers"
-"""On a kernel of a family: those that the program may take, so that the device holds as many work-groups as planned."""
+"""A work-item of this kernel may take so many registers, so that the device holds as many work-groups as planned."""
 CHAIN = "texelc.chain"
-"""On a launch: the number of its chain."""
+"""On a launch, this gives the number of its chain."""
+FAMILY = "texelc.family"
+"""On a launch in a chain, this names the kernel that runs the chain."""
 
 
 def kernels_of(module: ir.Module) -> dict[str, ir.OpView]:
     """Each `gpu.func`, by the name of its `gpu.module`."""
     programs = (op for op in module.body.operations if ops.name_of(op) == "gpu.module")
-    return {get(program, "sym_name"): body_of(program).operations[0] for program in programs}
+    return {get(program, "sym_name"): body_of(program).operations[-1] for program in programs}
 
 
 def kernel_name(launch: ir.OpView) -> str:
@@ -31,3 +35,17 @@ def kernel_name(launch: ir.OpView) -> str:
 def grid_of(launch: ir.OpView) -> tuple[int, int]:
     """The work-groups, and the work-items in each, along the first dimension: all that a schedule uses."""
     return get(launch.operands[0].owner, "value"), get(launch.operands[3].owner, "value")
+
+
+def declare_kernel(program_name: str, name: str, types: Sequence[ir.Type]) -> tuple[ir.OpView, ir.Attribute]:
+    """Returns a `gpu.func` with an empty body in a `gpu.module` of its own, and its symbol."""
+    program = ir.Operation.create("gpu.module", attributes={"sym_name": to_attribute(program_name)}, regions=1)
+    attributes = {
+        "sym_name": to_attribute(name),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(list(types), [])),
+        "kernel": ir.UnitAttr.get(),
+    }
+    with ir.InsertionPoint(program.regions[0].blocks.append()):
+        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
+    function.regions[0].blocks.append(*types)
+    return function, ir.SymbolRefAttr.get([program_name, name])

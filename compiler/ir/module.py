@@ -1,15 +1,18 @@
 """The conventions of a texelc module: `@main`, its ports, and the attributes that carry target and options."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.targets import resolve
-from texelc.dialects.attributes import get, put
+from texelc.dialects.attributes import from_attribute, get, put
 from texelc.dialects.bindings import ir
 from texelc.runtime.common.errors import ModelError
-from texelc.runtime.format.plan import Port, PortLayout, Strided, Texture
+from texelc.runtime.format import schema
+from texelc.runtime.format.layouts import Layout
+from texelc.runtime.format.plan import Port, PortLayout, Signature, Strided, Texture
 from texelc.runtime.format.target import Target
 
 T = TypeVar("T")
@@ -19,9 +22,41 @@ MAIN = "main"
 
 def _record(cls: type[T], fields: dict[str, Any], where: str) -> T:
     try:
-        return cls(**fields)
-    except TypeError as error:
+        return schema.decode(cls, fields, where)
+    except schema.Invalid as error:
         raise ModelError(f"the attribute {where} is invalid: {error}") from error
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What an artifact records of the model, beside its plans."""
+
+    signature: Signature
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    """The layouts that the user declared for inputs and outputs."""
+
+
+@dataclass(frozen=True)
+class StoredRecord:
+    """A tuning record for the module's target."""
+
+    family: str
+    sizes: tuple[int, ...]
+    config: Mapping[str, Any]
+
+
+def set_interface(module: ir.Module, interface: Interface) -> None:
+    put(module.operation, "texelc.interface", schema.encode(interface))
+
+
+def interface_of(module: ir.Module) -> Interface | None:
+    fields = get(module.operation, "texelc.interface")
+    return None if fields is None else _record(Interface, fields, "texelc.interface")
+
+
+def records_of(module: ir.Module) -> list[StoredRecord]:
+    """Returns the tuning records, of which the earlier of two for one problem is the better."""
+    return [_record(StoredRecord, each, "texelc.records") for each in get(module.operation, "texelc.records", ())]
 
 
 def describe_compilation(module: ir.Module, target: Target, options: Options) -> None:
@@ -30,8 +65,14 @@ def describe_compilation(module: ir.Module, target: Target, options: Options) ->
 
 
 def target_of(module: ir.Module) -> Target:
-    """The module's target: all its fields, or the name of a built-in one. By default the generic CPU."""
-    target = get(module.operation, "texelc.target", "cpu")
+    """Returns the module's target: it gives all the fields, or a built-in name. The default is the generic CPU."""
+    attributes = module.operation.attributes
+    return _target(attributes["texelc.target"]) if "texelc.target" in attributes else resolve("cpu")
+
+
+@functools.lru_cache(maxsize=16)
+def _target(attribute: ir.Attribute) -> Target:
+    target = from_attribute(attribute)
     return resolve(target) if isinstance(target, str) else _record(Target, target, "texelc.target")
 
 
@@ -93,7 +134,7 @@ def callee_of(call: ir.OpView) -> str:
 
 
 @dataclass(frozen=True)
-class _StoredPort:
+class StoredPort:
     name: str
     dtype: str
     strided: Strided | None = None
@@ -104,10 +145,10 @@ class _StoredPort:
 def set_ports(main: ir.OpView, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
     """Records the model's inputs and outputs, which are the arguments and results of `@main`, in order."""
 
-    def stored(port: Port) -> _StoredPort:
+    def stored(port: Port) -> StoredPort:
         layout = port.layout
         strided, texture = (layout, None) if isinstance(layout, Strided) else (None, layout)
-        return _StoredPort(port.name, port.dtype, strided, texture, port.value)
+        return StoredPort(port.name, port.dtype, strided, texture, port.value)
 
     put(main, "texelc.inputs", [stored(port) for port in inputs])
     put(main, "texelc.outputs", [stored(port) for port in outputs])

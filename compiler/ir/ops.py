@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from math import prod
 
 from texelc.compiler.builder.index import row_major_strides
+from texelc.compiler.ir import traits
 from texelc.compiler.ir.module import body_of
 from texelc.compiler.ir.tensors import AxisMap
+from texelc.compiler.ir.traits import Traits
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
@@ -15,7 +17,7 @@ from texelc.runtime.common.errors import UnsupportedError
 
 GENERIC = "linalg.generic"
 CUSTOM = "nn.custom"
-ANCHORS = frozenset({"nn.conv", "nn.matmul", "nn.pool", "nn.softmax", "nn.norm", "nn.attention", "nn.scatter", CUSTOM})
+RESULT = "nn.result"
 RECOMPUTE = "texelc.recompute"
 """Marks an op that is worth computing again wherever it is read, whatever it costs."""
 MAX_RECOMPUTE_COST = 6
@@ -85,9 +87,13 @@ def is_reduction(op: ir.OpView) -> bool:
     return name_of(op) == GENERIC and len(op.attributes["iterator_types"]) > len(shape_of(op.result))
 
 
+def traits_of(op: ir.OpView) -> Traits:
+    return traits.BY_NAME.get(name_of(op)) or (traits.REDUCE if is_reduction(op) else traits.MAP)
+
+
 def is_anchor(op: ir.OpView) -> bool:
-    """Whether an op needs a schedule of its own. The rest is computed wherever an element is read."""
-    return name_of(op) in ANCHORS or is_reduction(op)
+    """Tells whether an op needs a schedule of its own. The others are computed wherever an element is read."""
+    return traits_of(op) is not traits.MAP
 
 
 def elements(value: ir.Value) -> int:

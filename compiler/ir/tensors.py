@@ -55,6 +55,11 @@ def build(
     return Tensor(ir.Operation.create(name, [tensor_type(shape, dtype)], values, converted).result, tuple(shape), dtype)
 
 
+def result(first: Tensor, number: int, shape: Sequence[int], dtype: str) -> Tensor:
+    """Returns a further result of the op that gives `first`."""
+    return build("nn.result", shape, dtype, [first], number=number)
+
+
 def weight(array: np.ndarray, store: WeightStore) -> Tensor:
     """Puts an array, which must never change afterwards, in the store and names it."""
     key, bound = fingerprint(array)

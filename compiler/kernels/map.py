@@ -22,9 +22,7 @@ class MapConfig:
 class Map(Schedule[MapConfig]):
     name = "map"
     Config = MapConfig
-
-    def applies(self) -> bool:
-        return self.dispatch.kind == "map"
+    kinds = ("map",)
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         vectors = [1] if self.dispatch.has_loops or not self.shape else self.vectors()

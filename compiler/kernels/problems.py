@@ -1,10 +1,12 @@
 """What a tuning record is keyed by, and how the records in a module choose a config."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.kernels.selection import schedules_for
+from texelc.compiler.ir.module import StoredRecord
+from texelc.compiler.kernels.selection import Choice, from_fields, schedules_for
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
@@ -32,9 +34,19 @@ class Problem:
         schedule = schedules_for(dispatch, target)[-1]
         operands = [] if dispatch.anchor is None else list(dispatch.anchor.operands)[:2]
         memories = [*map(dispatch.argument_of, operands), dispatch.output]
-        return Problem(" ".join([dispatch.kind, schedule.name, *map(storage, memories)]), schedule.sizes)
+        return Problem(" ".join([dispatch.traits.kind, schedule.name, *map(storage, memories)]), schedule.sizes)
 
     def distance(self, other: "Problem") -> float:
         if self.family != other.family or len(self.sizes) != len(other.sizes):
             return math.inf
         return sum(abs(math.log2(own / theirs)) for own, theirs in zip(self.sizes, other.sizes, strict=True))
+
+
+def recorded_choice(records: Sequence[StoredRecord], dispatch: Dispatch, target: Target) -> Choice | None:
+    """Returns the config of this problem, or else that of the nearest close neighbour whose config is valid for it."""
+    problem = Problem.of(dispatch, target)
+    distances = [(problem.distance(Problem(record.family, record.sizes)), record) for record in records]
+    for _, record in sorted((each for each in distances if each[0] <= NEIGHBOURHOOD), key=lambda each: each[0]):
+        if not isinstance(choice := from_fields(dispatch, target, dict(record.config)), str):
+            return choice
+    return None

@@ -21,6 +21,7 @@ from texelc.compiler.kernels.base.fragments import WARP, across_warp
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.views.producers import Generic, pick
+from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.types import bits, shape_of
 
@@ -146,7 +147,7 @@ class _RowWise(Schedule[RowsConfig]):
     def has_warps(self, config: RowsConfig) -> bool:
         """Whether the members of a team are neighbours in whole warps, and can exchange their values directly."""
         is_whole = self.along and self.work_group(config) % WARP == 0
-        return is_whole and self.dtype == "float32" and "ptx_mma" in self.target.features
+        return is_whole and self.dtype == "float32" and self.target.has("ptx_shuffle")
 
     def local_elements(self, config: RowsConfig) -> int:
         return 3 * all_reduce_elements(config.teams, config.team, 1 if self.along else config.vector)
@@ -170,9 +171,7 @@ class _RowWise(Schedule[RowsConfig]):
 
 class Normalise(_RowWise):
     name = "rows"
-
-    def applies(self) -> bool:
-        return self.dispatch.kind in ("softmax", "norm")
+    kinds = ("softmax", "norm")
 
     @cached_property
     def reduced(self) -> list[int]:  # type: ignore[override]
@@ -185,7 +184,7 @@ class Normalise(_RowWise):
 
     def build(self, kernel: Kernel, config: RowsConfig) -> None:
         row, x = _Row(kernel, self, config), kernel.view(self.anchor.input).load
-        if self.dispatch.kind == "norm":
+        if isinstance(self.anchor, nn.NormOp):
             mean = row.sum(x) / self.length if get(self.anchor, "center") else constant(0, self.dtype)
             variance = row.sum(lambda at: (x(at) - mean) * (x(at) - mean)) / self.length
             scale = 1 / apply("math.sqrt", variance + get(self.anchor, "epsilon"))
@@ -218,9 +217,7 @@ def _identities(width: int) -> dict[str, float]:
 
 class Reduce(_RowWise):
     name = "reduce"
-
-    def applies(self) -> bool:
-        return self.dispatch.kind == "reduce"
+    kinds = ("reduce",)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

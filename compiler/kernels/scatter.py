@@ -33,9 +33,7 @@ class ScatterConfig:
 class Scatter(Schedule[ScatterConfig]):
     name = "scatter"
     Config = ScatterConfig
-
-    def applies(self) -> bool:
-        return self.dispatch.kind == "scatter"
+    kinds = ("scatter",)
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {"owners": powers(1, 1 << 16), "items": self.work_groups()}

@@ -41,7 +41,8 @@ Choice = tuple[Schedule, Any]
 
 def schedules_for(dispatch: Dispatch, target: Target) -> list[Schedule]:
     """Those that apply, the usually best first."""
-    return [schedule for cls in SCHEDULES if (schedule := cls(dispatch, target)).applies()]
+    candidates = (cls(dispatch, target) for cls in SCHEDULES if dispatch.traits.kind in cls.kinds)
+    return [schedule for schedule in candidates if schedule.applies()]
 
 
 def default_choice(dispatch: Dispatch, target: Target) -> Choice:

@@ -18,6 +18,7 @@ from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, w
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.contraction.common import packable_weight
+from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import bits, is_float, shape_of
@@ -39,9 +40,10 @@ class WindowConfig:
 class Window(Schedule[WindowConfig]):
     name = "window"
     Config = WindowConfig
+    kinds = ("conv", "pool")
 
     def applies(self) -> bool:
-        return self.dispatch.kind == "pool" or (self.dispatch.kind == "conv" and is_depthwise(self.anchor))
+        return isinstance(self.anchor, nn.PoolOp) or is_depthwise(self.anchor)
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -132,7 +134,7 @@ class Window(Schedule[WindowConfig]):
         lowest = -math.inf if is_float(self.dtype) else -(1 << bits(source.dtype) - 1)
         identity = lowest if is_max else 0
         image, channel = pixels[0][:2]
-        per_group = shape_of(self.anchor.weight)[1] if self.dispatch.kind == "conv" else 1
+        per_group = shape_of(self.anchor.weight)[1] if isinstance(self.anchor, nn.ConvOp) else 1
 
         def reads(tap: Sequence[Indexish]) -> list[tuple[list[Index], list[Index]]]:
             places = [self.geometry.source(pixel[2:], tap) for pixel in pixels]
@@ -140,7 +142,7 @@ class Window(Schedule[WindowConfig]):
 
         def add_tap(tap: Sequence[Indexish], totals: list[Val]) -> list[Val]:
             values = [source.masked(coords, bounds, identity).cast(self.dtype) for coords, bounds in reads(tap)]
-            if self.dispatch.kind == "pool":
+            if isinstance(self.anchor, nn.PoolOp):
                 return [maximum(t, value) if is_max else t + value for t, value in zip(totals, values, strict=True)]
             at = [channel // per_group, channel % per_group, Index(), *map(as_index, tap)]
             weight = kernel.view(self.anchor.weight).load(at).cast(self.dtype)

@@ -15,9 +15,6 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import dtype_of, shape_of
 
-_READ_BEFORE_WRITING = ("map", "conv", "matmul", "pool")
-"""The kinds of dispatch in which the work-item that writes an element is the one that reads its operands."""
-
 
 def _lone_calls(moments: Sequence[Moment]) -> Iterator[tuple[int, ir.OpView]]:
     """The calls outside cascades, with their times."""
@@ -51,7 +48,7 @@ def _is_read_in_step(dispatch: Dispatch, tensor: ir.Value) -> bool:
 def replaceable_inputs(flow: Dataflow, call: ir.OpView) -> list[int]:
     """The operands that a call could write its result over, if nothing needed them later."""
     dispatch, result, operands = flow.dispatch(call), flow.written(call), list(call.operands)
-    if dispatch.kind not in _READ_BEFORE_WRITING or not isinstance(result.owner, mem.AllocOp):
+    if not dispatch.traits.can_overwrite or not isinstance(result.owner, mem.AllocOp):
         return []
     return [
         number
@@ -109,7 +106,7 @@ def _obstacle(flow: Dataflow, concat: Concatenation, ranges: Ranges) -> str | No
         return "an operand is an input, an output or a constant, or is already part of a concatenation"
     if any(dtype_of(part) != dtype_of(whole) for part in parts):
         return "an operand is stored in another precision"
-    if any(flow.dispatch(call).kind == "custom" for part in parts for call in flow.users(part)):
+    if any(flow.dispatch(call).traits.is_custom for part in parts for call in flow.users(part)):
         return "a custom op needs an operand in a dense buffer"
     fastest = layouts[0].fastest_axis(shape_of(whole))
     for part, layout in zip(parts, layouts[1:], strict=True):

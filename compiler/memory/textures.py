@@ -4,9 +4,11 @@ from dataclasses import replace
 from math import prod
 
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.dialects.custom import definition_of, texel_axis
+from texelc.dialects import nn
+from texelc.dialects.custom import definition_of
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import Shape, shape_of
+from texelc.runtime.format.layouts import texel_axis
 from texelc.runtime.format.target import Target
 
 
@@ -57,13 +59,14 @@ def for_weight(shape: Shape, order: tuple[int, ...], axis: int, target: Target) 
     return _choose([_with_rows(layout, order.index(axis) + 1, shape)], shape, target)
 
 
-def writes_texels(writer: Dispatch, axis: int) -> bool:
-    """Whether a dispatch can store four neighbours along `axis` of its result at once."""
-    if writer.anchor is not None and writer.kind == "custom":
-        return "texture" in definition_of(writer.anchor).outputs[0].layouts and axis == texel_axis(writer.shape)
-    if writer.kind == "scatter" or writer.has_loops:
+def writes_texels(writer: Dispatch, axis: int, result: int = 0) -> bool:
+    """Tells whether a dispatch can store four neighbours along `axis` of one of its results at once."""
+    if writer.anchor is not None and writer.traits.is_custom:
+        output = definition_of(writer.anchor).outputs[result]
+        return "texture" in output.layouts and axis == texel_axis(output.shape)
+    if result or writer.traits.updates_result or writer.has_loops:
         return False
-    if writer.anchor is not None and writer.kind == "conv":
+    if isinstance(writer.anchor, nn.ConvOp):
         groups, per_group, inputs, *_ = shape_of(writer.anchor.weight)
         if groups > 1 and inputs > 1 and per_group % TEXEL:
             return False

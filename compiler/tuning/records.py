@@ -13,11 +13,8 @@ from dataclasses import asdict, dataclass
 from itertools import compress
 from typing import Any
 
-from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.kernels.problems import NEIGHBOURHOOD, Problem
-from texelc.compiler.kernels.selection import Choice, from_fields
-from texelc.dialects.attributes import get, put
-from texelc.dialects.bindings import ir
+from texelc.compiler.ir.module import StoredRecord
+from texelc.compiler.kernels.problems import Problem
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import read_bytes, replacing
 from texelc.runtime.format.target import Target
@@ -100,22 +97,10 @@ class Records:
         ]
         return [(distance, record) for distance, _, record in sorted(found, key=lambda entry: entry[:2])]
 
-    def choice(self, dispatch: Dispatch, target: Target) -> Choice | None:
-        """The config of this problem, or else of the nearest close neighbour whose config is valid for it."""
-        for distance, record in self.nearest(Problem.of(dispatch, target), target) if self._best else []:
-            if distance <= NEIGHBOURHOOD and not isinstance(
-                choice := from_fields(dispatch, target, record.config), str
-            ):
-                return choice
-        return None
-
-
-def name_records(module: ir.Module, path: str | os.PathLike[str] | None) -> None:
-    """Has the module name the records that `configure` is to use."""
-    if path is not None:
-        put(module.operation, "texelc.tuning", os.fspath(path))
-
-
-def records_of(module: ir.Module) -> Records:
-    path = get(module.operation, "texelc.tuning")
-    return Records() if path is None else Records.read(path)
+    def for_target(self, target: Target) -> list[StoredRecord]:
+        """Returns the records of one device in the form that a module holds. Those of its own driver come first."""
+        own = [
+            record for (device, _), known in self._best.items() if device == target.name for record in known.values()
+        ]
+        own.sort(key=lambda record: record.driver != target.driver)
+        return [StoredRecord(each.problem.family, each.problem.sizes, each.config) for each in own]

@@ -1,12 +1,11 @@
 """A task: one distinct kernel of a model, cut out so that any process can build it with any config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.constants import arrange, image_of
 from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.emit.program import plan_kernel
@@ -21,13 +20,13 @@ from texelc.compiler.ir.module import (
     create_index,
     create_return,
     describe_compilation,
+    target_of,
 )
 from texelc.compiler.ir.options import Options
 from texelc.compiler.kernels.problems import Problem
 from texelc.compiler.kernels.selection import CONFIG, configured
 from texelc.compiler.memory.live_ranges import steps_of
 from texelc.compiler.passes.kernels import build_kernels
-from texelc.compiler.pipeline import between
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
@@ -35,9 +34,6 @@ from texelc.dialects.context import mlir_context
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, describe, dtype_of
 from texelc.runtime.build.trials import Operand, Trial, Weights, seeded
-from texelc.runtime.common.errors import InputError
-from texelc.runtime.format.feeds import quoted
-from texelc.runtime.format.plan import NeedsValue, Request
 from texelc.runtime.format.target import Target
 
 Fields = dict[str, Any]
@@ -58,37 +54,19 @@ class Task:
         return module, Dispatch(module.body.operations[0])
 
 
-def _configured(compiler: Compiler, shapes: Mapping[str, Shape], inputs: Mapping[str, np.ndarray]) -> ir.Module:
-    values: dict[str, np.ndarray] = {}
-    while True:
-        try:
-            module, _ = compiler.import_model(Request(shapes, values))
-            break
-        except NeedsValue as needed:
-            if missing := [name for name in needed.names if name not in inputs]:
-                raise InputError(f"give the value of {quoted(missing)}, which decides a shape or a branch") from None
-            values |= {name: inputs[name] for name in needed.names}
-    run_passes(module, [*between(stop="configure"), between("configure")[0]])
-    return module
-
-
-def collect_tasks(
-    compiler: Compiler, shapes: Sequence[Mapping[str, Shape]], inputs: Mapping[str, np.ndarray]
-) -> list[Task]:
-    """The distinct problems of a model at some sets of shapes."""
+def collect_tasks(modules: Iterable[ir.Module]) -> list[Task]:
+    """Returns the distinct problems of some configured modules. Call it inside `mlir_context`."""
     tasks: dict[Problem, Task] = {}
-    for each in shapes:
-        with mlir_context():
-            module = _configured(compiler, each, inputs)
-            flow = Dataflow(module)
-            weights = sum(mem.size_of(op.output) for op in body_of(flow.main).operations if isinstance(op, mem.PackOp))
-            for dispatch in map(flow.dispatch, flow.calls):
-                if CONFIG in dispatch.function.attributes:
-                    problem = Problem.of(dispatch, compiler.target)
-                    if problem not in tasks:
-                        text = dispatch.function.operation.get_asm(use_local_scope=True)
-                        tasks[problem] = Task(problem, text, compiler.target, 0, weights)
-                    tasks[problem] = replace(tasks[problem], launches=tasks[problem].launches + 1)
+    for module in modules:
+        flow, target = Dataflow(module), target_of(module)
+        weights = sum(mem.size_of(op.output) for op in body_of(flow.main).operations if isinstance(op, mem.PackOp))
+        for dispatch in map(flow.dispatch, flow.calls):
+            if CONFIG in dispatch.function.attributes:
+                problem = Problem.of(dispatch, target)
+                if problem not in tasks:
+                    text = dispatch.function.operation.get_asm(use_local_scope=True)
+                    tasks[problem] = Task(problem, text, target, 0, weights)
+                tasks[problem] = replace(tasks[problem], launches=tasks[problem].launches + 1)
     return list(tasks.values())
 
 
@@ -110,8 +88,8 @@ def generate(task: Task, fields: Fields) -> Candidate:
         module, dispatch = task.parse()
         describe_compilation(module, task.target, Options())
         put(dispatch.function, CONFIG, fields)
-        scalars = (0, dispatch.stripe["rows"]) if dispatch.stripe else ()
-        types = [argument.type for argument in dispatch.arguments[: dispatch.output_number + 1]]
+        scalars = (0, dispatch.stripe.rows) if dispatch.stripe else ()
+        types = [argument.type for argument in dispatch.memories]
         with ir.InsertionPoint(module.body):
             body = body_of(create_function(MAIN, types))
         with ir.InsertionPoint(body):
@@ -121,13 +99,14 @@ def generate(task: Task, fields: Fields) -> Candidate:
         for number, layout in schedule.packing(config).items():
             flow.retype(body.arguments[number], layout)
         memories = list(body.arguments)
-        constants = get(dispatch.function, "texelc.constants")
+        constants = dispatch.constants
         operands = tuple(
             Operand(
                 dtype_of(memory),
                 mem.size_of(memory),
                 image_of(memory) if mem.layout_of(memory).is_texture else None,
                 number in constants,
+                number in dispatch.signature.results,
             )
             for number, memory in enumerate(memories)
         )
@@ -137,4 +116,7 @@ def generate(task: Task, fields: Fields) -> Candidate:
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
         kernel = plan_kernel(function, print_kernel(function).source)
-        return Candidate(Trial(kernel, *grid_of(launch), operands, scalars, task.model_weights), layouts)
+        trial = Trial(
+            kernel, *grid_of(launch), operands, scalars, "ocl.offsets" in function.attributes, task.model_weights
+        )
+        return Candidate(trial, layouts)

@@ -7,9 +7,6 @@ from pathlib import Path
 import pyopencl as cl
 import pyopencl.invoker
 
-from texelc.runtime.build.programs import (
-    _options,
-)
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import cache_directory, replacing
 from texelc.runtime.format.plan import Kernel
@@ -21,7 +18,9 @@ def path_of(device: cl.Device, kernel: Kernel) -> Path:
     platform = device.platform
     # The vector width tells apart processors that a virtual machine gives one name.
     machine = (device.name, device.version, device.native_vector_width_float, device.extensions)
-    key = repr((kernel.source, _options(kernel), machine, platform.name, platform.version, device.driver_version))
+    key = repr(
+        (kernel.source, kernel.options.encode(), machine, platform.name, platform.version, device.driver_version)
+    )
     return cache_directory() / "binaries" / hashlib.sha256(key.encode()).hexdigest()
 
 

@@ -92,11 +92,11 @@ def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     if (binary := read_entry(path)) is not None:
         with suppress(cl.Error):
             program = cl._cl._Program(context, [device], [binary])
-            program._build(_options(kernel), [device])
+            program._build(kernel.options.encode(), [device])
             return program
     program = cl._cl._Program(context, kernel.source)
     try:
-        program._build(_options(kernel), [device])
+        program._build(kernel.options.encode(), [device])
     except cl.Error as error:
         log = program.get_build_info(device, cl.program_build_info.LOG).strip()
         raise DeviceError(f'the driver cannot build the kernel "{kernel.name}":\n{log or error}') from None
@@ -104,7 +104,3 @@ def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
         position = program.get_info(cl.program_info.DEVICES).index(device)
         write_entry(path, program.get_info(cl.program_info.BINARIES)[position])
     return program
-
-
-def _options(kernel: Kernel) -> bytes:
-    return b"-cl-std=CL1.2" + (b" -cl-nv-maxrregcount=%d" % kernel.max_registers if kernel.max_registers else b"")

@@ -37,6 +37,7 @@ class Operand:
     size: int
     image: ImageSpec | None = None
     is_weight: bool = False
+    is_result: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,10 @@ class Trial:
     groups: int
     items: int
     operands: tuple[Operand, ...]
-    """The inputs, then the output."""
+    """The inputs, then the results."""
     scalars: tuple[int, ...]
+    takes_offsets: bool
+    """Whether the byte offset into each buffer follows the other arguments."""
     model_weights: int
     """The bytes of all weights of the model: that much passes through the caches between two uses of one."""
 
@@ -68,6 +71,16 @@ def seeded(dtype: str, count: int) -> np.ndarray:
 def _queue(device: str, driver: str) -> cl.CommandQueue:
     context = devices.select(description.described_by(device, driver)).context
     return cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+
+def _is_close(actual: np.ndarray, expected: np.ndarray) -> bool:
+    differs = np.flatnonzero(actual != expected)
+    if not differs.size or actual.dtype.name not in TOLERANCES:
+        return not differs.size
+    scale = float(np.abs(np.nan_to_num(expected[:: 1 + expected.size // PERIOD], posinf=0, neginf=0)).max())
+    tolerance = TOLERANCES[actual.dtype.name]
+    actual, expected = (values[differs].astype(np.result_type(values, np.float32)) for values in (actual, expected))
+    return bool(np.allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
 
 
 class Bench:
@@ -110,7 +123,7 @@ class Bench:
         def launch(offsets: dict[int, int]) -> cl.Event:
             arguments = [*memories, *map(np.int32, trial.scalars)]
             starts = (np.uint64(offsets.get(n, 0)) for n, operand in enumerate(trial.operands) if operand.image is None)
-            if trial.kernel.takes_offsets:
+            if trial.takes_offsets:
                 arguments += starts
             else:
                 for number, offset in offsets.items():
@@ -126,18 +139,18 @@ class Bench:
 
     def _sampler(self, trial: Trial) -> Callable[[int], list[float]]:
         """Gives the microseconds of some runs."""
-        *inputs, output = trial.operands
-        memories = [*(self._memory(operand, role) for role, operand in enumerate(inputs)), self._memory(output, -1)]
-        weights = [number for number, operand in enumerate(inputs) if operand.is_weight and operand.image is None]
-        rotated = sorted(weights, key=lambda number: inputs[number].size)[-1:]
+        operands = trial.operands
+        memories = [self._memory(each, -4 - role if each.is_result else role) for role, each in enumerate(operands)]
+        weights = [number for number, operand in enumerate(operands) if operand.is_weight and operand.image is None]
+        rotated = sorted(weights, key=lambda number: operands[number].size)[-1:]
         span = min(trial.model_weights, MAX_ROTATION, self.queue.device.max_mem_alloc_size)
         for number in rotated:
-            memories[number] = self._pool(inputs[number].dtype, -2, max(span, inputs[number].size))
+            memories[number] = self._pool(operands[number].dtype, -2, max(span, operands[number].size))
         launch = self._kernel(trial, memories)
 
         def sample(runs: int) -> list[float]:
             self._keep_busy(runs)
-            events = [launch({n: self._next_offset(inputs[n].size, span) for n in rotated}) for _ in range(runs)]
+            events = [launch({n: self._next_offset(operands[n].size, span) for n in rotated}) for _ in range(runs)]
             self.queue.finish()
             return [(event.profile.end - event.profile.start) / 1000 for event in events]
 
@@ -170,26 +183,24 @@ class Bench:
         self._cursor = -(-(start + size) // 4096) * 4096
         return start
 
-    def _result(self, trial: Trial, weights: Weights) -> np.ndarray:
-        *inputs, output = trial.operands
-        result = np.zeros(output.size // np.dtype(output.dtype).itemsize, output.dtype)
-        memories = [self._memory(operand, role, weights.get(role)) for role, operand in enumerate(inputs)]
-        memories.append(self._memory(output, -1, result))
+    def _results(self, trial: Trial, weights: Weights) -> list[np.ndarray]:
+        results = {
+            number: np.zeros(each.size // np.dtype(each.dtype).itemsize, each.dtype)
+            for number, each in enumerate(trial.operands)
+            if each.is_result
+        }
+        contents = weights | results
+        memories = [self._memory(operand, role, contents.get(role)) for role, operand in enumerate(trial.operands)]
         self._kernel(trial, memories)({})
-        region = {} if output.image is None else {"origin": (0, 0), "region": (output.image.width, output.image.height)}
-        cl.enqueue_copy(self.queue, result, memories[-1], **region)
-        return result
+        for number, result in results.items():
+            image = trial.operands[number].image
+            region = {} if image is None else {"origin": (0, 0), "region": (image.width, image.height)}
+            cl.enqueue_copy(self.queue, result, memories[number], **region)
+        return list(results.values())
 
     def agree(self, trial: Trial, weights: Weights, reference: Trial, reference_weights: Weights) -> bool:
-        """Whether two kernels for one dispatch give the same result."""
-        actual, expected = self._result(trial, weights), self._result(reference, reference_weights)
-        differs = np.flatnonzero(actual != expected)
-        if not differs.size or actual.dtype.name not in TOLERANCES:
-            return not differs.size
-        scale = float(np.abs(np.nan_to_num(expected[:: 1 + expected.size // PERIOD], posinf=0, neginf=0)).max())
-        tolerance = TOLERANCES[actual.dtype.name]
-        actual, expected = (values[differs].astype(np.result_type(values, np.float32)) for values in (actual, expected))
-        return bool(np.allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True))
+        """Tells whether two kernels for one dispatch give the same results."""
+        return all(map(_is_close, self._results(trial, weights), self._results(reference, reference_weights)))
 
 
 _bench = functools.cache(Bench)

@@ -11,14 +11,11 @@ from texelc.runtime.format.plan import (
     ArenaImage,
     Argument,
     Input,
-    Launch,
     Output,
-    Plan,
     PooledImage,
     Scalar,
     Slice,
     Table,
-    Texture,
     Weight,
     WholeArena,
 )
@@ -41,7 +38,7 @@ class Arguments:
         ports: tuple[Sequence[Memory], Sequence[Memory]],
         weights: Mapping[Weight, Held],
     ) -> None:
-        self._plan, (self._inputs, self._outputs), self._weights = tenant.plan, ports, weights
+        (self._inputs, self._outputs), self._weights = ports, weights
         self.arenas, self._images = workspace.reserve(tenant)
         self._sub_buffers = SubBuffers(workspace.queue, workspace.target)
         self._known: dict[Argument, Value] = {}
@@ -69,32 +66,7 @@ class Arguments:
                 return images.create_over(buffer, image, pitch)
             case Weight():
                 return self._weights[argument].data
-            case Scalar(value):
-                return np.int32(value)
+            case Scalar(value, dtype):
+                return np.dtype(dtype).type(value)
             case Table(values):
                 return np.array(values, np.int64).tobytes()
-
-    def of(self, launch: Launch) -> list[Value]:
-        """What a launch's kernel takes."""
-        if not self._plan.kernels[launch.kernel].takes_offsets:
-            return [self.value(argument) for argument in launch.arguments]
-        values, offsets = [], []
-        for argument in launch.arguments:
-            if isinstance(argument, Slice):
-                values.append(self.arenas[argument.arena])
-                offsets.append(argument.offset)
-            else:
-                values.append(self.value(argument))
-                offsets += [0] * is_buffer(argument, self._plan)
-        return [*values, *map(np.uint64, offsets)]
-
-
-def is_buffer(argument: Argument, plan: Plan) -> bool:
-    match argument:
-        case Input(index):
-            return not isinstance(plan.inputs[index].layout, Texture)
-        case Output(index):
-            return not isinstance(plan.outputs[index].layout, Texture)
-        case Weight(image=image):
-            return image is None
-    return isinstance(argument, Slice)

@@ -3,7 +3,6 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import pyopencl as cl
 
@@ -11,24 +10,15 @@ from texelc.runtime.build import programs
 from texelc.runtime.common import progress
 from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.execute import host_calls
-from texelc.runtime.execute.arguments import Arguments, Memory, is_buffer
+from texelc.runtime.execute.arguments import Arguments, Memory
 from texelc.runtime.execute.replay import Call, Replay
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import steps
-from texelc.runtime.format.plan import ArenaImage, Argument, HostCall, Launch, Plan, Program, Slice, Upload, Weight
+from texelc.runtime.format.plan import HostCall, Launch, Plan, Program, Upload, Weight
 from texelc.runtime.opencl import invokers
 
-Observer = Callable[[int, Sequence[Memory]], None]
-"""Gets the number of a step that was just enqueued, and its arguments."""
-
-
-@dataclass(frozen=True)
-class _Dispatch:
-    number: int
-    arguments: tuple[Argument, ...]
-    call: Call | HostCall
-    awaits: tuple[int, ...]
-    """The uploads that must be complete, by their position among the uploads."""
+Observer = Callable[[int, Arguments], None]
+"""Gets the number of a step that was just enqueued, and what the plan's arguments stand for."""
 
 
 class Executable:
@@ -74,9 +64,10 @@ class Executable:
                 (_instance(built[each.kernel], self.plan, each), each.global_size, each.local_size) for each in launches
             ]
 
-    def _step_calls(self) -> list[Call]:
-        """One for each step that launches, even if a run would chain it."""
-        if not self.plan.chains:
+    @functools.cached_property
+    def _stage_calls(self) -> list[Call]:
+        """There is one for each launch of a trace, which chains nothing."""
+        if not steps.chains(self.plan):
             return self._calls
         launches = steps.launches(self.plan)
         calls = self._instantiate(launches)
@@ -84,31 +75,13 @@ class Executable:
         _set_arguments(self.attach(), self._unchained)
         return calls
 
-    @functools.cached_property
-    def _steps(self) -> list[_Dispatch | Upload]:
-        """Finds the first launch that touches the destination of each upload."""
-        steps: list[_Dispatch | Upload] = []
-        pending: dict[int, Slice] = {}
-        calls, uploads = iter(self._step_calls()), 0
-        for number, step in enumerate(self.plan.steps):
-            if isinstance(step, Upload) and step.weight.size:
-                pending[uploads] = step.to
-                uploads += 1
-                steps.append(step)
-            elif isinstance(step, HostCall) or (isinstance(step, Launch) and all(step.global_size)):
-                awaits = tuple(index for index, to in pending.items() if _touches(step, to))
-                pending = {index: to for index, to in pending.items() if index not in awaits}
-                call = step if isinstance(step, HostCall) else next(calls)
-                steps.append(_Dispatch(number, step.arguments, call, awaits))
-        return steps
-
     def attach(self) -> Arguments:
         """Points every kernel at the workspace's present arenas and images, unless they do already."""
         if self._arguments is None:
             arguments = Arguments(self, self._workspace, self._ports, self._weights)
             _set_arguments(arguments, [*zip(self._calls, self._launches, strict=True), *self._unchained])
             for step in self.plan.steps:  # so that a run has no sub-buffer to make
-                if isinstance(step, Upload) and not self._uploads_to_arena:
+                if isinstance(step, Upload) and not self._goes_through_arena(step):
                     arguments.value(step.to)
                 for argument in step.arguments if isinstance(step, HostCall) else ():
                     arguments.value(argument)
@@ -137,33 +110,34 @@ class Executable:
             self._uploading.popleft()
         launches: list[cl.Event] = []
         uploads: list[cl.Event] = []
-        for step in self._steps:
+        calls = iter(self._stage_calls)
+        for number, step in enumerate(steps.unchained(self.plan)):
             if isinstance(step, Upload):
                 uploads.append(self._upload(step, queue, arguments))
                 continue
             awaited = [uploads[index] for index in step.awaits]
-            if isinstance(step.call, HostCall):
+            if isinstance(step, HostCall):
                 cl.enqueue_barrier(queue, wait_for=awaited)
-                function = self._functions[step.call.function]
-                host_calls.run(queue, step.call, function, list(map(arguments.value, step.arguments)))
-            else:
-                launches.append(cl.enqueue_nd_range_kernel(queue, *step.call, None, awaited))
+                host_calls.run(queue, step, self._functions[step.function], list(map(arguments.value, step.arguments)))
+            elif all(step.global_size):
+                launches.append(cl.enqueue_nd_range_kernel(queue, *next(calls), None, awaited))
             if observer is not None:
-                observer(step.number, list(map(arguments.value, step.arguments)))
+                observer(number, arguments)
         if uploads:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
         return launches
 
-    @functools.cached_property
-    def _uploads_to_arena(self) -> bool:
-        """Uploads address an arena as the kernels do, but never through a sub-buffer on a driver that avoids them."""
-        return "arena_offsets" in self._workspace.target.features or any(k.takes_offsets for k in self.plan.kernels)
+    def _goes_through_arena(self, step: Upload) -> bool:
+        """A driver that avoids sub-buffers can crash after a transfer to one, whatever target the plan is for."""
+        return step.through_arena or "arena_offsets" in self._workspace.target.features
 
     def _upload(self, step: Upload, queue: cl.CommandQueue, arguments: Arguments) -> cl.Event:
         earlier = cl.enqueue_marker(queue)
         queue.flush()
         second = self._workspace.upload_queue
-        if self._uploads_to_arena:
+        if not step.weight.size:
+            return earlier
+        if self._goes_through_arena(step):
             to, offset = arguments.arenas[step.to.arena], step.to.offset
         else:
             to, offset = arguments.value(step.to), 0
@@ -176,14 +150,14 @@ class Executable:
 
 def _set_arguments(arguments: Arguments, calls: Sequence[tuple[Call, Launch]]) -> None:
     for (kernel, _, _), launch in calls:
-        for index, value in enumerate(arguments.of(launch)):
+        for index, value in enumerate(map(arguments.value, launch.arguments)):
             kernel.set_arg(index, value)
 
 
 def _instance(program: programs.Built, plan: Plan, launch: Launch) -> cl.Kernel:
     """A user's kernel may not be what its op declares."""
     kernel = plan.kernels[launch.kernel]
-    needed = sum(1 + (kernel.takes_offsets and is_buffer(each, plan)) for each in launch.arguments)
+    needed = len(launch.arguments)
     label = f'the kernel "{kernel.name}" of "{", ".join(launch.nodes[:1])}"'
     try:
         instance = cl.Kernel(program, kernel.name)
@@ -195,11 +169,3 @@ def _instance(program: programs.Built, plan: Plan, launch: Launch) -> cl.Kernel:
             f"but needs {needed}: one for each input, output and scratch buffer"
         )
     return instance
-
-
-def _touches(step: Launch | HostCall, to: Slice) -> bool:
-    return any(
-        part.arena == to.arena and part.offset < to.offset + to.size and to.offset < steps.arena_range(part).stop
-        for part in step.arguments
-        if isinstance(part, Slice | ArenaImage)
-    )

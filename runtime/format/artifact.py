@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,18 +14,23 @@ import numpy as np
 
 from texelc.runtime.common.errors import ArtifactError, InputError
 from texelc.runtime.common.files import PathLike, as_path, replacing
-from texelc.runtime.format import feeds, schema, steps
+from texelc.runtime.format import feeds, migrations, schema, steps
 from texelc.runtime.format.layouts import Layout
 from texelc.runtime.format.plan import Kernel, Plan, Program, Signature, Weight
-from texelc.runtime.format.validation import audit, weights_of
+from texelc.runtime.format.steps import weights_of
+from texelc.runtime.format.validation import validate
 
 FORMAT = "texelc"
-VERSION = 1
+VERSION = 1 + len(migrations.ARTIFACT)
 
 _MANIFEST = "manifest.json"
 _CHECKSUM = "manifest.sha256"
 _MAX_TEXT_BYTES = 64 << 20
 _QUICK_TO_PARSE = 1 << 20
+_PAGE, _CACHE_LINE = 4096, 128
+"""A weight starts at a multiple of one of these, so that a host that maps the file can give it to a driver in place."""
+_PADDING_FIELD = 0xD935
+"""The ZIP extra field with which Android's zipalign pads."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,8 @@ def write(
             for weight in weights_of(program.plan):
                 if weight.key not in weights:
                     name = weights[weight.key] = f"weights/{len(weights)}.bin"
-                    checksums[name] = _add(archive, name, weight_data(weight, program.weights[weight.key]).data)
+                    data = weight_data(weight, program.weights[weight.key]).data
+                    checksums[name] = _add(archive, name, data, _PAGE if weight.size >= 16 * _PAGE else _CACHE_LINE)
         plans = tuple(_with_sources(program.plan, sources) for program in programs)
         manifest = _Manifest(FORMAT, VERSION, signature, plans, weights, checksums, memory_budget, layouts or {})
         text = json.dumps(schema.encode(manifest), separators=(",", ":")).encode()
@@ -86,10 +93,17 @@ def write(
         _add(archive, _CHECKSUM, hashlib.sha256(text).hexdigest().encode())
 
 
-def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview) -> int:
+def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview, alignment: int = 1) -> int:
+    """Writes a member whose data starts at a multiple of `alignment`, and returns its checksum."""
     member = zipfile.ZipInfo(name)
-    member.create_system, member.external_attr = 3, 0o644 << 16
-    archive.writestr(member, data)
+    member.create_system, member.external_attr, member.file_size, member.CRC = 3, 0o644 << 16, len(data), 0
+    is_large = len(data) >= 1 << 30
+    if alignment > 1:
+        padding = -(archive.start_dir + len(member.FileHeader(is_large)) + 6) % alignment
+        member.extra = struct.pack("<3H", _PADDING_FIELD, 2 + padding, alignment) + bytes(padding)
+    with archive.open(member, "w", force_zip64=is_large) as stream:
+        stream.write(data)
+    member.extra = b""  # the directory at the end of the file needs no padding
     return member.CRC
 
 
@@ -157,7 +171,8 @@ def _read_manifest(archive: zipfile.ZipFile) -> _Manifest:
     document = schema.parse(text, FORMAT, VERSION) if len(text) < _QUICK_TO_PARSE else None
     if hashlib.sha256(text).hexdigest().encode() != _read_text(archive, _CHECKSUM):
         raise schema.Invalid(f"it is damaged: the checksum of {_MANIFEST} is wrong")
-    manifest = schema.decode(_Manifest, document or schema.parse(text, FORMAT, VERSION), "manifest")
+    document = migrations.upgraded(document or schema.parse(text, FORMAT, VERSION), migrations.ARTIFACT)
+    manifest = schema.decode(_Manifest, document, "manifest")
     if not manifest.plans:
         raise schema.Invalid("it holds no plan")
     signature = manifest.signature
@@ -173,7 +188,7 @@ def _read_sources(archive: zipfile.ZipFile, manifest: _Manifest, kernels: list[K
 
 
 def _program(archive: zipfile.ZipFile, manifest: _Manifest, plan: Plan) -> Program:
-    audit(plan, manifest.signature)
+    validate(plan, manifest.signature)
     weights = {}
     for weight in weights_of(plan):
         name = manifest.weights.get(weight.key, "")

@@ -8,6 +8,7 @@ import numpy as np
 
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format.plan import ImageSpec, Port, PortLayout, Strided, Texture
+from texelc.runtime.format.schema import stored_as
 
 TEXEL_TYPES = ("float32", "float16")
 MAX_ELEMENTS = 2**31 - 1
@@ -16,6 +17,7 @@ MAX_ELEMENTS = 2**31 - 1
 Shape = tuple[int, ...]
 
 
+@stored_as("padded")
 @dataclass(frozen=True)
 class Padded:
     """Padding in elements on the two fastest axes, as the Arm Compute Library describes it.
@@ -64,7 +66,7 @@ def is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 0)
 
 
-def dense_strides(shape: Shape, itemsize: int) -> Shape:
+def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
@@ -119,13 +121,16 @@ def byte_range(port: Port) -> tuple[int, int]:
     return port.layout.offset, port.layout.offset + last + itemsize
 
 
+def texel_axis(shape: Shape) -> int:
+    """Returns the axis along which each texel of a caller's image holds four neighbours."""
+    return 1 if len(shape) == 4 else len(shape) - 1
+
+
 def image_for(shape: Shape, dtype: str) -> ImageSpec:
-    """The smallest image that holds a tensor in the layout `Texture(dtype)`."""
-    if len(shape) == 4:
-        batch, channels, height, width = shape
-        return ImageSpec(width, batch * -(-channels // 4) * height, dtype)
-    *outer, channels = shape or (1,)
-    return ImageSpec(-(-channels // 4), math.prod(outer), dtype)
+    """Returns the smallest image that holds a tensor in the layout `Texture(dtype)`."""
+    texels = list(shape or (1,))
+    texels[texel_axis(shape)] = -(-texels[texel_axis(shape)] // 4)
+    return ImageSpec(texels[-1], math.prod(texels[:-1]), dtype)
 
 
 def image_bytes(image: ImageSpec) -> int:

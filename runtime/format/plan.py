@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from texelc.runtime.format.schema import stored_as
 
+
+@stored_as("strided")
 @dataclass(frozen=True)
 class Strided:
     """Where a tensor lies in a buffer. Both fields are in bytes, with one stride for each ONNX axis."""
@@ -15,6 +18,7 @@ class Strided:
     offset: int = 0
 
 
+@stored_as("texture")
 @dataclass(frozen=True)
 class Texture:
     """A tensor in the top left corner of an RGBA image, flattened conventionally.
@@ -51,16 +55,19 @@ class ImageSpec:
     dtype: str
 
 
+@stored_as("input")
 @dataclass(frozen=True)
 class Input:
     index: int
 
 
+@stored_as("output")
 @dataclass(frozen=True)
 class Output:
     index: int
 
 
+@stored_as("slice")
 @dataclass(frozen=True)
 class Slice:
     """A sub-buffer of one of the plan's arenas."""
@@ -70,11 +77,15 @@ class Slice:
     size: int
 
 
+@stored_as("arena")
 @dataclass(frozen=True)
 class WholeArena:
+    """One of the plan's arenas. A later argument tells the kernel where in it to look."""
+
     index: int
 
 
+@stored_as("image")
 @dataclass(frozen=True)
 class PooledImage:
     """One of the plan's images."""
@@ -82,6 +93,7 @@ class PooledImage:
     index: int
 
 
+@stored_as("arena-image")
 @dataclass(frozen=True)
 class ArenaImage:
     """An image laid over part of an arena, with rows `pitch` bytes apart."""
@@ -92,6 +104,7 @@ class ArenaImage:
     image: ImageSpec
 
 
+@stored_as("weight")
 @dataclass(frozen=True)
 class Weight:
     """Packed constant data. Equal keys mean equal bytes, in any plan of any model."""
@@ -103,13 +116,14 @@ class Weight:
     """A launch may change such a buffer, if it leaves it as it found it."""
 
 
+@stored_as("scalar")
 @dataclass(frozen=True)
 class Scalar:
-    """A 32-bit integer argument."""
-
     value: int
+    dtype: Literal["int32", "uint64"] = "int32"
 
 
+@stored_as("table")
 @dataclass(frozen=True)
 class Table:
     """A struct of 64-bit integers, passed by value."""
@@ -120,20 +134,24 @@ class Table:
 Argument = Input | Output | Slice | WholeArena | PooledImage | ArenaImage | Weight | Scalar | Table
 
 
+STANDARD_OPTIONS = "-cl-std=CL1.2"
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One OpenCL program that holds one kernel."""
 
     name: str
     source: str
-    takes_offsets: bool = False
-    """Whether a `ulong` for each buffer follows the arguments: the bytes to skip in it."""
-    max_registers: int = 0
-    """For each work-item, or 0 for the driver's choice. Needs the feature "ptx_chains"."""
+    options: str = STANDARD_OPTIONS
+    """The flags with which the driver builds it."""
 
 
+@stored_as("launch")
 @dataclass(frozen=True)
 class Launch:
+    """Runs a kernel. `arguments` are exactly those that the kernel takes."""
+
     kernel: int
     arguments: tuple[Argument, ...]
     global_size: tuple[int, ...]
@@ -143,19 +161,25 @@ class Launch:
     flops: int = 0
     traffic: int = 0
     """Bytes of the tensors that it reads and writes."""
+    awaits: tuple[int, ...] = ()
+    """The uploads that must be complete before it starts, by their position among the plan's uploads."""
 
 
+@stored_as("upload")
 @dataclass(frozen=True)
 class Upload:
     """Starts to copy a weight from the host into an arena, on a second queue.
 
-    The copy waits for every earlier step. The first later launch that takes `to` waits for the copy.
+    The copy waits for every earlier step. A later step that needs it names it in `awaits`.
     """
 
     weight: Weight
     to: Slice
+    through_arena: bool = False
+    """Whether the copy addresses the whole arena and not a sub-buffer, because the kernels do."""
 
 
+@stored_as("host-call")
 @dataclass(frozen=True)
 class HostCall:
     """Maps some buffers, and calls a Python function of the user's on them. No artifact holds one."""
@@ -167,18 +191,19 @@ class HostCall:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     nodes: tuple[str, ...] = ()
+    awaits: tuple[int, ...] = ()
 
 
-Step = Launch | Upload | HostCall
-
-
+@stored_as("chain")
 @dataclass(frozen=True)
 class Chain:
-    """One launch that a run makes in place of `count` steps from `first`. Profiles still launch those one by one."""
+    """One launch that does the work of all its `stages`. A profile launches those one by one instead."""
 
-    first: int
-    count: int
     launch: Launch
+    stages: tuple[Launch, ...]
+
+
+Step = Launch | Upload | HostCall | Chain
 
 
 @dataclass(frozen=True)
@@ -201,10 +226,11 @@ class Plan:
     """The target features that the kernels use. All other needs follow from the fields above and below."""
     local_memory: int = 0
     """Bytes of local memory that the hungriest kernel declares."""
+    precision: str = "fp32"
+    """The option that it was compiled with. Format version 1 did not record it, so such a plan has an empty one."""
     regions: int = 0
     usage: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """For each memory space, the bytes that are live at each step."""
-    chains: tuple[Chain, ...] = ()
+    """For each memory space, the bytes that are live at each step. Each stage of a chain counts as a step."""
 
 
 @dataclass(frozen=True)

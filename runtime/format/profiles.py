@@ -1,15 +1,15 @@
 """Target profiles: a device's description as a JSON file."""
 
 import json
-from dataclasses import fields
+from dataclasses import asdict, fields
 
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import PathLike, read_bytes, replacing
-from texelc.runtime.format import schema
+from texelc.runtime.format import migrations, schema
 from texelc.runtime.format.target import FEATURES, Target
 
 _FORMAT = "texelc-target"
-_VERSION = 1
+_VERSION = 1 + len(migrations.PROFILE)
 
 
 def format_profile(target: Target) -> str:
@@ -26,19 +26,24 @@ def read_profile(path: PathLike) -> Target:
     """Reads what `texelc devices --json` writes."""
     try:
         document = schema.parse(read_bytes(path, limit=1 << 20), _FORMAT, _VERSION)
-        target = schema.decode(Target, document.get("target"), "target")
-        _check_profile(target)
+        target = schema.decode(Target, migrations.upgraded(document, migrations.PROFILE).get("target"), "target")
+        check_target(target)
     except schema.Invalid as error:
         raise ArtifactError(f'cannot use the target profile "{path}": {error}') from None
     return target
 
 
-def _check_profile(target: Target) -> None:
+def check_target(target: Target) -> None:
+    """Raises `Invalid` for a field whose value no device could have."""
     for field in fields(target):
         value = getattr(target, field.name)
         may_be_zero = "image" in field.name or field.name == "local_memory"
         if isinstance(value, int | float) and not (0 < value < 1 << 63 or (may_be_zero and value == 0)):
             raise schema.Invalid(f"target.{field.name} must be a positive number, not {value}")
+    for name in ("unit", "tiled_costs", "matrix_costs", "chain_costs"):
+        for part, value in asdict(getattr(target, name)).items():
+            if not 0 <= value < 1 << 63 or (name == "unit" and not value):
+                raise schema.Invalid(f"target.{name}.{part} must be a positive number, not {value}")
     for name in ("alignment", "vector_width"):
         if getattr(target, name).bit_count() != 1:
             raise schema.Invalid(f"target.{name} must be a power of two, not {getattr(target, name)}")

@@ -1,6 +1,7 @@
 """Turns dataclasses into JSON and back. Their annotations are the schema, and the way back is strict.
 
-A dataclass is an object with one key per field. In a union of several, it also has the key "type".
+A dataclass is an object with one key for each field. In a union of several, it also has the key "type", which holds
+the name that `stored_as` gave it.
 """
 
 import dataclasses
@@ -8,7 +9,7 @@ import functools
 import json
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
@@ -18,6 +19,19 @@ _NAMES = {int: "an integer", float: "a number", str: "a string", bool: "true or 
 
 class Invalid(Exception):
     """What is wrong with a document. The reader adds which file it is."""
+
+
+_stored_names: dict[type, str] = {}
+
+
+def stored_as(name: str) -> Callable[[type[T]], type[T]]:
+    """Gives a dataclass its name in files, which stays the same whatever the class is called."""
+
+    def register(cls: type[T]) -> type[T]:
+        _stored_names[cls] = name
+        return cls
+
+    return register
 
 
 def parse(text: str | bytes, format: str, version: int) -> dict[str, Any]:
@@ -53,7 +67,7 @@ def encode(value: Any, hint: Any = None) -> Any:
     inner = typing.get_args(choices[0])
     if dataclasses.is_dataclass(value):
         cls: type = type(value)
-        tag = {"type": cls.__name__} if len(choices) > 1 else {}
+        tag = {"type": _stored_names[cls]} if len(choices) > 1 else {}
         return tag | {name: encode(getattr(value, name), each) for name, each in _hints(cls).items()}
     if isinstance(value, Mapping):
         return {key: encode(value[key], inner[1] if inner else None) for key in sorted(value)}
@@ -72,11 +86,12 @@ def decode(cls: type[T], data: Any, where: str) -> T:
     for field in dataclasses.fields(typing.cast(Any, cls)):
         if field.name not in data and field.default is field.default_factory is dataclasses.MISSING:
             raise Invalid(f"{where} lacks the field {field.name!r}")
-    return cls(**{name: _decode(hints[name], item, f"{where}.{name}") for name, item in data.items()})
+    return cls(**{name: decode_as(hints[name], item, f"{where}.{name}") for name, item in data.items()})
 
 
-def _decode(hint: Any, data: Any, where: str) -> Any:
-    if type(data) is hint or (hint is float and type(data) in (int, bool)):
+def decode_as(hint: Any, data: Any, where: str) -> Any:
+    """Does the work of `decode` for any annotation."""
+    if type(data) is hint or hint is Any or (hint is float and type(data) in (int, bool)):
         return data
     if data is None and types.NoneType in typing.get_args(hint) and _choices(hint) != (hint,):
         return None
@@ -86,10 +101,10 @@ def _decode(hint: Any, data: Any, where: str) -> Any:
     if dataclasses.is_dataclass(hint):
         return decode(typing.cast(type, hint), data, where)
     origin, inner = typing.get_origin(hint), typing.get_args(hint)
-    if origin is tuple and isinstance(data, list):
-        return tuple(_decode(inner[0], item, f"{where}[{index}]") for index, item in enumerate(data))
+    if origin is tuple and isinstance(data, list | tuple):
+        return tuple(decode_as(inner[0], item, f"{where}[{index}]") for index, item in enumerate(data))
     if origin is Mapping and isinstance(data, dict):
-        return {key: _decode(inner[1], item, f"{where}.{key}") for key, item in data.items()}
+        return {key: decode_as(inner[1], item, f"{where}.{key}") for key, item in data.items()}
     if origin is Literal and data in inner:
         return data
     wanted = {tuple: "a list", Mapping: "an object", Literal: f"one of {inner}"}.get(origin) or _NAMES[hint]
@@ -98,16 +113,16 @@ def _decode(hint: Any, data: Any, where: str) -> Any:
 
 def _decode_union(choices: tuple[Any, ...], data: Any, where: str) -> Any:
     if len(choices) == 1:
-        return _decode(choices[0], data, where)
+        return decode_as(choices[0], data, where)
     if type(data) in choices:
         return data
     for choice in choices:
         if dataclasses.is_dataclass(choice) and isinstance(data, dict):
             cls = typing.cast(type, choice)
-            if data.get("type") == cls.__name__:
+            if data.get("type") == _stored_names[cls]:
                 return decode(cls, {key: item for key, item in data.items() if key != "type"}, where)
-    raise Invalid(f"{where} must be one of {', '.join(choice.__name__ for choice in choices)}")
+    raise Invalid(f"{where} must be one of {', '.join(_stored_names.get(each, each.__name__) for each in choices)}")
 
 
 def _brief(data: Any) -> str:
-    return "" if isinstance(data, list | dict) else f"{data!r:.40}"
+    return "" if isinstance(data, list | tuple | dict) else f"{data!r:.40}"

@@ -5,9 +5,94 @@ from typing import Literal
 
 Kind = Literal["cpu", "desktop", "mobile"]
 
-FEATURES = ("arena_offsets", "fp64", "image_from_buffer", "prefetch", "ptx_chains", "ptx_mma")
-"""Kernels take an arena and an offset in place of a sub-buffer; doubles; images over buffers; prefetch hints;
-work-groups that wait for earlier ones; NVIDIA's matrix units and warp shuffles."""
+FEATURES = {
+    "arena_offsets": "Kernels take an arena and an offset, since sub-buffers make the driver's launches slow.",
+    "fp64": "Kernels can compute in double precision.",
+    "image_from_buffer": "An image can lie over a buffer.",
+    "prefetch": "A hint can fetch memory into the cache early.",
+    "ptx_async_copy": "Copies to local memory can bypass the registers, through NVIDIA's `cp.async`.",
+    "ptx_chains": "Work-groups start in order, and can wait for earlier ones.",
+    "ptx_mma": "NVIDIA's matrix units multiply halves.",
+    "ptx_shuffle": "The work-items of a warp can exchange values, through NVIDIA's `shfl`.",
+}
+
+
+@dataclass(frozen=True)
+class UnitLimits:
+    """What one compute unit of a GPU holds at once. The defaults are those of NVIDIA's H200."""
+
+    registers: int = 1 << 16
+    registers_per_item: int = 255
+    spare_registers: int = 40
+    """A work-item needs these for addresses and counters, beside those for data."""
+    local_memory: int = 224_000
+    items: int = 2048
+    groups: int = 32
+
+
+@dataclass(frozen=True)
+class ProductCosts:
+    """The nanoseconds that each kind of work takes in a product through local memory. Only their ratios matter."""
+
+    multiply: float
+    """For each multiplication of a warp."""
+    read: float
+    """For each read of local memory by a warp."""
+    byte: float
+    """For each byte that is copied to local memory."""
+    barrier: float
+    latency: float
+    """Of a copy that no other work hides."""
+    result: float
+    """For each element that is stored."""
+    byte_in_registers: float
+    """Added to `byte` if the copy passes through registers."""
+    partial_sector: float
+    """How much of the unread part of a 32-byte sector is paid for."""
+    byte_of_taps: float
+    """Added to `byte` for the address arithmetic of a convolution."""
+    warps_to_fill: float
+    """Not a time: a unit with fewer warps than this idles."""
+
+
+@dataclass(frozen=True)
+class ChainCosts:
+    """What chaining launches saves and costs. The defaults were fitted on an H200."""
+
+    busy_host: float = 1.7
+    """The time that a busy host takes for a launch, over `launch_us`."""
+    uneven: float = 0.7
+    """How often the work-groups of a stage are spread badly over the units."""
+    gap_us: float = 2.5
+    """The device idles this long between two launches."""
+    wait_us: float = 1.5
+    """One wave of work-groups takes this long to learn that its stage may start, and to say that it has finished."""
+
+
+_TILED_ON_H200 = ProductCosts(
+    multiply=0.0951,
+    read=0.219,
+    byte=0.00706,
+    barrier=4.46,
+    latency=112.0,
+    result=0.0584,
+    byte_in_registers=0.00459,
+    partial_sector=0.947,
+    byte_of_taps=0.00075,
+    warps_to_fill=5.77,
+)
+_MATRIX_ON_H200 = ProductCosts(
+    multiply=0.127,
+    read=0.0,
+    byte=0.0176,
+    barrier=4.29,
+    latency=283.0,
+    result=0.0795,
+    byte_in_registers=0.0,
+    partial_sector=0.3,
+    byte_of_taps=0.00114,
+    warps_to_fill=2.53,
+)
 
 
 @dataclass(frozen=True)
@@ -40,3 +125,10 @@ class Target:
     gflops: float = 100.0
     """Sustained fp32 rate. With `launch_us` and `bandwidth_gbs`, the scheduler's cost model."""
     bandwidth_gbs: float = 10.0
+    unit: UnitLimits = UnitLimits()
+    tiled_costs: ProductCosts = _TILED_ON_H200
+    matrix_costs: ProductCosts = _MATRIX_ON_H200
+    chain_costs: ChainCosts = ChainCosts()
+
+    def has(self, *features: str) -> bool:
+        return all(feature in self.features for feature in features)

@@ -20,14 +20,13 @@ from texelc.runtime.format.plan import (
     Scalar,
     Signature,
     Slice,
-    Step,
     Table,
     Upload,
     Weight,
     WholeArena,
 )
 from texelc.runtime.format.schema import Invalid
-from texelc.runtime.format.steps import arena_range
+from texelc.runtime.format.steps import arena_range, every_step
 
 _DTYPES = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -36,19 +35,7 @@ _MAX_RANK = 32
 _MAX_SIZE = 1 << 48
 
 
-def _with_chains(plan: Plan) -> list[Step]:
-    return [*plan.steps, *(chain.launch for chain in plan.chains)]
-
-
-def weights_of(plan: Plan) -> list[Weight]:
-    """Each weight that a plan names, whether it is resident or streamed."""
-    named = [
-        each for step in _with_chains(plan) for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)
-    ]
-    return list(dict.fromkeys(each for each in named if isinstance(each, Weight)))
-
-
-def audit(plan: Plan, signature: Signature) -> None:
+def validate(plan: Plan, signature: Signature) -> None:
     """Raises `Invalid`, or `InputError` for a port that no caller could pass."""
     _check_signature(plan, signature)
     for arena in plan.arenas:
@@ -57,18 +44,18 @@ def audit(plan: Plan, signature: Signature) -> None:
         _require(_is_image(image), f"{image} is not a valid image")
     for kernel in plan.kernels:
         _require(bool(re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII)), "a kernel has no valid name")
-    end = 0
-    for chain in plan.chains:
-        _require(end <= chain.first < chain.first + chain.count <= len(plan.steps), "a chain has no steps of its own")
-        end = chain.first + chain.count
-    for index, step in enumerate(_with_chains(plan)):
+        _require(kernel.options.isascii() and kernel.options.isprintable(), "a kernel has invalid build options")
+    uploads = 0
+    for index, step in enumerate(every_step(plan)):
         if isinstance(step, HostCall):
             raise Invalid(f"its plan is invalid: step {index} calls a Python function")
         if isinstance(step, Upload):
             _require(0 <= step.weight.size <= step.to.size, f"step {index} uploads more than fits")
+            uploads += 1
         else:
             _require(0 <= step.kernel < len(plan.kernels), f"step {index} launches a kernel that is not there")
             _require(_has_valid_sizes(step), f"step {index} has invalid launch sizes")
+            _require(all(0 <= each < uploads for each in step.awaits), f"step {index} awaits no earlier upload")
         for argument in (step.to,) if isinstance(step, Upload) else step.arguments:
             if not _is_in_bounds(argument, plan):
                 raise Invalid(f"its plan is invalid: in step {index}, {argument} is out of bounds")
@@ -147,8 +134,8 @@ def _is_in_bounds(argument: Argument, plan: Plan) -> bool:
             return fits and _is_in_arena(argument, plan)
         case Weight(size=size, image=image):
             return size >= 0 if image is None else _is_image(image) and layouts.image_bytes(image) == size
-        case Scalar(value):
-            return -(1 << 31) <= value < 1 << 31
+        case Scalar(value, dtype):
+            return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
         case Table(values):
             return bool(values) and all(0 <= value < 1 << 63 for value in values)
 

@@ -25,8 +25,7 @@ def describe(device: cl.Device) -> Target:
         "fp64": "cl_khr_fp64" in extensions,
         "image_from_buffer": over_buffers,
         "prefetch": kind == "cpu",
-        "ptx_chains": has_ptx,
-        "ptx_mma": has_ptx,
+        **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"), has_ptx),
     }
     vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
     gflops = _estimate_gflops(device, kind, vector_width, nvidia)

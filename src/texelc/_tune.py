@@ -48,7 +48,6 @@ def tune(
     with importing_compiler():
         from texelc.compiler.driver import Compiler
         from texelc.compiler.ir.options import Options
-        from texelc.compiler.tuning.tasks import collect_tasks
         from texelc.compiler.tuning.tuner import Tuner
         from texelc.runtime.build.trials import has_device
 
@@ -69,6 +68,6 @@ def tune(
     for each in listed:
         feeds.check_known(each, compiler.signature.inputs, "input")
     complete = [feeds.complete_shapes(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]
-    tasks = collect_tasks(compiler, complete, arrays)
+    tasks = compiler.tasks(complete, arrays)
     with closing(Tuner(target, scheduler)) as tuner:
         return asdict(tuner.tune(tasks, path, budget, progress))

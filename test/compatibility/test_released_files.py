@@ -4,20 +4,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import drivers
 
 import texelc
 from texelc._matmul import product_model
 from texelc.compiler.driver import Compiler
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format import artifact, steps
+from texelc.runtime.format.plan import Request, Upload
 from texelc.runtime.format.profiles import read_profile
 
 V1 = Path(__file__).parent / "v1"
 
 
-@pytest.mark.parametrize("name", ["buffers", "textures", "budgets"])
+@pytest.mark.parametrize("name", ["buffers", "textures", "budgets", "offsets"])
 def test_an_artifact_gives_onnxruntimes_result(each_device, name):
-    with np.load(V1 / "results.npz") as saved, texelc.load(V1 / f"{name}.texelc", each_device) as model:
-        np.testing.assert_allclose(model.run({"x": saved["x"]})["y"], saved["y"], rtol=0, atol=1e-4)
+    results = "gpu_results.npz" if name in ("offsets", "chains") else "results.npz"
+    with np.load(V1 / results) as saved, texelc.load(V1 / f"{name}.texelc", each_device) as model:
+        np.testing.assert_allclose(*model.run({"x": saved["x"]}).values(), saved["y"], rtol=0, atol=1e-4)
 
 
 def test_a_profile_keeps_its_fields():
@@ -32,3 +35,26 @@ def test_a_tuning_record_still_decides_its_kernel():
     )
     (launch,) = compiler.specialise(Request({"a": (70, 16), "b": (16, 8)})).plan.steps
     assert (launch.global_size, launch.local_size) == ((20,), (4,))
+
+
+def test_an_artifact_keeps_its_chains():
+    (program,) = artifact.read(V1 / "chains.texelc").programs
+    (chain, *_), plan = steps.chains(program.plan), program.plan
+    assert len(steps.enqueued(plan)) < len(steps.launches(plan))
+    assert "-cl-nv-maxrregcount=" in plan.kernels[chain.launch.kernel].options
+
+
+def test_chains_of_version_1_still_run(device):
+    drivers.needs(device, "ptx_chains")
+    test_an_artifact_gives_onnxruntimes_result(device, "chains")
+
+
+def test_a_streamed_weight_is_awaited_by_its_reader():
+    (program,) = artifact.read(V1 / "offsets.texelc").programs
+    uploads = [step for step in program.plan.steps if isinstance(step, Upload)]
+    assert uploads and all(upload.through_arena for upload in uploads)
+    assert sorted(each for launch in steps.launches(program.plan) for each in launch.awaits) == [*range(len(uploads))]
+
+
+def test_a_profile_with_matrix_units_keeps_all_that_they_stood_for():
+    assert read_profile(V1 / "nvidia.json").has("ptx_mma", "ptx_async_copy", "ptx_shuffle", "ptx_chains")

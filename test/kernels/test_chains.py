@@ -20,8 +20,9 @@ from texelc.compiler.kernels.base.occupancy import registers_within
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.runtime.build import programs
 from texelc.runtime.format import artifact, steps
-from texelc.runtime.format.plan import Request, Table, WholeArena
+from texelc.runtime.format.plan import Chain, Request, Table, WholeArena
 from texelc.runtime.format.statistics import statistics
+from texelc.runtime.format.target import UnitLimits
 from texelc.runtime.opencl import description, devices
 
 UNCHAINED = targets.resolve("desktop-gpu")
@@ -59,14 +60,14 @@ def test_a_family_with_large_work_groups_launches(device, monkeypatch):
     net = Network((1, 8, 3, 700))
     model = net.model(net.conv(net.node("Softmax", [net.conv("x", kernel=1)]), kernel=1))
     program = compiled(model, net.feeds, replace(CHAINED, max_work_group=1024))
-    assert [chain.launch.local_size for chain in program.plan.chains] == [(512,)]
+    assert [chain.launch.local_size for chain in steps.chains(program.plan)] == [(512,)]
     (actual,), (expected,) = runnable(device, program).run(net.feeds).values(), reference(model, net.feeds)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(("items", "resident", "registers"), [(128, 4, 128), (448, 1, 128), (64, 1, 255), (96, 5, 128)])
 def test_the_limit_on_registers_lets_the_planned_work_groups_in(items, resident, registers):
-    assert registers_within(items, resident) == registers
+    assert registers_within(UnitLimits(), items, resident) == registers
 
 
 def test_one_program_serves_every_chain_of_a_family():
@@ -77,14 +78,14 @@ def test_one_program_serves_every_chain_of_a_family():
 def test_kernels_that_take_images_keep_their_own_launches():
     net = Network((1, 8, 12, 12))
     model = net.model(net.conv(net.conv(net.conv("x"))))
-    assert compiled(model, net.feeds).plan.chains
-    assert not compiled(model, net.feeds, memory="texture").plan.chains
+    assert steps.chains(compiled(model, net.feeds).plan)
+    assert not steps.chains(compiled(model, net.feeds, memory="texture").plan)
 
 
 def test_an_artifact_keeps_its_chains_and_names_the_feature(tmp_path):
     program = compiled(*tower(4))
     artifact.write(tmp_path / "m.texelc", signature_of(program.plan), [program])
-    assert artifact.read(tmp_path / "m.texelc").programs[0].plan.chains == program.plan.chains != ()
+    assert steps.chains(artifact.read(tmp_path / "m.texelc").programs[0].plan) == steps.chains(program.plan) != []
     with pytest.raises(texelc.DeviceError, match='the feature "ptx_chains"'):
         texelc.load(tmp_path / "m.texelc", drivers.find("pocl"))
 
@@ -92,8 +93,8 @@ def test_an_artifact_keeps_its_chains_and_names_the_feature(tmp_path):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda chain: replace(chain, count=99),
-        lambda chain: replace(chain, first=-1),
+        lambda chain: replace(chain, stages=(replace(chain.stages[0], kernel=99),)),
+        lambda chain: replace(chain, launch=replace(chain.launch, awaits=(0,))),
         lambda chain: replace(chain, launch=replace(chain.launch, kernel=99)),
         lambda chain: replace(chain, launch=replace(chain.launch, arguments=(WholeArena(9),))),
         lambda chain: replace(chain, launch=replace(chain.launch, arguments=(Table((1 << 63,)),))),
@@ -101,7 +102,7 @@ def test_an_artifact_keeps_its_chains_and_names_the_feature(tmp_path):
 )
 def test_an_artifact_with_an_invalid_chain_is_refused(tmp_path, damage):
     program = compiled(*tower(4))
-    plan = replace(program.plan, chains=tuple(map(damage, program.plan.chains)))
+    plan = replace(program.plan, steps=tuple(map(damage, steps.chains(program.plan))))
     artifact.write(tmp_path / "m.texelc", signature_of(plan), [replace(program, plan=plan)])
     with pytest.raises(texelc.ArtifactError, match="its plan is invalid"):
         artifact.read(tmp_path / "m.texelc")
@@ -111,8 +112,9 @@ def test_a_run_launches_the_chains_and_a_profile_the_steps(device):
     """Here a chain is the last step's own launch, so that any device can run it."""
     model, feeds = tower(3)
     program = compiled(model, feeds, description.describe(device))
-    chain = replace(compiled(model, feeds).plan.chains[0], launch=program.plan.steps[-1])
-    chained = fixed_model(device, replace(program, plan=replace(program.plan, chains=(chain,))))
+    launches = tuple(steps.launches(program.plan))
+    chain = Chain(launches[-1], launches)
+    chained = fixed_model(device, replace(program, plan=replace(program.plan, steps=(chain,))))
     chained.run(feeds)
     assert [timing.nodes[0] for timing in chained.profile(feeds)[0]] == ["Conv0", "Conv2", "Conv4"]
     with counting() as calls:

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sysconfig
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -10,10 +11,14 @@ import pytest
 from support.classifier import classifier
 
 import texelc
+from texelc.compiler.driver import Compiler
+from texelc.compiler.ir import targets
 from texelc.compiler.pipeline import PIPELINE
+from texelc.compiler.tuning.records import Record, Records
 from texelc.runtime.format import artifact
 from texelc.tools import opt, translate
 
+V1 = Path(__file__).parents[1] / "compatibility/v1"
 SHAPE = "--shape=input=1x3x64x64"
 SOFTMAX = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %0 = "nn.softmax"(%x) {axis = 0, log = 0} : (tensor<4xf32>) -> tensor<4xf32>
@@ -46,6 +51,15 @@ def in_a_process(tool, *arguments, given=""):
     return done.returncode, done.stdout, done.stderr
 
 
+@contextmanager
+def moved_away(file):
+    """The passes must need nothing but the module."""
+    hidden = file and Path(file).rename("hidden")
+    yield
+    if hidden:
+        hidden.rename(file)
+
+
 def assert_same_as_compile(call, options):
     def output_of(*arguments, given=""):
         status, output, errors = call(*arguments, given=given)
@@ -54,13 +68,13 @@ def assert_same_as_compile(call, options):
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     text = output_of(translate, "--import-onnx", "model.onnx", "--weights=weights.npz", SHAPE, *flags)
-    for step in PIPELINE:
-        text = output_of(opt, f"--pass-pipeline={step.name}", given=text)
+    with moved_away(options.get("tuning")):
+        for step in PIPELINE:
+            text = output_of(opt, f"--pass-pipeline={step.name}", given=text)
     output_of(translate, "--emit-artifact", "--weights=weights.npz", "-o", "stepwise.texelc", given=text)
     texelc.compile("model.onnx", shapes={"input": (1, 3, 64, 64)}, **options).save("direct.texelc")
-    (stepwise,), (direct,) = (artifact.read(f"{name}.texelc").programs for name in ("stepwise", "direct"))
-    assert stepwise.plan == direct.plan
-    assert all((stepwise.weights[key]() == weight()).all() for key, weight in direct.weights.items())
+    assert Path("stepwise.texelc").read_bytes() == Path("direct.texelc").read_bytes()
+    (direct,) = artifact.read("direct.texelc").programs
     assert output_of(translate, "--emit-opencl", given=text) == "\n".join(each.source for each in direct.plan.kernels)
 
 
@@ -74,11 +88,22 @@ def test_one_process_for_each_pass_gives_what_compile_does():
         {"target": "adreno-650", "precision": "fp16"},
         {"target": "desktop-gpu", "memory": "texture"},
         {"target": "cpu", "optimize": "size", "weight_budget": 32500},
+        {"target": "mali-g610", "memory_budget": 60000},
+        {"target": str(V1 / "nvidia.json"), "precision": "fp16"},
     ],
-    ids=lambda options: options["target"],
+    ids=lambda options: Path(options["target"]).name,
 )
 def test_text_between_passes_loses_nothing(call, options):
     assert_same_as_compile(call, options)
+
+
+def test_the_module_carries_its_tuning_records(call):
+    shapes, target = {"input": (1, 3, 64, 64)}, targets.resolve("cpu")
+    task = next(each for each in Compiler("model.onnx", target).tasks([shapes], {}) if "direct" in each.problem.family)
+    config = {"schedule": "direct", "vector": 2, "rows": 3}
+    Records([Record(target.name, target.driver, task.problem, config, 1.0)]).write("model.tuning")
+    assert_same_as_compile(call, {"target": "cpu", "tuning": "model.tuning"})
+    assert "vec_type_hint(float2)" in artifact.read("direct.texelc").programs[0].plan.kernels[0].source
 
 
 def test_passes_run_in_the_order_given_and_mix_with_upstream_ones(call):

@@ -1,21 +1,36 @@
 """The rules of the source tree."""
 
 import ast
+import re
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from texelc.compiler.pipeline import PIPELINE
+from texelc.compiler.verification import RULES
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("compiler", "dialects", "runtime", "tools")
-MAY_IMPORT = {
-    "runtime": {"runtime"},
-    "dialects": {"dialects"},
-    "compiler": {"compiler", "dialects", "runtime"},
-}
+PHASES = ("simplify", "fuse", "regions", "spaces", "schedule", "lifetimes", "kernels")
+LAYERS = (
+    *(f"runtime/{name}" for name in ("common", "format", "opencl", "build", "execute")),
+    "runtime",
+    "dialects",
+    *(f"compiler/{name}" for name in ("builder", "ir")),
+    *(f"compiler/importer/{name}" for name in ("reading", "lowering", "ops")),
+    "compiler/importer",
+    *(f"compiler/kernels/{name}" for name in ("views", "base", "contraction", "attention")),
+    *(f"compiler/{name}" for name in ("kernels", "regions", "memory", "cascade", "chains")),
+    *(f"compiler/passes/{name}" for name in PHASES),
+    *(f"compiler/{name}" for name in ("passes", "emit", "tuning")),
+    "compiler",
+    *(f"tools/{name}" for name in ("common", "diagnosis", "commands")),
+    "tools",
+)
+"""Every folder, lowest first. A file may import from its own folder and from those before it."""
 
 
 def imports_in(folder):
@@ -27,11 +42,44 @@ def imports_in(folder):
                 yield from ((str(file.relative_to(ROOT)), f"{prefix}{alias.name}".split(".")) for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_run_one_way(folder):
-    ours = [(file, name) for file, name in imports_in(folder) if name[0] == "texelc"]
+def folder_of(name):
+    """The folder that holds what an import names, or None for the package's own top level."""
+    paths = ("/".join(name[1:length]) for length in range(len(name), 1, -1))
+    return next((path for path in paths if (ROOT / path).is_dir()), None)
+
+
+def source_folders():
+    return Counter(str(file.parent.relative_to(ROOT)) for top in FOLDERS for file in (ROOT / top).rglob("*.py"))
+
+
+def test_every_folder_has_a_place_among_the_layers():
+    assert set(source_folders()) == set(LAYERS)
+
+
+@pytest.mark.parametrize("top", FOLDERS)
+def test_imports_run_one_way(top):
+    ours = [(file, folder_of(name)) for file, name in imports_in(top) if name[0] == "texelc"]
     assert ours
-    assert [(file, name) for file, name in ours if not MAY_IMPORT[folder].intersection(name[1:2])] == []
+    for file, imported in ours:
+        if imported is None:
+            assert top == "tools", f"{file} imports the public API"
+        else:
+            assert LAYERS.index(imported) <= LAYERS.index(str(Path(file).parent)), f"{file} imports {imported}"
+
+
+def test_no_pass_imports_another():
+    assert [file for file, name in imports_in("compiler/passes") if name[:3] == ["texelc", "compiler", "passes"]] == []
+
+
+@pytest.mark.parametrize("folder", ["runtime/common", "runtime/format", "dialects"])
+def test_formats_need_no_opencl(folder):
+    for file, name in imports_in(folder):
+        assert name[0] != "pyopencl", file
+        assert name[:2] != ["texelc", "runtime"] or name[2] in ("common", "format"), file
+
+
+def test_a_folder_fits_on_one_screen():
+    assert {folder for folder, files in source_folders().items() if files > 16} <= {"compiler/importer/ops"}
 
 
 def test_the_runtime_needs_only_numpy_and_pyopencl():
@@ -51,8 +99,13 @@ def test_every_package_is_listed():
 
 
 def test_every_pass_is_in_the_pipeline_and_has_a_lit_test():
-    passes = {file.stem.replace("_", "-") for file in (ROOT / "compiler/passes").glob("[!_]*.py")}
+    passes = {file.stem.replace("_", "-") for file in (ROOT / "compiler/passes").rglob("[!_]*.py")}
     assert passes - {step.name for step in PIPELINE} == set()
     tests = [file for file in (ROOT / "test/lit").rglob("*") if file.suffix in (".mlir", ".onnxtxt")]
     commands = [line for file in tests for line in file.read_text().splitlines() if "RUN:" in line]
     assert passes - {word.removeprefix("--") for command in commands for word in command.split()} == set()
+
+
+def test_every_attribute_has_a_failing_case():
+    cases = (ROOT / "test/lit/dialects/attributes.mlir").read_text()
+    assert [name for name in RULES if not re.search(rf"{{{re.escape(name)} = ", cases)] == []

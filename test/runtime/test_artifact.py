@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import plans
+from support.networks import Network
 
 import texelc
 from texelc.runtime.format import artifact, requirements
@@ -126,7 +127,7 @@ def test_what_is_not_an_artifact_is_refused(path):
     files = members(path)
     manifest = json.loads(files["manifest.json"])
     damaged = {
-        "format version 2, .* upgrade texelc": {"manifest.json": json.dumps(manifest | {"version": 2})},
+        "format version 9, .* upgrade texelc": {"manifest.json": json.dumps(manifest | {"version": 9})},
         "checksum of weights/0.bin": files | {"weights/0.bin": bytes(32)},
         "checksum of kernels/1.cl": files | {"kernels/1.cl": b"kernel void store() {}"},
         "checksum of manifest.json": files | {"manifest.json": json.dumps(manifest)},
@@ -203,3 +204,13 @@ def test_any_manifest_with_a_valid_checksum_is_refused_or_usable(tmp_path, devic
             assert statistics(contents.programs[0].plan)["activation_bytes"] >= 0
             outcomes.add("usable")
     assert outcomes == {"refused", "usable"}
+
+
+def test_weights_are_aligned_for_mapping(tmp_path):
+    net = Network((1, 64, 4, 4))
+    texelc.compile(net.model(net.conv(net.conv("x"), kernel=1)), target="cpu").save(tmp_path / "m.texelc")
+    data = (tmp_path / "m.texelc").read_bytes()
+    with zipfile.ZipFile(tmp_path / "m.texelc") as archive:
+        weights = [archive.read(name) for name in archive.namelist() if name.startswith("weights/")]
+    assert max(map(len, weights)) >= 1 << 16
+    assert [data.index(weight) % (4096 if len(weight) >= 1 << 16 else 128) for weight in weights] == [0] * len(weights)

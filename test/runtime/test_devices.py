@@ -11,7 +11,7 @@ from support import drivers as test_drivers
 import texelc
 from texelc.runtime.common.byte_counts import format_size, parse_size
 from texelc.runtime.format import profiles
-from texelc.runtime.opencl import description, devices, drivers
+from texelc.runtime.opencl import description, devices, drivers, queries
 
 
 def test_every_way_to_name_a_device(each_device, monkeypatch):
@@ -102,12 +102,12 @@ NVIDIA = "cl_nv_device_attribute_query cl_khr_fp64"
             gpu(NVIDIA, compute_capability_major_nv=9),
             "desktop",
             1.2,
-            ("arena_offsets", "fp64", "ptx_chains", "ptx_mma"),
+            ("arena_offsets", "fp64", "ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"),
         ),
     ],
 )
 def test_a_gpu_is_described_by_its_queries(device, kind, texture_cost, features, monkeypatch):
-    monkeypatch.setattr(drivers, "uint_info", lambda device, query: 64)
+    monkeypatch.setattr(queries, "uint_info", lambda device, query: 64)
     target = description.describe(device)
     assert (target.kind, target.texture_cost, target.features) == (kind, texture_cost, features)
     assert (target.vector_width, target.alignment) == (4, 128)
@@ -123,7 +123,7 @@ def test_the_profile_of_a_cpu_reads_back(each_device, tmp_path):
 @pytest.mark.parametrize(
     ("document", "target", "message"),
     [
-        ({"version": 2}, {}, "upgrade texelc"),
+        ({"version": 9}, {}, "upgrade texelc"),
         ({"format": "texelc"}, {}, "does not declare"),
         ({"target": {"name": "a"}}, {}, "lacks the field 'kind'"),
         ({}, {"kind": "abacus"}, "target.kind must be one of"),

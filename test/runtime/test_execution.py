@@ -110,7 +110,7 @@ def streaming(layers, count):
     for layer in range(layers):
         if layer + 1 < layers:
             steps.append(Upload(weights[layer + 1], slots[layer + 1]))
-        steps.append(Launch(0, (values[layer], slots[layer], values[layer + 1]), (count,), None))
+        steps.append(Launch(0, (values[layer], slots[layer], values[layer + 1]), (count,), None, awaits=(layer,)))
     ports = (Port("x", "float32", (count,)),), (Port("y", "float32", (count,)),)
     plan = Plan(*ports, (HORNER,), tuple(steps), (Arena(2 * size), Arena(2 * size, holds_weights=True)))
     return Program(plan, {str(layer): lambda layer=layer: plans.sample(count, layer) for layer in range(layers)})

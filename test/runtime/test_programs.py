@@ -50,12 +50,11 @@ def test_a_binary_is_cached_and_rebuilt_when_damaged(each_device, cache):
     assert origins(queue) == ["binary"]
 
 
-def test_the_key_holds_the_source_and_the_options(device, cache, monkeypatch):
+def test_the_key_holds_the_source_and_the_options(device, cache):
     queue = devices.select(device)
     origins(queue)
     assert origins(queue, Kernel("answer", ANSWER.source + "\n")) == ["source"]
-    monkeypatch.setattr(programs, "_options", lambda kernel: b"-cl-std=CL1.2 -w")
-    assert origins(queue) == ["source"]
+    assert origins(queue, Kernel("answer", ANSWER.source, "-cl-std=CL1.2 -w")) == ["source"]
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(device, cache):
@@ -102,7 +101,7 @@ def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monk
     taken, call = threading.Event(), programs.Sandbox.call
     monkeypatch.setattr(programs.Sandbox, "call", lambda *arguments: (taken.set(), call(*arguments)))
     programs.build_all(devices.select(device), kernels, lambda *_: taken.wait(60))
-    assert any(binary_cache._cache_path(device, kernel).exists() for kernel in kernels)
+    assert any(binary_cache.path_of(device, kernel).exists() for kernel in kernels)
 
 
 def test_a_child_starts_once_builds_recur_and_stays_until_it_is_idle(monkeypatch):

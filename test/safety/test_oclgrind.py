@@ -63,7 +63,7 @@ def test_the_simulator_reports_each_kind_of_fault():
     """Or the tests above would pass whatever the kernels do."""
     script = """
 import pyopencl as cl
-from texelc.runtime import devices
+from texelc.runtime.opencl import devices
 queue = devices.select()
 source = '''kernel void faulty(global int *out) {
   local int shared[2];

@@ -7,8 +7,10 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from texelc.compiler.emit.preludes import PRELUDES
-from texelc.runtime.format.plan import Kernel, Scalar
+from texelc.compiler.emit import preludes
+from texelc.runtime.format.plan import Chain, Kernel, Scalar
+
+EMULATED = ("ptx_async_copy", "ptx_mma", "ptx_shuffle")
 
 _TYPES = """
 #define MAX_PENDING 512
@@ -76,52 +78,52 @@ _STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head =
 
 
 def _portable(source):
-    for key, stand_in in {"ptx_copy(": _COPY, "ptx_exchange(": _EXCHANGE, "ptx_mma(": _MMA}.items():
-        source = source.replace(PRELUDES[key], stand_in)
+    for prelude, stand_in in {preludes.COPIES: _COPY, preludes.SHUFFLES: _EXCHANGE, preludes.MATRICES: _MMA}.items():
+        source = source.replace(prelude.source, stand_in)
     if "ptx_" not in source:
         return source
     helpers, kernel = source.split("__kernel")
     return _TYPES + helpers + "__kernel" + kernel.replace(") {\n", ") {\n" + _STATE + "\n", 1)
 
 
-def _changed(program, lost_feature, **changes):
-    features = tuple(feature for feature in program.plan.features if feature != lost_feature)
+def _changed(program, lost_features, **changes):
+    features = tuple(feature for feature in program.plan.features if feature not in lost_features)
     return replace(program, plan=replace(program.plan, features=features, **changes))
 
 
 def emulated(program):
-    """The same program for a device without the feature "ptx_mma"."""
+    """The same program for a device without the features `EMULATED`."""
     kernels = tuple(replace(kernel, source=_portable(kernel.source)) for kernel in program.plan.kernels)
-    return _changed(program, "ptx_mma", kernels=kernels)
+    return _changed(program, EMULATED, kernels=kernels)
 
 
 def _one_member(source, member, items):
     """Each member gets a program whose switch is constant, to spare a CPU driver barriers inside a switch."""
-    assert re.search(rf"ptx_enter\(done, start, {items}\);\s+member{member}\(", source)
-    source = source.replace(PRELUDES["ptx_enter("], _CHAIN).replace("switch (member)", f"switch ({member})")
+    assert re.search(rf"ptx_enter\(\w+, \w+, {items}\);\s+member{member}\(", source)
+    source = re.sub(r"switch \(\w+\)", f"switch ({member})", source.replace(preludes.CHAINS.source, _CHAIN))
     source = source.replace(" restrict", "")  # Oclgrind cannot inline it
     source = source.replace("void chain(", "__attribute__((vec_type_hint(float4))) void chain(int first_group, ")
-    return Kernel("chain", source.replace("group = get_group_id(0);", "group = get_group_id(0) + first_group;"))
+    return Kernel("chain", source.replace("get_group_id(0)", "get_group_id(0) + first_group"))
 
 
 def in_stages(program):
     """The same program for a device without the feature "ptx_chains": it launches a chain once for each stage."""
     plan = program.plan
-    steps, kernels, families = list(plan.steps), list(plan.kernels), defaultdict(dict)
-    for chain in plan.chains:
+    steps, kernels, families = [], list(plan.kernels), defaultdict(dict)
+    for chain in plan.steps:
+        if not isinstance(chain, Chain):
+            steps.append(chain)
+            continue
         members, source = families[chain.launch.kernel], plan.kernels[chain.launch.kernel].source
-        table, width = (
-            chain.launch.arguments[1].values,
-            2 + len(re.findall(r"a\d+", re.search("ulong a0.*", source)[0])),
-        )
-        first = 0
-        for row, step in enumerate(steps[chain.first : chain.first + chain.count]):
+        table, first = chain.launch.arguments[1].values, 0
+        width = max(call.count(",") for call in re.findall(r"^ +member\d+\(.*", source, re.MULTILINE)) + 1
+        for row, step in enumerate(chain.stages):
             if step.kernel not in members:
                 members[step.kernel] = len(members), len(kernels)
                 kernels.append(_one_member(source, len(members) - 1, step.local_size[0]))
             member, kernel = members[step.kernel]
-            steps[chain.first + row] = replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments))
+            steps.append(replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments)))
             first += step.global_size[0] // step.local_size[0]
             assert table[row * width :][:2] == (member, first)
         assert chain.launch.global_size[0] == first * chain.launch.local_size[0]
-    return _changed(program, "ptx_chains", kernels=tuple(kernels), steps=tuple(steps), chains=())
+    return _changed(program, ["ptx_chains"], kernels=tuple(kernels), steps=tuple(steps))

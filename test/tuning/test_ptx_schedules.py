@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support.plans import fixed_model
-from support.ptx import emulated
+from support.ptx import EMULATED, emulated
 
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.program import emit_program
@@ -20,7 +20,7 @@ from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
 from texelc.runtime.format.plan import Request
 
-TARGET = replace(targets.resolve("desktop-gpu"), features=("ptx_mma",), local_memory=49152, max_work_group=1024)
+TARGET = replace(targets.resolve("desktop-gpu"), features=EMULATED, local_memory=49152, max_work_group=1024)
 
 
 def two_convolutions():
@@ -66,7 +66,7 @@ TILED = {"schedule": "tiled", "asynchronous": True}
 def test_matches_onnxruntime(device, precision, tolerance, config):
     model, x = two_convolutions(), np.random.default_rng(1).standard_normal((2, 3, 5, 9), np.float32)
     program = with_config(model, {"x": x.shape}, 1, config, precision=precision)
-    assert "ptx_mma" in program.plan.features
+    assert "ptx_async_copy" in program.plan.features
     assert ("mma.sync" in program.plan.kernels[1].source) == (precision == "fp16")
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     actual = fixed_model(device, emulated(program)).run({"x": x})["y"]

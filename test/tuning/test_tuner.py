@@ -15,7 +15,7 @@ from texelc.compiler.driver import Compiler
 from texelc.compiler.tuning import benches
 from texelc.compiler.tuning.records import Records
 from texelc.compiler.tuning.search import Search
-from texelc.compiler.tuning.tasks import collect_tasks, generate
+from texelc.compiler.tuning.tasks import generate
 from texelc.compiler.tuning.tuner import Tuner
 from texelc.dialects.context import mlir_context
 from texelc.runtime.build import trials
@@ -46,7 +46,7 @@ def script(monkeypatch):
 
 
 def best(path, target):
-    (task,) = collect_tasks(Compiler(MODEL, target), [SHAPES], {})
+    (task,) = Compiler(MODEL, target).tasks([SHAPES], {})
     return Records.read(path).nearest(task.problem, target)[0][1].config
 
 
@@ -132,7 +132,7 @@ def test_a_cluster_that_loses_a_worker_finishes_every_trial(tmp_path, target, sc
 
 def test_stripes_and_textures_can_be_raced_and_checked(target):
     shapes = [{"input": (1, 3, 64, 64)}]
-    tasks = collect_tasks(Compiler(classifier(), target, optimize="size", memory="texture"), shapes, {})
+    tasks = Compiler(classifier(), target, optimize="size", memory="texture").tasks(shapes, {})
     task = next(task for task in tasks if "texelc.stripe" in task.function)
     with mlir_context():
         default = Search(task, []).default

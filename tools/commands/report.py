@@ -39,6 +39,6 @@ def execute(args: argparse.Namespace) -> int:
     settings = {name: value for name, value in given.items() if name not in ("custom_ops", "target")}
     settings |= {name: format_size(value) for name, value in settings.items() if name.endswith("_budget")}
     with replacing(output) as file:
-        file.write(page(args.model.name, settings, specimen.anatomy, timings, device).encode())
+        file.write(page(args.model.name, settings, specimen.explanation, timings, device).encode())
     print(printable(str(output)))
     return 0

@@ -103,7 +103,7 @@ class Comparison:
         """The layers that store a node's result. What a later layer still works on for that node is not its result."""
         complete = []
         later: set[Node] = set()
-        for layer in reversed(self.specimen.anatomy.layers):
+        for layer in reversed(self.specimen.explanation.layers):
             complete += [(layer, node) for node in self._owners(layer.last_nodes)[-1:] if node not in later]
             later.update(self._owners(layer.nodes))
         return complete[::-1]

@@ -10,10 +10,10 @@ import pyopencl as cl
 
 import texelc
 from texelc._compile import checked_layouts, chosen_target
-from texelc.compiler.explain import Anatomy, Dissector, Layer, Stored
+from texelc.compiler.explain import ExplainingCompiler, Explanation, Layer, Stored
 from texelc.dialects.layout import TEXEL
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.execute.arguments import Memory
+from texelc.runtime.execute.arguments import Arguments, Memory
 from texelc.runtime.execute.session import Session, Timing
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import feeds
@@ -29,7 +29,7 @@ Arrays = Mapping[str, np.ndarray]
 class Specimen:
     """One plan, with the inputs that it is for."""
 
-    anatomy: Anatomy
+    explanation: Explanation
     inputs: Arrays
     device: devices.DeviceChoice
 
@@ -38,18 +38,18 @@ class Specimen:
         """`given` holds keywords of `texelc.compile`. The flags in `args` choose the device and the inputs."""
         settings = dict(given)
         target, layouts = chosen_target(settings.pop("target", None), args.device), settings.pop("layouts", None)
-        compiler = Dissector(source, target, **settings)
+        compiler = ExplainingCompiler(source, target, **settings)
         signature: Signature = compiler.signature
         catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=show_progress)
         model = texelc.Model(catalogue)
         inputs = feeds.as_arrays(signature, arrays.inputs_for(model, args))
         model.specialise(inputs)
-        return Specimen(compiler.anatomy, inputs, args.device)
+        return Specimen(compiler.explanation, inputs, args.device)
 
     def _start(self) -> tuple[cl.CommandQueue, Session]:
         workspace = Workspace(devices.select(self.device))
-        workspace.check(self.anatomy.program.plan)
-        return workspace.queue, Session(self.anatomy.program, workspace, show_progress)
+        workspace.check(self.explanation.program.plan)
+        return workspace.queue, Session(self.explanation.program, workspace, show_progress)
 
     def profile(self, runs: int) -> list[list[Timing]]:
         with failures.driver_errors():
@@ -63,11 +63,11 @@ class Specimen:
         watched = {step: layer for layer in layers for step in layer.steps}
         wholes: dict[int, np.ndarray] = {}
 
-        def after(step: int, memories: Sequence[Memory]) -> None:
+        def after(step: int, arguments: Arguments) -> None:
             if (layer := watched.get(step)) is None:
                 return
             stored, last = layer.result, max(layer.steps)
-            result = _read(queue, memories[layer.argument], stored)
+            result = _read(queue, arguments.value(layer.place), stored)
             if layer.row_axis is not None:
                 if last not in wholes:
                     wholes[last] = np.ma.masked_array(np.zeros(stored.shape, stored.dtype), mask=True)

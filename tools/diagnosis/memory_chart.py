@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from texelc.compiler.explain import Anatomy, Block, Stored
+from texelc.compiler.explain import Block, Explanation, Stored
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.format.layouts import image_bytes
+from texelc.runtime.format.steps import unchained
 from texelc.tools.diagnosis.markup import Content, Markup, lines, tag
 
 KINDS = {"buffer": "buffer", "ring": "ring of rows", "texture": "texture", "weight": "streamed weight"}
@@ -33,8 +34,8 @@ def _home(block: Block) -> str:
 
 
 class _Chart:
-    def __init__(self, anatomy: Anatomy, of_weights: bool) -> None:
-        self._anatomy, self._plan = anatomy, anatomy.program.plan
+    def __init__(self, explanation: Explanation, of_weights: bool) -> None:
+        self._explanation, self._plan = explanation, explanation.program.plan
         self._of_weights, self._height = of_weights, _HEIGHT // 2 if of_weights else _HEIGHT
         arenas, images = enumerate(self._plan.arenas), enumerate(() if of_weights else self._plan.images)
         self._sizes = {f"arena {number}": each.size for number, each in arenas if each.holds_weights == of_weights}
@@ -42,8 +43,8 @@ class _Chart:
         self._starts = dict(zip(self._sizes, accumulate(self._sizes.values(), initial=0), strict=False))
         self.total = sum(self._sizes.values())
         # The stripes of a layer share its width, so that a long cascade does not crowd out the rest.
-        widths = {step: 1 / len(layer.steps) for layer in anatomy.layers for step in layer.steps}
-        self._times = [0.0, *accumulate(widths.get(step, 0.0) for step in range(len(self._plan.steps)))]
+        widths = {step: 1 / len(layer.steps) for layer in explanation.layers for step in layer.steps}
+        self._times = [0.0, *accumulate(widths.get(step, 0.0) for step in range(len(unchained(self._plan))))]
 
     def _x(self, step: int) -> float:
         return _LEFT + _WIDTH * self._times[step] / self._times[-1]
@@ -71,7 +72,7 @@ class _Chart:
 
     def _cascades(self) -> Iterator[Content]:
         cascades: dict[int, list[int]] = {}
-        for layer in self._anatomy.layers:
+        for layer in self._explanation.layers:
             if layer.cascade is not None:
                 cascades.setdefault(layer.cascade, []).extend(layer.steps)
         for number, steps in cascades.items():
@@ -94,7 +95,7 @@ class _Chart:
             if labelled - self._y(end) >= _TEXT_HEIGHT:
                 labelled = self._y(end)
                 yield tag("text", f"{name}: {format_size(size)}", x=_LEFT - 6, y=labelled + 4, text_anchor="end")
-        layers = len(self._anatomy.layers)
+        layers = len(self._explanation.layers)
         yield tag("line", x1=_LEFT, x2=_LEFT + _WIDTH, y1=self._y(0), y2=self._y(0))
         for number in range(0, layers, -(-layers // _TICKS)):
             yield tag(
@@ -106,7 +107,7 @@ class _Chart:
         return tag(
             "svg",
             self._cascades(),
-            (self._block(block) for block in self._anatomy.blocks if _home(block) in self._sizes),
+            (self._block(block) for block in self._explanation.blocks if _home(block) in self._sizes),
             self._axes(),
             viewBox=f"0 0 {_LEFT + _WIDTH + 20} {_TOP + self._height + _BOTTOM}",
             role="img",
@@ -114,6 +115,6 @@ class _Chart:
         )
 
 
-def memory_charts(anatomy: Anatomy) -> list[Markup]:
+def memory_charts(explanation: Explanation) -> list[Markup]:
     """One for the temporaries and one for the streamed weights, where the plan has any."""
-    return [chart.draw() for of_weights in (False, True) if (chart := _Chart(anatomy, of_weights)).total]
+    return [chart.draw() for of_weights in (False, True) if (chart := _Chart(explanation, of_weights)).total]

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from texelc.compiler.explain import Anatomy, Layer
+from texelc.compiler.explain import Explanation, Layer
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.execute.session import Timing
+from texelc.runtime.format import steps
 from texelc.runtime.format.plan import Launch
 from texelc.runtime.format.statistics import statistics
 from texelc.tools.diagnosis.markup import Content, Markup, lines, table, tag
@@ -60,15 +61,17 @@ def _count(number: int, noun: str) -> str:
 
 
 class _Page:
-    def __init__(self, anatomy: Anatomy, runs: Sequence[Sequence[Timing]]) -> None:
-        self._anatomy, self._plan = anatomy, anatomy.program.plan
-        self._launches = {number: step for number, step in enumerate(self._plan.steps) if isinstance(step, Launch)}
+    def __init__(self, explanation: Explanation, runs: Sequence[Sequence[Timing]]) -> None:
+        self._explanation, self._plan = explanation, explanation.program.plan
+        self._launches = {
+            number: step for number, step in enumerate(steps.unchained(self._plan)) if isinstance(step, Launch)
+        }
         medians = (median(each.seconds for each in samples) for samples in zip(*runs, strict=True))
         seconds = dict(zip(self._launches, medians, strict=True)) if runs else {}
-        self._seconds = [sum(seconds.get(step, 0.0) for step in layer.steps) for layer in anatomy.layers]
+        self._seconds = [sum(seconds.get(step, 0.0) for step in layer.steps) for layer in explanation.layers]
         self._slowest = max(self._seconds, default=0.0)
         self._remarks: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
-        for remark in anatomy.remarks:
+        for remark in explanation.remarks:
             self._remarks[remark.nodes][remark.message] = None
         self._shown_at: dict[int, int] = {}
         """For each kernel, the layer that shows its source."""
@@ -76,7 +79,7 @@ class _Page:
     def summary(self) -> Content:
         stats = statistics(self._plan)
         figures: dict[str, str | int] = {name: stats[name] for name in ("launches", "regions")}
-        figures |= {"launches unchained, as below": len(self._launches)} if self._plan.chains else {}
+        figures |= {"launches unchained, as below": len(self._launches)} if steps.chains(self._plan) else {}
         figures["distinct kernels"] = stats["kernels"]
         figures |= {f"{name}s": format_size(stats[f"{name}_bytes"]) for name in ("activation", "weight", "texture")}
         figures |= {"Python calls": stats["python_calls"]} if stats["python_calls"] else {}
@@ -84,11 +87,11 @@ class _Page:
         return tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()))
 
     def memory(self) -> Iterator[Content]:
-        if not self._anatomy.blocks:
+        if not self._explanation.blocks:
             yield tag("p", "The plan has no temporaries: its kernels touch only inputs, weights and outputs.")
             return
         yield tag("p", "Each box is a tensor, at its address for as long as it lives. Point at one for its details.")
-        yield memory_charts(self._anatomy)
+        yield memory_charts(self._explanation)
         keys = {**KINDS, "cascade": "cascade: its layers take turns, stripe by stripe"}
         yield tag("p", (tag("span", label, class_=f"key {kind}") for kind, label in keys.items()))
 
@@ -100,7 +103,7 @@ class _Page:
 
     def regions(self) -> Iterator[Content]:
         groups: dict[int | None, list[list[Content]]] = defaultdict(list)
-        for number, layer in enumerate(self._anatomy.layers):
+        for number, layer in enumerate(self._explanation.layers):
             groups[layer.region].append([_link(number), _names(layer.nodes), self._why(layer)])
         yield tag(
             "p",
@@ -117,7 +120,7 @@ class _Page:
         yield tag("p", "In the order in which they finish. Open one for its result, its schedule and its source.")
         columns, style = (["ms", "", "GFLOP/s", "GB/s"], "row") if self._slowest else ([], "row untimed")
         yield tag("div", (tag("b", each) for each in ["", "kind", *columns, "ONNX nodes"]), class_=style)
-        for number, layer in enumerate(self._anatomy.layers):
+        for number, layer in enumerate(self._explanation.layers):
             launches = [self._launches[step] for step in layer.steps if step in self._launches]
             speed = self._speed(launches, self._seconds[number]) if columns else []
             cells = [number, layer.kind, *speed, _names(layer.nodes)]
@@ -161,9 +164,11 @@ class _Page:
         return table(["ONNX nodes", "what a pass declined, and why"], rows) if rows else tag("p", "No pass declined.")
 
 
-def page(name: str, options: Mapping[str, Any], anatomy: Anatomy, runs: Sequence[Sequence[Timing]], device: str) -> str:
+def page(
+    name: str, options: Mapping[str, Any], explanation: Explanation, runs: Sequence[Sequence[Timing]], device: str
+) -> str:
     """`runs` were timed on `device`, and may be none."""
-    parts, plan = _Page(anatomy, runs), anatomy.program.plan
+    parts, plan = _Page(explanation, runs), explanation.program.plan
     sections = {
         "Memory": parts.memory(),
         "Regions": parts.regions(),

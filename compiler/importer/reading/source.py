@@ -5,9 +5,9 @@ from pathlib import Path
 
 import onnx
 
-from texelc.compiler.importer.folding import Memo
 from texelc.compiler.importer.reading.files import TensorReader, dtype_name, parse_model, read_model, text
 from texelc.compiler.importer.reading.limits import MAX_STEPS, check_nesting, check_nodes
+from texelc.compiler.importer.reading.memo import Memo
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, closed, domain_of
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET
 from texelc.dialects.types import DTYPES

@@ -18,8 +18,7 @@ exp = partial(apply, "math.exp")
 
 
 class Attention(Schedule[C]):
-    def applies(self) -> bool:
-        return self.dispatch.kind == "attention"
+    kinds = ("attention",)
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -35,7 +35,7 @@ class AttentionInItems(Attention[ItemsConfig]):
     Config = ItemsConfig
 
     def applies(self) -> bool:
-        return super().applies() and not self.on_cpu
+        return not self.on_cpu
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         splits = powers(1, 32) if self.target.kind == "desktop" else [1]

@@ -30,7 +30,7 @@ class AttentionInLanes(Attention[LanesConfig]):
     Config = LanesConfig
 
     def applies(self) -> bool:
-        return super().applies() and self.on_cpu
+        return self.on_cpu
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {"vector": powers(1, 16), "vectors": [1, 2, 3, 4], "tile": [1, 2, 4, 8], "tiles": powers(1, 32)}

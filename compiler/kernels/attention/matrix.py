@@ -40,7 +40,7 @@ class AttentionInWarps(Attention[WarpsConfig]):
     Config = WarpsConfig
 
     def applies(self) -> bool:
-        if not super().applies() or "ptx_mma" not in self.target.features or self.output_layout.is_texture:
+        if not self.target.has("ptx_mma", "ptx_shuffle") or self.output_layout.is_texture:
             return False
         sources = [self.dispatch.sources(tensor, len(self.shape) - 1) for tensor in list(self.anchor.operands)[:3]]
         in_half = all(dtype_of(self.dispatch.arguments[number]) == "float16" for each in sources for number, _ in each)

@@ -38,13 +38,17 @@ class Kernel:
         if dispatch.anchor is not None:
             self._views |= self._known
         self._epilogue = [PRODUCERS[ops.name_of(op)](op, self.view) for op in steps]
-        self.output = self._stored(dispatch.result, dispatch.output_number)
+        self.outputs = [self._stored(tensor, number) for tensor, number in dispatch.writes.items()]
+        self.output = self.outputs[0]
         self.groups = self.items = 1
         self._may_exit = self._has_conditional_barrier = False
         if dispatch.stripe:
-            size = shape_of(dispatch.computed)[dispatch.stripe["axis"]]
-            first, end = (Val(argument, "index") for argument in self._arguments[-2:])
+            size = shape_of(dispatch.computed)[dispatch.stripe.axis]
+            first, end = (self.scalar(name) for name in ("first", "end"))
             self._first, self._end = variable(first, 0, size - 1), variable(end, 0, size)
+
+    def scalar(self, name: str) -> Val:
+        return Val(self._arguments[self._dispatch.signature.scalars[name]], "index")
 
     def _stored(self, tensor: ir.Value, number: int) -> Stored:
         memory = self._arguments[number]
@@ -95,14 +99,14 @@ class Kernel:
         """Coordinates in `Dispatch.shape`, as coordinates in the computed tensor: a stripe starts at its first row."""
         placed = list(coords)
         if self._dispatch.stripe:
-            placed[self._dispatch.stripe["axis"]] += self._first
+            placed[self._dispatch.stripe.axis] += self._first
         return placed
 
     def inside(self, coords: Coords) -> list[Index]:
         """The bounds under which this launch is to compute the element at placed coordinates."""
         bounds = within(coords, shape_of(self._dispatch.computed))
         if self._dispatch.stripe:
-            bounds += at_least_zero(self._end - 1 - coords[self._dispatch.stripe["axis"]])
+            bounds += at_least_zero(self._end - 1 - coords[self._dispatch.stripe.axis])
         return bounds
 
     def exit_unless(self, bounds: Bounds) -> None:
@@ -114,7 +118,7 @@ class Kernel:
     def exit_past_stripe(self, coords: Coords) -> None:
         """Ends the work-item if its first element lies beyond the end of a short stripe."""
         if self._dispatch.stripe:
-            self.exit_unless([self._end - 1 - coords[self._dispatch.stripe["axis"]]])
+            self.exit_unless([self._end - 1 - coords[self._dispatch.stripe.axis]])
 
     def store(self, coords: Coords, value: Val | None = None, bounds: Bounds = ()) -> None:
         """Runs the epilogue on the anchor's `value` at placed coordinates, and writes the lanes that are inside."""

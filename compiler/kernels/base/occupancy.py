@@ -1,31 +1,24 @@
-"""How many work-groups one compute unit of a desktop GPU runs at once. The limits are those of NVIDIA's H200."""
+"""How many work-groups one compute unit of a GPU runs at once, and how long they take."""
 
 from collections.abc import Iterable
 from math import ceil, hypot
 from typing import NamedTuple
 
-REGISTER_FILE = 1 << 16
-MAX_REGISTERS = 255
-SPARE_REGISTERS = 40
-"""That a work-item needs for addresses and counters, beside those for data."""
-LOCAL_BYTES = 224_000
-MAX_ITEMS = 2048
-MAX_GROUPS = 32
+from texelc.runtime.format.target import UnitLimits
 
 
 class Needs(NamedTuple):
-    """Of one work-group."""
+    """What one work-group takes of its compute unit."""
 
     items: int
     registers: int
-    """For the data of each work-item."""
+    """Each work-item holds so many for its data."""
     local_bytes: int
 
-    @property
-    def resident(self) -> int:
-        """Zero if the driver would have to spill registers to fit even one."""
-        by_registers = REGISTER_FILE // ((self.registers + SPARE_REGISTERS) * self.items)
-        return min(by_registers, LOCAL_BYTES // max(1, self.local_bytes), MAX_ITEMS // self.items, MAX_GROUPS)
+    def resident(self, unit: UnitLimits) -> int:
+        """Returns how many a unit holds at once: none if the driver would have to spill registers to fit one."""
+        by_registers = unit.registers // ((self.registers + unit.spare_registers) * self.items)
+        return min(by_registers, unit.local_memory // max(1, self.local_bytes), unit.items // self.items, unit.groups)
 
 
 class Pace(NamedTuple):
@@ -41,10 +34,10 @@ class Pace(NamedTuple):
         return hypot(self.busy * groups, self.alone)
 
 
-def registers_within(items: int, resident: int) -> int:
-    """The most that a work-item may take if a unit is to hold `resident` work-groups."""
+def registers_within(unit: UnitLimits, items: int, resident: int) -> int:
+    """Returns the most registers that a work-item may take if a unit is to hold `resident` work-groups."""
     warps = ceil(resident * ceil(items / 32) / 4) * 4  # each quarter of the registers serves whole warps
-    return min(MAX_REGISTERS, REGISTER_FILE // (warps * 32) // 8 * 8)
+    return min(unit.registers_per_item, unit.registers // (warps * 32) // 8 * 8)
 
 
 def greatest(needs: Iterable[Needs]) -> Needs:

@@ -26,6 +26,8 @@ class Schedule(ABC, Generic[C]):
 
     name: ClassVar[str]
     Config: ClassVar[Any]
+    kinds: ClassVar[tuple[str, ...]]
+    """It computes dispatches of these kinds, as the table of traits calls them."""
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         self.dispatch, self.target = dispatch, target
@@ -37,8 +39,9 @@ class Schedule(ABC, Generic[C]):
         self.widest = min(16, target.vector_width)
         self.narrowest = TEXEL if self.output_layout.is_texture else 1
 
-    @abstractmethod
-    def applies(self) -> bool: ...
+    def applies(self) -> bool:
+        """Tells whether it can compute this dispatch, which is of one of its `kinds`, on this target."""
+        return True
 
     def is_suited(self) -> bool:
         """Whether to take this schedule untuned, ahead of a later one that also applies."""
@@ -88,7 +91,7 @@ class Schedule(ABC, Generic[C]):
 
     def pace(self, config: C, groups: int) -> Pace:
         """An estimate for a desktop GPU, given the launch's work-groups. By default, at half of the target's rates."""
-        tensors = self.dispatch.arguments[: self.dispatch.output_number + 1]
+        tensors = self.dispatch.memories
         traffic = sum(min(mem.size_of(tensor), prod(self.sizes) * 4) for tensor in tensors)
         total = 2 * max(self.flops / self.target.gflops, traffic / self.target.bandwidth_gbs)
         return Pace(total * self.target.compute_units / groups, LATENCY_NS)

@@ -13,8 +13,7 @@ from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
-from texelc.dialects import mem
-from texelc.dialects.attributes import get
+from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
@@ -26,10 +25,10 @@ Access = tuple[list[Index], list[Index]]
 
 def packable_weight(dispatch: Dispatch) -> int | None:
     """The argument that holds the second operand of a product, if that is a constant in a buffer."""
-    if dispatch.anchor is None or dispatch.kind not in ("conv", "matmul"):
+    if dispatch.anchor is None or not dispatch.traits.is_product:
         return None
     number = dispatch.reads.get(dispatch.anchor.operands[1])
-    if number is None or number not in get(dispatch.function, "texelc.constants", ()):
+    if number is None or number not in dispatch.constants:
         return None
     return None if mem.layout_of(dispatch.arguments[number]).is_texture else number
 
@@ -105,22 +104,20 @@ class _Matmul(Product):
 class Contraction(Schedule[C]):
     """What the schedules for products share."""
 
+    kinds = ("conv", "matmul")
+
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)
         self._result_dtype = self.dtype
-        if (
-            dispatch.kind in ("conv", "matmul")
-            and not is_float(self.dtype)
-            and is_float(dtype_of(self.anchor.operands[0]))
-        ):
+        if not is_float(self.dtype) and is_float(dtype_of(self.anchor.operands[0])):
             self.dtype = "float32"
 
     def applies(self) -> bool:
-        return self.dispatch.kind == "matmul" or (self.dispatch.kind == "conv" and not is_depthwise(self.anchor))
+        return isinstance(self.anchor, nn.MatmulOp) or not is_depthwise(self.anchor)
 
     @cached_property
     def product(self) -> Product:
-        return (_Convolution if self.dispatch.kind == "conv" else _Matmul)(self.anchor, self.shape)
+        return (_Convolution if isinstance(self.anchor, nn.ConvOp) else _Matmul)(self.anchor, self.shape)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -170,7 +167,7 @@ class Contraction(Schedule[C]):
     def exit_past_stripe(self, kernel: Kernel, batch: Index, top: Index) -> None:
         """Ends a work-group whose rows, from `top`, all lie beyond the stripe. A tile may span images of a batch."""
         stripe = self.dispatch.stripe
-        if stripe and all(self.shape[a] == 1 or a == self.dispatch.channel_axis for a in range(stripe["axis"])):
+        if stripe and all(self.shape[a] == 1 or a == self.dispatch.channel_axis for a in range(stripe.axis)):
             kernel.exit_past_stripe(kernel.place(self.product.output(batch, top, Index())))
 
     def split_k(self, k: Index) -> tuple[Index, Index]:

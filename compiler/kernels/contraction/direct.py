@@ -18,7 +18,7 @@ from texelc.compiler.kernels.base.cooperate import sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
 from texelc.compiler.kernels.contraction.register_tile import DirectConfig, RegisterTile
-from texelc.dialects import mem
+from texelc.dialects import mem, nn
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, itemsize
 
@@ -142,7 +142,7 @@ class Direct(Contraction[DirectConfig]):
         group, item = kernel.launch(groups_b * groups_m * groups_n, self.work_group(config))
         if config.rows_first:
             group_b, group_n, group_m = unflatten(group, [groups_b, groups_n, groups_m])
-        elif self.dispatch.kind == "conv":  # its groups share cache lines, which two cores would fight over
+        elif isinstance(self.anchor, nn.ConvOp):  # its groups share cache lines, which two cores would fight over
             group_m, group_b, group_n = unflatten(group, [groups_m, groups_b, groups_n])
         else:
             group_b, group_m, group_n = unflatten(group, [groups_b, groups_m, groups_n])

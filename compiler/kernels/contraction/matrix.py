@@ -18,8 +18,9 @@ from texelc.compiler.kernels.base.fragments import FRAGMENT, HALVES, WARP, HalfT
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.compiler.kernels.contraction.prefetching import Pipeline
-from texelc.compiler.kernels.contraction.staged import Costs, Staged, Work
+from texelc.compiler.kernels.contraction.staged import Staged, Work
 from texelc.dialects.layout import Layout
+from texelc.runtime.format.target import ProductCosts
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,13 @@ def _shuffled(column: Index) -> Index:
 class Matrix(Staged[MatrixConfig]):
     name = "matrix"
     Config = MatrixConfig
-    costs = Costs(0.127, 0.0, 0.0176, 4.29, 283, 0.0795, 0.0, 0.3, 0.00114, 2.53)
+
+    @property
+    def costs(self) -> ProductCosts:
+        return self.target.matrix_costs
 
     def applies(self) -> bool:
-        if not super().applies() or "ptx_mma" not in self.target.features:
+        if not super().applies() or not self.target.has("ptx_mma", "ptx_async_copy"):
             return False
         rhs_axis = weight_axes(self.anchor)[0][-1]
         return self.can_copy(0, self.product.lhs_axis, "float16") and self.can_copy(1, rhs_axis, "float16")

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from texelc.compiler.builder.index import Index, unflatten
 from texelc.compiler.builder.rounding import ceil_div
@@ -17,15 +17,18 @@ from texelc.compiler.builder.values import Val
 from texelc.compiler.ir import ops
 from texelc.compiler.kernels.base.cooperate import sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.base.occupancy import REGISTER_FILE, Needs, Pace
+from texelc.compiler.kernels.base.occupancy import Needs, Pace
 from texelc.compiler.kernels.base.schedule import LATENCY_NS
 from texelc.compiler.kernels.contraction.common import Access, Contraction, packable_weight
 from texelc.compiler.kernels.contraction.prefetching import Tile
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects import mem
 from texelc.dialects.types import dtype_of, itemsize, shape_of
+from texelc.runtime.format.target import ProductCosts
 
 COPY_BYTES = 16
+DATA_SHARE = 0.692
+"""At most this share of a work-item's registers can hold data without spills."""
 
 
 class StagedConfig(Protocol):
@@ -67,23 +70,10 @@ class Work(NamedTuple):
     through_registers: bool
 
 
-class Costs(NamedTuple):
-    """Nanoseconds for each kind of work, fitted to the tuner's trials on an H200. Only their ratios matter."""
-
-    multiply: float
-    read: float
-    byte: float
-    barrier: float
-    latency: float
-    result: float
-    byte_in_registers: float
-    partial_sector: float
-    byte_of_taps: float
-    warps_to_fill: float
-
-
 class Staged(Contraction[S]):
-    costs: ClassVar[Costs]
+    @property
+    @abstractmethod
+    def costs(self) -> ProductCosts: ...
 
     def applies(self) -> bool:
         has_room = self.target.max_work_group >= 64 and self.target.local_memory >= 16384
@@ -94,8 +84,11 @@ class Staged(Contraction[S]):
 
     def complaints(self, config: S) -> Iterator[str]:
         yield from super().complaints(config)
-        registers = self.registers(config)
-        if registers > 176 or (registers + 32) * self.work_group(config) > REGISTER_FILE:
+        registers, unit = self.registers(config), self.target.unit
+        if (
+            registers > unit.registers_per_item * DATA_SHARE
+            or (registers + 32) * self.work_group(config) > unit.registers
+        ):
             yield "it needs too many registers"
 
     def steps(self, config: S) -> int:
@@ -161,7 +154,7 @@ class Staged(Contraction[S]):
         product, (m, n, _) = self.product, config.tile
         groups = ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
         needs = Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
-        resident = max(1, min(groups, needs.resident))
+        resident = max(1, min(groups, needs.resident(self.target.unit)))
         return groups * (self.steps(config) * self._step_pace(config).of(resident) / resident + self._stores(config))
 
     def start(self, kernel: Kernel, config: S) -> Place:

@@ -13,8 +13,9 @@ from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.compiler.kernels.contraction.prefetching import Pipeline, Tile
-from texelc.compiler.kernels.contraction.staged import Costs, Place, Staged, Work
+from texelc.compiler.kernels.contraction.staged import Place, Staged, Work
 from texelc.dialects.layout import Layout
+from texelc.runtime.format.target import ProductCosts
 
 VECTOR = 4
 
@@ -58,7 +59,10 @@ class TiledConfig:
 class Tiled(Staged[TiledConfig]):
     name = "tiled"
     Config = TiledConfig
-    costs = Costs(0.0951, 0.219, 0.00706, 4.46, 112, 0.0584, 0.00459, 0.947, 0.00075, 5.77)
+
+    @property
+    def costs(self) -> ProductCosts:
+        return self.target.tiled_costs
 
     def is_suited(self) -> bool:
         return self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
@@ -66,7 +70,7 @@ class Tiled(Staged[TiledConfig]):
     @cached_property
     def _can_copy(self) -> bool:
         operands = (0, self.product.lhs_axis), (1, weight_axes(self.anchor)[1])
-        return "ptx_mma" in self.target.features and all(self.can_copy(*each, "float32") for each in operands)
+        return self.target.has("ptx_async_copy") and all(self.can_copy(*each, "float32") for each in operands)
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {

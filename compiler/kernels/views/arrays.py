@@ -38,14 +38,19 @@ class Array:
         ir.Operation.create("ocl.store", [], [value.spread(offset.lanes).value, self.memory, address], attributes)
 
 
+def array_type(size: int, dtype: str, space: str) -> ir.Type:
+    """`space` is "private" or "workgroup"."""
+    memory_space = ir.Attribute.parse(f"#gpu.address_space<{space}>")
+    return ir.MemRefType.get([size], value_type(dtype), memory_space=memory_space)
+
+
 def allocate(entry: ir.Block, size: int, dtype: str, space: str) -> Array:
-    """An array declared at the top of a kernel, in the space "private" or "workgroup"."""
-    type_ = ir.MemRefType.get(
-        [size], value_type(dtype), memory_space=ir.Attribute.parse(f"#gpu.address_space<{space}>")
-    )
+    """Declares an array at the top of a kernel."""
     attributes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
-    op = ir.Operation.create("memref.alloca", [type_], [], attributes, ip=ir.InsertionPoint.at_block_begin(entry))
-    return Array(op.result, dtype)
+    start = ir.InsertionPoint.at_block_begin(entry)
+    return Array(
+        ir.Operation.create("memref.alloca", [array_type(size, dtype, space)], [], attributes, ip=start).result, dtype
+    )
 
 
 def local_offsets(entry: ir.Block) -> tuple[dict[ir.Value, int], int]:

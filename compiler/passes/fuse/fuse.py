@@ -4,8 +4,8 @@
     %r = linalg.generic relu(%c)      ->    %r = call @dispatch_0(%x, %w)
 
 An anchor first takes its epilogue, the consumers that use each of its elements once. What is left is computed where
-it is read, if that costs little, or else becomes a dispatch with no anchor. A dispatch has one result, so no grouping
-can make a cycle.
+it is read, if that costs little, or else becomes a dispatch with no anchor. Only an anchor with no epilogue has
+several results, so no grouping can make a cycle.
 """
 
 import heapq
@@ -13,11 +13,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from texelc.compiler.ir import ops, tensors
-from texelc.compiler.ir.diagnostics import fused_location
+from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, create_call, create_function, create_return, main_of
 from texelc.compiler.ir.rewriting import copy_op, erase_unused
 from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects import nn
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.custom import definition_of
 
 MAX_OPS = 48
 """Bounds the size of a kernel and the depth of its views."""
@@ -25,7 +28,6 @@ MAX_INPUTS = 32
 """Drivers limit a kernel's arguments."""
 
 _NOT_WORK = ("nn.weight", "nn.derive", "arith.constant", "tensor.empty", "func.return")
-_NO_EPILOGUE = ("nn.scatter", ops.CUSTOM)
 
 
 @dataclass(eq=False)
@@ -45,7 +47,7 @@ class _Node:
     @property
     def is_view(self) -> bool:
         """Whether it only changes indices."""
-        return self.name != "tensor.concat" and not self.body and not ops.is_anchor(self.op)
+        return self.name not in ("tensor.concat", ops.RESULT) and not self.body and not ops.is_anchor(self.op)
 
     @cached_property
     def cost(self) -> int:
@@ -56,7 +58,7 @@ class _Node:
         if self.name == ops.GENERIC:
             broadcast = ops.elements(value) < ops.elements(self.op.result)
             return not broadcast and value not in ops.gathered(self.op)
-        return self.name in ("nn.softmax", "nn.norm") or not ops.is_anchor(self.op)
+        return ops.traits_of(self.op).reads_once or not ops.is_anchor(self.op)
 
 
 @dataclass(eq=False)
@@ -66,6 +68,12 @@ class _Group:
     """Each with whether its elements are computed more than once."""
     inputs: set[ir.Value] = field(default_factory=set)
     repeated_cost: int = 0
+    further: list[_Node] = field(default_factory=list)
+    """The results after that of `root`."""
+
+    @property
+    def results(self) -> list[ir.Value]:
+        return [node.op.result for node in (self.root, *self.further)]
 
     def add(self, node: _Node, repeated: bool = False) -> None:
         self.members[node] = repeated
@@ -75,7 +83,7 @@ class _Group:
         node.groups.append(self)
 
     def has_room(self, node: _Node) -> bool:
-        is_open = self.root.name != ops.CUSTOM and len(self.members) < MAX_OPS
+        is_open = not ops.traits_of(self.root.op).is_custom and len(self.members) < MAX_OPS
         return is_open and len(self.inputs | set(node.inputs)) <= MAX_INPUTS
 
     def repeats(self, node: _Node) -> bool:
@@ -114,7 +122,7 @@ def _with_epilogue(anchor: _Node) -> list[_Node]:
     run, length = [anchor], 1
     inside, inputs = {anchor.op.result}, set(anchor.inputs)
     waiting = [(user.position, user) for user in anchor.users]
-    while waiting and len(run) < MAX_OPS // 2 and not run[-1].is_output and anchor.name not in _NO_EPILOGUE:
+    while waiting and len(run) < MAX_OPS // 2 and not run[-1].is_output and ops.traits_of(anchor.op).takes_epilogue:
         _, node = heapq.heappop(waiting)
         inputs |= set(node.inputs) - inside
         is_only_live = length == len(run) and not waiting
@@ -126,6 +134,10 @@ def _with_epilogue(anchor: _Node) -> list[_Node]:
         length = length if waiting else len(run)
         waiting = sorted({*waiting, *((user.position, user) for user in node.users)})
     return run[:length]
+
+
+def _further_results(anchor: _Node) -> list[_Node]:
+    return sorted((user for user in anchor.users if user.name == ops.RESULT), key=lambda node: get(node.op, "number"))
 
 
 def _rearranges_stored_work(node: _Node, nodes: dict[ir.Value, _Node]) -> bool:
@@ -142,13 +154,23 @@ def _rearranges_stored_work(node: _Node, nodes: dict[ir.Value, _Node]) -> bool:
     return False
 
 
-def _can_inline(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]) -> bool:
-    if node.is_output or "scf.for" in node.body or not all(group.has_room(node) for group in readers):
-        return False
+def _obstacle(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]) -> str | None:
+    """Returns why a node must be stored, or None if each of its readers can compute it as it reads."""
+    if node.is_output:
+        return "its result is an output of the model"
+    if "scf.for" in node.body:
+        return "it has a loop"
+    if not all(group.has_room(node) for group in readers):
+        return "its reader is a custom op, or has as many ops or inputs as a kernel may"
     repeated = any(group.repeats(node) for group in readers)
     if node.is_view:
-        return not (repeated and _rearranges_stored_work(node, nodes))
-    return len(readers) == 1 and not (repeated and readers[0].repeated_cost + node.cost > ops.MAX_RECOMPUTE_COST)
+        is_better_stored = repeated and _rearranges_stored_work(node, nodes)
+        return "its reader takes each element several times" if is_better_stored else None
+    if len(readers) != 1:
+        return "several kernels read its result"
+    if repeated and readers[0].repeated_cost + node.cost > ops.MAX_RECOMPUTE_COST:
+        return "its reader takes each element several times, and it costs too much to repeat"
+    return None
 
 
 def _partition(nodes: dict[ir.Value, _Node]) -> list[_Group]:
@@ -158,16 +180,19 @@ def _partition(nodes: dict[ir.Value, _Node]) -> list[_Group]:
         if ops.is_anchor(anchor.op):
             run = _with_epilogue(anchor)
             groups.append(_Group(run[-1]))
-            for node in run:
+            groups[-1].further = _further_results(anchor)
+            for node in run + groups[-1].further:
                 groups[-1].add(node)
     for node in backwards:
         if node.groups:
             continue
         readers = list(dict.fromkeys(group for user in node.users for group in user.groups))
-        if _can_inline(node, readers, nodes):
+        if (obstacle := _obstacle(node, readers, nodes)) is None:
             for group in readers:
                 group.add(node, group.repeats(node))
         else:
+            if readers:
+                remark(node.op, f"not fused into its reader: {obstacle}")
             groups.append(_Group(node))
             groups[-1].add(node)
     return sorted(groups, key=lambda group: group.root.position)
@@ -184,19 +209,31 @@ def _give_each_output_a_producer(terminator: ir.OpView) -> None:
         seen.add(value)
 
 
+def _name_every_result(block: ir.Block) -> None:
+    """Gives each further output of a custom op one `nn.result`: its kernel writes even those that nothing reads."""
+    for op in [op for op in block.operations if isinstance(op, nn.CustomOp)]:
+        old = [user for user in ops.users(op.result) if isinstance(user, nn.ResultOp)]
+        with ir.InsertionPoint.after(op), op.location:
+            outputs = list(enumerate(definition_of(op).outputs))[1:]
+            new = {n: tensors.result(Tensor.of(op.result), n, each.shape, each.dtype) for n, each in outputs}
+        for user in old:
+            user.result.replace_all_uses_with(new[get(user, "number")].value)
+            user.erase()
+
+
 def _outline(group: _Group, name: str, main: ir.OpView) -> tuple[list[ir.Value], ir.Location]:
     members = sorted(group.members, key=lambda node: node.position)
     inputs = list(dict.fromkeys(value for node in members for value in node.inputs if value in group.inputs))
-    if is_custom := group.root.name == ops.CUSTOM:  # it may want one tensor in two layouts
+    if is_custom := ops.traits_of(group.root.op).is_custom:  # it may want one tensor in two layouts
         inputs = ops.gathered(group.root.op)
     location = fused_location(node.op for node in sorted(members, key=lambda node: not ops.is_anchor(node.op)))
     with ir.InsertionPoint(main), location:
-        body = body_of(create_function(name, [value.type for value in inputs], [group.root.op.result.type]))
+        body = body_of(create_function(name, [value.type for value in inputs], [each.type for each in group.results]))
         copies = dict(zip(inputs, body.arguments, strict=True))
         with ir.InsertionPoint(body):
             for node in members:
                 copy_op(node.op, copies)
-            create_return([copies[group.root.op.result]])
+            create_return([copies[each] for each in group.results])
     for number, operand in enumerate(ops.nested(copies[group.root.op.result].owner) if is_custom else ()):
         operand.operands[0] = body.arguments[number]
     return inputs, location
@@ -206,11 +243,14 @@ def run(module: ir.Module) -> None:
     main = main_of(module)
     block = body_of(main)
     erase_unused(block)
+    _name_every_result(block)
     _give_each_output_a_producer(block.operations[-1])
     groups = _partition(_graph(block))
     outlined = [_outline(group, f"dispatch_{number}", main) for number, group in enumerate(groups)]
     for number in reversed(range(len(groups))):  # a call is made before the values it reads are replaced
-        root, (inputs, location) = groups[number].root.op, outlined[number]
-        with ir.InsertionPoint(root), location:
-            root.result.replace_all_uses_with(create_call(f"dispatch_{number}", inputs, [root.result.type]).result)
+        group, (inputs, location) = groups[number], outlined[number]
+        with ir.InsertionPoint(group.root.op), location:
+            call = create_call(f"dispatch_{number}", inputs, [each.type for each in group.results])
+        for old, new in zip(group.results, call.results, strict=True):
+            old.replace_all_uses_with(new)
     erase_unused(block)

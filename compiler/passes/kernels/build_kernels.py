@@ -10,11 +10,11 @@ from texelc.compiler.builder.values import building
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.launches import ESTIMATE
+from texelc.compiler.ir.launches import ESTIMATE, declare_kernel
 from texelc.compiler.ir.module import body_of, create_index, target_of
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.selection import configured
-from texelc.dialects.attributes import get, put, to_attribute
+from texelc.dialects.attributes import put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
 from texelc.dialects.types import dtype_of, itemsize, shape_of
@@ -29,26 +29,11 @@ class _Built:
     flops: int
 
 
-def _declare(dispatch: Dispatch, program_name: str, name: str) -> tuple[ir.OpView, ir.Attribute]:
-    """A `gpu.func` with an empty body in a `gpu.module` of its own, and its symbol."""
-    types = [argument.type for argument in dispatch.arguments]
-    program = ir.Operation.create("gpu.module", attributes={"sym_name": to_attribute(program_name)}, regions=1)
-    attributes = {
-        "sym_name": to_attribute(name),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
-        "kernel": ir.UnitAttr.get(),
-    }
-    with ir.InsertionPoint(program.regions[0].blocks.append()):
-        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
-    function.regions[0].blocks.append(*types)
-    return function, ir.SymbolRefAttr.get([program_name, name])
-
-
 def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
-    if dispatch.anchor is not None and dispatch.kind == "custom":
+    if dispatch.anchor is not None and dispatch.traits.is_custom:
         return _adopt(dispatch, name, definition_of(dispatch.anchor))
     schedule, config = configured(dispatch, target)
-    function, symbol = _declare(dispatch, name, dispatch.kind)
+    function, symbol = declare_kernel(name, dispatch.traits.kind, [each.type for each in dispatch.arguments])
     with building(body_of(function)):
         kernel = Kernel(dispatch, body_of(function))
         schedule.build(kernel, config)
@@ -61,14 +46,14 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     if "ptx_chains" in target.features:
         pace = [round(nanoseconds) for nanoseconds in schedule.pace(config, kernel.groups)]
         put(function, ESTIMATE, {"registers": schedule.registers(config), "pace": pace})
-    if "texelc.in_place" in dispatch.function.attributes:
+    if dispatch.signature.ties:
         put(function, "ocl.aliased", ir.UnitAttr.get())
     return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops)
 
 
 def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
     """A custom op's `gpu.func` has a definition in place of a body."""
-    function, symbol = _declare(dispatch, name, definition.kernel or "python")
+    function, symbol = declare_kernel(name, definition.kernel or "python", [each.type for each in dispatch.arguments])
     put(function, "definition", definition)
     ir.Operation.create("gpu.return", ip=ir.InsertionPoint(body_of(function)))
     items = definition.local_size or (1,) * len(definition.global_size)
@@ -77,14 +62,14 @@ def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
 
 def _work(call: ir.OpView, dispatch: Dispatch, built: _Built) -> tuple[int, int]:
     """The flops and the bytes of one launch. A stripe has its share of the rows, and all of the weights."""
-    tensors = dispatch.arguments[: dispatch.output_number + 1]
+    tensors = dispatch.memories
     sizes = [ops.elements(tensor) * itemsize(dtype_of(tensor)) for tensor in tensors]
     if not dispatch.stripe:
         return built.flops, sum(sizes)
-    first, end = (get(bound.owner, "value") for bound in list(call.operands)[-2:])
-    weights = sum(sizes[number] for number in get(dispatch.function, "texelc.constants", ()))
-    share = (sum(sizes) - weights) * (end - first) // shape_of(dispatch.computed)[dispatch.stripe["axis"]]
-    return built.flops * (end - first) // dispatch.stripe["rows"], weights + share
+    rows = len(dispatch.rows_of(call) or ())
+    weights = sum(sizes[number] for number in dispatch.constants)
+    share = (sum(sizes) - weights) * rows // shape_of(dispatch.computed)[dispatch.stripe.axis]
+    return built.flops * rows // dispatch.stripe.rows, weights + share
 
 
 def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:

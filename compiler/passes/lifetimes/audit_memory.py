@@ -78,17 +78,20 @@ class _Replay:
 
     def complaints(self, call: ir.OpView) -> Iterator[str]:
         dispatch, result, operands = self._flow.dispatch(call), self._flow.written(call), list(call.operands)
-        if operands.count(result) > 1 and "texelc.in_place" not in dispatch.function.attributes:
-            yield "writes over an input, but is not marked to run in place"
+        for number in dispatch.signature.results:
+            shared = {other for other, memory in enumerate(operands) if memory == operands[number] and other != number}
+            if shared - {tie.input for tie in dispatch.signature.ties if tie.result == number}:
+                yield "writes over an input, but is not marked to run in place"
         if dispatch.stripe is None:
             if mem.layout_of(result).ring or any(memory in self.unfinished for memory in operands):
                 yield "takes all of a tensor of which only some rows are in memory"
             return
-        axis, (first, end) = dispatch.output_axis(dispatch.stripe["axis"]), map(ops.scalar_constant, operands[-2:])
-        if axis is None or not isinstance(first, int) or not isinstance(end, int):
+        axis, rows = dispatch.output_axis(dispatch.stripe.axis), dispatch.rows_of(call)
+        if axis is None or rows is None:
             yield "needs constant rows along an axis of its result"
             return
-        yield from self._write(result, axis, first, end, dispatch.stripe["rows"])
+        first, end = rows.start, rows.stop
+        yield from self._write(result, axis, first, end, dispatch.stripe.rows)
         for number, reach in self._reaches(dispatch, axis).items():
             if (progress := self.unfinished.get(operands[number])) is not None:
                 along, written = progress

@@ -9,7 +9,7 @@ import heapq
 from collections import deque
 from dataclasses import dataclass, field
 
-from texelc.compiler.ir import acl, ops
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import (
@@ -23,6 +23,7 @@ from texelc.compiler.ir.module import (
     main_of,
 )
 from texelc.compiler.ir.rewriting import copy_op
+from texelc.compiler.regions import acl
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 
@@ -92,10 +93,11 @@ def _partition(module: ir.Module) -> list[_Part]:
             remark(call, f"outside the ACL regions: {reason}")
         sources = [parts[value] for value in call.operands if value in parts]
         level = max((source.level for source in sources), default=0) + bool(reason)
-        part = parts[call.result] = _Part([(position, call)], not reason, level)
+        part = _Part([(position, call)], not reason, level)
+        parts.update(dict.fromkeys(call.results, part))
         for source in sources:
             _link(source, part)
-    every = list(parts.values())
+    every = list(dict.fromkeys(parts.values()))
     while _merge(every, same_level=True):
         pass
     while _merge(every, same_level=False):
@@ -119,10 +121,10 @@ def _in_order(parts: list[_Part]) -> list[_Part]:
 
 
 def _outline(calls: list[ir.OpView], name: str, main: ir.OpView, terminator: ir.OpView) -> None:
-    inside = {call.result for call in calls}
+    inside = {result for call in calls for result in call.results}
     members = set(calls)
     inputs = list(dict.fromkeys(value for call in calls for value in call.operands if value not in inside))
-    results = [call.result for call in calls if not members.issuperset(ops.users(call.result))]
+    results = [each for call in calls for each in call.results if not members.issuperset(ops.users(each))]
     types = [value.type for value in results]
     with ir.InsertionPoint(main):
         region = create_function(name, [value.type for value in inputs], types)

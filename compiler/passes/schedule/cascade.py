@@ -11,10 +11,11 @@ the target's largest allocation. No row is computed twice, and one kernel serves
 import functools
 from collections.abc import Callable
 
-from texelc.compiler.cascade.search import Plan, Scheduler, ring_layout
+from texelc.compiler.cascade.search import CascadeSearch, Plan, ring_layout
 from texelc.compiler.cascade.stripes import Stripes, in_order
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.diagnostics import node_name, remark
+from texelc.compiler.ir.dispatch import STRIPE, Stripe
 from texelc.compiler.ir.module import (
     body_of,
     callee_of,
@@ -45,7 +46,7 @@ def _prepare(flow: Dataflow, stripes: Stripes) -> None:
     for _ in ("first", "end"):
         body_of(function).add_argument(value_type("index"), function.location)
     update_signature(function)
-    put(function, "texelc.stripe", {"axis": layer.computed_axis, "rows": stripes.height})
+    put(function, STRIPE, Stripe(layer.computed_axis, stripes.height))
     if stripes.ring:
         flow.retype(layer.result, ring_layout(stripes))
 
@@ -64,18 +65,18 @@ def _unroll(flow: Dataflow, cascade: list[Stripes], number: int, index: Callable
         stripes.layer.call.erase()
 
 
-def _explain(flow: Dataflow, scheduler: Scheduler, goal: int) -> None:
+def _explain(flow: Dataflow, search: CascadeSearch, goal: int) -> None:
     """Remarks on the calls that stand between the plan and `goal`."""
-    for call, plain, layer in zip(flow.calls, scheduler.plain_runs, scheduler.layers, strict=True):
+    for call, plain, layer in zip(flow.calls, search.plain_runs, search.layers, strict=True):
         if plain.size >= goal and layer is None:
             remark(call, "it joins no cascade: only convolutions, pools, products and pointwise ops run in stripes")
         elif plain.size >= goal and layer and not all(reader.reach for reader in layer.readers):
             remark(call, "its result is no ring: a reader needs all of it at once")
 
 
-def _too_large(scheduler: Scheduler, target: Target) -> UnsupportedError:
-    rolling = {layer.result for layer in scheduler.layers if layer and all(each.reach for each in layer.readers)}
-    memory = min(scheduler.oversized, key=lambda memory: memory in rolling)
+def _too_large(search: CascadeSearch, target: Target) -> UnsupportedError:
+    rolling = {layer.result for layer in search.layers if layer and all(each.reach for each in layer.readers)}
+    memory = min(search.oversized, key=lambda memory: memory in rolling)
     return UnsupportedError(
         f'the result of "{node_name(memory.owner)}" takes {format_size(mem.size_of(memory))}, the target allocates at '
         f"most {format_size(target.max_allocation)} at once, and no cascade avoids it: use smaller inputs"
@@ -91,15 +92,15 @@ def _over_budget(plan: Plan, budget: int) -> OptionError:
 
 def run(module: ir.Module) -> None:
     target, options, flow = target_of(module), options_of(module), Dataflow(module)
-    scheduler, budget = Scheduler(flow, target, options.weight_budget), options.memory_budget
-    if not flow.calls or (options.optimize != "size" and budget is None and not scheduler.oversized):
+    search, budget = CascadeSearch(flow, target, options.weight_budget), options.memory_budget
+    if not flow.calls or (options.optimize != "size" and budget is None and not search.oversized):
         return
     mark_constants(flow)  # for the schedules, which say how much they will pad each weight
-    plan = scheduler.smallest() if options.optimize == "size" else scheduler.fastest(budget)
+    plan = search.smallest() if options.optimize == "size" else search.fastest(budget)
     if plan is None:
-        raise _too_large(scheduler, target)
+        raise _too_large(search, target)
     if options.optimize == "size" or (budget is not None and plan.size > budget):
-        _explain(flow, scheduler, plan.size)
+        _explain(flow, search, plan.size)
     if budget is not None and plan.size > budget:
         raise _over_budget(plan, budget)
     index = functools.cache(functools.partial(_index, flow.main))

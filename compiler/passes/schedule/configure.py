@@ -2,15 +2,15 @@
 
     func.func @dispatch(...)    ->    func.func @dispatch(...) attributes {texelc.config = {schedule = "map", ...}}
 
-A config that is already there stays. Otherwise it comes from the tuning records, or from the schedule's heuristic.
+A config that is already there stays. Otherwise it comes from the module's tuning records, or from a heuristic.
 """
 
 from typing import Any
 
 from texelc.compiler.ir.dataflow import Dataflow, first_calls, mark_constants
-from texelc.compiler.ir.module import target_of
+from texelc.compiler.ir.module import records_of, target_of
+from texelc.compiler.kernels.problems import recorded_choice
 from texelc.compiler.kernels.selection import configured, default_choice, set_choice
-from texelc.compiler.tuning.records import records_of
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
@@ -23,7 +23,8 @@ def run(module: ir.Module) -> None:
     for dispatch, call in first_calls(flow).items():
         if (text := dispatch.text) not in chosen:
             if get(dispatch.function, "texelc.config") is None:
-                set_choice(dispatch, *(records.choice(dispatch, target) or default_choice(dispatch, target)))
+                recorded = recorded_choice(records, dispatch, target) if records else None
+                set_choice(dispatch, *(recorded or default_choice(dispatch, target)))
             schedule, config = configured(dispatch, target)
             chosen[text] = get(dispatch.function, "texelc.config"), schedule.packing(config)
         fields, packing = chosen[text]

@@ -26,7 +26,7 @@ BEAM = 16
 class _Task:
     call: ir.OpView
     size: int
-    """Of its result, or 0 if that is an output of the model."""
+    """The bytes of its results, other than outputs of the model. They count as live until the last is read."""
     scratch: int
     producers: list["_Task"]
     replaceable: list["_Task"]
@@ -42,16 +42,16 @@ class _Task:
 def _tasks(flow: Dataflow) -> list[_Task]:
     writers: dict[ir.Value, _Task] = {}
     for call in flow.calls:
-        operands, result = list(call.operands), flow.written(call)
+        operands, results = list(call.operands), flow.results(call)
         own = sum(mem.size_of(v) for v in operands if v not in writers and isinstance(v.owner, mem.AllocOp))
-        size = mem.size_of(result) if isinstance(result.owner, mem.AllocOp) else 0
-        producers = [writers[memory] for memory in dict.fromkeys(operands) if memory in writers]
+        size = sum(mem.size_of(result) for result in results if isinstance(result.owner, mem.AllocOp))
+        producers = list(dict.fromkeys(writers[memory] for memory in operands if memory in writers))
         replaceable = (operands[number] for number in aliasing.replaceable_inputs(flow, call))
         task = _Task(call, size, own - size, producers, [writers[v] for v in replaceable if v in writers], [])
         for producer in producers:
             producer.readers.append(task)
-        writers[result] = task
-    return list(writers.values())
+        writers.update(dict.fromkeys(results, task))
+    return list(dict.fromkeys(writers.values()))
 
 
 def _profile(order: Sequence[_Task], live: int = 0, later: frozenset[_Task] = frozenset()) -> np.ndarray:

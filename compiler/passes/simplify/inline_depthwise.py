@@ -11,7 +11,9 @@ import itertools
 from math import prod
 
 from texelc.compiler.builder.values import Val, multiply_add
+from texelc.compiler.chains import eligibility
 from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.geometry import Geometry, is_depthwise
 from texelc.compiler.ir.module import options_of, target_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
@@ -51,17 +53,29 @@ def _weighted_sum(*elements: Val) -> Val:
     return functools.reduce(lambda total, pair: multiply_add(pair[0], pair[1], total), others, x * w)
 
 
-def _inline(target: Target, op: ir.OpView) -> Tensor | None:
-    if ops.name_of(op) != "nn.conv" or not is_depthwise(op) or not nn.is_constant(op.weight):
-        return None
-    window, (channels, multiplier, *_) = Geometry.of(op), shape_of(op.weight)
-    taps, shape = prod(window.kernel), shape_of(op.result)
-    reader = _pointwise_reader(op.result)
-    if reader is None or taps > MAX_TAPS or multiplier > 1 or min(window.pads) < 0 or not is_float(dtype_of(op.result)):
-        return None
-    flops = 2 * taps * prod(shape) * max(1, shape_of(reader.result)[1] / TILE_COLUMNS)
+def _obstacle(target: Target, op: ir.OpView) -> str | None:
+    """Returns why a depthwise convolution keeps a kernel of its own, or None if it need not."""
+    window, reader = Geometry.of(op), _pointwise_reader(op.result)
+    if reader is None:
+        return "no 1×1 convolution alone reads it"
+    if not nn.is_constant(op.weight) or shape_of(op.weight)[1] > 1 or not is_float(dtype_of(op.result)):
+        return "its weight is not one constant filter of floats for each channel"
+    if prod(window.kernel) > MAX_TAPS or min(window.pads) < 0:
+        return f"it has more than {MAX_TAPS} taps, or negative pads"
+    flops = 2 * prod(window.kernel) * ops.elements(op.result) * max(1, shape_of(reader.result)[1] / TILE_COLUMNS)
     if flops / (target.gflops * 1e3 * SHARE_OF_PEAK) > target.launch_us:
+        return "the repeated arithmetic would take longer than a launch"
+    return None
+
+
+def _inline(target: Target, op: ir.OpView) -> Tensor | None:
+    if ops.name_of(op) != "nn.conv" or not is_depthwise(op):
         return None
+    if obstacle := _obstacle(target, op):
+        remark(op, f"not fused into its reader: {obstacle}")
+        return None
+    window, channels, shape = Geometry.of(op), shape_of(op.weight)[0], shape_of(op.result)
+    taps = prod(window.kernel)
     with replacing(op):
         source = Tensor.of(op.input)
         axes = zip(
@@ -85,6 +99,6 @@ def _inline(target: Target, op: ir.OpView) -> Tensor | None:
 
 def run(module: ir.Module) -> None:
     target, options = target_of(module), options_of(module)
-    chains = "ptx_chains" in target.features and options.memory != "texture" and options.weight_budget is None
+    chains = eligibility.can_chain(module) and options.memory != "texture"
     if target.kind == "desktop" and not chains and options.memory_budget is None and options.optimize == "performance":
         rewrite(module, functools.partial(_inline, target))

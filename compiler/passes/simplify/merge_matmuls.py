@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 
 from texelc.compiler.ir import ops, tensors
-from texelc.compiler.ir.diagnostics import fused_location
+from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of
 from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
 from texelc.compiler.ir.tensors import Tensor
@@ -69,4 +69,9 @@ def run(module: ir.Module) -> None:
     for matmuls in siblings.values():
         if 1 < len(matmuls) <= MAX_SIBLINGS:
             _merge(matmuls)
+        elif len(matmuls) > MAX_SIBLINGS:
+            remark(
+                matmuls[0],
+                f"not merged with its siblings: the results of more than {MAX_SIBLINGS} would take much memory",
+            )
     erase_unused(block)

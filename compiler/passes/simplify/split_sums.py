@@ -10,6 +10,7 @@ from functools import partial
 from math import prod
 
 from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.module import target_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
@@ -20,17 +21,26 @@ from texelc.runtime.format.target import Target
 
 LONG_SUM = 8192
 SHORTEST_PART = 256
+FEWEST_PARTS = 16
 RESULTS_PER_UNIT = 4096
 """One tile of 64 by 64."""
 
 
 def _split(target: Target, op: ir.OpView) -> Tensor | None:
-    if ops.name_of(op) != "nn.matmul" or nn.is_constant(op.rhs):
+    if ops.name_of(op) != "nn.matmul":
         return None
     (shape, dtype), terms = describe(op.result.type), shape_of(op.lhs)[-1]
     wanted = min(2 * target.compute_units * RESULTS_PER_UNIT // prod(shape), terms // SHORTEST_PART)
-    parts = max((count for count in range(1, wanted + 1) if terms % count == 0), default=1)
-    if terms < LONG_SUM or parts < 16 or dtype == "float16":
+    if terms < LONG_SUM or wanted < FEWEST_PARTS:
+        return None
+    parts = max(count for count in range(1, wanted + 1) if terms % count == 0)
+    obstacles = {
+        "its weight is packed for one sum": nn.is_constant(op.rhs),
+        "the partial sums would be rounded to float16": dtype == "float16",
+        f"its {terms} terms do not divide into {FEWEST_PARTS} to {wanted} equal parts": parts < FEWEST_PARTS,
+    }
+    if obstacle := next((reason for reason, applies in obstacles.items() if applies), None):
+        remark(op, f"its long sum is not split across work-groups: {obstacle}")
         return None
     with replacing(op):
         lhs, rhs = Tensor.of(op.lhs), Tensor.of(op.rhs)

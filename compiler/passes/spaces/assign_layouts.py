@@ -15,20 +15,18 @@ from texelc.dialects.types import shape_of
 
 
 def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
-    """The operands that the anchor reads in vectors, with the axis."""
-    if dispatch.anchor is None or dispatch.channel_axis is None:
+    """Returns the operands that the anchor reads in vectors, each with the axis."""
+    if dispatch.anchor is None or (axis := dispatch.traits.channel_axis) is None:
         return []
-    operands = list(dispatch.anchor.operands)
-    if dispatch.kind in ("conv", "pool"):
-        return [(operands[0], 1)]
-    return [(operand, len(shape_of(operand)) - 1) for operand in operands[:3]]
+    operands = list(dispatch.anchor.operands)[: dispatch.traits.vector_operands]
+    return [(operand, axis % len(shape_of(operand))) for operand in operands]
 
 
 def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value) -> Iterator[int | None]:
     """Axes that suit `memory`, the weightiest first."""
     readers = [(flow.dispatch(call), number) for call, number in flow.readers[memory]]
     wanted = [
-        (reader.kind == "matmul" and position == 1, axis)
+        (reader.traits.streams_rhs and position == 1, axis)
         for reader, number in readers
         for position, (operand, along) in enumerate(_vector_operands(reader))
         for source, axis in reader.sources(operand, along)

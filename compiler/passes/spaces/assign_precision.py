@@ -40,7 +40,7 @@ def _has_large_constant(op: ir.OpView) -> bool:
 def _may_be_large(dispatch: Dispatch, large_arguments: set[int]) -> bool:
     large = {tensor for tensor, number in dispatch.reads.items() if number in large_arguments}
     for op in dispatch.ops:
-        rescales = ops.name_of(op) in ("nn.conv", "nn.matmul", "nn.softmax", "nn.norm", "nn.attention")
+        rescales = ops.traits_of(op).rescales
         sums = ops.is_reduction(op) or (ops.name_of(op) == "nn.pool" and get(op, "kind") == "sum")
         divides = "arith.divf" in ops.body_names(op) and op.operands[0] == dispatch.computed
         inherits = not rescales and not divides and not large.isdisjoint(ops.tensor_inputs(op))
@@ -64,7 +64,7 @@ def run(module: ir.Module) -> None:
     for call in flow.calls:
         dispatch, output = flow.dispatch(call), flow.written(call)
         is_kept = any(_is_kept(name, kept) for name in node_names(call.location))
-        products = list(dispatch.anchor.operands) if dispatch.anchor and dispatch.kind in ("conv", "matmul") else []
+        products = list(dispatch.anchor.operands) if dispatch.anchor and dispatch.traits.is_product else []
         for tensor, number in dispatch.reads.items():
             memory = call.operands[number]
             if not isinstance(memory.owner, mem.PackOp) or dtype_of(memory) != "float32":
@@ -79,5 +79,5 @@ def run(module: ir.Module) -> None:
         if _may_be_large(dispatch, {number for number, memory in enumerate(call.operands) if memory in large}):
             large.add(output)
             remark(call, "the result stays in fp32: it may not fit in fp16")
-        elif not is_kept and dispatch.kind != "scatter":
+        elif not is_kept and not dispatch.traits.updates_result:
             flow.retype(output, dtype="float16")

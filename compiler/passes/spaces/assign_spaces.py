@@ -5,13 +5,13 @@
 `memory="texture"` does so wherever it is legal. `"auto"` does so inside regions, on a target that gains by it.
 """
 
-from texelc.compiler.ir import copies, ops
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.ir.module import body_of, options_of, target_of
-from texelc.compiler.memory import textures
+from texelc.compiler.memory import copies, textures
 from texelc.compiler.memory.textures import writes_texels
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
@@ -43,7 +43,7 @@ def _move_result(flow: Dataflow, call: ir.OpView, memory: ir.Value, target: Targ
 
 def _weights(dispatch: Dispatch) -> dict[ir.Value, tuple[tuple[int, ...], int]]:
     """The tensors that are weights if they are constant, each with its order and its axis of output channels."""
-    if dispatch.anchor is None or dispatch.kind not in ("conv", "matmul"):
+    if dispatch.anchor is None or not dispatch.traits.is_product:
         return {}
     # A depthwise convolution that was spelled out reads a row of its weight for each tap.
     operands = (value for op in dispatch.ops if ops.RECOMPUTE in op.attributes for value in op.operands)
@@ -64,10 +64,13 @@ def _move_weights(flow: Dataflow, call: ir.OpView, target: Target) -> None:
             remark(call, "the weight stays in a buffer: it exceeds the target's largest image")
 
 
-def _write_through_buffer(flow: Dataflow, call: ir.OpView) -> None:
-    """Gives `call` a buffer to write, and copies that to an output image that it cannot write itself."""
-    remark(call, "an extra launch fills the output image: this kernel cannot write whole texels")
-    flow.retype(copies.write_through_copy(flow, call), Layout(), dtype_of(flow.dispatch(call).result))
+def _fill_image(flow: Dataflow, call: ir.OpView, image: ir.Value) -> None:
+    """If `call` cannot write an output image itself, it gets a buffer to write, and a copy fills the image."""
+    dispatch, result = flow.dispatch(call), flow.results(call).index(image)
+    if not writes_texels(dispatch, mem.layout_of(image).axis, result):
+        remark(call, "an extra launch fills the output image: this kernel cannot write whole texels")
+        tensor = list(dispatch.writes)[result]
+        flow.retype(copies.write_through_copy(flow, call, tensor), Layout(), dtype_of(tensor))
 
 
 def run(module: ir.Module) -> None:
@@ -87,5 +90,4 @@ def run(module: ir.Module) -> None:
             _move_result(flow, call, memory, target)
     for image in images:
         for call in flow.writers[image]:
-            if not writes_texels(flow.dispatch(call), mem.layout_of(image).axis):
-                _write_through_buffer(flow, call)
+            _fill_image(flow, call, image)

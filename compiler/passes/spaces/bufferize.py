@@ -5,7 +5,7 @@
                                          call @dispatch(%x, %p, %y)
 
 The outputs of `@main` become arguments. Each use of a weight is packed apart, since its reader chooses the layout.
-A custom kernel's scratch buffers go between its inputs and its output.
+A custom kernel's scratch buffers go between its inputs and its results.
 """
 
 from texelc.compiler.ir import ops
@@ -27,6 +27,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import describe, itemsize
+from texelc.runtime.format.layouts import image_for, texel_axis
 from texelc.runtime.format.plan import Port, Strided, Texture
 
 
@@ -41,7 +42,7 @@ def _port_type(port: Port) -> ir.Type:
         layout = Layout(strides=strides, offset=port.layout.offset // size)
         return mem.memref_type(shape, port.dtype, layout)
     if isinstance(port.layout, Texture):
-        axis, width = (1, shape[3]) if len(shape) == 4 else (len(shape) - 1, -(-shape[-1] // TEXEL))
+        axis, width = texel_axis(shape), image_for(shape, port.layout.dtype).width
         return mem.memref_type(shape, port.layout.dtype, Layout("texture", axis=axis, block=TEXEL, width=width))
     return mem.memref_type(shape, port.dtype, Layout())
 
@@ -55,14 +56,15 @@ def _scratch(function: ir.OpView) -> list[ir.Value]:
 def _convert(function: ir.OpView, memories: list[ir.Value]) -> None:
     body = body_of(function)
     tensors, terminator = list(body.arguments), body.operations[-1]
-    *inputs, output = [body.add_argument(memory.type, function.location) for memory in memories]
+    arguments = [body.add_argument(memory.type, function.location) for memory in memories]
     with ir.InsertionPoint.at_block_begin(body):
-        for tensor, memory in zip(tensors, inputs, strict=False):
+        for tensor, memory in zip(tensors, arguments, strict=False):
             tensor.replace_all_uses_with(mem.ReadOp(memory, tensor.type).output)
     for _ in tensors:
         body.erase_argument(0)
     with ir.InsertionPoint(terminator):
-        mem.WriteOp(terminator.operands[0], output)
+        for result, memory in zip(terminator.operands, arguments[-len(terminator.operands) :], strict=True):
+            mem.WriteOp(result, memory)
         create_return()
     terminator.erase()
     update_signature(function)
@@ -82,9 +84,10 @@ def run(module: ir.Module) -> None:
         with ir.InsertionPoint(call), call.location:
             operands = [mem.PackOp(v, _dense(v)).output if nn.is_constant(v) else memories[v] for v in call.operands]
             operands += _scratch(callees[callee_of(call)])
-            if call.result not in memories:
-                memories[call.result] = mem.AllocOp(_dense(call.result)).output
-            operands.append(memories[call.result])
+            for result in call.results:
+                if result not in memories:
+                    memories[result] = mem.AllocOp(_dense(result)).output
+                operands.append(memories[result])
             replacement = create_call(callee_of(call), operands)
         for name in call.attributes:
             replacement.attributes[name] = call.attributes[name]

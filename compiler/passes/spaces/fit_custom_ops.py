@@ -7,18 +7,19 @@ The neighbours convert as they load and store. Only memory that is not the compi
 caller's, or what another custom op needs otherwise.
 """
 
-from texelc.compiler.ir import copies, ops
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import node_name, remark
 from texelc.compiler.ir.module import options_of, target_of
-from texelc.compiler.memory import textures
+from texelc.compiler.memory import copies, textures
 from texelc.compiler.memory.textures import writes_texels
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
-from texelc.dialects.custom import Parameter, definition_of, strides_of, texel_axis
+from texelc.dialects.custom import Parameter, definition_of
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, dtype_of, shape_of
 from texelc.runtime.common.errors import OptionError
+from texelc.runtime.format.layouts import texel_axis
 
 
 def _channels_last(shape: Shape) -> Layout:
@@ -30,7 +31,7 @@ def _accepts(parameter: Parameter, layout: Layout, shape: Shape) -> bool:
         return "texture" in parameter.layouts and layout.axis == texel_axis(shape)
 
     def places(layout: Layout) -> list[int]:
-        return [layout.offset, *(step for step, size in zip(strides_of(layout, shape), shape, strict=True) if size > 1)]
+        return [layout.offset, *(step for step, size in zip(layout.distances(shape), shape, strict=True) if size > 1)]
 
     named = {"dense": Layout(), "channels-last": _channels_last(shape), "strided": layout}
     return any(places(named[name]) == places(layout) for name in parameter.layouts if name in named)
@@ -57,13 +58,16 @@ class _Fitter:
         )
 
     def _can_change(self, memory: ir.Value, layout: Layout) -> bool:
-        writers = (self.flow.dispatch(call) for call in self.flow.writers[memory])
-        writable = not layout.is_texture or all(writes_texels(writer, layout.axis) for writer in writers)
+        writers = ((self.flow.dispatch(call), self.flow.results(call)) for call in self.flow.writers[memory])
+        writable = not layout.is_texture or all(
+            memory in results and writes_texels(writer, layout.axis, results.index(memory))
+            for writer, results in writers
+        )
         return isinstance(memory.owner, mem.AllocOp | mem.PackOp) and memory not in self._settled and writable
 
     def fit(self, call: ir.OpView, parameter: Parameter, tensor: ir.Value) -> None:
         dispatch = self.flow.dispatch(call)
-        memory = call.operands[dispatch.reads.get(tensor, dispatch.output_number)]
+        memory = call.operands[(dispatch.reads | dispatch.writes)[tensor]]
         layout, dtype = mem.layout_of(memory), dtype_of(tensor)
         is_accepted = _accepts(parameter, layout, shape_of(memory))
         # The format of an image that the caller brings is the caller's choice.
@@ -74,7 +78,7 @@ class _Fitter:
                 memory = (
                     copies.read_through_copy(self.flow, call, tensor)
                     if tensor in dispatch.reads
-                    else copies.write_through_copy(self.flow, call)
+                    else copies.write_through_copy(self.flow, call, tensor)
                 )
             elif mem.layout_of(memory).is_texture and not layout.is_texture:
                 remark(call, f"{parameter.name} stays in a buffer: the custom op takes no texture")
@@ -86,8 +90,8 @@ def run(module: ir.Module) -> None:
     fitter = _Fitter(module)
     for call in fitter.flow.calls:
         dispatch = fitter.flow.dispatch(call)
-        if dispatch.anchor is not None and dispatch.kind == "custom":
+        if dispatch.anchor is not None and dispatch.traits.is_custom:
             definition = definition_of(dispatch.anchor)
-            for parameter, tensor in zip(definition.inputs, ops.gathered(dispatch.anchor), strict=True):
+            tensors = [*ops.gathered(dispatch.anchor), *dispatch.writes]
+            for parameter, tensor in zip(definition.inputs + definition.outputs, tensors, strict=True):
                 fitter.fit(call, parameter, tensor)
-            fitter.fit(call, definition.outputs[0], dispatch.result)

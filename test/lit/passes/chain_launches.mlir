@@ -1,8 +1,15 @@
 // RUN: %opt --fuse --bufferize --configure --build-kernels --chain-launches | FileCheck %s
 
 // Three short launches of two kernels become one chain, and the kernels one family.
-// CHECK: gpu.func @softmax{{.*}}ocl.family = 0
-// CHECK: gpu.func @softmax{{.*}}ocl.family = 0
+// CHECK: gpu.module @family_0
+// CHECK: func.func @member0(%{{.*}}: index,
+// CHECK-NOT: gpu.block_id
+// CHECK: func.func @member1(
+// CHECK: gpu.func @chain{{.*}}ocl.members = {kernels = ["kernel_0", "kernel_1"], row = 4
+// CHECK: scf.index_switch
+// CHECK: ocl.enter_stage
+// CHECK-NEXT: call @member0
+// CHECK: ocl.leave_stage
 // CHECK: gpu.launch_func @kernel_0{{.*}}texelc.chain = 0
 // CHECK: gpu.launch_func @kernel_0{{.*}}texelc.chain = 0
 // CHECK: gpu.launch_func @kernel_1{{.*}}texelc.chain = 0

@@ -13,6 +13,7 @@
 func.func @main(%x: !t) -> !two {
   %a = "nn.pool"(%x) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!t) -> !t
   %b = "nn.pool"(%a) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!t) -> !t
+  // expected-remark @below {{its reader takes each element several times}}
   %c = tensor.concat dim(1) %a, %b : (!t, !t) -> !two
   %y = "nn.pool"(%c) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!two) -> !two
   return %y : !two
@@ -35,6 +36,7 @@ func.func @main(%x: !t) -> !two {
 func.func @main(%x: !t, %w: tensor<1x1x2x1x1xf32>) -> !three {
   %a = "nn.pool"(%x) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!t) -> !t
   %b = "nn.pool"(%a) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!t) -> !t
+  // expected-remark @below {{several kernels read its result}}
   %c = tensor.concat dim(1) %a, %b : (!t, !t) -> !two
   %d = "nn.conv"(%c, %w) {strides = [1, 1], dilations = [1, 1], pads = [0, 0]} : (!two, tensor<1x1x2x1x1xf32>) -> !t
   %y = tensor.concat dim(1) %c, %d : (!two, !t) -> !three

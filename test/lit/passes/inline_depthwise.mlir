@@ -30,6 +30,7 @@ module attributes {texelc.target = "desktop-gpu"} {
 module attributes {texelc.target = "desktop-gpu"} {
   func.func @main(%x: !x, %w: !w) -> !x {
     %d = "nn.weight"() {bound = 1.0, key = "d"} : () -> tensor<8x1x1x3xf32>
+    // expected-remark @below {{would take longer than a launch}}
     %0 = "nn.conv"(%x, %d) {dilations = [1], pads = [1], strides = [1]} : (!x, tensor<8x1x1x3xf32>) -> !x
     %1 = "nn.conv"(%0, %w) {dilations = [1], pads = [0], strides = [1]} : (!x, !w) -> !x
     return %1 : !x
@@ -46,6 +47,7 @@ module attributes {texelc.target = "desktop-gpu"} {
 module attributes {texelc.target = "desktop-gpu"} {
   func.func @main(%x: !x, %w: !w) -> !x {
     %d = "nn.weight"() {bound = 1.0, key = "d"} : () -> tensor<8x1x1x3xf32>
+    // expected-remark @below {{no 1×1 convolution alone reads it}}
     %0 = "nn.conv"(%x, %d) {dilations = [1], pads = [1], strides = [1]} : (!x, tensor<8x1x1x3xf32>) -> !x
     %1 = "nn.conv"(%0, %w) {dilations = [1], pads = [1], strides = [1]} : (!x, !w) -> !x
     return %1 : !x

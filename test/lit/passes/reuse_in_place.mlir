@@ -1,7 +1,7 @@
 // RUN: %opt --fuse --bufferize --reuse-in-place | FileCheck %s
 
 // The sum replaces the skip connection %a. It cannot replace %b, whose neighbouring rows the window reads.
-// CHECK: func.func private @dispatch_2({{.*}}) attributes {texelc.in_place}
+// CHECK: func.func private @dispatch_2({{.*}}) attributes {texelc.tied = [{input = {{.}} : i64, result = 2 : i64}]}
 // CHECK: call @dispatch_0(%arg0, %[[A:[0-9]+]])
 // CHECK: call @dispatch_1(%[[A]], %[[B:[0-9]+]])
 // CHECK-NEXT: call @dispatch_2(%[[B]], %[[A]], %[[A]])
@@ -26,12 +26,13 @@ func.func @main(%x: !t) -> !t {
 // -----
 
 // An input that is read later survives.
-// CHECK-NOT: texelc.in_place
+// CHECK-NOT: texelc.tied
 !t = tensor<1x1x8x32xf32>
 #same = affine_map<(n, c, h, w) -> (n, c, h, w)>
 func.func @main(%x: !t) -> !t {
   %a = "nn.pool"(%x) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!t) -> !t
   %b = "nn.pool"(%a) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!t) -> !t
+  // expected-remark @below {{its input is read again later}}
   %c = "nn.pool"(%b) {kind = "max", kernel = [3, 1], strides = [1, 1], dilations = [1, 1], pads = [1, 0]} : (!t) -> !t
   %empty = tensor.empty() : !t
   %d = linalg.generic {indexing_maps = [#same, #same, #same], iterator_types = ["parallel", "parallel", "parallel", "parallel"]}

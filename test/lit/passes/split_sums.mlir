@@ -36,3 +36,16 @@ module attributes {texelc.target = "cpu"} {
     return %0 : tensor<8x8xf32>
   }
 }
+
+// -----
+
+// 8,209 is prime.
+// CHECK-LABEL: tensor<8x8209xf32>
+// CHECK-NOT: linalg.generic
+module attributes {texelc.target = "desktop-gpu"} {
+  func.func @main(%a: tensor<8x8209xf32>, %b: tensor<8209x8xf32>) -> tensor<8x8xf32> {
+    // expected-remark @below {{its 8209 terms do not divide into 16 to 32 equal parts}}
+    %y = "nn.matmul"(%a, %b) : (tensor<8x8209xf32>, tensor<8209x8xf32>) -> tensor<8x8xf32>
+    return %y : tensor<8x8xf32>
+  }
+}

@@ -136,7 +136,7 @@ class RandomCompiler(Compiler):
         settings, self.chosen = self._settings, []
         mark_constants(flow)
         for dispatch in flow.dispatches.values():
-            rng = random.Random(f"{settings.configs} {dispatch.kind} {dispatch.shape}")
+            rng = random.Random(f"{settings.configs} {dispatch.traits.kind} {dispatch.shape}")
             schedules = schedules_for(dispatch, self.target)
             self.applicable |= {each.name for each in schedules}
             named = [each for each in schedules if each.name == settings.schedule]

@@ -39,9 +39,8 @@ def read_through_copy(flow: Dataflow, call: ir.OpView, tensor: ir.Value) -> ir.V
     return new
 
 
-def write_through_copy(flow: Dataflow, call: ir.OpView) -> ir.Value:
-    """Has `call` write a temporary, which the caller is to retype, and copies that to where it wrote."""
-    dispatch = flow.dispatch(call)
-    old, new = _temporary_for(call, dispatch.output_number)
-    _copy(flow, call, dispatch.result, new, old).move_after(call)
+def write_through_copy(flow: Dataflow, call: ir.OpView, tensor: ir.Value) -> ir.Value:
+    """Has `call` write one of its results to a temporary, which the caller is to retype, and copies that on."""
+    old, new = _temporary_for(call, flow.dispatch(call).writes[tensor])
+    _copy(flow, call, tensor, new, old).move_after(call)
     return new

@@ -41,7 +41,7 @@ def _rule(check: Callable[[ir.OpView], bool]) -> Callable[[ir.OpView], bool]:
 @_rule
 def _operator(op: ir.OpView) -> bool:
     """ACL has no such operator"""
-    return ops.name_of(op) not in ("nn.attention", "nn.scatter", ops.CUSTOM) and "scf.for" not in ops.body_names(op)
+    return ops.traits_of(op).is_in_acl and "scf.for" not in ops.body_names(op)
 
 
 @_rule
@@ -53,7 +53,7 @@ def _rank(op: ir.OpView) -> bool:
 @_rule
 def _types(op: ir.OpView) -> bool:
     """ACL computes on f32, f16 and quantised 8-bit tensors"""
-    quantised = ops.name_of(op) in ("nn.conv", "nn.matmul") and not is_float(dtype_of(op.result))
+    quantised = ops.traits_of(op).is_product and not is_float(dtype_of(op.result))
     return quantised or dtype_of(op.result) in ("float32", "float16", "int8")
 
 

@@ -1,0 +1,38 @@
+"""Decides whether a plan, and each of its kernels, can be chained."""
+
+from texelc.compiler.ir.module import body_of, options_of, target_of
+from texelc.dialects import mem
+from texelc.dialects.bindings import ir
+from texelc.dialects.custom import definition_of, has_definition
+
+MAX_ARGUMENTS = 12
+"""One stage may have so many, which keeps a chain within the 4 KiB of arguments that a kernel may take."""
+
+
+def _calls_python(module: ir.Module) -> bool:
+    """It finds a Python op at any point of the pipeline: in `@main`, in a dispatch, or as a kernel."""
+    inner = (op for top in module.body.operations for op in body_of(top).operations)
+    return any(has_definition(op) and definition_of(op).function for op in inner)
+
+
+def plan_obstacle(module: ir.Module) -> str | None:
+    """Returns why no launches can be chained although the target has chains, or None if some can."""
+    if options_of(module).weight_budget is not None or _calls_python(module):
+        return "with a weight_budget or a Python op, the host acts between them"
+    return None
+
+
+def can_chain(module: ir.Module) -> bool:
+    return target_of(module).has("ptx_chains") and plan_obstacle(module) is None
+
+
+def kernel_obstacle(function: ir.OpView) -> str | None:
+    """Returns why a kernel can be in no chain, or None if it can."""
+    arguments = list(body_of(function).arguments)
+    if has_definition(function):
+        return "it is a custom kernel"
+    if any(isinstance(each.type, ir.MemRefType) and mem.layout_of(each).is_texture for each in arguments):
+        return "an image is only certain to be written once its launch has ended"
+    if len(arguments) > MAX_ARGUMENTS:
+        return f"it has more than {MAX_ARGUMENTS} arguments"
+    return None

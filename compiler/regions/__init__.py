@@ -1,0 +1,1 @@
+"""Which dispatches belong in a region."""

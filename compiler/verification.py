@@ -1,0 +1,159 @@
+"""Checks what MLIR's verifier cannot: the attributes of texelc, and that every dimension has a size."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.diagnostics import PassError
+from texelc.compiler.ir.dispatch import CONSTANTS, STRIPE, TIED, Dispatch, Stripe, Tie
+from texelc.compiler.ir.module import Interface, StoredPort, StoredRecord, body_of
+from texelc.compiler.ir.options import Options
+from texelc.compiler.ir.targets import resolve
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of, shape_of
+from texelc.dialects.verify import Complaints
+from texelc.runtime.common.errors import ArtifactError, OptionError
+from texelc.runtime.format.profiles import check_target
+from texelc.runtime.format.schema import Invalid, decode_as
+from texelc.runtime.format.target import Target
+
+Check = Callable[[ir.OpView, Any], Complaints]
+"""Takes an op and the decoded value of one of its attributes."""
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """An attribute may stand on the op called `op`, with a value of the annotation `hint` that passes `check`."""
+
+    op: str
+    hint: Any
+    check: Check | None = None
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    registers: int
+    pace: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Members:
+    kernels: tuple[str, ...]
+    row: int
+
+
+def _count(op: ir.OpView, number: int) -> Complaints:
+    if number < 0:
+        yield "must not be negative"
+
+
+def _target(op: ir.OpView, target: Any) -> Complaints:
+    check_target(resolve(target) if isinstance(target, str) else decode_as(Target, target, "target"))
+    yield from ()
+
+
+def _memories(function: ir.OpView, numbers: Iterable[int]) -> Complaints:
+    arguments = list(body_of(function).arguments)
+    for number in numbers:
+        if not 0 <= number < len(arguments) or not isinstance(arguments[number].type, ir.MemRefType):
+            yield f"names the argument {number}, which is no memref of the function"
+
+
+def _ties(function: ir.OpView, ties: Sequence[Tie]) -> Complaints:
+    yield from _memories(function, (number for tie in ties for number in (tie.result, tie.input)))
+    signature = Dispatch(function).signature
+    if any(tie.result not in signature.results or tie.input not in signature.inputs for tie in ties):
+        yield "must tie results to inputs"
+
+
+def _stripe(function: ir.OpView, stripe: Stripe) -> Complaints:
+    dispatch = Dispatch(function)
+    shape = shape_of(dispatch.computed)
+    if not 0 <= stripe.axis < len(shape) or not 0 < stripe.rows <= shape[stripe.axis]:
+        yield f"does not fit a result of shape {list(shape)}"
+    if len([each for each in dispatch.arguments if dtype_of(each) == "index"]) < len(dispatch.signature.scalars):
+        yield "needs the index arguments `first` and `end`"
+
+
+def _config(op: ir.OpView, fields: Mapping[str, Any]) -> Complaints:
+    """The schedule checks the values, when it is asked to build with them."""
+    if not isinstance(fields.get("schedule"), str) or not all(
+        isinstance(fields[key], int) for key in fields.keys() - {"schedule"}
+    ):
+        yield "must name a schedule, and give it whole numbers"
+
+
+def _records(op: ir.OpView, records: Sequence[StoredRecord]) -> Complaints:
+    for record in records:
+        yield from _config(op, record.config)
+        if min(record.sizes, default=1) < 1:
+            yield "must have positive sizes"
+
+
+def _estimate(op: ir.OpView, estimate: _Estimate) -> Complaints:
+    if len(estimate.pace) != 2 or min(estimate.registers, *estimate.pace) < 0:
+        yield "must give registers and two times, none of them negative"
+
+
+_MODULE, _FUNCTION, _CALL, _KERNEL, _LAUNCH = "builtin.module", "func.func", "func.call", "gpu.func", "gpu.launch_func"
+
+RULES: dict[str, tuple[_Rule, ...]] = {
+    "texelc.target": (_Rule(_MODULE, Any, _target),),
+    "texelc.options": (_Rule(_MODULE, Options),),
+    "texelc.interface": (_Rule(_MODULE, Interface),),
+    "texelc.records": (_Rule(_MODULE, tuple[StoredRecord, ...], _records),),
+    "texelc.regions": (_Rule(_MODULE, int, _count),),
+    "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
+    "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
+    "texelc.region": (_Rule(_FUNCTION, bool), _Rule(_CALL, int, _count)),
+    "texelc.config": (_Rule(_FUNCTION, Mapping[str, Any], _config),),
+    CONSTANTS: (_Rule(_FUNCTION, tuple[int, ...], _memories),),
+    STRIPE: (_Rule(_FUNCTION, Stripe, _stripe),),
+    TIED: (_Rule(_FUNCTION, tuple[Tie, ...], _ties),),
+    "texelc.cascade": (_Rule(_CALL, int, _count),),
+    "texelc.recompute": (_Rule(ops.GENERIC, bool),),
+    "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
+    "texelc.chain": (_Rule(_LAUNCH, int, _count),),
+    "texelc.family": (_Rule(_LAUNCH, str),),
+    "texelc.flops": (_Rule(_LAUNCH, int, _count),),
+    "texelc.traffic": (_Rule(_LAUNCH, int, _count),),
+    "ocl.aliased": (_Rule(_KERNEL, bool), _Rule(_FUNCTION, bool)),
+    "ocl.max_registers": (_Rule(_KERNEL, int, _count),),
+    "ocl.members": (_Rule(_KERNEL, _Members),),
+    "ocl.offsets": (_Rule(_KERNEL, bool),),
+    "ocl.unroll": (_Rule("scf.for", int, _count),),
+    "ocl.vector": (_Rule(_KERNEL, int, _count),),
+}
+
+
+def _attribute_complaints(op: ir.OpView, name: str) -> Complaints:
+    rules = RULES.get(name, ())
+    rule = next((each for each in rules if each.op == ops.name_of(op)), None)
+    if rule is None:
+        yield f"{name} belongs on '{rules[0].op}'" if rules else f"{name} is no attribute of texelc"
+        return
+    try:
+        value = decode_as(rule.hint, get(op, name), name)
+        yield from (f"{name} {complaint}" for complaint in (rule.check(op, value) if rule.check else ()))
+    except (Invalid, OptionError, ArtifactError) as error:
+        yield f"{name} is invalid: {error}"
+    except (AttributeError, IndexError, ValueError):
+        yield f"{name} has a value that does not fit its op"
+
+
+def _type_complaints(op: ir.OpView) -> Complaints:
+    blocks = (block for region in op.regions for block in region.blocks)
+    for value in (*op.results, *(argument for block in blocks for argument in block.arguments)):
+        if isinstance(value.type, ir.ShapedType) and not value.type.has_static_shape:
+            yield f"has the type {value.type}, but every dimension needs a size"
+
+
+def verify(module: ir.Module) -> None:
+    """Raises a `PassError` at the first op that is invalid. It visits every op, so it is for modules from text."""
+    for op in (module.operation, *ops.nested(module.operation)):
+        names = (name for name in op.attributes if name.startswith(("texelc.", "ocl.")))
+        for complaint in chain(_type_complaints(op), *(_attribute_complaints(op, name) for name in names)):
+            raise PassError(op, f"'{ops.name_of(op)}' op: {complaint}")

@@ -1,0 +1,117 @@
+"""Rewrites the documents of older format versions, one version at a time.
+
+A migration works on parsed JSON and uses none of the present classes, so that it stays as it was released. Its result
+is then checked like any other document.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from texelc.runtime.format.schema import Invalid
+
+Document = dict[str, Any]
+Migrations = Sequence[Callable[[Document], Document]]
+"""The first takes version 1 to version 2, and so on."""
+
+_TYPES_OF_VERSION_1 = {
+    "ArenaImage": "arena-image",
+    "HostCall": "host-call",
+    "PooledImage": "image",
+    "WholeArena": "arena",
+    **{name: name.lower() for name in ("Input", "Output", "Slice", "Weight", "Scalar", "Table", "Launch", "Upload")},
+    **{name: name.lower() for name in ("Strided", "Padded", "Texture")},
+}
+
+
+def upgraded(document: Document, migrations: Migrations) -> Document:
+    """Returns a document in the newest version."""
+    for version, migrate in list(enumerate(migrations, 1))[document["version"] - 1 :]:
+        try:
+            document = migrate(document) | {"version": version + 1}
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            raise Invalid(f"it is not a valid file of format version {version} ({error!r:.80})") from None
+    return document
+
+
+def _renamed(data: Any) -> Any:
+    """Version 1 called each kind of object after its Python class."""
+    if isinstance(data, list):
+        return list(map(_renamed, data))
+    if not isinstance(data, dict):
+        return data
+    renamed = {key: _renamed(value) for key, value in data.items()}
+    if isinstance(name := data.get("type"), str):
+        renamed["type"] = _TYPES_OF_VERSION_1.get(name, name)
+    return renamed
+
+
+def _with_offsets(arguments: list[Document], plan: Document) -> list[Document]:
+    """Spells out what `takes_offsets` meant: whole arenas, and then the byte offset into each buffer."""
+
+    def is_buffer(argument: Document) -> bool:
+        if argument["type"] in ("input", "output"):
+            layout = plan[argument["type"] + "s"][argument["index"]].get("layout")
+            return not layout or layout["type"] != "texture"
+        return argument["type"] == "slice" or (argument["type"] == "weight" and not argument.get("image"))
+
+    wholes = [{"type": "arena", "index": each["arena"]} if each["type"] == "slice" else each for each in arguments]
+    offsets = [each.get("offset", 0) for each in arguments if is_buffer(each)]
+    return wholes + [{"type": "scalar", "value": offset, "dtype": "uint64"} for offset in offsets]
+
+
+def _touches(argument: Document, to: Document) -> bool:
+    if argument["type"] not in ("slice", "arena-image") or argument["arena"] != to["arena"]:
+        return False
+    size = argument["size"] if argument["type"] == "slice" else argument["pitch"] * argument["image"]["height"]
+    return argument["offset"] < to["offset"] + to["size"] and to["offset"] < argument["offset"] + size
+
+
+def _steps_of_version_2(plan: Document) -> list[Document]:
+    """Version 1 left the waits for uploads and the offsets to the runtime, and listed its chains apart."""
+    takes_offsets = [kernel.get("takes_offsets", False) for kernel in plan["kernels"]]
+    steps: list[Document] = []
+    pending: dict[int, Document] = {}
+    uploads = 0
+    for step in plan["steps"]:
+        if step["type"] == "upload":
+            pending[uploads], uploads = step["to"], uploads + 1
+            steps.append(step | {"through_arena": any(takes_offsets)})
+            continue
+        arguments = step["arguments"]
+        awaits = [number for number, to in pending.items() if any(_touches(each, to) for each in arguments)]
+        pending = {number: to for number, to in pending.items() if number not in awaits}
+        arguments = _with_offsets(arguments, plan) if takes_offsets[step["kernel"]] else arguments
+        steps.append(step | {"arguments": arguments, "awaits": awaits})
+    for chain in reversed(plan.get("chains", [])):
+        span = slice(chain["first"], chain["first"] + chain["count"])
+        stages = [{key: value for key, value in stage.items() if key != "type"} for stage in steps[span]]
+        steps[span] = [{"type": "chain", "launch": chain["launch"], "stages": stages}]
+    return steps
+
+
+def _kernel_of_version_2(kernel: Document) -> Document:
+    registers = kernel.get("max_registers")
+    options = "-cl-std=CL1.2" + (f" -cl-nv-maxrregcount={registers:d}" if registers else "")
+    return {"name": kernel["name"], "source": kernel["source"], "options": options}
+
+
+def _artifact_from_version_1(manifest: Document) -> Document:
+    manifest = _renamed(manifest)
+    for plan in manifest["plans"]:
+        plan["steps"] = _steps_of_version_2(plan)
+        plan["kernels"] = list(map(_kernel_of_version_2, plan["kernels"]))
+        plan["precision"] = ""
+        plan.pop("chains", None)
+    return manifest
+
+
+def _profile_from_version_1(profile: Document) -> Document:
+    """The feature "ptx_mma" also stood for asynchronous copies and warp shuffles."""
+    target = profile.get("target")
+    if isinstance(target, dict) and isinstance(features := target.get("features"), list) and "ptx_mma" in features:
+        target["features"] = [*features, "ptx_async_copy", "ptx_shuffle"]
+    return profile
+
+
+ARTIFACT: Migrations = (_artifact_from_version_1,)
+PROFILE: Migrations = (_profile_from_version_1,)
