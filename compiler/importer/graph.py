@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from texelc.compiler.importer.coverage import Extras, check_supported, standard_lowering
+from texelc.compiler.importer.coverage import Extras, built_in_lowering, check_signature, check_supported
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Lowering, NotConstant, Site, check
 from texelc.compiler.importer.lowering.values import Value, dtype_of, size_of
@@ -140,9 +140,14 @@ class _Importer:
         lowering = self._extras.get((node.domain, node.op_type))
         if not lowering and (function := self._source.function_of(node)):
             return self._call(function, operands, attributes, replace(scope, prefix=f"{name}/"))
-        if not lowering and node.schema:
-            _check_types(node, node.schema, operands)
-            lowering = standard_lowering(node)
+        if not lowering:
+            lowering = built_in_lowering(node)
+            if node.schema:
+                _check_types(node, node.schema, operands)
+            elif lowering:
+                while operands and operands[-1] is None:
+                    operands = operands[:-1]
+                check_signature(lowering, operands, attributes)
         if not lowering:
             body = _standard_body(node, operands, attributes)
             return self._call(body, operands, attributes, replace(scope, alias=name))

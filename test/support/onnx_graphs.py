@@ -27,7 +27,8 @@ def _model(nodes, feeds, outputs, constants, opset):
     weights = [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()]
     results = [onnx.ValueInfoProto(name=name) for name in outputs]
     graph = helper.make_graph(nodes, "test", _ports(feeds), results, weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=_IR_VERSION)
+    others = [helper.make_opsetid(domain, 1) for domain in sorted({node.domain for node in nodes} - {""})]
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset), *others], ir_version=_IR_VERSION)
 
 
 def graph(body, feeds, outputs="y", opset=21, **constants):
@@ -37,12 +38,16 @@ def graph(body, feeds, outputs="y", opset=21, **constants):
 
 
 def single(op_type, *operands, opset=21, outputs=1, fed=1, **attributes):
-    """A model of one node, and its feeds: the first `fed` operands. The rest are constants, or None."""
+    """A model of one node, and its feeds: the first `fed` operands. The rest are constants, or None.
+
+    `op_type` may start with a domain, as in "com.microsoft.Gelu".
+    """
+    domain, _, op_type = op_type.rpartition(".")
     named = {f"x{number}": np.asarray(each) for number, each in enumerate(operands) if each is not None}
     inputs = [f"x{number}" if each is not None else "" for number, each in enumerate(operands)]
     feeds = {name: named.pop(name) for name in inputs[:fed] if name}
     results = [f"y{number}" for number in range(outputs)]
-    node = helper.make_node(op_type, inputs, results, name="node", **attributes)
+    node = helper.make_node(op_type, inputs, results, name="node", domain=domain or None, **attributes)
     return _model([node], feeds, results, named, opset), feeds
 
 

@@ -2,6 +2,8 @@
 
 A lowering takes a node's inputs as positional arguments, None where one is left out, and its attributes as
 keywords. It returns one value or several. If it has the keyword `site`, it also gets a `Site`.
+
+ONNX has no schema for onnxruntime's ops, so a node of theirs is checked against its lowering's signature instead.
 """
 
 from collections import defaultdict
@@ -16,7 +18,7 @@ from texelc.compiler.importer.reading.files import dtype_name
 from texelc.compiler.importer.reading.limits import MAX_NODES
 from texelc.compiler.importer.reading.nodes import Graph
 from texelc.compiler.ir.tensors import Tensor
-from texelc.runtime.common.errors import ModelError
+from texelc.runtime.common.errors import ModelError, UnsupportedError
 
 Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
@@ -25,7 +27,8 @@ Ints = Value | Sequence[int]
 """Integers that one opset passes as an attribute, and another as an input."""
 
 LOWERINGS: dict[str, dict[int, Lowering]] = defaultdict(dict)
-"""For each op of the standard domain, by the first opset that a lowering is for."""
+"""For each op, by the first opset that a lowering is for. An op outside the standard domain is named with its domain,
+as in "com.microsoft.Gelu"."""
 
 
 def op(*op_types: str, since: int = 1) -> Callable[[F], F]:
@@ -84,6 +87,15 @@ def number(operand: Value | float) -> Any:
 def check(condition: object, message: str) -> None:
     if not condition:
         raise ModelError(message)
+
+
+def refuse(**features: object) -> None:
+    """Raises for the first of these inputs or attributes that a node uses: any value, or a number other than 0."""
+    for name, feature in features.items():
+        if isinstance(feature, Value):
+            raise UnsupportedError(f"the input {name} is not supported")
+        if feature:
+            raise UnsupportedError(f"the attribute {name} is not supported")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
