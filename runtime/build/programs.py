@@ -14,16 +14,16 @@ import pyopencl as cl
 import pyopencl.invoker
 
 from texelc.runtime.build import build_processes
-from texelc.runtime.build.binary_cache import path_of, read_entry, write_entry
+from texelc.runtime.build.binary_cache import path_of
+from texelc.runtime.common.cache import cache_directory, read_entry, write_entry
 from texelc.runtime.common.errors import DeviceError
-from texelc.runtime.common.files import cache_directory
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.common.sandbox import CallFailed, Sandbox
 from texelc.runtime.format.plan import Kernel
 from texelc.runtime.opencl import description, devices
 
 Built: TypeAlias = cl._cl._Program
-"""What `cl.Kernel` takes."""
+"""This is the form of a built program that `cl.Kernel` takes."""
 
 _MAX_THREADS = 8
 _CHILD_SECONDS = 120
@@ -32,7 +32,7 @@ _cpu_build_lock = threading.Lock()
 
 
 def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Built]:
-    """The built program of each kernel. Drivers build outside the GIL, so threads overlap."""
+    """Returns the built program of each kernel. Drivers build outside the GIL, so threads overlap."""
     if queue.device.type & cl.device_type.CPU and not devices.is_simulator(queue.device):
         _share_out(queue, kernels, progress)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
