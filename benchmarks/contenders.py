@@ -105,11 +105,11 @@ def _onnxruntime(work: Workload, entry: Entry) -> Contender:
     return Contender(run, run, {"device": f"{threads} CPU threads"})
 
 
-def _torch(work: Workload, entry: Entry, *, graph: bool) -> Contender:
+def _torch(work: Workload, entry: Entry, *, graph: bool, compiled: bool = False) -> Contender:
     import torch_peer
 
-    model = torch_peer.Model(work.file, "cpu" if is_cpu(work.queue.device) else "cuda", entry.precision)
-    return model.contender(work.feeds, graph=graph, transfers=entry.data == "transfers")
+    model = torch_peer.from_onnx(work.file, "cpu" if is_cpu(work.queue.device) else "cuda", entry.precision)
+    return model.contender(work.feeds, graph=graph, transfers=entry.data == "transfers", compiled=compiled)
 
 
 def _tinygrad(work: Workload, entry: Entry) -> Contender:
@@ -145,5 +145,6 @@ PEERS = {
     "onnxruntime": Peer("onnxruntime", _onnxruntime, default_on_cpu=True, only_precision="fp32", only_data="transfers"),
     "torch-eager": Peer("torch", partial(_torch, graph=False), only_models=_IN_TORCH),
     "torch-graph": Peer("torch", partial(_torch, graph=True), only_models=_IN_TORCH),
+    "torch-compile": Peer("torch", partial(_torch, graph=True, compiled=True), only_models=_IN_TORCH),
     "tinygrad": Peer("tinygrad", _tinygrad, only_precision="fp32"),
 }

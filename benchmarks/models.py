@@ -89,10 +89,13 @@ def _check_name(name: str) -> None:
         raise ValueError(f"no model is called {name!r}; choose from {', '.join(NAMES)}")
 
 
+def folder() -> Path:
+    return Path(os.environ.get("TEXELC_MODELS_DIR") or Path.home() / ".cache" / "texelc-models", f"v{_REVISION}")
+
+
 def _file(name: str) -> Path:
     _check_name(name)
-    folder = os.environ.get("TEXELC_MODELS_DIR") or Path.home() / ".cache" / "texelc-models"
-    return Path(folder, f"v{_REVISION}", f"{name}.onnx")
+    return folder() / f"{name}.onnx"
 
 
 def _download(name: str) -> str:

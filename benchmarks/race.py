@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -50,42 +50,52 @@ class WrongOutput(Exception):
     """A contender's output is outside its tolerance."""
 
 
+class Field(Generic[Key]):
+    """The entries of a race, prepared and run once."""
+
+    def __init__(self, entries: Mapping[Key, Callable[[], Contender]]) -> None:
+        self._results = {key: Result() for key in entries}
+        self._contenders: dict[Key, Contender] = {}
+        for key, prepare in entries.items():
+            with _recording_failure(result := self._results[key]):
+                start = time.perf_counter()
+                self._contenders[key] = contender = prepare()
+                contender.run()
+                result.setup_seconds, result.details = time.perf_counter() - start, contender.details
+
+    def _standing(self) -> list[Key]:
+        return [key for key, result in self._results.items() if not result.failure]
+
+    def race(
+        self, error: Callable[[list[np.ndarray]], float], tolerance: Callable[[Key], float], seconds: float
+    ) -> dict[Key, Result]:
+        """Gives each entry its median wall-clock time over `seconds` of calls.
+
+        Entries take turns in short rounds, so that a noisy spell hits them all. Outputs are checked last, which
+        also catches state that repeated runs corrupt.
+        """
+        samples: dict[Key, list[float]] = {key: [] for key in self._results}
+        for _ in range(ROUNDS):
+            for key in self._standing():
+                with _recording_failure(self._results[key]):
+                    samples[key] += _turn(self._contenders[key].run, seconds / ROUNDS)
+        for key in self._standing():
+            with _recording_failure(result := self._results[key]):
+                result.milliseconds = 1e3 * statistics.median(samples[key])
+                result.error = found = error(self._contenders[key].outputs())
+                if not found <= tolerance(key):
+                    raise WrongOutput(f"off by {found:.1e}, more than {tolerance(key):.0e}")
+        return self._results
+
+
 def race(
     entries: Mapping[Key, Callable[[], Contender]],
     error: Callable[[list[np.ndarray]], float],
     tolerance: Callable[[Key], float],
     seconds: float,
 ) -> dict[Key, Result]:
-    """Gives each entry its median wall-clock time over `seconds` of calls.
-
-    Entries take turns in short rounds, so that a noisy spell hits them all. Outputs are checked last, which
-    also catches state that repeated runs corrupt.
-    """
-    results = {key: Result() for key in entries}
-    contenders: dict[Key, Contender] = {}
-    samples: dict[Key, list[float]] = {key: [] for key in entries}
-
-    def standing() -> list[Key]:
-        return [key for key, result in results.items() if not result.failure]
-
-    for key, prepare in entries.items():
-        with _recording_failure(results[key]):
-            start = time.perf_counter()
-            contenders[key] = prepare()
-            contenders[key].run()
-            results[key].setup_seconds = time.perf_counter() - start
-            results[key].details = contenders[key].details
-    for _ in range(ROUNDS):
-        for key in standing():
-            with _recording_failure(results[key]):
-                samples[key] += _turn(contenders[key].run, seconds / ROUNDS)
-    for key in standing():
-        with _recording_failure(results[key]):
-            results[key].milliseconds = 1e3 * statistics.median(samples[key])
-            results[key].error = found = error(contenders[key].outputs())
-            if not found <= tolerance(key):
-                raise WrongOutput(f"off by {found:.1e}, more than {tolerance(key):.0e}")
-    return results
+    """Prepares the entries and races them at once."""
+    return Field(entries).race(error, tolerance, seconds)
 
 
 def argument_parser(description: str) -> argparse.ArgumentParser:

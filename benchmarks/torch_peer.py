@@ -1,7 +1,7 @@
-"""PyTorch as a peer, at its best, with the weights of the ONNX file.
+"""PyTorch as a peer, at its best.
 
-Batch norm is folded, cuDNN searches for its fastest algorithms, fp16 runs channels-last, and TF32 is off so
-that fp32 means the same on both sides.
+torch.compile freezes the weights, cuDNN searches for its fastest algorithms, fp16 runs channels-last, and TF32 is off
+so that fp32 means the same on both sides.
 """
 
 import operator
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+import torch._inductor.config
 from onnx import helper, numpy_helper
 from race import Contender
 from torch import Tensor, fx, nn
@@ -21,26 +22,37 @@ from zoo.builder import parameter
 torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_tf32 = False
+torch._inductor.config.freezing = True
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def from_onnx(file: Path, device: str, precision: str) -> "Model":
+    """Rebuilds one of the seeded CNNs, or MiniLM, from its file."""
+    graph = onnx.load(file).graph
+    names = [value.name for value in graph.input]
+    return Model(MiniLM(graph) if tuple(names) == bert.INPUTS else _cnn(graph), names, device, precision)
 
 
 class Model:
-    """One of the seeded CNNs, or MiniLM, on a PyTorch device."""
+    """A module on a PyTorch device. `names` are the keys of its inputs in the feeds."""
 
-    def __init__(self, file: Path, device: str, precision: str) -> None:
-        graph = onnx.load(file).graph
-        self._names = [value.name for value in graph.input]
-        self._device = device
-        self._half = precision == "fp16"
-        module = (MiniLM(graph) if tuple(self._names) == bert.INPUTS else _cnn(graph)).eval().to(device)
-        self._module = module.half().to(memory_format=torch.channels_last) if self._half else module
+    def __init__(self, module: nn.Module, names: list[str], device: str, precision: str) -> None:
+        self._names, self._device, self._half = names, device, precision == "fp16"
+        self._module = module.eval().to(device)
+        for parameter_ in self._module.half().parameters() if self._half else ():
+            parameter_.data = self._stored(parameter_.data)
 
-    def contender(self, feeds: dict[str, np.ndarray], *, graph: bool, transfers: bool) -> Contender:
+    def contender(
+        self, feeds: dict[str, np.ndarray], *, graph: bool, transfers: bool, compiled: bool = False
+    ) -> Contender:
         on_gpu = self._device == "cuda"
         if graph and not on_gpu:
             raise ValueError("a CUDA graph needs a CUDA device")
         host = [torch.from_numpy(feeds[name]) for name in self._names]
         inputs = [self._stored(x.to(self._device, copy=True)) for x in host]
-        forward = torch.inference_mode()(lambda: self._module(*inputs))
+        module = torch.compile(self._module, dynamic=False) if compiled else self._module
+        forward = torch.no_grad()(lambda: module(*inputs))
         step = _captured(forward) if graph else forward
         wait = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
 
@@ -59,7 +71,7 @@ class Model:
 
     def _stored(self, x: Tensor) -> Tensor:
         if self._half and x.is_floating_point():
-            return x.half().contiguous(memory_format=torch.channels_last)
+            return x.half().contiguous(memory_format=_CHANNELS_LAST.get(x.dim(), torch.contiguous_format))
         return x
 
 
@@ -94,7 +106,7 @@ class MiniLM(nn.Module):
 def _captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Records `forward` as a CUDA graph, after cuDNN's search has run on a side stream.
 
-    The graph holds raw pointers: the caller keeps the weights and inputs alive.
+    The graph holds raw pointers, so what it returns keeps `forward` alive, with its weights and inputs.
     """
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -106,7 +118,7 @@ def _captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
     with torch.cuda.graph(graph):
         output = forward()
 
-    def replay() -> Tensor:
+    def replay(_owner: object = forward) -> Tensor:
         graph.replay()
         return output
 

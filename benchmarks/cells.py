@@ -1,0 +1,212 @@
+"""Times texelc against torch.compile on an NVIDIA GPU, for models from torch.onnx.export.
+
+    python benchmarks/cells.py --precisions fp16 fp32 --tuning none benchmarks/tuning/h100.tuning --json results.json
+    python benchmarks/cells.py --cells bert-base:1 vit-b16:32
+
+A cell is a model and a batch size; in fp32 only those of batch 1 run. Several processes prepare the cells, and then
+time them one at a time. The peer is the faster of torch.compile with frozen weights and the plain model, each inside
+a CUDA graph. Outputs are checked against the plain model in fp32. The exit status is 1 if anything failed.
+"""
+
+import argparse
+import copy
+import fcntl
+import multiprocessing
+import os
+import statistics
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import checks
+import contenders
+import models
+import pyopencl as cl
+import race
+
+from texelc.runtime.opencl import devices
+
+_AT_BATCH_1 = "densenet121 swin-t efficientnet-b0 deeplabv3 vit-b16 bert-base convnext-t mobilenetv2 resnet50"
+_AT_BATCH_32 = "swin-t efficientnet-b0 vit-b16 convnext-t mobilenetv2 resnet50 minilm"
+FITTED = (
+    *(f"{name}:1" for name in (*_AT_BATCH_1.split(), "whisper-base", "unet", "minilm")),
+    *(f"{name}:32" for name in _AT_BATCH_32.split()),
+    "bert-base:16",
+)
+HELD_OUT = ("regnet-y-1.6gf:1", "segformer-b0:1", "wav2vec2:1", "gpt2:1", "r3d-18:1")
+"""No default or tuning record may be fitted on these."""
+SLOW_TO_PREPARE = ("densenet121", "swin-t", "regnet", "efficientnet", "deeplabv3", "segformer")
+
+Results = dict[str, race.Result]
+
+
+@dataclass(frozen=True)
+class Cell:
+    model: str
+    batch: int
+    precision: str
+
+    def __str__(self) -> str:
+        return f"{self.model}:{self.batch}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    tunings: tuple[str, ...]
+    seconds: float
+
+
+def exported(model: str, batch: int) -> Path:
+    """Returns the ONNX file of a cell. Of several processes that want it, one exports it."""
+    from zoo import torch_models
+
+    file = models.folder() / "cells" / f"{model}-{batch}.onnx"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not file.exists():
+            torch_models.export(*torch_models.seeded(model, batch), str(draft := file.with_suffix(".draft.onnx")))
+            draft.replace(file)
+    return file
+
+
+def prepare(cell: Cell, settings: Settings) -> Callable[[], Results]:
+    """Compiles all contenders of a cell, and returns the function that races them."""
+    import torch
+    import torch_peer
+    from zoo import torch_models
+
+    torch.set_num_threads(1)
+    # Resetting the compiler between cells would free the frozen weights that earlier CUDA graphs point to.
+    torch._dynamo.config.recompile_limit = 1000
+    module, inputs = torch_models.seeded(cell.model, cell.batch)
+    feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        expected = [copy.deepcopy(module).cuda()(*(x.cuda() for x in inputs)).cpu().numpy()]
+    peer = torch_peer.Model(module, list(feeds), "cuda", cell.precision)
+    entries = {
+        "torch-graph": partial(peer.contender, feeds, graph=True, transfers=False),
+        "torch-compile": partial(peer.contender, feeds, graph=True, transfers=False, compiled=True),
+    }
+
+    def ours(tuning: str) -> race.Contender:
+        queue = cl.CommandQueue(devices.select(settings.device).context)
+        work = contenders.Workload(cell.model, exported(cell.model, cell.batch), feeds, queue)
+        entry = contenders.Entry("texelc", cell.precision, "resident", "auto", None if tuning == "none" else tuning)
+        return contenders.prepare(work, entry)
+
+    entries |= {"untuned" if tuning == "none" else "tuned": partial(ours, tuning) for tuning in settings.tunings}
+    field = race.Field(entries)
+    torch.cuda.empty_cache()
+    error = partial(checks.relative_error, expected=expected)
+    return partial(field.race, error, lambda _: checks.TOLERANCES[cell.precision], settings.seconds)
+
+
+def _serve(parent: Connection, settings: Settings) -> None:
+    """Prepares each cell when it is first sent, and races it when it is sent again."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    races: dict[Cell, Callable[[], Results]] = {}
+    while cell := parent.recv():
+        try:
+            parent.send(races[cell]() if cell in races else bool(races.setdefault(cell, prepare(cell, settings))))
+        except Exception:
+            traceback.print_exc()
+            parent.send(None)
+
+
+def _answer(worker: Connection, cell: Cell | None = None) -> Any:
+    """Returns None if the worker has failed or died."""
+    try:
+        if cell:
+            worker.send(cell)
+        return worker.recv()
+    except (EOFError, OSError):
+        return None
+
+
+def prepare_all(cells: list[Cell], settings: Settings, count: int) -> dict[Cell, Connection]:
+    """Returns the worker that holds each cell that could be prepared."""
+    waiting = sorted(cells, key=lambda cell: cell.model.startswith(SLOW_TO_PREPARE))
+    context, idle = multiprocessing.get_context("spawn"), []
+    for _ in range(min(count, len(cells))):
+        ours, theirs = context.Pipe()
+        context.Process(target=_serve, args=(theirs, settings), daemon=True).start()
+        idle.append(ours)
+    busy: dict[Any, Cell] = {}
+    holders = {}
+    while busy or (waiting and idle):
+        while waiting and idle:
+            busy[worker := idle.pop()] = waiting.pop()
+            worker.send(busy[worker])
+        for worker in wait(list(busy)):
+            cell = busy.pop(worker)
+            if _answer(worker):
+                holders[cell] = worker
+                idle.append(worker)
+                print(f"{cell} in {cell.precision} is ready", flush=True)
+    return holders
+
+
+def row_of(cell: Cell, results: Results | None) -> dict[str, Any]:
+    """A peer counts even if its output is outside the tolerance, since that can only make our ratio worse."""
+    results = results or {"untuned": race.Result(failure="its process failed")}
+    times = [each.milliseconds for name, each in results.items() if name.startswith("torch") and each.milliseconds]
+    peer = race.Result(min(times) if len(times) == 2 else None)
+    ratios = {name: results[name].over(peer) for name in ("untuned", "tuned") if name in results}
+    details = {name: asdict(result) for name, result in results.items()}
+    return {**asdict(cell), "held_out": str(cell) in HELD_OUT, "ratios": ratios, "results": details}
+
+
+def describe(row: dict[str, Any]) -> str:
+    parts = [f"{row['model']:>16} {row['batch']:2} {row['precision']}"]
+    for name, result in row["results"].items():
+        parts.append(f"{name} {result['milliseconds'] or 0:.3f} ms")
+        parts += [f"= {ratio:.2f}x"] if (ratio := row["ratios"].get(name)) else []
+        parts += [f"FAILED ({result['failure']})"] if result["failure"] else []
+    return "  ".join(parts)
+
+
+def print_means(rows: list[dict[str, Any]]) -> None:
+    groups: dict[str, list[float]] = {}
+    for row in rows:
+        for name, ratio in row["ratios"].items():
+            label = f"{row['precision']}, {'held out' if row['held_out'] else 'fitted'}, {name}"
+            groups.setdefault(label, []).extend([ratio] if ratio else [])
+    for label, ratios in groups.items():
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{label}: a geometric mean of {mean:.2f} over {len(ratios)} cells, and at most {max(ratios):.2f}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = race.argument_parser(__doc__)
+    parser.add_argument("--cells", nargs="+", default=[*FITTED, *HELD_OUT], metavar="MODEL:BATCH", help="default: all")
+    parser.add_argument("--precisions", nargs="+", default=["fp16"], choices=list(checks.TOLERANCES))
+    parser.add_argument("--tuning", nargs="+", default=["none"], metavar="FILE", help="`none`, records, or both")
+    parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cells")
+    return race.parse_arguments(parser)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    print(race.describe(arguments.device), flush=True)
+    pairs = [name.split(":") for name in arguments.cells]
+    cells = [Cell(model, int(batch), precision) for precision in arguments.precisions for model, batch in pairs]
+    cells = [cell for cell in cells if cell.precision == "fp16" or cell.batch == 1]
+    settings = Settings(arguments.device.name, tuple(arguments.tuning), arguments.seconds)
+    holders, rows = prepare_all(cells, settings, arguments.workers), []
+    for cell in cells:
+        rows.append(row_of(cell, _answer(holders[cell], cell) if cell in holders else None))
+        print(describe(rows[-1]), flush=True)
+        race.save(arguments.json, arguments.device, cells=rows)
+    print_means(rows)
+    return int(not all(ratio for row in rows for ratio in row["ratios"].values()))
+
+
+if __name__ == "__main__":
+    race.exit_with(main)
