@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from texelc.compiler.builder.control import clamp, fold, holds, repeat
+from texelc.compiler.builder.control import clamp, holds, repeat
 from texelc.compiler.builder.index import Bounds, Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
+from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, larger, select
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
@@ -23,10 +24,12 @@ from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.views.producers import Generic, pick
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
-from texelc.dialects.types import bits, shape_of
+from texelc.dialects.types import bits, is_float, shape_of
 
 UNROLLED_STEPS = 4
 """A work-item with no more steps than this keeps its part of the row in registers."""
+COALESCED_LENGTH = 128
+"""From this length, rows that lie across memory are bound by its bandwidth, and no longer by its latency."""
 
 Combine = Callable[[Val, Val], Val]
 
@@ -40,10 +43,10 @@ class RowsConfig:
     """Teams in a work-group."""
 
 
-class _Row:
+class Row:
     """One work-item's share of a row."""
 
-    def __init__(self, kernel: Kernel, schedule: "_RowWise", config: RowsConfig) -> None:
+    def __init__(self, kernel: Kernel, schedule: "RowWise", config: RowsConfig) -> None:
         self._kernel, self._schedule, self._config = kernel, schedule, config
         sizes, kept, across = schedule.sizes, schedule.kept, schedule.lanes_loop
         self._width = config.vector if schedule.along else 1
@@ -71,8 +74,8 @@ class _Row:
             loops[loop] = index
         return loops, within([position], [self._schedule.length])
 
-    def scan(self, initial: Val, update: Callable[[list[Index], Val], Val]) -> Val:
-        """Runs `update(loops, total)` over this work-item's positions."""
+    def scan(self, initial: Val, update: Callable[[list[Index], Val], Val], is_sum: bool = False) -> Val:
+        """Runs `update(loops, total)` over this work-item's positions. A long sum of floats is taken in blocks."""
 
         def turn(step: Index, totals: list[Val]) -> list[Val]:
             loops, inside = self._at(step)
@@ -81,14 +84,15 @@ class _Row:
 
         totals = [initial.spread(self._config.vector)]
         if self._steps > UNROLLED_STEPS:
-            return fold(self._steps, totals, turn, unroll=0 if self._schedule.on_cpu else UNROLLED_STEPS)[0]
+            summation = Summation(is_sum and is_float(initial.dtype))
+            return summation.fold(self._steps, totals, turn, unroll=0 if self._schedule.on_cpu else UNROLLED_STEPS)[0]
         for step in range(self._steps):
             totals = turn(Index((), step), totals)
         return totals[0]
 
     def total(self, identity: float, combine: Combine, update: Callable[[list[Index], Val], Val]) -> Val:
-        """The same over the whole row."""
-        partial_total = self.scan(constant(identity, self._schedule.dtype), update)
+        """Runs `update` over the whole row, and gives each member of the team the total."""
+        partial_total = self.scan(constant(identity, self._schedule.dtype), update, is_sum=combine is operator.add)
         if self._schedule.along:
             partial_total = across_lanes(combine, partial_total)
         near = min(self._config.team, WARP) if self._schedule.has_warps(self._config) else 1
@@ -111,7 +115,9 @@ class _Row:
                 turn(Index((), step))
 
 
-class _RowWise(Schedule[RowsConfig]):
+class RowWise(Schedule[RowsConfig]):
+    """What the schedules that give each row to a team share."""
+
     Config = RowsConfig
     reduced: list[int]
     """The loops that a row runs over."""
@@ -165,11 +171,16 @@ class _RowWise(Schedule[RowsConfig]):
         team = team if self.can_split else 1
         spread = max(1 if self.along else 8, rows // self.target.compute_units)
         teams = powers(1, max(1, min(min(largest, 128) // team, spread, rows)))[-1]
+        if not self.along and self.length >= COALESCED_LENGTH:
+            # Neighbouring teams read neighbouring memory, so take enough of them to use whole cache lines.
+            neighbours = min(power_above(ceil_div(size, vector)), 16, largest, rows // self.target.compute_units)
+            teams = max(teams, powers(1, max(1, neighbours))[-1])
+            team = min(team, largest // teams)
         config = RowsConfig(vector, team, teams)
         return config if self.is_valid(config) else RowsConfig(vector)
 
 
-class Normalise(_RowWise):
+class Normalise(RowWise):
     name = "rows"
     kinds = ("softmax", "norm")
 
@@ -183,7 +194,7 @@ class Normalise(_RowWise):
         return self.reduced[0] if stored is None else stored
 
     def build(self, kernel: Kernel, config: RowsConfig) -> None:
-        row, x = _Row(kernel, self, config), kernel.view(self.anchor.input).load
+        row, x = Row(kernel, self, config), kernel.view(self.anchor.input).load
         if isinstance(self.anchor, nn.NormOp):
             mean = row.sum(x) / self.length if get(self.anchor, "center") else constant(0, self.dtype)
             variance = row.sum(lambda at: (x(at) - mean) * (x(at) - mean)) / self.length
@@ -203,7 +214,7 @@ class Normalise(_RowWise):
 
 
 def _identities(width: int) -> dict[str, float]:
-    """For each op whose reduction may be split, the value that changes nothing."""
+    """Returns the value that changes nothing, for each op whose reduction may be split."""
     return {
         **dict.fromkeys(("arith.addf", "arith.addi", "arith.ori", "arith.maxui"), 0),
         **dict.fromkeys(("arith.mulf", "arith.muli"), 1),
@@ -215,7 +226,7 @@ def _identities(width: int) -> dict[str, float]:
     }
 
 
-class Reduce(_RowWise):
+class Reduce(RowWise):
     name = "reduce"
     kinds = ("reduce",)
 
@@ -258,12 +269,12 @@ class Reduce(_RowWise):
         return None if stored is None else ops.axis_maps(self.anchor)[-1][stored]
 
     def build(self, kernel: Kernel, config: RowsConfig) -> None:
-        row, body = _Row(kernel, self, config), Generic(self.anchor, kernel.view)
+        row, body = Row(kernel, self, config), Generic(self.anchor, kernel.view)
         coords = pick(row.loops, ops.axis_maps(self.anchor)[-1])
         initial = kernel.view(self.anchor.operands[-1]).load(coords)
         if self._combiner is None:
             total = row.scan(initial, body.at)
         else:
-            combine = partial(apply, self._combiner)
+            combine: Combine = operator.add if self._combiner == "arith.addf" else partial(apply, self._combiner)
             total = combine(initial, row.total(_identities(bits(self.dtype))[self._combiner], combine, body.at))
         kernel.store(coords, total, [*row.exists, *row.is_leader])

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from texelc.compiler.builder.control import branch, fold, repeat
+from texelc.compiler.builder.control import branch, repeat
 from texelc.compiler.builder.index import Index, Indexish, as_index, common_bounds, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, constant, maximum, multiply_add
 from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
@@ -162,10 +163,12 @@ class Window(Schedule[WindowConfig]):
             return branch(shared, totals, add_all)
 
         totals = [constant(identity, self.dtype, lanes)] * len(pixels)
+        fold = Summation(is_float(self.dtype) and not is_max).fold
         if not taps or taps[-1] > UNROLLED_ROW:
             return fold(math.prod(taps), totals, lambda tap, carried: add_tap(unflatten(tap, taps), carried))
         if math.prod(taps) > UNROLLED_TAPS:
-            return fold(math.prod(taps[:-1]), totals, lambda row, carried: add_row(unflatten(row, taps[:-1]), carried))
+            rows = math.prod(taps[:-1])
+            return fold(rows, totals, lambda row, carried: add_row(unflatten(row, taps[:-1]), carried), terms=taps[-1])
         for leading in itertools.product(*map(range, taps[:-1])):
             totals = add_row(leading, totals)
         return totals

@@ -94,6 +94,24 @@ def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-3 * np.abs(expected).max())
 
 
+def test_attention_over_many_keys_merges_its_blocks_and_keeps_an_infinity(device):
+    keys = 18_501
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        attention (float16[16, 16] q, float16[16, {keys}] k, float16[{keys}, 16] v) => (float16[16, 16] out) {{
+            s = MatMul(q, k)  p = Softmax<axis = -1>(s)  out = MatMul(p, v)
+        }}""")
+    random, rising = np.random.default_rng(0), np.linspace(0, 1, keys)
+    q, k, v = random.random((16, 16)), random.random((16, keys)) * rising, random.random((keys, 16)) + rising[:, None]
+    v[-1, 0] = np.inf
+    feeds = {"q": q.astype(np.float16), "k": k.astype(np.float16), "v": v.astype(np.float16)}
+    program = Compiler(model, TARGET).specialise(Request({name: array.shape for name, array in feeds.items()}))
+    assert "ptx_load_transposed(a" in program.plan.kernels[-1].source
+    weights = np.exp(q @ k)
+    actual = fixed_model(device, emulated(program)).run(feeds)["out"]
+    np.testing.assert_allclose(actual, weights / weights.sum(1, keepdims=True) @ v, rtol=2e-3)
+
+
 @pytest.mark.parametrize("config", [{"team": 8, "teams": 4}, {"team": 32, "teams": 2}, {"team": 128}])
 def test_a_norm_that_exchanges_within_warps_matches_numpy(device, config):
     model = onnx.parser.parse_model("""

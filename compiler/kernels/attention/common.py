@@ -7,7 +7,8 @@ import numpy as np
 
 from texelc.compiler.builder.control import clamp, holds
 from texelc.compiler.builder.index import Index, broadcast, unflatten, within
-from texelc.compiler.builder.values import Val, apply, constant, select
+from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.values import Val, apply, constant, larger, select
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
 from texelc.dialects.attributes import get
@@ -17,12 +18,18 @@ from texelc.dialects.types import shape_of
 exp = partial(apply, "math.exp")
 
 
+def merge_peaks(peak: Val, other: Val) -> tuple[Val, Val, Val]:
+    """Returns the peak of two running softmaxes together, and the factor that brings the sums of each to it."""
+    joint = larger(peak, other)
+    return joint, exp(peak - joint), exp(other - joint)
+
+
 class Attention(Schedule[C]):
     kinds = ("attention",)
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Heads, queries, keys, the depth of a key and the depth of a value."""
+        """These are the heads, the queries, the keys, the depth of a key and the depth of a value."""
         return math.prod(self.shape[:-2]), self.shape[-2], *shape_of(self.anchor.key)[-2:], self.shape[-1]
 
     @property
@@ -30,18 +37,25 @@ class Attention(Schedule[C]):
         heads, queries, keys, depth, width = self.sizes
         return 2 * heads * queries * keys * (depth + width)
 
+    def summation(self, parts: int = 1) -> Summation:
+        """Returns how to add over the keys, if each total takes one of so many `parts` of them."""
+        return Summation.of_products(self.sizes[2] // parts, self.dtype)
+
     def lowest(self, lanes: int = 1) -> Val:
         """The running maximum starts finite, so that a block of scores that are all -inf adds nothing."""
         return constant(float(np.finfo(self.dtype).min), self.dtype, lanes)
 
     def read(self, kernel: Kernel, tensor: ir.Value, head: Index, row: Index, column: Index) -> Val:
-        """Zero past the last column."""
+        """Returns elements of an operand, and zero past its last column."""
         view = kernel.view(tensor)
         coords = [*broadcast([*unflatten(head, self.shape[:-2]), row], view.shape[:-1]), column]
         return view.masked(coords, within([column], view.shape[-1:]))
 
     def score(self, kernel: Kernel, product: Val, head: Index, query: Index, key: Index) -> Val:
-        """Scaled and biased, and -inf past the last key."""
+        """Returns the product scaled and biased, and -inf past the last key.
+
+        Such a key's weight is 0, but it must still meet no value: an infinite one would make a NaN.
+        """
         keys, score = self.sizes[2], product * get(self.anchor, "scale")
         if self.anchor.bias is not None:
             bias = kernel.view(self.anchor.bias)

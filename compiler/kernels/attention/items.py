@@ -4,12 +4,13 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from texelc.compiler.builder.control import clamp, fold
-from texelc.compiler.builder.index import Index, lane, unflatten
+from texelc.compiler.builder.control import branch, clamp
+from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.values import Val, across_lanes, constant, larger, multiply_add
-from texelc.compiler.kernels.attention.common import Attention, exp
+from texelc.compiler.kernels.attention.common import Attention, exp, merge_peaks
 from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
 
@@ -81,6 +82,10 @@ class AttentionInItems(Attention[ItemsConfig]):
         vectors = [[self.read(kernel, self.anchor.query, head, query, d) for d in depths] for query in own]
         zero, per_query = constant(0, self.dtype, VECTOR), 2 + len(columns)
 
+        def add_value(weight: Val, row: Index, result: list[Val]) -> list[Val]:
+            values = (self.read(kernel, self.anchor.value, head, row, column) for column in columns)
+            return [multiply_add(weight, value, piece) for value, piece in zip(values, result, strict=True)]
+
         def add_block(number: Index, carried: list[Val]) -> list[Val]:
             block = [(number * config.split + part) * config.keys + offset for offset in range(config.keys)]
             rows = [clamp(key, 0, keys - 1) for key in block]
@@ -96,16 +101,23 @@ class AttentionInItems(Attention[ItemsConfig]):
                     peak = larger(peak, scores[-1])
                 fade = exp(old_peak - peak)
                 total, result = total * fade, [piece * fade for piece in result]
-                for score, row in zip(scores, rows, strict=True):
+                for score, key, row in zip(scores, block, rows, strict=True):
                     weight = exp(score - peak)
-                    values = (self.read(kernel, self.anchor.value, head, row, column) for column in columns)
                     total += weight
-                    result = [multiply_add(weight, value, piece) for value, piece in zip(values, result, strict=True)]
+                    result = branch(within([key], [keys]), result, partial(add_value, weight, row, result))
                 updated += [peak, total, *result]
             return updated
 
+        def merge(state: list[Val], other: list[Val]) -> list[Val]:
+            merged = []
+            for at in range(0, len(state), per_query):
+                peak, fade, other_fade = merge_peaks(state[at], other[at])
+                merged += [peak, *(state[i] * fade + other[i] * other_fade for i in range(at + 1, at + per_query))]
+            return merged
+
         initial = [self.lowest(), constant(0, self.dtype), *[zero] * len(columns)] * config.queries
-        carried = fold(ceil_div(keys, config.keys * config.split), initial, add_block, unroll=1)
+        blocks = ceil_div(keys, config.keys * config.split)
+        carried = self.summation(config.split).merged(blocks, initial, add_block, merge, 1, config.keys)
         partials = []
         for at, row in enumerate(slots):
             peak, total, *result = carried[at * per_query : (at + 1) * per_query]

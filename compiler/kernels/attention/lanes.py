@@ -1,5 +1,6 @@
 """Attention for CPUs."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 from texelc.compiler.builder.control import clamp, fold, repeat
 from texelc.compiler.builder.index import Index, lane, unflatten
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
-from texelc.compiler.builder.values import Val, constant, multiply_add, select
+from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.values import Val, apply, constant, multiply_add, select
 from texelc.compiler.kernels.attention.common import Attention, exp
 from texelc.compiler.kernels.base.kernel import Kernel
 
@@ -21,6 +23,12 @@ class LanesConfig:
     """Keys, and then columns of the result, in one register tile."""
     tiles: int = 1
     """Tiles of keys in one block."""
+
+
+def _add_exactly(total: Val, term: Val) -> tuple[Val, Val]:
+    """Returns the sum, and what rounding took from `term` (Kahan's method). An infinite sum has lost nothing."""
+    result = total + term
+    return result, select(apply("math.absf", result) < math.inf, term - (result - total), 0)
 
 
 class AttentionInLanes(Attention[LanesConfig]):
@@ -54,6 +62,9 @@ class AttentionInLanes(Attention[LanesConfig]):
         slots = [lane(config.vector) + start for start in range(0, span, config.vector)]
         query_t, scores, result_t = (kernel.private(rows * span, self.dtype) for rows in (depth, block, columns))
         zero = constant(0, self.dtype, config.vector)
+        # The results lie in memory, where blocks of blocks cannot be merged. So over many keys, each block is summed
+        # apart, and what is lost as it joins the total is carried into the next.
+        lost_t = kernel.private(columns * span, self.dtype) if self.summation().is_blocked else None
         group, _ = kernel.launch(heads * ceil_div(queries, span), 1)
         head, first_query = unflatten(group, [heads, ceil_div(queries, span)])
         first_query *= span
@@ -70,7 +81,7 @@ class AttentionInLanes(Attention[LanesConfig]):
             return [multiply_add(*pair, total) for pair, total in zip(pairs, totals, strict=True)]
 
         def add_block(number: Index, carried: list[Val]) -> list[Val]:
-            old_peaks, old_sums = carried[: len(slots)], carried[len(slots) :]
+            old_peaks, old_sums = carried[: len(slots)], carried[len(slots) : 2 * len(slots)]
 
             def score_tile(index: Index, peaks: list[Val]) -> list[Val]:
                 rows = [index * tile + row for row in range(tile)]
@@ -80,7 +91,8 @@ class AttentionInLanes(Attention[LanesConfig]):
                     scalars = [self.read(kernel, self.anchor.key, head, key, d) for key in tile_keys]
                     return outer_products(scalars, [query_t[d * span + slot] for slot in slots], totals)
 
-                products = iter(fold(depth, [zero] * (tile * len(slots)), add_depth, unroll=1))
+                over_depth = Summation.of_products(depth, self.dtype)
+                products = iter(over_depth.fold(depth, [zero] * (tile * len(slots)), add_depth, unroll=1))
                 peaks = list(peaks)
                 for row in rows:
                     for at, slot in enumerate(slots):
@@ -98,7 +110,12 @@ class AttentionInLanes(Attention[LanesConfig]):
                     scores[row * span + slot] = weight
                 return list(map(operator.add, sums, weights))
 
-            sums = fold(block, list(map(operator.mul, old_sums, fades)), exponentiate, unroll=1)
+            sums = list(map(operator.mul, old_sums, fades))
+            if lost_t is None:
+                sums = fold(block, sums, exponentiate, unroll=1)
+            else:
+                parts = fold(block, list(map(operator.mul, carried[2 * len(slots) :], fades)), exponentiate, unroll=1)
+                sums = [each for both in zip(*map(_add_exactly, sums, parts), strict=True) for each in both]
 
             def weigh_values(index: Index) -> None:
                 own = [index * tile + column for column in range(tile)]
@@ -111,17 +128,23 @@ class AttentionInLanes(Attention[LanesConfig]):
                     scalars = [self.read(kernel, self.anchor.value, head, key, column) for column in own]
                     return outer_products(scalars, [scores[row * span + slot] for slot in slots], totals)
 
-                totals = fold(block, [result_t[place] * fade for place, fade in places], add_key, unroll=1)
-                for (place, _), total in zip(places, totals, strict=True):
-                    result_t[place] = total
+                present = clamp(keys - number * block, 1, block)
+                totals = fold(present, [(lost_t or result_t)[place] * fade for place, fade in places], add_key, 1)
+                for (place, fade), total in zip(places, totals, strict=True):
+                    if lost_t is None:
+                        result_t[place] = total
+                    else:
+                        result_t[place], lost_t[place] = _add_exactly(result_t[place] * fade, total)
 
             repeat(columns // tile, weigh_values, unroll=1)
             return [*peaks, *sums]
 
         repeat(span, transpose_query, unroll=1)
-        repeat(columns * config.vectors, lambda at: result_t.__setitem__(at * config.vector + slots[0], zero))
-        initial = [*[self.lowest(config.vector)] * len(slots), *[zero] * len(slots)]
-        sums = fold(ceil_div(keys, block), initial, add_block, unroll=1)[len(slots) :]
+        initial = [self.lowest(config.vector)] * len(slots)
+        for array in filter(None, (result_t, lost_t)):
+            repeat(columns * config.vectors, lambda at: array.__setitem__(at * config.vector + slots[0], zero))
+            initial += [zero] * len(slots)
+        sums = fold(ceil_div(keys, block), initial, add_block, unroll=1)[len(slots) : 2 * len(slots)]
         for slot, total in zip(slots, sums, strict=True):
             scores[slot] = 1 / total
         lanes = self.vector_for(width)

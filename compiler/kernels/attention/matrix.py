@@ -8,11 +8,11 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from texelc.compiler.builder.control import clamp, fold
-from texelc.compiler.builder.index import Index, lane, unflatten
+from texelc.compiler.builder.control import clamp, holds
+from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, power_above
-from texelc.compiler.builder.values import Val, constant, join, larger
-from texelc.compiler.kernels.attention.common import Attention, exp
+from texelc.compiler.builder.values import Val, constant, join, larger, select
+from texelc.compiler.kernels.attention.common import Attention, exp, merge_peaks
 from texelc.compiler.kernels.base import fragments
 from texelc.compiler.kernels.base.cooperate import shares
 from texelc.compiler.kernels.base.fragments import FRAGMENT, HALVES, WARP, HalfTile
@@ -85,6 +85,8 @@ class AttentionInWarps(Attention[WarpsConfig]):
                 row, vector = unflatten(number, [rows, columns // HALVES])
                 at = clamp(first + row, 0, length - 1), vector * HALVES + lane(HALVES)
                 values = self.read(kernel, tensor, head, *at).spread(HALVES)
+                if tensor == self.anchor.value and (inside := within([first + row], [length])):
+                    values = select(holds(inside), values, 0)
                 shared.array[shared.offset(row, vector * HALVES) + lane(4)] = fragments.to_halves(values)
 
             shares(rows * columns // HALVES, item, copy)
@@ -134,8 +136,14 @@ class AttentionInWarps(Attention[WarpsConfig]):
                 results = [fragments.multiply(lhs, *operands) for operands in zip(rhs, results, strict=True)]
             return [*peaks, *sums, *results]
 
+        def merge(state: list[Val], other: list[Val]) -> list[Val]:
+            peaks, *fades = zip(*map(merge_peaks, state[:2], other[:2]), strict=True)
+            own, theirs = ([top, low, *[join([top, top, low, low])] * (width // 8)] for top, low in fades)
+            return [*peaks, *(a * x + b * y for a, x, b, y in zip(state[2:], own, other[2:], theirs, strict=True))]
+
         initial = [*[self.lowest()] * 2, *[constant(0, "float32")] * 2, *[zero] * (width // 8)]
-        carried = fold(ceil_div(keys, config.keys), initial, add_block, unroll=1)
+        blocks = ceil_div(keys, config.keys)
+        carried = self.summation(4).merged(blocks, initial, add_block, merge, 1, config.keys // 4)
         for half, row in enumerate(own):
             scale = 1 / _over_row(operator.add, carried[2 + half])
             for at, result in enumerate(carried[4:]):

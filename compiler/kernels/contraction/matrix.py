@@ -126,7 +126,7 @@ class Matrix(Staged[MatrixConfig]):
         pipeline = Pipeline(
             kernel, place.item, [lhs, rhs.transposed(HALVES)], place.shared, config.buffers, config.buffer_size
         )
-        totals = iter(pipeline.asynchronously(self.steps(config), zeros, compute))
+        totals = iter(pipeline.asynchronously(self.steps(config), zeros, compute, config.depth // FRAGMENT))
         partials = []
         for row, column in itertools.product(range(config.rows), range(config.columns)):
             results = list(itertools.islice(totals, 4))

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from texelc.compiler.builder.control import clamp, fold, holds, when
+from texelc.compiler.builder.control import clamp, holds, when
 from texelc.compiler.builder.index import Index, as_index, lane, within
+from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, as_val, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Access
@@ -55,8 +56,11 @@ class Pipeline:
     def _start(self, step: Index) -> Index:
         return step % self._buffers * self._size
 
-    def through_registers(self, steps: int, totals: list[Val], compute: Compute) -> list[Val]:
-        """With one or two buffers. The next step's loads are in flight while this one computes."""
+    def through_registers(self, steps: int, totals: list[Val], compute: Compute, terms: int) -> list[Val]:
+        """Streams with one or two buffers: the next step's loads are in flight while this one computes.
+
+        Each step adds `terms` terms to each total.
+        """
 
         def fetch(step: Index) -> list[Val]:
             return [tile.view.masked(*tile.access(step, outer, inner)) for tile, outer, inner, _ in self._shares]
@@ -76,10 +80,11 @@ class Pipeline:
             return carried
 
         put(Index(), fetch(Index()))
-        return compute(self._start(as_index(steps - 1)), fold(steps - 1, totals, turn, unroll=1))
+        totals = Summation.of_products(steps * terms, totals[0].dtype).fold(steps - 1, totals, turn, 1, terms)
+        return compute(self._start(as_index(steps - 1)), totals)
 
-    def asynchronously(self, steps: int, totals: list[Val], compute: Compute) -> list[Val]:
-        """With two buffers or more, of which all but one are being filled. Vectors are 16 aligned bytes of a buffer."""
+    def asynchronously(self, steps: int, totals: list[Val], compute: Compute, terms: int) -> list[Val]:
+        """Streams with two buffers or more, all but one being filled. Vectors are 16 aligned bytes of a buffer."""
 
         def issue(step: Index) -> None:
             if step.low < steps:
@@ -97,7 +102,7 @@ class Pipeline:
 
         for step in range(self._buffers - 1):
             issue(as_index(step))
-        return fold(steps, totals, turn, unroll=1)
+        return Summation.of_products(steps * terms, totals[0].dtype).fold(steps, totals, turn, 1, terms)
 
     def _copy(self, tile: Tile, step: Index, outer: Index, inner: Index) -> None:
         coords, bounds = tile.access(step, outer, inner)

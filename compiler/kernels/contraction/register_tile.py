@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from texelc.compiler.builder.control import branch, fold, repeat
+from texelc.compiler.builder.control import branch, repeat
 from texelc.compiler.builder.index import Index, common_bounds, lane
 from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, as_val, constant, multiply_add
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
@@ -53,6 +54,10 @@ class RegisterTile:
     number: Index
     """Its place among the tiles that share its weights."""
 
+    @property
+    def _summation(self) -> Summation:
+        return Summation.of_products(self.schedule.product.k, self.schedule.dtype)
+
     def _zeros(self) -> list[Val]:
         return [constant(0, self.schedule.dtype, self.config.vector)] * (len(self.rows) * len(self.columns))
 
@@ -97,7 +102,8 @@ class RegisterTile:
             tap, step = (Index(), step) if product.taps == 1 else (step // per_tap, step % per_tap)
             return self._direct_step(tap, step, totals)
 
-        return fold(ceil_div(product.taps * per_tap, config.split), self._zeros(), turn, config.unroll)
+        turns = ceil_div(product.taps * per_tap, config.split)
+        return self._summation.fold(turns, self._zeros(), turn, config.unroll, config.depth)
 
     def whole_sum(self) -> list[Val]:
         product, config = self.schedule.product, self.config
@@ -114,13 +120,13 @@ class RegisterTile:
                     return self._staged_channels(number, totals)
                 sums, unroll = totals, steps if is_thin else config.unroll
                 for tap in taps:
-                    sums = fold(steps, sums, partial(self._direct_step, tap), unroll)
+                    sums = self._summation.fold(steps, sums, partial(self._direct_step, tap), unroll, config.depth)
                 return sums
 
             accesses = (product.lhs(self.kernel, self.batch, row, tap, Index()) for tap in taps for row in self.rows)
             return branch(common_bounds(bounds for _, bounds in accesses), totals, add_channels)
 
-        return fold(product.taps // run, self._zeros(), add_taps, unroll=1)
+        return self._summation.fold(product.taps // run, self._zeros(), add_taps, 1, run * product.channels)
 
     def _staged_channels(self, tap: Index, totals: list[Val]) -> list[Val]:
         channels = self.schedule.product.channels
@@ -147,6 +153,6 @@ class RegisterTile:
                 return self._step(tap, number * chunk + c, lambda row: staged[c + row * pitch], sums)
 
             repeat(vectors, copy, unroll=1)
-            return fold(chunk, carried, step, self.config.unroll)
+            return self._summation.fold(chunk, carried, step, self.config.unroll)
 
-        return fold(ceil_div(channels, chunk), totals, add_chunk, unroll=1)
+        return self._summation.fold(ceil_div(channels, chunk), totals, add_chunk, 1, chunk)

@@ -169,5 +169,6 @@ class Tiled(Staged[TiledConfig]):
         tiles = self._tiles(kernel, config, place)
         pipeline = Pipeline(kernel, place.item, tiles, shared, config.buffers, config.buffer_size)
         stream = pipeline.asynchronously if config.asynchronous else pipeline.through_registers
-        totals = zip(itertools.product(rows, columns), stream(self.steps(config), zeros, compute), strict=True)
+        sums = stream(self.steps(config), zeros, compute, config.depth)
+        totals = zip(itertools.product(rows, columns), sums, strict=True)
         self.finish(kernel, config, place, part, [(row, column, total) for (row, column), total in totals])

@@ -1,0 +1,67 @@
+"""Every schedule keeps a long sum near its float64 value. The terms are nearly equal, which is a serial sum's worst."""
+
+import numpy as np
+import pytest
+from support.onnx_graphs import graph, single
+from support.shaped import SHAPES, run_shaped
+
+TERMS = 200_003
+TOLERANCE = 4e-6
+
+
+def positive(*shape):
+    return np.random.default_rng(shape).uniform(0.7, 0.7001, shape).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "schedule"), [("cpu8", "direct"), ("mobile", "direct"), ("desktop", "direct"), ("desktop", "tiled")]
+)
+def test_a_matrix_product(device, shape, schedule):
+    x, w = positive(3, TERMS), positive(TERMS, 5)
+    (y,) = run_shaped(device, *single("MatMul", x, w), shape, schedule=schedule)
+    np.testing.assert_allclose(y, x.astype(float) @ w, rtol=TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("channels", "side", "groups"), [(3, 201, 1), (9001, 3, 1), (4, 301, 4)])
+def test_a_convolution(device, shape, channels, side, groups):
+    x, w = positive(1, channels, side, side), positive(4, channels // groups, side, side)
+    (y,) = run_shaped(device, *single("Conv", x, w, group=groups), shape)
+    expected = (x.astype(float).reshape(groups, -1) * w.reshape(4, -1)).sum(1)
+    np.testing.assert_allclose(y.ravel(), expected, rtol=TOLERANCE)
+
+
+@pytest.mark.parametrize("window", [(300, 301), (20_000, 3)])
+def test_a_pool(device, window):
+    x = positive(1, 2, window[0], window[1] + 1)
+    (y,) = run_shaped(device, *single("AveragePool", x, kernel_shape=window), "mobile", schedule="window")
+    np.testing.assert_allclose(y[0, :, 0, 0], x[0, :, :, :-1].mean((1, 2), float), rtol=TOLERANCE)
+
+
+ATTENTION = "s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)"
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_attention(device, shape):
+    rising = np.linspace(0, 1, TERMS, dtype=np.float32)
+    feeds = {"q": positive(3, 4), "k": positive(4, TERMS) * rising, "v": positive(TERMS, 4) + rising[:, None]}
+    (y,) = run_shaped(device, graph(ATTENTION, feeds), feeds, shape)
+    weights = np.exp(feeds["q"].astype(float) @ feeds["k"])
+    np.testing.assert_allclose(y, weights / weights.sum(1, keepdims=True) @ feeds["v"], rtol=TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("keys", [13, 5001])
+def test_attention_keeps_an_infinity_in_its_last_value(device, shape, keys):
+    feeds = {"q": positive(3, 4), "k": positive(4, keys), "v": positive(keys, 4)}
+    feeds["v"][-1, 0] = np.inf
+    (y,) = run_shaped(device, graph(ATTENTION, feeds), feeds, shape)
+    assert np.isposinf(y[:, 0]).all() and np.isfinite(y[:, 1:]).all()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_mean(device, shape, axis):
+    x = np.moveaxis(positive(TERMS, 2, 3), 0, axis).copy()
+    (y,) = run_shaped(device, *single("ReduceMean", x, [axis], keepdims=0), shape)
+    np.testing.assert_allclose(y, x.mean(axis, float), rtol=TOLERANCE)
