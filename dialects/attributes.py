@@ -4,6 +4,8 @@ import dataclasses
 from typing import Any
 
 from texelc.dialects.bindings import ir
+from texelc.dialects.size import DimAttr, formula_of
+from texelc.runtime.sizes.dim import Dim
 
 
 def to_attribute(value: Any) -> ir.Attribute:
@@ -11,6 +13,8 @@ def to_attribute(value: Any) -> ir.Attribute:
     match value:
         case ir.Attribute():
             return value
+        case Dim():
+            return DimAttr.get(ir.StringAttr.get(value.text))
         case None:
             return ir.TypeAttr.get(ir.NoneType.get())
         case bool():
@@ -35,6 +39,8 @@ def from_attribute(attribute: ir.Attribute) -> Any:
             return tuple(from_attribute(item) for item in attribute)
         case ir.DenseI64ArrayAttr() | ir.DenseI32ArrayAttr():
             return tuple(attribute)
+        case DimAttr():
+            return formula_of(attribute)
         case ir.UnitAttr():
             return True
         case ir.TypeAttr() if isinstance(attribute.value, ir.NoneType):

@@ -10,6 +10,7 @@ from texelc.compiler.builder.values import Val, as_val, building, compare, maxim
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import value_type
+from texelc.runtime.sizes.dim import Size, lower, upper
 
 
 def _yield(values: Sequence[Val] = ()) -> None:
@@ -42,7 +43,7 @@ def fold(
     block = op.regions[0].blocks.append(value_type("index"), *types)
     counter, *carried = block.arguments
     with building(block):
-        _yield(body(variable(Val(counter, "index"), 0, turns.high - 1), _like(carried, initial)))
+        _yield(body(variable(Val(counter, "index"), 0, turns.most - 1), _like(carried, initial)))
     return _like(list(op.results), initial)
 
 
@@ -66,7 +67,7 @@ def holds(bounds: Bounds) -> Val:
     """Whether all of `bounds` hold, in each lane."""
 
     def test(bound: Index) -> Val:
-        if bound.terms and bound.terms[-1][1] < 0:
+        if bound.terms and upper(bound.terms[-1][1]) < 0:
             return compare("le", Index(bound.terms) * -1, bound.constant)
         return compare("ge", Index(bound.terms), -bound.constant)
 
@@ -136,24 +137,35 @@ def switch(number: Val, cases: Sequence[Callable[[], object]]) -> None:
             _yield()
 
 
-def clamp(index: Index, low: int, high: int) -> Index:
-    """The nearest index from `low` to `high`. It must be the same in all lanes."""
-    if low <= index.low and index.high <= high:
+def _lies_in(index: Index, low: Size, high: Size) -> tuple[bool, bool]:
+    """Returns whether an index is never below `low`, and whether it is never above `high`."""
+    return lower(index.least - low) >= 0, lower(high - index.most) >= 0
+
+
+def clamp(index: Index, low: Size, high: Size) -> Index:
+    """Returns the nearest index from `low` to `high`. It must be the same in all lanes."""
+    is_above, is_below = _lies_in(index, low, high)
+    if is_above and is_below:
         return index
-    if index.low >= high or index.high <= low:
-        return as_index(high if index.low >= high else low)
+    if lower(index.least - high) >= 0:
+        return as_index(high)
+    if lower(low - index.most) >= 0:
+        return as_index(low)
 
     def build() -> Index:
         value = as_val(index)
-        value = maximum(value, low) if index.low < low else value
-        value = minimum(value, high) if index.high > high else value
-        return variable(value, max(low, index.low), min(high, index.high))
+        value = value if is_above else maximum(value, low)
+        value = value if is_below else minimum(value, high)
+        keeps_least = is_above and lower(high - index.least) >= 0
+        keeps_most = is_below and lower(index.most - low) >= 0
+        return variable(value, index.least if keeps_least else low, index.most if keeps_most else high)
 
     return once(("clamp", index.key, low, high), build)
 
 
-def narrow(index: Index, low: int, high: int) -> Index:
-    """The same index, where an enclosing branch has shown it to lie from `low` to `high`."""
-    if low <= index.low and index.high <= high:
+def narrow(index: Index, low: Size, high: Size) -> Index:
+    """Returns the same index, where an enclosing branch has shown it to lie from `low` to `high`."""
+    is_above, is_below = _lies_in(index, low, high)
+    if is_above and is_below:
         return index
-    return variable(as_val(index), max(low, index.low), min(high, index.high))
+    return variable(as_val(index), index.least if is_above else low, index.most if is_below else high)

@@ -6,6 +6,9 @@ so that an address composed through reshapes, transposes and layouts comes out a
     (16·i + lane) // 64    ->    i // 4
     (m // 7)·7 + m % 7     ->    m
 
+Coefficients, divisors and ranges may be sizes that are known only at run time. `least` and `most` then bound an index
+by formulas, and `low` and `high` by numbers.
+
 A vector access is an index that contains `lane(width)`. If its address comes out as `base + lane`, it is contiguous.
 """
 
@@ -14,105 +17,131 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from math import gcd
 from typing import Any
+
+from texelc.runtime.sizes.dim import Dim, Size, common_factor, divide, divides, is_open, lower, upper
 
 _serial = itertools.count()
 _LANE_SERIAL = 1 << 62
 
 
+def _key(size: Size) -> int:
+    """Returns a number that stands for a size in keys, which have to be sorted."""
+    return int.from_bytes(size.text.encode()) << 64 if isinstance(size, Dim) else size
+
+
 class Atom:
-    """A variable, a lane, or the quotient or remainder of a non-negative index by a constant."""
+    """A variable, a lane, or the quotient or remainder of a non-negative index by a size."""
 
-    __slots__ = ("divisor", "high", "key", "kind", "lanes", "low", "source")
+    __slots__ = ("divisor", "high", "key", "kind", "lanes", "least", "low", "most", "source")
 
-    def __init__(self, kind: str, source: Any, divisor: int, low: int, high: int, key: tuple) -> None:
-        self.kind, self.source, self.divisor, self.low, self.high = kind, source, divisor, low, high
+    def __init__(self, kind: str, source: Any, divisor: Size, least: Size, most: Size, key: tuple) -> None:
+        self.kind, self.source, self.divisor, self.least, self.most = kind, source, divisor, least, most
+        self.low, self.high = lower(least), upper(most)
         self.key = key
         """Sorts atoms by their newest variable, so that the terms of outer loops are summed first."""
-        self.lanes: int = high + 1 if kind == "lane" else source.lanes if divisor else 1
+        self.lanes: int = most + 1 if kind == "lane" else source.lanes if divisor else 1
 
 
 class Index:
-    __slots__ = ("constant", "high", "key", "lanes", "low", "terms")
+    __slots__ = ("constant", "high", "key", "lanes", "least", "low", "most", "terms")
 
-    def __init__(self, terms: Sequence[tuple[Atom, int]] = (), constant: int = 0) -> None:
+    def __init__(self, terms: Sequence[tuple[Atom, Size]] = (), constant: Size = 0) -> None:
         self.terms, self.constant = tuple(terms), constant
-        self.low = self.high = constant
+        least = most = constant
         self.lanes = 1
         for atom, factor in terms:
-            self.low += factor * (atom.low if factor > 0 else atom.high)
-            self.high += factor * (atom.high if factor > 0 else atom.low)
+            is_rising = factor > 0 if type(factor) is int else lower(factor) >= 0 or factor >= 0
+            least += factor * (atom.least if is_rising else atom.most)
+            most += factor * (atom.most if is_rising else atom.least)
             self.lanes = max(self.lanes, atom.lanes)
-        self.key: tuple = (tuple([(atom.key, factor) for atom, factor in terms]), constant)
+        self.least, self.most, self.low, self.high = least, most, lower(least), upper(most)
+        self.key: tuple = (tuple([(atom.key, _key(factor)) for atom, factor in terms]), _key(constant))
 
     def __add__(self, other: Indexish) -> Index:
-        if isinstance(other, int):
+        if isinstance(other, Size):
             return Index(self.terms, self.constant + other) if other else self
         return linear(((self, 1), (other, 1))) if isinstance(other, Index) else NotImplemented
 
     __radd__ = __add__
 
     def __sub__(self, other: Indexish) -> Index:
-        return self + other * -1 if isinstance(other, Index | int) else NotImplemented
+        return self + other * -1 if isinstance(other, Index | Size) else NotImplemented
 
     def __rsub__(self, other: int) -> Index:
         return self * -1 + other
 
     def __mul__(self, factor: int) -> Index:
-        if not isinstance(factor, int):
+        if not isinstance(factor, Size):
             return NotImplemented
         return Index([(atom, own * factor) for atom, own in self.terms if factor], self.constant * factor)
 
     __rmul__ = __mul__
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: Size) -> Index:
         whole, rest = self._split(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return whole + rest.low // divisor
+        if (carry := rest._quotient(divisor)) is not None:
+            return whole + carry
+        if not rest.terms:
+            return whole + rest.constant // divisor
         if factored := rest._factor(divisor):
             factor, outer, _ = factored
             return whole + outer // (divisor // factor)
         atom, factor = rest.terms[0]
         if len(rest.terms) == 1 and factor == 1 and atom.kind == "div":
             return whole + (atom.source + rest.constant * atom.divisor) // (atom.divisor * divisor)
-        shift = min(0, rest.low // divisor)
+        shift = rest._shift(divisor)
         rest -= shift * divisor
-        return whole + shift + _derived("div", rest, divisor, rest.low // divisor, rest.high // divisor)
+        least = max(0, rest.low) // upper(divisor)
+        return whole + shift + _derived("div", rest, divisor, least, rest.most // divisor)
 
-    def __mod__(self, divisor: int) -> Index:
+    def __mod__(self, divisor: Size) -> Index:
         _, rest = self._split(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return rest - rest.low // divisor * divisor
+        if (carry := rest._quotient(divisor)) is not None:
+            return rest - carry * divisor
+        if not rest.terms:
+            return Index((), rest.constant % divisor)
         if factored := rest._factor(divisor):
             factor, outer, inner = factored
             return outer % (divisor // factor) * factor + inner
         atom, factor = rest.terms[0]
-        if len(rest.terms) == 1 and factor == 1 and atom.kind == "mod" and atom.divisor % divisor == 0:
+        if len(rest.terms) == 1 and factor == 1 and atom.kind == "mod" and divides(divisor, atom.divisor):
             return (atom.source + rest.constant) % divisor
-        return _derived("mod", rest - min(0, rest.low // divisor) * divisor, divisor, 0, divisor - 1)
+        return _derived("mod", rest - rest._shift(divisor) * divisor, divisor, 0, divisor - 1)
 
-    def _split(self, divisor: int) -> tuple[Index, Index]:
-        """`whole` and `rest` with `self = whole·divisor + rest`."""
-        whole = [(atom, factor // divisor) for atom, factor in self.terms if factor % divisor == 0]
-        rest = [(atom, factor) for atom, factor in self.terms if factor % divisor]
-        return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
+    def _quotient(self, divisor: Size) -> int | None:
+        """Returns the quotient, if that is the same number over the whole range."""
+        if isinstance(divisor, Dim):
+            return 0 if self.low >= 0 and lower(divisor - 1 - self.most) >= 0 else None
+        return self.low // divisor if self.low // divisor == self.high // divisor else None
 
-    def _factor(self, divisor: int) -> tuple[int, Index, Index] | None:
-        """A factor of `divisor`, `outer` and `inner`, with `self = outer·factor + inner` and `inner < factor`."""
+    def _shift(self, divisor: Size) -> Size:
+        """Returns a multiple of `divisor`, at most 0, that the index is never below."""
+        if self.low >= 0:
+            return 0
+        return self.least // divisor if upper(self.least) <= 0 else self.low // max(1, lower(divisor))
+
+    def _split(self, divisor: Size) -> tuple[Index, Index]:
+        """Returns `whole` and `rest` with `self = whole·divisor + rest`."""
+        whole = [(atom, factor // divisor) for atom, factor in self.terms if divides(divisor, factor)]
+        rest = [(atom, factor) for atom, factor in self.terms if not divides(divisor, factor)]
+        quotient, remainder = divide(self.constant, divisor)
+        return Index(whole, quotient), Index(rest, remainder)
+
+    def _factor(self, divisor: Size) -> tuple[Size, Index, Index] | None:
+        """Returns a factor of `divisor`, `outer` and `inner`: `self = outer·factor + inner` and `inner < factor`."""
         common = divisor
-        for size in sorted({abs(factor) for _, factor in self.terms}, reverse=True):
-            common = gcd(common, size)
-            if common == 1:
+        for size in sorted({abs(factor) for _, factor in self.terms}, key=lambda n: (upper(n), _key(n)), reverse=True):
+            common = common_factor(common, size)
+            if upper(common) == 1:
                 break
             outer, inner = self._split(common)
-            carry = inner.low // common
-            if carry == inner.high // common:
+            if (carry := inner._quotient(common)) is not None:
                 return common, outer + carry, inner - carry * common
         return None
 
     def is_multiple(self, of: int) -> bool:
-        return self.constant % of == 0 and all(factor % of == 0 for _, factor in self.terms)
+        return divides(of, self.constant) and all(divides(of, factor) for _, factor in self.terms)
 
     def at_lane(self, lane: Indexish) -> Index:
         """This index with `lane` in place of the lane."""
@@ -144,11 +173,11 @@ def as_index(value: Indexish) -> Index:
     return value if isinstance(value, Index) else Index((), value)
 
 
-def variable(source: Any, low: int, high: int) -> Index:
-    """An unknown between `low` and `high`, both included. `source` is its value in the IR."""
-    if low == high:
-        return Index((), low)
-    return Index([(Atom("var", source, 0, low, high, (next(_serial), 0)), 1)])
+def variable(source: Any, least: Size, most: Size) -> Index:
+    """Returns an unknown from `least` to `most`, both included. `source` is its value in the IR."""
+    if _key(least) == _key(most):
+        return Index((), least)
+    return Index([(Atom("var", source, 0, least, most, (next(_serial), 0)), 1)])
 
 
 @functools.cache
@@ -157,9 +186,9 @@ def lane(width: int) -> Index:
     return Index([(Atom("lane", None, 0, 0, width - 1, (_LANE_SERIAL, 0, width)), 1)] if width > 1 else ())
 
 
-def _derived(kind: str, source: Index, divisor: int, low: int, high: int) -> Index:
-    key = (source.terms[-1][0].key[0], 1, kind, divisor, source.key)
-    return Index([(Atom(kind, source, divisor, low, high, key), 1)])
+def _derived(kind: str, source: Index, divisor: Size, least: Size, most: Size) -> Index:
+    key = (source.terms[-1][0].key[0], 1, kind, _key(divisor), source.key)
+    return Index([(Atom(kind, source, divisor, least, most, key), 1)])
 
 
 def linear(parts: Iterable[tuple[Indexish, int]]) -> Index:
@@ -212,6 +241,13 @@ def unflatten(flat: Indexish, shape: Sequence[int]) -> list[Index]:
     return coords
 
 
+def _is_behind(size: Size, other: Size, can_grow: bool, other_can_grow: bool) -> bool:
+    """Returns whether the first of two products of axes is the one to extend, if they are to become equal."""
+    if not is_open(size, other):
+        return size < other
+    return can_grow and not (other_can_grow and divides(other, size))
+
+
 def reshape(coords: Coords, shape: Sequence[int], to: Sequence[int]) -> list[Index]:
     """The coordinates of the same element in another shape. Axes that stay apart are mapped apart."""
     result: list[Index] = []
@@ -219,7 +255,7 @@ def reshape(coords: Coords, shape: Sequence[int], to: Sequence[int]) -> list[Ind
     while len(result) < len(to):
         end, to_end, size, to_size = start, len(result) + 1, 1, to[len(result)]
         while size != to_size:
-            if size < to_size:
+            if _is_behind(size, to_size, end < len(shape), to_end < len(to)):
                 size, end = size * shape[end], end + 1
             else:
                 to_size, to_end = to_size * to[to_end], to_end + 1
@@ -246,7 +282,7 @@ def within(coords: Coords, shape: Sequence[int]) -> list[Index]:
     """The bounds under which `coords` lie inside `shape`."""
     bounds = []
     for index, size in zip(coords, shape, strict=True):
-        if index.low < 0 or index.high >= size:
+        if index.low < 0 or lower(size - 1 - index.most) < 0:
             bounds += at_least_zero(index, size - 1 - index)
     return bounds
 

@@ -6,25 +6,29 @@ A Python number or an `Index` takes the type of the other operand, and a scalar 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from typing import Any, TypeVar
 
 from texelc.compiler.builder.index import Atom, Index
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, describe, is_float, is_unsigned, value_type
+from texelc.runtime.sizes.dim import Dim, Quotient, Symbol
 
 T = TypeVar("T")
 
 _scopes: list[dict[Hashable, Any]] = []
 """What each open block has already built. The lock of the MLIR context guards it."""
+_BLOCK, _SYMBOLS = "block", "symbols"
 
 
 @contextmanager
 def building(block: ir.Block) -> Iterator[None]:
     """Appends ops to `block`."""
-    _scopes.append({})
+    _scopes.append({_BLOCK: block})
     try:
         with ir.InsertionPoint(block):
             yield
@@ -45,6 +49,32 @@ def once(key: Hashable, build: Callable[[], T]) -> T:
     if result is None:
         result = _scopes[-1][key] = build()
     return result
+
+
+def provide_symbols(values: Mapping[Symbol, Val]) -> None:
+    """Has the sizes in this block computed from the values of their symbols, as in a kernel."""
+    _scopes[-1][_SYMBOLS] = values
+
+
+def _hoisted(index: Index, build: Callable[[], Val]) -> Val:
+    """Builds a value of `index` in the outermost block that has its variables, outside all loops that it can be."""
+    blocks = [scope[_BLOCK] for scope in _scopes]
+    owners = (value.value.owner for value in _variables(index))
+    homes = (owner if isinstance(owner, ir.Block) else owner.operation.block for owner in owners)
+    depth = max((blocks.index(home) for home in homes), default=0)
+    if depth == len(blocks) - 1:
+        return build()
+    inner, _scopes[depth + 1 :] = _scopes[depth + 1 :], []
+    try:
+        with ir.InsertionPoint(blocks[depth + 1].owner):
+            return build()
+    finally:
+        _scopes.extend(inner)
+
+
+def _variables(index: Index) -> Iterator[Val]:
+    for atom, _ in index.terms:
+        yield from [atom.source] if atom.kind == "var" else _variables(atom.source)
 
 
 class Val:
@@ -196,7 +226,28 @@ def as_val(operand: Operand, dtype: str = "index") -> Val:
     """A number or an index as a value of `dtype`. A value stays as it is."""
     if isinstance(operand, Val):
         return operand
+    if isinstance(operand, Dim):
+        return _size_value(operand).cast(dtype)
     return _index_value(operand).cast(dtype) if isinstance(operand, Index) else constant(operand, dtype)
+
+
+def _size_value(size: Dim) -> Val:
+    if (symbols := recall(_SYMBOLS)) is None:
+        return once(size.text, lambda: create("size.value", "index", 1, [], value=to_attribute(size)))
+
+    def atom_value(atom: Symbol | Quotient) -> Val:
+        if isinstance(atom, Symbol):
+            return symbols[atom]
+        return once(atom.text, lambda: apply("arith.divui", atom.dividend, atom.divisor))
+
+    def term_value(atoms: Sequence[Symbol | Quotient], factor: int) -> Val:
+        factors = [*map(atom_value, atoms), *([as_val(factor)] if factor != 1 or not atoms else [])]
+        return functools.reduce(operator.mul, factors)
+
+    def build() -> Val:
+        return functools.reduce(operator.add, starmap(term_value, size.terms))
+
+    return _hoisted(Index(), lambda: once(size.text, build))
 
 
 def _index_value(index: Index) -> Val:
@@ -221,7 +272,18 @@ def _index_value(index: Index) -> Val:
 def _atom_value(atom: Atom) -> Val:
     if atom.kind == "var":
         return as_val(atom.source)
-    return apply("arith.divui" if atom.kind == "div" else "arith.remui", as_val(atom.source), atom.divisor)
+    if not isinstance(atom.divisor, Dim) or recall(_SYMBOLS) is None:
+        return apply("arith.divui" if atom.kind == "div" else "arith.remui", as_val(atom.source), atom.divisor)
+
+    def divide() -> Val:
+        """A driver does not move a division by a variable out of a loop, since it might trap."""
+        key = "quotient", atom.source.key, atom.divisor.text  # type: ignore[attr-defined]
+        quotient = once(key, lambda: apply("arith.divui", as_val(atom.source), atom.divisor))
+        if atom.kind == "div":
+            return quotient
+        return once((*key, "rest"), lambda: as_val(atom.source) - quotient * atom.divisor)
+
+    return _hoisted(atom.source, divide)
 
 
 def _unify(operands: Sequence[Operand]) -> list[Val]:

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = ("compiler", "dialects", "runtime", "tools")
 PHASES = ("simplify", "fuse", "regions", "spaces", "schedule", "lifetimes", "kernels")
 LAYERS = (
-    *(f"runtime/{name}" for name in ("common", "format", "opencl", "build", "execute")),
+    *(f"runtime/{name}" for name in ("common", "sizes", "format", "opencl", "build", "execute")),
     "runtime",
     "dialects",
     *(f"compiler/{name}" for name in ("builder", "ir")),

@@ -1,0 +1,46 @@
+"""The typical value of each symbol: what heuristics choose for. No result may depend on it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from math import isqrt
+
+from texelc.runtime.sizes.dim import Dim, Size, Symbol
+
+_values: ContextVar[Mapping[str, int] | None] = ContextVar("typical sizes", default=None)
+_is_estimating: ContextVar[bool] = ContextVar("estimating", default=False)
+
+
+def middle(each: Symbol) -> int:
+    """Returns the geometric middle of a symbol's range."""
+    return isqrt(max(1, each.low) * each.high)
+
+
+def typical(size: Size) -> int:
+    """Returns a size at the values of `assuming`. A symbol that has none is in the middle of its range."""
+    if not isinstance(size, Dim):
+        return size
+    values = _values.get() or {}
+    return size.at({each.name: values.get(each.name, middle(each)) for each in size.symbols})
+
+
+@contextmanager
+def assuming(values: Mapping[str, int]) -> Iterator[None]:
+    token = _values.set(values)
+    try:
+        yield
+    finally:
+        _values.reset(token)
+
+
+@contextmanager
+def estimating() -> Iterator[None]:
+    """Inside, the types of the IR read as if every size were typical. So nothing may be built there."""
+    token = _is_estimating.set(True)
+    try:
+        yield
+    finally:
+        _is_estimating.reset(token)
+
+
+is_estimating = _is_estimating.get
