@@ -169,8 +169,8 @@ def skip_layer_norm(
     site: Site,
 ) -> list[Value | None]:
     total = _plus(_plus(x, bias, "the bias"), skip, "skip")
-    y, *statistics = layer_norm(total, gamma, beta, epsilon=epsilon, site=site)
-    return [y, *(statistics or [None, None]), total]
+    results = layer_norm(total, gamma, beta, epsilon=epsilon, site=site)
+    return [*results, total] if len(results) > 1 else [*results, None, None, total]
 
 
 @op("com.microsoft.SkipSimplifiedLayerNormalization")
