@@ -9,20 +9,36 @@ from texelc.compiler.passes.fuse import fuse
 from texelc.compiler.passes.kernels import build_kernels, chain_launches
 from texelc.compiler.passes.lifetimes import audit_memory, plan_arenas, pool_textures, reuse_in_place
 from texelc.compiler.passes.regions import form_regions, inline_regions
-from texelc.compiler.passes.schedule import cascade, configure, elide_concats, order_branches, stream_weights
+from texelc.compiler.passes.schedule import (
+    cascade,
+    configure,
+    elide_concats,
+    order_branches,
+    share_weights,
+    stream_weights,
+)
 from texelc.compiler.passes.simplify import (
     fold_batch_norm,
+    fold_dequantize,
     fold_movement,
     fold_pads,
     inline_depthwise,
     merge_matmuls,
+    quantize_weights,
     recognise_attention,
     recognise_gelu,
     recognise_log_softmax,
     recognise_norm,
     split_sums,
 )
-from texelc.compiler.passes.spaces import assign_layouts, assign_precision, assign_spaces, bufferize, fit_custom_ops
+from texelc.compiler.passes.spaces import (
+    assign_layouts,
+    assign_precision,
+    assign_spaces,
+    bufferize,
+    fit_custom_ops,
+    pack_codes,
+)
 from texelc.dialects.bindings import PassManager, ir
 
 
@@ -73,6 +89,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         TENSORS,
         upstream("canonicalize"),
         upstream("cse"),
+        fold_dequantize,
         fold_pads,
         fold_batch_norm,
         recognise_norm,
@@ -81,6 +98,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         recognise_attention,
         fold_movement,
         merge_matmuls,
+        quantize_weights,
         split_sums,
         inline_depthwise,
         gives=TENSORS,
@@ -88,9 +106,11 @@ PHASES: dict[str, tuple[Pass, ...]] = {
     "fuse": _phase(TENSORS, fuse, gives=DISPATCHES),
     "regions": _phase(DISPATCHES, form_regions, inline_regions, gives=DISPATCHES),
     "spaces": _phase(
-        DISPATCHES, bufferize, assign_layouts, assign_precision, assign_spaces, fit_custom_ops, gives=MEMORY
+        DISPATCHES, bufferize, assign_layouts, assign_precision, assign_spaces, pack_codes, fit_custom_ops, gives=MEMORY
     ),
-    "schedule": _phase(MEMORY, order_branches, cascade, elide_concats, configure, stream_weights, gives=MEMORY),
+    "schedule": _phase(
+        MEMORY, order_branches, cascade, elide_concats, configure, share_weights, stream_weights, gives=MEMORY
+    ),
     "lifetimes": _phase(MEMORY, reuse_in_place, pool_textures, plan_arenas, audit_memory, gives=PLACED),
     "kernels": _phase(PLACED, build_kernels, chain_launches, gives=LAUNCHES),
 }

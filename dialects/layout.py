@@ -1,7 +1,7 @@
 """Where each element of a tensor lies in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeVar
 
@@ -37,10 +37,26 @@ class Layout:
     ring_axis: int = 0
     ring: int = 0
     """If not 0, only this many indices of `ring_axis` are stored, and index `i` lies at `i % ring`."""
+    run_axis: int = 0
+    run: int = 1
+    """If over 1, `run_axis` is padded and split too, and its inner part goes after the block's. The codes of a
+    quantised weight lie so: each run fills whole 32-bit words."""
+    texel: int = TEXEL
+    """In a texture, so many elements fill a texel. It holds four floats, or four words of codes."""
 
     @property
     def is_texture(self) -> bool:
         return self.space != "buffer"
+
+    @property
+    def splits(self) -> list[tuple[int, int]]:
+        """Lists the axes that are split, each with the size of its inner part, the slowest first."""
+        return [(axis, inner) for axis, inner in ((self.axis, self.block), (self.run_axis, self.run)) if inner > 1]
+
+    def renamed(self, axes: Sequence[int]) -> "Layout":
+        """Returns the same arrangement of a constant for its transpose, in which axis `i` is called `axes[i]`."""
+        axis, run_axis = axes[self.axis] if self.block > 1 else 0, axes[self.run_axis] if self.run > 1 else 0
+        return replace(self, order=tuple(self.permute(axes)), axis=axis, run_axis=run_axis)
 
     def permute(self, items: Sequence[T]) -> list[T]:
         """Items that go with the logical axes, in stored order."""
@@ -48,6 +64,8 @@ class Layout:
 
     def fastest_axis(self, shape: Shape) -> int | None:
         """The logical axis along which neighbours in memory lie. None if the tensor has one element."""
+        if self.run > 1:
+            return self.run_axis
         if self.block > 1:
             return self.axis
         return next((axis for axis in reversed(self.axes(shape)) if shape[axis] > 1), None)
@@ -61,10 +79,9 @@ class Layout:
         sizes = list(shape)
         if self.ring:
             sizes[self.ring_axis] = self.ring
-        if self.block == 1:
-            return tuple(self.permute(sizes))
-        sizes[self.axis] = -(-sizes[self.axis] // self.block)
-        return (*self.permute(sizes), self.block)
+        for axis, inner in self.splits:
+            sizes[axis] = -(-sizes[axis] // inner)
+        return (*self.permute(sizes), *(inner for _, inner in self.splits))
 
     def distances(self, shape: Shape) -> Shape:
         """Returns the elements from one index, or block, of each logical axis to the next."""
@@ -79,7 +96,7 @@ class Layout:
 
     def image_size(self, shape: Shape) -> tuple[int, int]:
         """The width and height of a texture, in texels."""
-        return self.width, -(-self.elements(shape) // (TEXEL * self.width))
+        return self.width, -(-self.elements(shape) // (self.texel * self.width))
 
     def complaint(self, shape: Shape) -> str | None:
         """Why this cannot be the layout of a tensor of `shape`."""
@@ -90,10 +107,12 @@ class Layout:
             return f"an order {list(self.order)} that is no permutation of its {len(shape)} axes"
         if self.block < 1 or (self.block > 1 and self.axis not in axes):
             return "a block that lies on none of its axes"
+        if self.run < 1 or (self.run > 1 and (self.run_axis not in axes or self.strides)):
+            return "a run that lies on none of its axes"
         if self.ring < 0 or (self.ring and self.ring_axis not in axes):
             return "a ring that lies on none of its axes"
         if self.strides and (len(self.strides) != len(shape) or self.block > 1 or self.ring):
             return "strides that do not give one distance for each plain axis"
-        if self.is_texture and (self.block % TEXEL or self.width < 1):
+        if self.is_texture and (self.block * self.run % self.texel or self.width < 1):
             return "a texture that lacks a width or whole texels"
         return None

@@ -10,7 +10,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import from_attribute, get, to_attribute
 from texelc.dialects.bindings import ext, ir
 from texelc.dialects.layout import TEXEL, Layout
-from texelc.dialects.types import describe, dtype_of, itemsize, shape_of, value_type
+from texelc.dialects.types import bits, describe, dtype_of, itemsize, shape_of, value_type
 from texelc.dialects.verify import Complaints, verifier
 
 Memory = ext.Operand[ir.MemRefType]
@@ -51,8 +51,10 @@ def size_of(value: ir.Value, layout: Layout | None = None) -> int:
     (shape, dtype), layout = describe(value.type), layout or layout_of(value)
     if layout.is_texture:
         width, height = layout.image_size(shape)
-        return width * height * TEXEL * itemsize(dtype)
-    return layout.elements(shape) * itemsize(dtype)
+        elements = width * height * layout.texel
+    else:
+        elements = layout.elements(shape)
+    return -(-elements // 2) if dtype == "int4" else elements * itemsize(dtype)
 
 
 def _check_layout(value: ir.Value) -> Complaints:
@@ -63,7 +65,9 @@ def _check_layout(value: ir.Value) -> Complaints:
         return
     if complaint := layout.complaint(shape_of(value)):
         yield f"has {complaint}"
-    if layout.is_texture and dtype_of(value) not in ("float16", "float32"):
+    if layout.run > 1 and (dtype_of(value) not in ("int4", "int8") or layout.run * bits(dtype_of(value)) % 32):
+        yield "has runs that are not whole words of i4 or i8"
+    if layout.is_texture and layout.run == 1 and dtype_of(value) not in ("float16", "float32"):
         yield "has a texture of neither f32 nor f16"
 
 

@@ -57,10 +57,22 @@ class WeightOp(Dialect.Operation, name="weight", traits=[ext.Pure]):
             yield "needs a key"
 
 
-class DeriveOp(Dialect.Operation, name="derive", traits=[ext.Pure]):
-    """A constant made from one or two others. It is evaluated on the host, when the artifact is written."""
+_DERIVATIONS = {
+    "number": 0,
+    **dict.fromkeys(("reshape", "transpose", "broadcast", "cast", "sum", "unpack", "int4 scales", "int8 scales"), 1),
+    **dict.fromkeys(("concat", "add", "mul", "div", "int4 codes", "int8 codes"), 2),
+}
+"""Each kind of `nn.derive` takes so many operands."""
 
-    lhs: Operand
+
+class DeriveOp(Dialect.Operation, name="derive", traits=[ext.Pure]):
+    """A constant made from up to two others. It is evaluated on the host, when the artifact is written.
+
+    `axes` holds what the kind needs: axes, the value of a "number", or the bits of each code that "unpack" finds in
+    its bytes. "cast" and "sum" take integers as signed.
+    """
+
+    lhs: Operand | None
     rhs: Operand | None
     kind: ir.StringAttr
     axes: ir.ArrayAttr
@@ -68,15 +80,57 @@ class DeriveOp(Dialect.Operation, name="derive", traits=[ext.Pure]):
 
     @verifier
     def verify_invariants(self) -> Complaints:
-        arity = {"reshape": 1, "transpose": 1, "concat": 2, "add": 2, "mul": 2}.get(get(self, "kind"))
-        if arity != len(self.operands):
-            yield "must be a reshape or transpose of one constant, or a concat, add or mul of two"
+        if _DERIVATIONS.get(get(self, "kind")) != len(self.operands):
+            yield "must be a reshape or transpose of one constant, or a concat, add or mul of two, or the like"
         if not all(is_constant(operand) for operand in self.operands):
             yield "needs constant operands"
 
 
 def is_constant(value: ir.Value) -> bool:
     return isinstance(value.owner, WeightOp | DeriveOp)
+
+
+class DequantizeOp(Dialect.Operation, name="dequantize", traits=[ext.Pure]):
+    """`(codes - zero - zeros) · scales`. A scale that is left out is 1. Integer zeros are `signed` as the codes are.
+
+    Along each axis, `scales` and `zeros` have either one element, or one for each run of `blocks[axis]` codes.
+    """
+
+    codes: Operand
+    scales: Operand | None
+    zeros: Operand | None
+    zero: ir.IntegerAttr
+    signed: ir.IntegerAttr
+    blocks: ir.ArrayAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        shape, blocks = shape_of(self.codes), get(self, "blocks")
+        if is_float(dtype_of(self.codes)) or shape != shape_of(self.output):
+            yield "needs integer codes of the shape of its result"
+        if len(blocks) != len(shape) or min(blocks, default=1) < 1:
+            yield "needs a positive block for each axis"
+        for sizes in map(shape_of, list(self.operands)[1:]):
+            counts = zip(sizes, shape, blocks, strict=False)
+            if len(sizes) != len(shape) or any(size not in (1, -(-whole // block)) for size, whole, block in counts):
+                yield f"cannot spread {sizes} over {shape} in blocks of {blocks}"
+
+
+class QuantizeOp(Dialect.Operation, name="quantize", traits=[ext.Pure]):
+    """`round(input / scale) + zero`, with ties to even, saturated to a `signed` or an unsigned byte."""
+
+    input: Operand
+    scale: ir.FloatAttr
+    zero: ir.IntegerAttr
+    signed: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        types = dtype_of(self.input), dtype_of(self.output)
+        if types != ("float32", "int8") or shape_of(self.input) != shape_of(self.output):
+            yield "takes f32 to i8 of the same shape"
 
 
 class ReshapeOp(Dialect.Operation, name="reshape", traits=[ext.Pure]):

@@ -66,6 +66,35 @@ class StoreOp(Dialect.Operation, name="store"):
         yield from _check_buffer(self.memory, self.value)
 
 
+class LoadWordsOp(Dialect.Operation, name="load_words"):
+    """Consecutive 32-bit words of a buffer of packed codes. The offset counts words."""
+
+    memory: Memory
+    offset: Address
+    aligned: ir.IntegerAttr
+    output: ext.Result[Any]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if layout_of(self.memory).is_texture or layout_of(self.memory).run == 1 or dtype_of(self.output) != "int32":
+            yield "needs a buffer of runs, and gives i32"
+
+
+class ReadWordsOp(Dialect.Operation, name="read_words"):
+    """One texel of an image of packed codes."""
+
+    image: Memory
+    x: Address
+    y: Address
+    output: ext.Result[ir.VectorType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        layout = layout_of(self.image)
+        if not layout.is_texture or layout.run == 1 or describe(self.output.type) != ((TEXEL,), "int32"):
+            yield "needs a texture of runs, and gives a vector<4xi32>"
+
+
 class PrefetchOp(Dialect.Operation, name="prefetch"):
     """A hint that an element will be read soon. Needs the feature "prefetch"; any offset is safe."""
 

@@ -11,10 +11,11 @@ from texelc.dialects.bindings import ir
 
 _SPELLING = {"bool": "i1", "index": "index"}
 _SPELLING |= {f"float{bits}": f"f{bits}" for bits in (16, 32, 64)}
-_SPELLING |= {f"{sign}int{bits}": f"i{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)}
+_SPELLING |= {f"{sign}int{bits}": f"i{bits}" for sign in ("u", "") for bits in (4, 8, 16, 32, 64)}
 _NAME = {spelling: name for name, spelling in _SPELLING.items()}
 
-DTYPES = frozenset(_SPELLING) - {"index"}
+DTYPES = frozenset(_SPELLING) - {"index", "int4", "uint4"}
+"""The ops of a model can compute on these. Four bits are for the codes of weights."""
 Shape = tuple[int, ...]
 
 

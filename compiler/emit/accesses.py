@@ -19,6 +19,8 @@ class Pointer:
     @property
     def element(self) -> str:
         """The C type of an element in memory. Integers are unsigned, as in variables."""
+        if self.dtype == "int4":
+            return "uchar"
         return stored_type(f"u{self.dtype}" if self.dtype.startswith("int") else self.dtype)
 
 
@@ -31,6 +33,10 @@ def _load(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:
     else:
         value = f"vload{lanes}(0, {memory} + {offset})" if lanes else f"{memory}[{offset}]"
     return result.convert(f"{value} != (uchar{lanes})0") if result.dtype == "bool" else value
+
+
+def _load_words(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:
+    return _load(op, result, Pointer(f"((__global const uint*){memory})", "int32", memory.space), offset)
 
 
 def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:
@@ -51,6 +57,8 @@ def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:
 LOADS: dict[str, Form] = {
     "ocl.address": lambda op, result, memory: f"(ulong){memory}",
     "ocl.load": _load,
+    "ocl.load_words": _load_words,
+    "ocl.read_words": lambda op, result, image, x, y: f"read_imageui({image}, nearest, (int2)({x}, {y}))",
     "ocl.exchange": lambda op, result, value: f"ptx_exchange({value}, {get(op, 'mask')})",
     "ocl.load_matrices": lambda op, result, memory, offset: (
         f"ptx_load_{'transposed' if get(op, 'transpose') else 'matrices'}({memory} + {offset})"

@@ -7,13 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from texelc.compiler.emit import codes
+from texelc.compiler.ir.quantized import untransposed
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import TEXEL, Layout
-from texelc.dialects.types import describe, dtype_of, shape_of
+from texelc.dialects.layout import Layout
+from texelc.dialects.types import describe, dtype_of
 from texelc.runtime.format.plan import ImageSpec, Weight
+
+_ARITHMETIC = {"add": np.add, "mul": np.multiply, "div": np.divide}
+
+
+def _signed(array: np.ndarray) -> np.ndarray:
+    """Integers are signless in the IR, and the store keeps the sign that the model gave them."""
+    return array.view(array.dtype.name[1:]) if array.dtype.kind == "u" else array
+
+
+def _host_type(dtype: str) -> str:
+    return "int8" if dtype == "int4" else dtype
 
 
 @dataclass(frozen=True)
@@ -23,17 +36,19 @@ class _Recipe:
     kind: str
     detail: Any
     shape: tuple[int, ...]
+    dtype: str
     parts: tuple["_Recipe", ...] = ()
 
     @staticmethod
     def of(constant: ir.Value) -> "_Recipe":
         op = constant.owner
         if isinstance(op, nn.WeightOp):
-            return _Recipe("weight", get(op, "key"), shape_of(constant))
-        return _Recipe(get(op, "kind"), get(op, "axes"), shape_of(constant), tuple(map(_Recipe.of, op.operands)))
+            return _Recipe("weight", get(op, "key"), *describe(constant.type))
+        return _Recipe(get(op, "kind"), get(op, "axes"), *describe(constant.type), tuple(map(_Recipe.of, op.operands)))
 
     def evaluate(self, store: WeightStore) -> np.ndarray:
         parts = [part.evaluate(store) for part in self.parts]
+        stored, _, kind = self.kind.partition(" ")
         match self.kind, self.detail:
             case "weight", str(key):
                 return store[key]
@@ -42,34 +57,54 @@ class _Recipe:
             case "transpose", tuple(axes):
                 return parts[0].transpose(axes)
             case "concat", (axis,):
-                return np.concatenate(parts, axis)
-        return parts[0] + parts[1] if self.kind == "add" else parts[0] * parts[1]
+                return np.concatenate([_signed(part) for part in parts], axis)
+            case "number", (number,):
+                return np.full(self.shape, number, self.dtype)
+            case "broadcast", _:
+                return np.broadcast_to(parts[0], self.shape)
+            case "cast", _:
+                return _signed(parts[0]).astype(_host_type(self.dtype), copy=False)
+            case "sum", tuple(axes):
+                return _signed(parts[0]).sum(axes, self.dtype).reshape(self.shape)
+            case "unpack", (bits,):
+                return codes.unpacked(parts[0], bits, self.shape[-1])
+            case _ if kind == "scales":
+                return codes.scales_for(parts[0], self.shape, stored)
+            case _ if kind == "codes":
+                return codes.codes_for(parts[0], parts[1], stored)
+        return _ARITHMETIC[self.kind](*map(_signed, parts))
 
 
 def arrange(array: np.ndarray, layout: Layout) -> np.ndarray:
     """The elements in stored order, flat, with zeros as padding."""
     shape, order = array.shape, layout.permute(range(array.ndim))
-    if layout.block > 1:
-        axis, missing = layout.axis, -shape[layout.axis] % layout.block
-        if missing:
+    for axis, inner in layout.splits:
+        if missing := -shape[axis] % inner:
             array = np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])
-        array = np.moveaxis(array.reshape(*shape[:axis], -1, layout.block, *shape[axis + 1 :]), axis + 1, -1)
-        order.append(len(shape))
+        array = np.moveaxis(array.reshape(*array.shape[:axis], -1, inner, *array.shape[axis + 1 :]), axis + 1, -1)
+        order.append(len(order))
     flat = np.ascontiguousarray(array.transpose(order)).reshape(-1)
     if layout.is_texture:
         width, height = layout.image_size(shape)
-        flat = np.pad(flat, (0, width * height * TEXEL - flat.size))
+        flat = np.pad(flat, (0, width * height * layout.texel - flat.size))
     return flat
 
 
 def image_of(memory: ir.Value) -> ImageSpec:
     shape, dtype = describe(memory.type)
-    return ImageSpec(*mem.layout_of(memory).image_size(shape), dtype)
+    layout = mem.layout_of(memory)
+    return ImageSpec(*layout.image_size(shape), "uint32" if layout.run > 1 else dtype)
 
 
 def packed_weight(pack: ir.OpView, store: WeightStore) -> tuple[Weight, Callable[[], np.ndarray]]:
     """A `mem.pack` as the plan names it, and what makes its bytes."""
-    recipe, layout, dtype = _Recipe.of(pack.input), mem.layout_of(pack.output), dtype_of(pack.output)
+    source, axes = untransposed(pack.input)  # a weight and its transpose can share one packing
+    recipe, layout, dtype = _Recipe.of(source), mem.layout_of(pack.output).renamed(axes), dtype_of(pack.output)
     key = hashlib.blake2b(repr((recipe, layout, dtype)).encode(), digest_size=16).hexdigest()
     weight = Weight(key, mem.size_of(pack.output), image_of(pack.output) if layout.is_texture else None)
-    return weight, lambda: arrange(recipe.evaluate(store).astype(dtype, copy=False), layout)
+
+    def make() -> np.ndarray:
+        flat = arrange(_signed(recipe.evaluate(store)).astype(_host_type(dtype), copy=False), layout)
+        return codes.paired(flat) if dtype == "int4" else flat
+
+    return weight, make

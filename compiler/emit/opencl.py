@@ -24,7 +24,7 @@ from texelc.dialects.types import describe, dtype_of, itemsize
 _VALUES = FORMS | LOADS | custom.FORMS
 
 
-_ONLY_READ = ("ocl.load", "ocl.read_image", "ocl.prefetch", "ocl.copy_async")
+_ONLY_READ = ("ocl.load", "ocl.load_words", "ocl.read_image", "ocl.read_words", "ocl.prefetch", "ocl.copy_async")
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.pack_halves": Prelude(_PACK_HALVES),
     "ocl.prefetch": Prelude(_PREFETCH),
     "ocl.read_image": Prelude(_SAMPLER),
+    "ocl.read_words": Prelude(_SAMPLER),
     "ocl.store": lambda op: _moving_halves(_STORE_HALVES, op, op.operands[0]),
 }
 """For each op whose OpenCL form calls a helper, this holds the helper, or a function that picks it."""

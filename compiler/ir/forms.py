@@ -23,7 +23,7 @@ _PLACED = ("mem.arena", "mem.view", "mem.image", "mem.corner", "mem.pack", "mem.
 TENSORS = _form(
     "ops on tensors",
     *traits.BY_NAME,
-    *("nn.reshape", "nn.result", "linalg.generic"),
+    *("nn.reshape", "nn.result", "nn.dequantize", "nn.quantize", "linalg.generic"),
     *("tensor.concat", "tensor.empty", "tensor.extract_slice", "tensor.pad"),
 )
 DISPATCHES = _form("calls on tensors", "func.call", "tensor.empty")

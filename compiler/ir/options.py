@@ -19,12 +19,15 @@ class Options:
     memory_budget: int | None = None
     weight_budget: int | None = None
     keep_fp32: tuple[str, ...] = ()
-    """The nodes whose weights and results stay in fp32 under `precision="fp16"`."""
+    """The nodes whose weights and results stay in fp32 under `precision="fp16"` or `quantize`."""
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise OptionError(f"{name} is {getattr(self, name)!r}: choose from {', '.join(choices)}")
+        if self.quantize not in (None, "int8", "int4"):
+            raise OptionError(f"quantize is {self.quantize!r}: choose from int8, int4")
         for name in ("memory_budget", "weight_budget"):
             budget = getattr(self, name)
             if budget is not None and (type(budget) is not int or not 0 <= budget < 1 << 63):

@@ -11,7 +11,7 @@ import numpy as np
 
 from texelc.compiler.builder.index import Index, variable
 from texelc.compiler.builder.values import Operand, Val, as_val, building, constant, create
-from texelc.compiler.ir.weights import WeightStore, fingerprint
+from texelc.compiler.ir.weights import WeightStore, fingerprint, memory_order
 from texelc.dialects import nn
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
@@ -49,7 +49,7 @@ def build(
 ) -> Tensor:
     """An op with one result and no region, such as "nn.conv". None is an optional operand left out."""
     converted = {key: to_attribute(value) for key, value in attributes.items()}
-    if name in (nn.DeriveOp.OPERATION_NAME, nn.AttentionOp.OPERATION_NAME):
+    if name in (nn.DeriveOp.OPERATION_NAME, nn.AttentionOp.OPERATION_NAME, nn.DequantizeOp.OPERATION_NAME):
         converted["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([int(o is not None) for o in operands])
     values = [operand.value for operand in operands if operand is not None]
     return Tensor(ir.Operation.create(name, [tensor_type(shape, dtype)], values, converted).result, tuple(shape), dtype)
@@ -61,10 +61,15 @@ def result(first: Tensor, number: int, shape: Sequence[int], dtype: str) -> Tens
 
 
 def weight(array: np.ndarray, store: WeightStore) -> Tensor:
-    """Puts an array, which must never change afterwards, in the store and names it."""
+    """Puts an array, which must never change afterwards, in the store and names it.
+
+    The transpose of an array stays a transpose in the IR, so that the passes can tell that the two are one weight.
+    """
     key, bound = fingerprint(array)
-    store[key] = array
-    return build("nn.weight", array.shape, array.dtype.name, key=key, bound=bound)
+    order = memory_order(array)
+    store[key] = array.transpose(order)
+    stored = build("nn.weight", store[key].shape, array.dtype.name, key=key, bound=bound)
+    return transpose(stored, [order.index(axis) for axis in range(array.ndim)])
 
 
 def derive(kind: str, shape: Sequence[int], lhs: Tensor, rhs: Tensor | None = None, axes: Shape = ()) -> Tensor:

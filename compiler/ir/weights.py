@@ -13,11 +13,19 @@ _fingerprints: dict[int, tuple[str, float]] = {}
 """By the identity of live arrays, so that each specialisation of a model does not hash its weights again."""
 
 
+def memory_order(array: np.ndarray) -> list[int]:
+    """Returns the transpose that makes an array contiguous, or the axes as they are if it is or none does."""
+    axes = list(range(array.ndim))
+    order = sorted(axes, key=lambda axis: -array.strides[axis])
+    return order if not array.flags.c_contiguous and array.transpose(order).flags.c_contiguous else axes
+
+
 def fingerprint(array: np.ndarray) -> tuple[str, float]:
-    """The key of an array that never changes, and its largest finite magnitude."""
+    """Returns the key of an array that never changes, taken in its `memory_order`, and its largest finite magnitude."""
     if id(array) not in _fingerprints:
-        digest = hashlib.blake2b(f"{array.dtype.name}{array.shape}".encode(), digest_size=16)
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        stored = array.transpose(memory_order(array))
+        digest = hashlib.blake2b(f"{array.dtype.name}{stored.shape}".encode(), digest_size=16)
+        digest.update(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
         extremes = np.array([array.min(initial=0), array.max(initial=0)], np.float64)
         if not np.isfinite(extremes).all():
             extremes = array[np.isfinite(array)]

@@ -11,6 +11,7 @@ from texelc.compiler.kernels.attention.matrix import AttentionInWarps
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.contraction.direct import Direct
 from texelc.compiler.kernels.contraction.matrix import Matrix
+from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
 from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.compiler.kernels.map import Map
 from texelc.compiler.kernels.rows import Normalise, Reduce
@@ -22,6 +23,8 @@ from texelc.runtime.format.target import Target
 CONFIG = "texelc.config"
 
 SCHEDULES: tuple[type[Schedule], ...] = (
+    PackedProduct,
+    FloatMatvec,
     Matrix,
     Tiled,
     Direct,

@@ -102,7 +102,7 @@ def generate(task: Task, fields: Fields) -> Candidate:
         constants = dispatch.constants
         operands = tuple(
             Operand(
-                dtype_of(memory),
+                "uint32" if mem.layout_of(memory).run > 1 else dtype_of(memory),
                 mem.size_of(memory),
                 image_of(memory) if mem.layout_of(memory).is_texture else None,
                 number in constants,
@@ -110,8 +110,10 @@ def generate(task: Task, fields: Fields) -> Candidate:
             )
             for number, memory in enumerate(memories)
         )
-        layouts = {
-            number: (describe(memories[number].type)[0], mem.layout_of(memories[number])) for number in constants
+        layouts = {  # no config changes how codes lie, so any words will do for those
+            number: (describe(memories[number].type)[0], layout)
+            for number in constants
+            if (layout := mem.layout_of(memories[number])).run == 1
         }
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()

@@ -104,7 +104,7 @@ def _check_port(port: Port) -> None:
 
 
 def _is_image(image: ImageSpec) -> bool:
-    return image.dtype in layouts.TEXEL_TYPES and 0 < image.width < 1 << 31 and 0 < image.height < 1 << 31
+    return image.dtype in (*layouts.TEXEL_TYPES, "uint32") and 0 < image.width < 1 << 31 and 0 < image.height < 1 << 31
 
 
 def _has_valid_sizes(launch: Launch) -> bool:

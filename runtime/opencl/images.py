@@ -17,7 +17,9 @@ _CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.H
 
 
 def image_format(dtype: str) -> cl.ImageFormat:
-    return cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[dtype])
+    """An image of "uint32" holds the codes of a quantised weight."""
+    channel_type = cl.channel_type.UNSIGNED_INT32 if dtype == "uint32" else _CHANNEL_TYPES[dtype]
+    return cl.ImageFormat(cl.channel_order.RGBA, channel_type)
 
 
 def create(context: cl.Context, spec: ImageSpec, constant: np.ndarray | None = None) -> cl.Image:

@@ -27,6 +27,7 @@ _COMPILE_OPTIONS = (
     "tuning",
     "keep_fp32",
     "layouts",
+    "quantize",
 )
 """Each is the destination of a flag and a keyword of `texelc.compile`."""
 
@@ -53,6 +54,7 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compiler options")
     group.add_argument("--target", help="a built-in profile, or a file from `texelc devices --json`")
     group.add_argument("--precision", choices=("fp32", "fp16"), help="how tensors are stored (default: fp32)")
+    group.add_argument("--quantize", choices=("int8", "int4"), help="store float weights in so many bits")
     group.add_argument("--memory", choices=("auto", "buffer", "texture"), help="where tensors live (default: auto)")
     group.add_argument("--optimize", choices=("performance", "size"), help="the goal (default: performance)")
     group.add_argument("--memory-budget", type=_size, metavar="SIZE", help="for activations, such as 64MiB")
@@ -61,7 +63,9 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
         "--custom-ops", action="append", type=Path, metavar="FILE", help="a Python file that defines custom ops"
     )
     group.add_argument("--tuning", type=Path, metavar="FILE", help="tuning records")
-    group.add_argument("--keep-fp32", action="append", metavar="NODE", help="a node that fp16 leaves alone")
+    group.add_argument(
+        "--keep-fp32", action="append", metavar="NODE", help="a node that fp16 and --quantize leave alone"
+    )
     group.add_argument(
         "--layout",
         action="append",

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from texelc.compiler.importer.lowering import codes, values
 from texelc.compiler.importer.lowering import scalars as s
-from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import axis_of, check, check_shape, element_type, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
@@ -42,7 +42,7 @@ def _quantize(scaled: Scalar, zero: Scalar, dtype: str) -> Scalar:
     return s.saturate(s.round_even(s.widen(scaled)) + zero, dtype)
 
 
-@op("QuantizeLinear")
+@op("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -64,7 +64,28 @@ def quantize_linear(
     return pointwise(body, x, *(_spread(each, x, axis, block_size) for each in (scale, zero_point)), dtype=dtype)
 
 
-@op("DequantizeLinear")
+def _packed(x: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int, dtype: str) -> Value:
+    """Returns a weight that stays quantised."""
+    rank = len(x.shape)
+    blocks = [1] * rank
+
+    def aligned(parameter: Value) -> Value:
+        if size_of(parameter) == 1:
+            return parameter
+        along = axis_of(axis, rank)
+        if not block_size:
+            check_shape(parameter, "a scale or zero point", [x.shape[along]])
+            return reshape(parameter, replaced([1] * rank, along, x.shape[along]))
+        check(block_size > 0, "block_size must be positive")
+        check_shape(parameter, "a scale or zero point", replaced(x.shape, along, -(-x.shape[along] // block_size)))
+        blocks[along] = block_size
+        return parameter
+
+    scales, zeros = aligned(scale), None if zero_point is None else aligned(zero_point)
+    return codes.dequantized(codes.as_codes(x), scales, zeros, blocks, dtype)
+
+
+@op("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize_linear(
     x: Value,
     scale: Value,
@@ -75,12 +96,15 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     dtype = element_type(output_dtype) if output_dtype else dtype_of(scale)
-    codes = x if dtype_of(x) in DTYPES else values.cast(x, "int8" if "int" in dtype_of(x) else "float32")
+    is_weight = codes.is_constant(x) and len(x.shape) > 1 and size_of(x) > 1
+    if is_weight and dtype_of(x) in ("int8", "uint8", *codes.NARROW) and dtype_of(scale) in DTYPES:
+        return _packed(x, scale, zero_point, axis, block_size, dtype)
+    levels = x if dtype_of(x) in DTYPES else values.cast(x, "int8" if "int" in dtype_of(x) else "float32")
     step, zero = (
         _spread(None if each is None else values.cast(each, "float32"), x, axis, block_size)
         for each in (scale, zero_point)
     )
-    return pointwise(lambda element, by, at: (element.cast("float32") - at) * by, codes, step, zero, dtype=dtype)
+    return pointwise(lambda element, by, at: (element.cast("float32") - at) * by, levels, step, zero, dtype=dtype)
 
 
 @op("DynamicQuantizeLinear")

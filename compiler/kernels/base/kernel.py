@@ -9,6 +9,7 @@ from texelc.compiler.builder.values import Val, create
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.views.arrays import Array, allocate
+from texelc.compiler.kernels.views.packed import Packed
 from texelc.compiler.kernels.views.producers import PRODUCERS, loops_at, pick
 from texelc.compiler.kernels.views.storage import Stored, Texture
 from texelc.compiler.kernels.views.view import View
@@ -57,8 +58,12 @@ class Kernel:
     def view(self, tensor: ir.Value) -> View:
         """Any tensor of the dispatch, with all that is fused into it."""
         if tensor not in self._views:
-            if tensor in self._dispatch.reads:
-                self._views[tensor] = self._stored(tensor, self._dispatch.reads[tensor])
+            if (number := self._dispatch.reads.get(tensor)) is not None:
+                memory = self._arguments[number]
+                is_packed = mem.layout_of(memory).run > 1
+                self._views[tensor] = (
+                    Packed(tensor, memory, self.private) if is_packed else self._stored(tensor, number)
+                )
             else:
                 self._views[tensor] = PRODUCERS[ops.name_of(tensor.owner)](tensor.owner, self.view)
         return self._views[tensor]

@@ -9,6 +9,7 @@ from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.tensors import AxisMap
 from texelc.compiler.kernels.views.body import Body
+from texelc.compiler.kernels.views.packed import Dequantize
 from texelc.compiler.kernels.views.view import View, lanes_of, split_bounds
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -100,6 +101,7 @@ class Concat(View):
 
 PRODUCERS: dict[str, Callable[[ir.OpView, Views], View]] = {
     ops.GENERIC: Generic,
+    "nn.dequantize": Dequantize,
     "nn.reshape": Reshape,
     "tensor.concat": Concat,
     "tensor.extract_slice": Slice,

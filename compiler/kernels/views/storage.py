@@ -40,8 +40,8 @@ class Stored(View):
         self.memory, self.layout, self._private = memory, mem.layout_of(memory), private
         self._array = Array(memory, self.dtype)
         self._extent = list(self.shape)
-        if self.layout.block > 1:
-            self._extent[self.layout.axis] += -self.shape[self.layout.axis] % self.layout.block
+        for axis, inner in self.layout.splits:
+            self._extent[axis] += -self.shape[axis] % inner
 
     def offset(self, coords: Coords) -> Index:
         layout, coords = self.layout, list(coords)
@@ -50,9 +50,9 @@ class Stored(View):
         if layout.ring:
             coords[layout.ring_axis] %= layout.ring
         inner = []
-        if layout.block > 1:
-            inner.append(coords[layout.axis] % layout.block)
-            coords[layout.axis] //= layout.block
+        for axis, size in layout.splits:
+            inner.append(coords[axis] % size)
+            coords[axis] //= size
         return flatten(layout.permute(coords) + inner, layout.stored_shape(self.shape))
 
     def bounds(self, coords: Coords) -> list[Index]:

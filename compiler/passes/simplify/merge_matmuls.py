@@ -9,6 +9,7 @@ from collections import defaultdict
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects import nn
@@ -30,6 +31,9 @@ def _bias(matmul: ir.OpView) -> tuple[ir.OpView, Tensor] | None:
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:
+    if quantized := [each for part in parts if (each := Quantized.of(part.value))]:
+        return functools.reduce(Quantized.beside, quantized).build()
+
     def concat(lhs: Tensor, rhs: Tensor) -> Tensor:
         shape = (*lhs.shape[:-1], lhs.shape[-1] + rhs.shape[-1])
         return tensors.derive("concat", shape, lhs, rhs, axes=(len(shape) - 1,))
@@ -64,8 +68,10 @@ def run(module: ir.Module) -> None:
             constant.move_before(block.operations[0])
     siblings = defaultdict(list)
     for op in block.operations:
-        if ops.name_of(op) == "nn.matmul" and nn.is_constant(op.rhs) and len(shape_of(op.rhs)) == 2:
-            siblings[op.lhs, dtype_of(op.rhs), dtype_of(op.result)].append(op)
+        if ops.name_of(op) != "nn.matmul" or len(shape_of(op.rhs)) != 2:
+            continue
+        if (quantized := Quantized.weight(op.rhs)) or nn.is_constant(op.rhs):
+            siblings[op.lhs, dtype_of(op.rhs), dtype_of(op.result), quantized and quantized.format].append(op)
     for matmuls in siblings.values():
         if 1 < len(matmuls) <= MAX_SIBLINGS:
             _merge(matmuls)

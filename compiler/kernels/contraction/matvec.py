@@ -1,0 +1,160 @@
+"""Products that are bound by the reading of their weight, and products with quantised weights.
+
+Each load of the weight is as wide as the device allows, and its codes are unpacked in registers, once for all the rows
+of a tile. With a row or two, as when a language model decodes, a block's scale is applied once, to the block's sum.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import gcd
+
+from texelc.compiler.builder.index import lane
+from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.values import Val, multiply_add
+from texelc.compiler.ir.geometry import weight_axes
+from texelc.compiler.ir.quantized import Quantized
+from texelc.compiler.kernels.contraction.common import packable_weight
+from texelc.compiler.kernels.contraction.panels import PanelConfig, PanelProduct, Step
+from texelc.compiler.kernels.views.packed import Dequantize
+from texelc.dialects import mem, nn
+from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import bits, dtype_of
+
+LOAD_BITS = 128
+FEW_ROWS = 4
+"""With more rows than this, the other schedules suit a float weight better."""
+DESKTOP_ROWS = 16
+"""With more rows than this, a desktop GPU does better to unpack a quantised weight into local memory."""
+
+
+def _accumulate(step: Step, channel: int, weights: Sequence[Val], totals: Sequence[Val | None]) -> list[Val]:
+    """Adds the products of one channel to the tile. A total of None is zero."""
+    inputs = (step.inputs(row, channel)[0] for row in range(step.config.rows))
+    pairs = zip(((x, weight) for x in inputs for weight in weights), totals, strict=True)
+    return [x * weight if total is None else multiply_add(x, weight, total) for (x, weight), total in pairs]
+
+
+class FloatMatvec(PanelProduct):
+    """For a GPU and a float weight, which lies as the schedules for many rows want it, so that all plans share it."""
+
+    name = "matvec"
+
+    def applies(self) -> bool:
+        if self.on_cpu or not isinstance(self.anchor, nn.MatmulOp) or dtype_of(self.dispatch.computed)[0] != "f":
+            return False
+        number = self.dispatch.reads.get(self.anchor.rhs)
+        return self.dtype == "float32" and number in self.dispatch.constants and self.product.m <= 2 * FEW_ROWS
+
+    def is_suited(self) -> bool:
+        return self.product.m <= FEW_ROWS and self.product.k >= 128
+
+    @cached_property
+    def weight_bits(self) -> int:
+        return bits(dtype_of(self.dispatch.arguments[self.dispatch.reads[self.anchor.rhs]]))
+
+    @cached_property
+    def is_along_sum(self) -> bool:
+        """NVIDIA's matrix units want halves with the sum along their rows."""
+        is_packable = packable_weight(self.dispatch) is not None
+        return is_packable and self.target.has("ptx_mma") and self.weight_bits == 16 and self.product.k % 8 == 0
+
+    def packing(self, config: PanelConfig) -> dict[int, Layout]:
+        if self.is_along_sum:
+            return {self.dispatch.reads[self.anchor.rhs]: Layout(order=weight_axes(self.anchor)[0])}
+        return self.plain_rows(8)
+
+    def lanes(self) -> list[int]:
+        if self.is_along_sum:
+            return [self.narrowest]
+        is_wide = packable_weight(self.dispatch) is not None and self.weight_bits == 16 and self.product.m <= 2
+        return [2 * TEXEL, TEXEL] if is_wide else [TEXEL]
+
+    def depth(self, config: PanelConfig) -> int:
+        return LOAD_BITS // self.weight_bits if self.is_along_sum else TEXEL
+
+    def add_step(self, step: Step, totals: list[Val]) -> list[Val]:
+        view, depth = step.kernel.view(self.anchor.rhs), self.depth(step.config)
+        for channel in range(depth):
+            if self.is_along_sum and step.config.vector == 1:
+                weights = [view.load([*at[:-2], at[-2] + lane(depth), at[-1]])[channel] for at in step.weights(0)]
+            else:
+                weights = [view.load(at) for at in step.weights(channel)]
+            totals = _accumulate(step, channel, weights, totals)
+        return totals
+
+
+class PackedProduct(PanelProduct):
+    """For a float input and a quantised weight."""
+
+    name = "packed"
+
+    @cached_property
+    def _weight(self) -> Quantized:
+        return Quantized.of(self.anchor.operands[1])  # type: ignore[return-value]
+
+    def applies(self) -> bool:
+        if not super().applies() or self.dtype != "float32" or self._weight is None:
+            return False
+        return self.weight_layout.run > 1 and self.weight_layout.block > 1
+
+    def is_suited(self) -> bool:
+        return self.target.kind != "desktop" or self.product.m <= DESKTOP_ROWS
+
+    @cached_property
+    def weight_layout(self) -> Layout:
+        memory = self.dispatch.argument_of(self._weight.codes.value)
+        return Layout() if memory is None else mem.layout_of(memory)
+
+    @property
+    def weight_bits(self) -> int:
+        return bits(self._weight.codes.dtype)
+
+    def lanes(self) -> list[int]:
+        return [self.weight_layout.block] if self.on_cpu else [TEXEL, 2, 1][: 1 if self.narrowest > 1 else 3]
+
+    def cpu_tile(self) -> tuple[int, int]:
+        vectors = ceil_div(self.product.n, self.weight_layout.block)
+        if self.product.m <= 2:
+            return 2, min(vectors, 4 if self.widest == 16 else 2)
+        return (12 if self.widest == 16 else 5, 2) if vectors > 1 else (12, 1)
+
+    def depth(self, config: PanelConfig) -> int:
+        """A CPU with few rows takes several words, so that it scales their sum once."""
+        run = self.weight_layout.run
+        return gcd(ceil_div(self.product.channels, run) * run, 32) if self.on_cpu and config.rows <= 2 else run
+
+    @cached_property
+    def _block(self) -> int | None:
+        """So many consecutive channels share their scales. It is None if the whole sum does."""
+        order, outputs = weight_axes(self.anchor)
+        scales = self._weight.scales
+        if scales is None or all(scales.shape[axis] == 1 for axis in order[order.index(outputs) + 1 :]):
+            return None
+        return self._weight.blocks[order[-1]] if scales.shape[order[-1]] > 1 else 0
+
+    def _view(self, step: Step) -> Dequantize:
+        return step.kernel.view(self.anchor.operands[1])  # type: ignore[return-value]
+
+    def _scales(self, step: Step, channel: int) -> list[Val]:
+        """Returns a scale for each total of the tile."""
+        return [self._view(step).scale(at) for at in step.weights(channel)] * step.config.rows  # type: ignore[return-value]
+
+    def add_step(self, step: Step, totals: list[Val]) -> list[Val]:
+        view, depth = self._view(step), self.depth(step.config)
+        if self._block is None or step.config.rows > 2:
+            read = view.centred if self._block is None else view.load
+            for channel in range(depth):
+                totals = _accumulate(step, channel, [read(at) for at in step.weights(channel)], totals)
+            return totals
+        block = gcd(self._block, depth)
+        for first in range(0, depth, block):
+            sums: Sequence = [None] * len(totals)
+            for channel in range(first, first + block):
+                sums = _accumulate(step, channel, [view.centred(at) for at in step.weights(channel)], sums)
+            totals = list(map(multiply_add, sums, self._scales(step, first), totals))
+        return totals
+
+    def finish(self, step: Step, totals: list[Val]) -> list[Val]:
+        if self._block is not None or self._weight.scales is None:
+            return totals
+        return [total * scale for total, scale in zip(totals, self._scales(step, 0), strict=True)]

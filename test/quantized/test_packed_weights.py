@@ -1,0 +1,131 @@
+"""Quantised weights give the right numbers on every shape of device, and stay as small as they are in the file."""
+
+import numpy as np
+import pytest
+from ml_dtypes import int4, uint4
+from support.onnx_graphs import check, graph, random, reference, run, single
+from support.shaped import SHAPES, run_shaped
+
+import texelc
+
+
+def levels(*shape, dtype="uint8"):
+    low, high = {int4: (-8, 8), uint4: (0, 16), "int8": (-128, 128), "uint8": (0, 256)}[dtype]
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def n_bits(rows, k, n, bits=4, block=32, zeros=None):
+    blocks = -(-k // block)
+    points = {None: None, "packed": levels(n, -(-blocks * bits // 8)), "float": random(n, blocks) + 7}[zeros]
+    operands = random(1, rows, k), levels(n, blocks, block * bits // 8), random(n, blocks), points, None, random(n)
+    return single("com.microsoft.MatMulNBits", *operands, K=k, N=n, bits=bits, block_size=block)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+
+
+def weight_bytes(model, target="cpu", **options):
+    return texelc.compile(model, target=target, **options).stats()["weight_bytes"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 160, 70), (3, 75, 21, 4, 16, "packed"), (19, 64, 40, 8, 32, "packed"), (2, 96, 5, 4, 64, "float")],
+    ids=str,
+)
+def test_matmul_n_bits(device, shape, sizes):
+    model, feeds = n_bits(*sizes)
+    assert_close(run_shaped(device, model, feeds, shape), reference(model, feeds))
+
+
+def test_two_bits():
+    check(*n_bits(1, 64, 16, 2, 32, "packed"))
+
+
+@pytest.mark.parametrize(("shape", "rows"), [("cpu8", 1), ("mobile", 1), ("mobile", 5), ("desktop", 20)])
+def test_codes_in_a_texture(device, shape, rows):
+    model, feeds = n_bits(rows, 64, 24)
+    assert texelc.compile(model, target="adreno-650").stats()["texture_bytes"] == 64 * 24 // 2
+    assert_close(run_shaped(device, model, feeds, shape, memory="texture"), reference(model, feeds))
+
+
+@pytest.mark.parametrize("shape", ["desktop", "mobile"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3)])
+def test_a_float_weight_times_a_vector(device, shape, precision, tolerance):
+    model, feeds = single("MatMul", random(2, 301), random(301, 37))
+    actual = run_shaped(device, model, feeds, shape, schedule="matvec", precision=precision)
+    assert_close(actual, reference(model, feeds), tolerance)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("dtype", "groups"), [("int8", 1), (uint4, 2), (int4, 10)])
+def test_a_convolution_with_a_scale_for_each_channel(device, shape, dtype, groups):
+    feeds = {"x": random(1, 10, 5, 6)}
+    constants = {"q": levels(10, 10 // groups, 3, 3, dtype=dtype), "s": random(10), "z": levels(10, dtype=dtype)}
+    body = f"w = DequantizeLinear<axis=0>(q, s, z)  y = Conv<group={groups}, pads=[1, 1, 0, 1]>(x, w)"
+    model = graph(body, feeds, **constants)
+    assert_close(run_shaped(device, model, feeds, shape), reference(model, feeds))
+
+
+def test_siblings_merge_and_stay_packed():
+    feeds = {"x": random(2, 64)}
+    constants = {
+        "p": levels(64, 32, dtype=int4),
+        "q": levels(64, 16, dtype=int4),
+        "s": random(2, 32),
+        "t": random(2, 16),
+    }
+    body = """a = DequantizeLinear<axis=0, block_size=32>(p, s)  b = DequantizeLinear<axis=0, block_size=32>(q, t)
+              c = MatMul(x, a)  d = MatMul(x, b)  y = Concat<axis=1>(d, c)"""
+    model = graph(body, feeds, **constants)
+    check(model, feeds)
+    assert weight_bytes(model) == 64 * 48 // 2 + 2 * 48 * 4
+
+
+@pytest.mark.parametrize(
+    ("data", "zeros", "attributes"),
+    [
+        (levels(7, 48), levels(7, 2), {}),
+        (levels(7, 96), None, {"bits": 8}),
+        (levels(7, 96, dtype=int4), levels(7, 3, dtype=int4), {}),
+        (levels(7, 96, dtype=uint4), None, {"gather_axis": 1}),
+    ],
+)
+def test_gather_block_quantized(data, zeros, attributes):
+    operands = {"data": data, "s": random(7, 3)} | ({} if zeros is None else {"z": zeros})
+    settings = "".join(f", {name}={value}" for name, value in attributes.items())
+    body = f"y = com.microsoft.GatherBlockQuantized<block_size=32{settings}>(data, i, {', '.join(list(operands)[1:])})"
+    feeds = {"i": np.array([[0, 6, -2], [3, 3, 200]])}
+    check(graph(body, feeds, **operands), feeds)
+
+
+TIED = "e = Gather(w, i)  t = Transpose(w)  y = MatMul(e, t)"
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_tied_float_embedding_is_stored_once(device, shape):
+    feeds = {"i": np.array([3, 127])}
+    model = graph(TIED, feeds, w=random(128, 64))
+    assert_close(run_shaped(device, model, feeds, shape), reference(model, feeds))
+    target = {"cpu8": "cpu", "desktop": "desktop-gpu", "mobile": "adreno-650"}[shape]
+    assert weight_bytes(model, target) == 128 * 64 * 4
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_tied_quantised_embedding_is_stored_once(device, shape):
+    feeds = {"i": np.array([3, 127])}
+    body = """flat = Reshape(q, rows)  e = com.microsoft.GatherBlockQuantized<block_size=32>(flat, i, s)
+              y = com.microsoft.MatMulNBits<K=64, N=128, bits=4, block_size=32>(e, q, s)"""
+    model = graph(body, feeds, q=levels(128, 2, 16), s=random(128, 2), rows=np.array([128, 32]))
+    assert_close(run_shaped(device, model, feeds, shape), reference(model, feeds))
+    target = {"cpu8": "cpu", "desktop": "desktop-gpu", "mobile": "adreno-650"}[shape]
+    assert weight_bytes(model, target) == 128 * 32 + 128 * 2 * 4
+
+
+def test_a_bad_node_is_named():
+    operands = random(1, 64), levels(8, 2, 15), random(8, 2)
+    with pytest.raises(texelc.ModelError, match=r"B has the shape \[8, 2, 15\], but needs \[8, 32\] bytes"):
+        run(*single("com.microsoft.MatMulNBits", *operands, K=64, N=8, block_size=32))
