@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.emit.program import emit_program
+from texelc.compiler.importer.coverage import check_supported
 from texelc.compiler.importer.custom import CustomOps
 from texelc.compiler.importer.graph import import_model
 from texelc.compiler.importer.reading.source import Source
@@ -63,12 +64,14 @@ class Compiler:
         custom_ops: Iterable[CustomOp] = (),
         tuning: str | os.PathLike[str] | None = None,
         keep_fp32: Sequence[str] = (),
+        outputs: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        self._source = Source(source)
+        self._source = Source(source, outputs)
         self.options = Options(keep_fp32=_known_nodes(keep_fp32, self._source), **options)
         self.target, self._tuning = target, tuning
         self._custom = CustomOps(custom_ops, target)
+        check_supported(self._source, self._custom.lowerings)
         self.signature = self._source.signature
 
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:

@@ -1,14 +1,14 @@
 """The MLIR context that holds our dialects."""
 
 import functools
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from texelc.dialects import mem, nn, ocl
 from texelc.dialects.bindings import ir
+from texelc.runtime.common import forks
 
-_lock = threading.RLock()
+_lock = forks.new_lock()
 
 
 @functools.cache

@@ -3,13 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
 from texelc.runtime.caller_memory import Borrowed
+from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
@@ -50,6 +51,7 @@ class Binding:
         progress: Progress | None,
     ) -> None:
         self._queue, self._lock = workspace.queue, lock
+        forks.never_free_in_child(self)
         self._transfers: deque[cl.Event] = deque()
         self.copies = copies_needed(self._queue.device, program, tensors)
         self._read, self._written = ([each for each in side.values() if isinstance(each, Array)] for side in given)
@@ -84,6 +86,7 @@ class Binding:
 
     def run(self, wait_for: Sequence[cl.Event] | cl.Event | None = None) -> cl.Event:
         """Enqueues one run after `wait_for`, without blocking. The outputs are ready when the event is."""
+        forks.check_driver()
         awaited = self._awaited(wait_for) if wait_for is not None else []
         with self._lock:
             if self._executable is None:
@@ -122,6 +125,8 @@ class Binding:
 
     def close(self) -> None:
         """Waits for the runs in flight, and lets go of the bound memory."""
+        if forks.driver_inherited():  # The runs are the parent's to wait for.
+            return
         with self._lock, failures.driver_errors():
             if self._executable is not None:
                 self._queue.finish()
@@ -135,6 +140,9 @@ class Binding:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        forks.refuse_pickling("a binding")
 
     def __del__(self) -> None:
         # The device may still be using a host array that dies with this binding.

@@ -1,9 +1,8 @@
-"""A compiled model."""
+"""`Model` is a compiled model, as the caller sees it."""
 
-import threading
 import weakref
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pyopencl as cl
@@ -11,6 +10,7 @@ import pyopencl as cl
 from texelc.runtime import caller_memory
 from texelc.runtime.binding import Binding, copies_needed
 from texelc.runtime.catalogue import Catalogue, Entry
+from texelc.runtime.common import forks
 from texelc.runtime.common.errors import DeviceError, InputError
 from texelc.runtime.common.files import PathLike
 from texelc.runtime.common.progress import Progress, check_progress
@@ -18,7 +18,7 @@ from texelc.runtime.execute.session import Session, Timing
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import artifact, feeds
 from texelc.runtime.format.layouts import Shape, is_count
-from texelc.runtime.format.plan import Declared
+from texelc.runtime.format.plan import Declared, Metadata
 from texelc.runtime.format.statistics import statistics
 from texelc.runtime.opencl import devices, failures, host_memory
 
@@ -26,7 +26,7 @@ Feeds = Mapping[str, np.typing.ArrayLike]
 
 
 class Model:
-    """Made by `texelc.compile` and `texelc.load`. Any thread may call it; its runs take turns."""
+    """A model comes from `texelc.compile` or `texelc.load`. Any thread may call it; its runs take turns."""
 
     def __init__(
         self, catalogue: Catalogue, device: devices.DeviceChoice = None, memory_budget: int | None = None
@@ -36,8 +36,9 @@ class Model:
         self._memory_budget = memory_budget
         self._workspace: Workspace | None = None
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._closed = False
+        forks.never_free_in_child(self)
 
     @property
     def inputs(self) -> tuple[Declared, ...]:
@@ -47,6 +48,11 @@ class Model:
     @property
     def outputs(self) -> tuple[Declared, ...]:
         return self._catalogue.signature.outputs
+
+    @property
+    def metadata(self) -> Metadata:
+        """What the ONNX file says about itself, such as its producer and its own keys and values."""
+        return self._catalogue.signature.metadata or Metadata()
 
     @property
     def queue(self) -> cl.CommandQueue:
@@ -145,6 +151,8 @@ class Model:
 
     def close(self) -> None:
         """Frees the model's memory now, and closes its bindings."""
+        if forks.driver_inherited():  # The memory is the parent's to free.
+            return
         with self._lock:
             self._closed = True
             for binding in list(self._bindings):
@@ -160,6 +168,9 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        forks.refuse_pickling("a model")
+
     def __repr__(self) -> str:
         inputs, outputs = (feeds.quoted(each.name for each in side) for side in (self.inputs, self.outputs))
         return f"<texelc.Model from {inputs} to {outputs}>"
@@ -171,12 +182,14 @@ class Model:
     def _open(self) -> Workspace:
         """The device is first needed here, so a model for another machine compiles without a driver."""
         self._check_open()
+        forks.check_driver()
         if self._workspace is None:
             self._workspace = Workspace(devices.select(self._device), self._memory_budget)
         return self._workspace
 
     def _entry(self, arrays: Mapping[str, np.ndarray]) -> Entry:
         self._check_open()
+        forks.check_driver()
         return self._catalogue.any_layout({name: array.shape for name, array in arrays.items()}, arrays)
 
     def _start(self, entry: Entry) -> Session:

@@ -1,17 +1,20 @@
-"""Finds the lowering of a node, and reports all nodes that have none."""
+"""Finds the lowering of a node, and reports at once everything that a model needs and texelc lacks."""
 
+import functools
 import importlib
 import inspect
 import itertools
 import pkgutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from texelc.compiler.importer import ops
 from texelc.compiler.importer.lowering.registry import LOWERINGS, Lowering
 from texelc.compiler.importer.reading import schemas
-from texelc.compiler.importer.reading.nodes import Node
+from texelc.compiler.importer.reading.files import dtype_name
+from texelc.compiler.importer.reading.nodes import Node, blaming
 from texelc.compiler.importer.reading.source import Source
+from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 
 Extras = Mapping[tuple[str, str], Lowering]
@@ -69,15 +72,39 @@ def _describe(node: Node) -> str:
     return name if node.schema or node.domain else f"{name} (not an op of opset {node.opset})"
 
 
+@functools.lru_cache(maxsize=1024)
+def keywords_of(lowering: Lowering) -> frozenset[str]:
+    """Returns the names of a lowering's parameters, with "**" if it takes any attribute."""
+    parameters = inspect.signature(lowering).parameters.values()
+    return frozenset("**" if each.kind == each.VAR_KEYWORD else each.name for each in parameters)
+
+
+def _unsupported_attributes(node: Node, lowering: Lowering) -> Iterator[str]:
+    if "**" not in (keywords := keywords_of(lowering)):
+        yield from (f"the attribute {name} is not supported" for name in sorted(node.attributes.keys() - keywords))
+    if _full_name(node) == "Cast" and isinstance(code := node.attributes.get("to"), int):
+        with blaming(node.op_type, node.name):
+            if dtype_name(code) not in DTYPES:
+                yield f"the element type {dtype_name(code)} is not supported"
+
+
 def check_supported(source: Source, extras: Extras) -> None:
+    """Raises one error that lists every op, attribute and type that can be seen to be lacking without any shapes."""
     missing = defaultdict(list)
     for node in source.nodes:
         defined = (node.domain, node.op_type) in extras or source.function_of(node) or built_in_lowering(node)
         if not defined and not (node.schema and node.schema.has_body and not _is_outdated(node)):
             missing[_describe(node)].append(f'"{node.name}"')
+    for node in source.graph.nodes:  # What a subgraph asks of an op matters only if its branch is taken.
+        is_replaced = (node.domain, node.op_type) in extras or source.function_of(node)
+        if not is_replaced and (lowering := built_in_lowering(node)):
+            for reason in _unsupported_attributes(node, lowering):
+                missing[f"{_full_name(node)} ({reason})"].append(f'"{node.name}"')
     lines = []
     for description, names in sorted(missing.items()):
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(f"\n  {description}: {', '.join(names[:_NAMES_SHOWN])}{more}")
-    if lines:
-        raise UnsupportedError(f"the model uses unsupported ops:{''.join(lines)}")
+    if lines or source.unsupported_ports:
+        kinds = " and ".join(kind for kind, found in (("ops", lines), ("types", source.unsupported_ports)) if found)
+        lines += [f"\n  {sentence}" for sentence in source.unsupported_ports]
+        raise UnsupportedError(f"the model uses unsupported {kinds}:{''.join(lines)}")

@@ -1,7 +1,5 @@
 """Lowers an ONNX model, at one set of input shapes, to a module with one function."""
 
-import functools
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from texelc.compiler.importer.coverage import Extras, built_in_lowering, check_signature, check_supported
+from texelc.compiler.importer.coverage import Extras, built_in_lowering, check_signature, check_supported, keywords_of
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Lowering, NotConstant, Site, check
 from texelc.compiler.importer.lowering.values import Value, dtype_of, size_of
@@ -151,7 +149,7 @@ class _Importer:
         if not lowering:
             body = _standard_body(node, operands, attributes)
             return self._call(body, operands, attributes, replace(scope, alias=name))
-        if "site" in _keywords(lowering):
+        if "site" in keywords_of(lowering):
             attributes["site"] = self._site(node, scope)
         return self._apply(lowering, operands, attributes)
 
@@ -182,7 +180,7 @@ class _Importer:
         return Site(node.opset, node.outputs, run, reserve, lambda: self._nodes)
 
     def _apply(self, lowering: Lowering, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Any]:
-        keywords = _keywords(lowering)
+        keywords = keywords_of(lowering)
         if "**" not in keywords and (unknown := attributes.keys() - keywords):
             raise UnsupportedError(f"the attribute {min(unknown)} is not supported")
         try:
@@ -206,12 +204,6 @@ class _Importer:
             for result in results:
                 if isinstance(result, Tensor) and size_of(result) <= limits.MAX_PINNED:
                     self._origins[result] = origin
-
-
-@functools.lru_cache(maxsize=1024)
-def _keywords(lowering: Lowering) -> frozenset[str]:
-    parameters = inspect.signature(lowering).parameters.values()
-    return frozenset("**" if each.kind == each.VAR_KEYWORD else each.name for each in parameters)
 
 
 def _check_types(node: Node, schema: Schema, operands: Sequence[Value | None]) -> None:

@@ -265,9 +265,23 @@ class Declared:
 
 
 @dataclass(frozen=True)
+class Metadata:
+    """What an ONNX file says about itself. The fields have the names that onnxruntime gives them."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
+    metadata: Metadata | None = field(default=None, compare=False)
 
 
 class NeedsValue(Exception):

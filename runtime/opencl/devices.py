@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import pyopencl as cl
 
+from texelc.runtime.common import forks
 from texelc.runtime.common.errors import DeviceError, OptionError
 from texelc.runtime.opencl import drivers, failures, queries
 
@@ -62,6 +63,7 @@ def check_choice(device: object) -> None:
 def select(device: DeviceChoice = None) -> cl.CommandQueue:
     """A queue on the chosen device: the caller's own, or a new one in the device's shared context."""
     check_choice(device)
+    forks.start_driver()
     if isinstance(device, cl.CommandQueue):
         if device.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise OptionError("the queue runs commands out of order: pass an in-order queue of its context")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pyopencl as cl
 
+from texelc.runtime.common import forks
+
 
 @functools.cache
 def _pip_runtime() -> Path | None:
@@ -46,6 +48,7 @@ def _platform_of(library: Path) -> cl.Platform | None:
 
 def platforms() -> list[cl.Platform]:
     """Every platform once, with the pip-installed one first."""
+    forks.start_driver()
     try:
         found = cl.get_platforms()
     except cl.Error:

@@ -50,6 +50,7 @@ def compile(
     *,
     layouts: Mapping[str, Layout] | None = None,
     keep_fp32: Sequence[str] = (),
+    outputs: Sequence[str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Compiles an ONNX model: at once for `shapes` or a model of fixed shapes, and else on first use.
@@ -69,6 +70,7 @@ def compile(
         tuning: The path of tuning records.
         layouts: The inputs and outputs that will be bound to padded buffers or to images.
         keep_fp32: The names of ONNX nodes that `precision="fp16"` leaves alone.
+        outputs: The names of tensors to return in place of the model's outputs. The graph is cut there.
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
     with importing_compiler():
@@ -88,6 +90,7 @@ def compile(
         custom_ops=custom_ops,
         tuning=None if tuning is None else as_path(tuning),
         keep_fp32=keep_fp32,
+        outputs=outputs,
     )
     signature = compiler.signature
     catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=progress)

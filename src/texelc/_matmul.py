@@ -9,6 +9,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from texelc._compile import compile, importing_compiler
+from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.execute.executable import Executable
@@ -84,7 +85,9 @@ def _on_device(queue: cl.CommandQueue, a: Form, b: Form, out: Form | None, tunin
     shape = program.plan.outputs[0].shape
     if out and (out[0], out[3]) != (shape, a[3]):
         raise InputError(f"out must be {a[3]} of shape {shape}, not {out[3]} of shape {out[0]}")
-    return _Product(program, workspace, [None, None], [None])
+    product = _Product(program, workspace, [None, None], [None])
+    forks.never_free_in_child(product)
+    return product
 
 
 @functools.lru_cache(maxsize=16)
@@ -126,6 +129,7 @@ def matmul(
     Two `pyopencl.array.Array`s, which may be transposed or sliced views, are multiplied in place on the first one's
     queue without waiting, into an `Array`. Anything else is copied to `device`, and gives a numpy array.
     """
+    forks.check_driver()
     records = tuning if tuning is None or isinstance(tuning, str) else str(as_path(tuning))  # a Path takes long to make
     on_device = isinstance(a, Array), isinstance(b, Array)
     if on_device == (True, True) and (out is None or isinstance(out, Array)):

@@ -53,7 +53,7 @@ def tune(
 
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise OptionError(f"budget is {budget!r}: give a positive number of seconds")
-    if unknown := options.keys() - {"custom_ops", *(field.name for field in fields(Options))}:
+    if unknown := options.keys() - {"custom_ops", "outputs", *(field.name for field in fields(Options))}:
         raise OptionError(f"tune has no option {feeds.quoted(sorted(unknown))}")
     check_progress(progress)
     path, target = as_path(tuning), chosen_target(target, device)

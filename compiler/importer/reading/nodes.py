@@ -67,7 +67,7 @@ class Graph:
         names = {name}
         for node in reversed(self.nodes):
             if not names.isdisjoint(node.outputs):
-                names.update(_reads(node))
+                names.update(reads_of(node))
         return names
 
 
@@ -92,12 +92,13 @@ class Decoder:
         self._tensors = tensors
         self._count = 0
 
-    def graph(self, graph: onnx.GraphProto, depth: int = 0) -> Graph:
+    def graph(self, graph: onnx.GraphProto, depth: int = 0, cut: Sequence[str] | None = None) -> Graph:
+        """Decodes a graph. The tensors in `cut`, if it is given, replace the graph's own outputs."""
         check_nesting(depth)
         constants = {text(tensor.name): self._tensors.dense(tensor) for tensor in graph.initializer}
         constants |= {text(t.values.name): self._tensors.sparse(t) for t in graph.sparse_initializer}
         inputs, outputs = (tuple(text(port.name) for port in side) for side in (graph.input, graph.output))
-        return _arrange(inputs, outputs, constants, self._nodes(graph.node, depth), {})
+        return _arrange(inputs, tuple(cut or outputs), constants, self._nodes(graph.node, depth), {})
 
     def function(self, function: onnx.FunctionProto, defaults: Iterable[AttributeProto] = ()) -> Graph:
         given = [attribute for attribute in (*defaults, *function.attribute_proto) if attribute.type]
@@ -175,7 +176,8 @@ def closed(graph: Graph) -> Graph:
     return graph
 
 
-def _reads(node: Node) -> list[str]:
+def reads_of(node: Node) -> list[str]:
+    """Returns the names of the tensors that a node reads, directly or in its subgraphs."""
     return [*filter(None, node.inputs), *(name for graph in node.subgraphs for name in graph.captures)]
 
 
@@ -196,7 +198,7 @@ def _arrange(
         read = tuple(name if name and needed.pop(name, "") else "" for name in node.outputs)
         if any(read):
             live.append(node if read == node.outputs else Node(**{**vars(node), "outputs": read}))
-            needed |= dict.fromkeys(_reads(node), f'{node.op_type} "{node.name}"')
+            needed |= dict.fromkeys(reads_of(node), f'{node.op_type} "{node.name}"')
     captures = {name: reader for name, reader in needed.items() if name not in given}
     return Graph(inputs, outputs, constants, tuple(reversed(live)), captures, defaults)
 
@@ -209,7 +211,7 @@ def _in_order(nodes: list[Node], given: set[str]) -> list[Node]:
             if name in writers or name in given:
                 raise ModelError(f'{node.op_type} "{node.name}": "{name}" is defined twice')
             writers[name] = number
-    waits = [{writers[name] for name in _reads(node) if name in writers} for node in nodes]
+    waits = [{writers[name] for name in reads_of(node) if name in writers} for node in nodes]
     readers = defaultdict(list)
     for number, awaited in enumerate(waits):
         for writer in awaited:

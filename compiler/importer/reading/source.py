@@ -1,6 +1,8 @@
 """A model, loaded and checked once for all of its specialisations."""
 
+import difflib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -8,24 +10,28 @@ import onnx
 from texelc.compiler.importer.reading.files import TensorReader, dtype_name, parse_model, read_model, text
 from texelc.compiler.importer.reading.limits import MAX_STEPS, check_nesting, check_nodes
 from texelc.compiler.importer.reading.memo import Memo
-from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, closed, domain_of
+from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, closed, domain_of, reads_of
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET
 from texelc.dialects.types import DTYPES
-from texelc.runtime.common.errors import ModelError, UnsupportedError
-from texelc.runtime.format.plan import Declared, Signature
+from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
+from texelc.runtime.format.plan import Declared, Metadata, Signature
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
 
 class Source:
-    """Holds no reference to the protobuf, so the caller may change or drop it."""
+    """A source holds no reference to the protobuf, so the caller may change or drop that.
 
-    def __init__(self, model: Model) -> None:
+    With `outputs`, the graph is cut at those tensors: the nodes that they do not depend on are left out.
+    """
+
+    def __init__(self, model: Model, outputs: Sequence[str] | None = None) -> None:
         path = Path(model) if isinstance(model, str | os.PathLike) else None
         proto = read_model(path) if path else _as_proto(model)
         _check_opset(proto)
         tensors = TensorReader(path)
-        self.graph = closed(Decoder(proto.opset_import, tensors).graph(proto.graph))
+        results = proto.graph.output if outputs is None else _cut_ports(proto.graph, outputs)
+        self.graph = closed(Decoder(proto.opset_import, tensors).graph(proto.graph, cut=outputs))
         check_nodes(sum(len(function.node) for function in proto.functions))
         self._functions = {
             (domain_of(function.domain), text(function.name), text(function.overload)): Decoder(
@@ -37,9 +43,17 @@ class Source:
         self.size_of(self.graph)
         self.nodes = [node for graph in self._sizes for node in graph.nodes]
         """Those of all subgraphs and called functions too."""
+        inputs, optional = list(proto.graph.input), set(self.graph.constants)
+        if outputs is not None:  # An input that only the rest of the graph reads need not be fed.
+            optional |= set(self.graph.inputs).difference(outputs, *map(reads_of, self.graph.nodes))
+            inputs = [port for port in inputs if text(port.name) not in optional or not _lack(port, "input")]
+        lacks = [_lack(port, "input", text(port.name) in optional) for port in inputs]
+        self.unsupported_ports = list(filter(None, [*lacks, *(_lack(port, "output") for port in results)]))
+        """A sentence for each input or output whose type is not supported. The refusal lists them with the ops."""
         self.signature = Signature(
-            tuple(_declare(port, "input", text(port.name) in self.graph.constants) for port in proto.graph.input),
-            tuple(_declare(port, "output") for port in proto.graph.output),
+            tuple(_declare(port, "input", text(port.name) in optional) for port in inputs),
+            tuple(_declare(port, "output") for port in results),
+            _metadata(proto),
         )
         if not self.signature.outputs:
             raise ModelError("the model has no outputs")
@@ -90,16 +104,58 @@ def _check_opset(model: onnx.ModelProto) -> None:
             )
 
 
-def _declare(port: onnx.ValueInfoProto, side: str, optional: bool = False) -> Declared:
-    """An output may leave its type out. Its dtype is then empty."""
-    name, kind, tensor = text(port.name), port.type.WhichOneof("value"), port.type.tensor_type
+def tensor_names(graph: onnx.GraphProto) -> set[str]:
+    """Returns the names at which a graph can be cut."""
+    given = (each.name for each in (*graph.input, *graph.initializer))
+    return {text(name) for name in (*given, *(name for node in graph.node for name in node.output)) if name}
+
+
+def _cut_ports(graph: onnx.GraphProto, names: Sequence[str]) -> list[onnx.ValueInfoProto]:
+    """Returns an output for each name. A shape that the file notes for an inner tensor may be stale, and is ignored."""
+    if not isinstance(names, list | tuple) or not names or not all(isinstance(name, str) for name in names):
+        raise OptionError(f"outputs must be a list of one or more tensor names, not {names!r:.80}")
+    known = tensor_names(graph)
+    for number, name in enumerate(names):
+        if name in names[:number]:
+            raise OptionError(f'outputs names "{name}" twice')
+        if name not in known:
+            of_node = [text(each) for node in graph.node if text(node.name) == name for each in node.output if each]
+            near = of_node[:1] or difflib.get_close_matches(name, known, 1)
+            hint = "".join(f': did you mean "{each}"?' for each in near)
+            raise OptionError(f'outputs names "{name}", but the main graph has no tensor of that name{hint}')
+    ports = {text(port.name): port for port in (*graph.input, *graph.output)}
+    noted = {text(each.name): each.type.tensor_type.elem_type for each in graph.value_info}
+    return [ports.get(name) or onnx.helper.make_tensor_value_info(name, noted.get(name, 0), None) for name in names]
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        producer_name=text(model.producer_name),
+        graph_name=text(model.graph.name),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        graph_description=text(model.graph.doc_string),
+        version=model.model_version,
+        custom_metadata_map={text(each.key): text(each.value) for each in model.metadata_props if each.key},
+    )
+
+
+def _lack(port: onnx.ValueInfoProto, side: str, optional: bool = False) -> str:
+    """Returns why the type of an input or output is not supported, or else an empty string."""
+    name, kind, code = text(port.name), port.type.WhichOneof("value"), port.type.tensor_type.elem_type
     if kind not in ("tensor_type", None):
-        raise UnsupportedError(f'the {side} "{name}" is of {kind.replace("_", " ")}; only tensors are supported')
-    if not tensor.elem_type and side == "input":
+        return f'the {side} "{name}" is of {kind.replace("_", " ")}; only tensors are supported'
+    if code and dtype_name(code) not in DTYPES and not optional:
+        return f'the {side} "{name}" has the unsupported element type {dtype_name(code)}'
+    return ""
+
+
+def _declare(port: onnx.ValueInfoProto, side: str, optional: bool = False) -> Declared:
+    """Describes an input or output. An output may leave its type out, and its dtype is then empty."""
+    name, tensor = text(port.name), port.type.tensor_type
+    if not tensor.elem_type and side == "input" and not _lack(port, side):
         raise ModelError(f'the input "{name}" has no element type')
     dtype = dtype_name(tensor.elem_type) if tensor.elem_type else ""
-    if dtype and dtype not in DTYPES and not optional:
-        raise UnsupportedError(f'the {side} "{name}" has the unsupported element type {dtype}')
     shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
     return Declared(name, dtype, shape, optional)
 

@@ -1,0 +1,76 @@
+"""Keeps a forked process from hanging on what it inherits.
+
+A fork copies an OpenCL driver's memory but not its threads, so the child may wait for ever in any call to that driver.
+It also copies locks that other threads held, and which nobody will release.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from typing import Any, NoReturn
+
+from texelc.runtime.common.errors import DeviceError, UnsupportedError
+
+_driver_started = False
+_driver_inherited = False
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_owners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def driver_inherited() -> bool:
+    """Tells whether this process was forked from one in which texelc had started OpenCL."""
+    return _driver_inherited
+
+
+def check_driver() -> None:
+    """Raises if OpenCL cannot be used in this process."""
+    if _driver_inherited:
+        raise DeviceError(
+            "this process was forked after OpenCL had started, and a driver does not survive a fork. "
+            "Open the model in each worker, and none before the fork (turn off a web server's preloading), "
+            'or start workers with multiprocessing.get_context("spawn")'
+        )
+
+
+def start_driver() -> None:
+    """Notes that this process is about to call OpenCL, and raises if it cannot."""
+    global _driver_started
+    check_driver()
+    _driver_started = True
+
+
+def new_lock() -> threading.RLock:
+    """Returns a re-entrant lock that is free in a forked child, whichever other thread held it at the fork."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def never_free_in_child(owner: object) -> None:
+    """Keeps an owner of OpenCL objects alive for good in a forked child, since freeing those calls the driver too."""
+    _owners.add(owner)
+
+
+def refuse_pickling(what: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{what} holds OpenCL objects, so it cannot be pickled or copied: "
+        "save the model, pass the path, and call texelc.load in the other process"
+    )
+
+
+def _after_fork() -> None:
+    global _driver_inherited
+    _driver_inherited = _driver_started
+    for lock in _locks:
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()  # The standard library resets its own locks in this way.
+    if _driver_inherited:
+        for owner in _owners:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # A list of them would be cleared at exit.
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
