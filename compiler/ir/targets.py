@@ -1,11 +1,48 @@
-"""The built-in targets. The mobile ones follow public `clinfo` and `clpeak` output; we have not run on them."""
+"""The built-in targets. Those of named GPUs follow public `clinfo` output and data sheets; we have not run on them."""
 
 import os
+from dataclasses import replace
 
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format.profiles import read_profile
-from texelc.runtime.format.target import Target
+from texelc.runtime.format.target import ADRENO_UNIT, INTEL_UNIT, MALI_UNIT, RADEON_UNIT, Target
 
+_ADRENO = Target(
+    "adreno-650",
+    "mobile",
+    compute_units=3,
+    max_work_group=1024,
+    work_group_multiple=128,
+    max_allocation=951 << 20,
+    max_image_width=16384,
+    max_image_height=16384,
+    image_pitch_alignment=64,
+    image_base_alignment=64,
+    features=("fp16", "image_from_buffer"),
+    texture_cost=0.8,
+    launch_us=67.0,
+    gflops=400.0,
+    bandwidth_gbs=25.0,
+    unit=ADRENO_UNIT,
+)
+_MALI = Target(
+    "mali-g610",
+    "mobile",
+    compute_units=4,
+    max_work_group=1024,
+    work_group_multiple=16,
+    max_allocation=1 << 31,
+    max_image_width=65536,
+    max_image_height=65536,
+    image_pitch_alignment=64,
+    image_base_alignment=32,
+    features=("fp16", "image_from_buffer"),
+    texture_cost=1.2,
+    launch_us=41.0,
+    gflops=200.0,
+    bandwidth_gbs=20.0,
+    unit=MALI_UNIT,
+)
 _TARGETS = (
     Target(
         "cpu",
@@ -36,46 +73,47 @@ _TARGETS = (
         gflops=10000.0,
         bandwidth_gbs=400.0,
     ),
+    _ADRENO,
+    replace(_ADRENO, name="adreno-750", compute_units=6, gflops=1500.0, bandwidth_gbs=55.0),
+    _MALI,
+    replace(_MALI, name="mali-g720", compute_units=10, gflops=1200.0, bandwidth_gbs=45.0),
     Target(
-        "adreno-650",
-        "mobile",
-        compute_units=3,
-        max_work_group=1024,
-        work_group_multiple=128,
-        max_allocation=951 << 20,
+        "intel-iris-xe",
+        "desktop",
+        compute_units=6,
+        work_group_multiple=32,
+        local_memory=65536,
+        max_allocation=1 << 31,
         max_image_width=16384,
         max_image_height=16384,
-        image_pitch_alignment=64,
-        image_base_alignment=64,
-        features=("image_from_buffer",),
-        texture_cost=0.8,
-        launch_us=67.0,
-        gflops=400.0,
-        bandwidth_gbs=25.0,
+        features=("fp16",),
+        texture_cost=1.2,
+        launch_us=10.0,
+        gflops=1300.0,
+        bandwidth_gbs=50.0,
+        unit=INTEL_UNIT,
     ),
     Target(
-        "mali-g610",
-        "mobile",
-        compute_units=4,
-        max_work_group=1024,
-        work_group_multiple=16,
-        max_allocation=1 << 31,
-        max_image_width=65536,
-        max_image_height=65536,
-        image_pitch_alignment=64,
-        image_base_alignment=32,
-        features=("image_from_buffer",),
+        "amd-rx-7900-xtx",
+        "desktop",
+        compute_units=96,
+        work_group_multiple=32,
+        local_memory=65536,
+        max_allocation=1 << 32,
+        alignment=256,
+        features=("fp16", "fp64"),
         texture_cost=1.2,
-        launch_us=41.0,
-        gflops=200.0,
-        bandwidth_gbs=20.0,
+        launch_us=6.0,
+        gflops=19000.0,
+        bandwidth_gbs=800.0,
+        unit=RADEON_UNIT,
     ),
 )
 BUILT_IN = {target.name: target for target in _TARGETS}
 
 
 def resolve(name_or_path: str | os.PathLike[str]) -> Target:
-    """A built-in target, or one read from a JSON profile."""
+    """Returns a built-in target, or one read from a JSON profile."""
     name = os.fspath(name_or_path)
     if name in BUILT_IN:
         return BUILT_IN[name]

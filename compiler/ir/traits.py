@@ -72,6 +72,6 @@ BY_NAME = {
     "nn.softmax": Traits("softmax", reads_once=True, rescales=True),
     "nn.norm": Traits("norm", reads_once=True, rescales=True),
     "nn.attention": Traits("attention", channel_axis=-1, vector_operands=3, rescales=True, is_in_acl=False),
-    "nn.scatter": Traits("scatter", takes_epilogue=False, updates_result=True, is_in_acl=False),
+    "nn.scatter": Traits("scatter", takes_epilogue=False, updates_result=True),
     "nn.custom": Traits("custom", is_custom=True, takes_epilogue=False, is_in_acl=False),
 }

@@ -1,6 +1,7 @@
 """A plan on a device: one kernel object for each launch, with its arguments bound once."""
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -15,7 +16,7 @@ from texelc.runtime.execute.replay import Call, Replay
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import steps
 from texelc.runtime.format.plan import HostCall, Launch, Plan, Program, Upload, Weight
-from texelc.runtime.opencl import invokers
+from texelc.runtime.opencl import failures, invokers, vendors
 
 Observer = Callable[[int, Arguments], None]
 """Gets the number of a step that was just enqueued, and what the plan's arguments stand for."""
@@ -59,9 +60,11 @@ class Executable:
         numbers = list(dict.fromkeys(launch.kernel for launch in launches))
         kernels = [self.plan.kernels[number] for number in numbers]
         built = dict(zip(numbers, programs.build_all(self._workspace.queue, kernels, self._progress), strict=True))
+        device = self._workspace.queue.device
         with invokers.deferred_invokers():
             return [
-                (_instance(built[each.kernel], self.plan, each), each.global_size, each.local_size) for each in launches
+                (_instance(built[each.kernel], self.plan, each, device), each.global_size, each.local_size)
+                for each in launches
             ]
 
     @functools.cached_property
@@ -154,8 +157,8 @@ def _set_arguments(arguments: Arguments, calls: Sequence[tuple[Call, Launch]]) -
             kernel.set_arg(index, value)
 
 
-def _instance(program: programs.Built, plan: Plan, launch: Launch) -> cl.Kernel:
-    """A user's kernel may not be what its op declares."""
+def _instance(program: programs.Built, plan: Plan, launch: Launch, device: cl.Device) -> cl.Kernel:
+    """A user's kernel may not be what its op declares, and any kernel may need too many registers."""
     kernel = plan.kernels[launch.kernel]
     needed = len(launch.arguments)
     label = f'the kernel "{kernel.name}" of "{", ".join(launch.nodes[:1])}"'
@@ -168,4 +171,8 @@ def _instance(program: programs.Built, plan: Plan, launch: Launch) -> cl.Kernel:
             f"{label} has {instance.num_args} parameters, "
             f"but needs {needed}: one for each input, output and scratch buffer"
         )
+    items = math.prod(launch.local_size or ())
+    limit = instance.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    if items > limit and vendors.vendor_of(device) is not vendors.NVIDIA:  # its driver answers less than it allows
+        raise failures.GroupTooLarge(label, items, limit)
     return instance

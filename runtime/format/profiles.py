@@ -44,6 +44,8 @@ def check_target(target: Target) -> None:
         for part, value in asdict(getattr(target, name)).items():
             if not 0 <= value < 1 << 63 or (name == "unit" and not value):
                 raise schema.Invalid(f"target.{name}.{part} must be a positive number, not {value}")
+    if target.unit.register_budget < 1:
+        raise schema.Invalid("target.unit.spare_registers must be less than target.unit.registers_per_item")
     for name in ("alignment", "vector_width"):
         if getattr(target, name).bit_count() != 1:
             raise schema.Invalid(f"target.{name} must be a power of two, not {getattr(target, name)}")

@@ -7,6 +7,7 @@ Kind = Literal["cpu", "desktop", "mobile"]
 
 FEATURES = {
     "arena_offsets": "Kernels take an arena and an offset, since sub-buffers make the driver's launches slow.",
+    "fp16": "Kernels multiply in half precision. They fall back to floats on a device without `cl_khr_fp16`.",
     "fp64": "Kernels can compute in double precision.",
     "image_from_buffer": "An image can lie over a buffer.",
     "prefetch": "A hint can fetch memory into the cache early.",
@@ -23,11 +24,25 @@ class UnitLimits:
 
     registers: int = 1 << 16
     registers_per_item: int = 255
+    """With more than these, a work-item spills, or the device runs much more slowly."""
     spare_registers: int = 40
     """A work-item needs these for addresses and counters, beside those for data."""
     local_memory: int = 224_000
     items: int = 2048
     groups: int = 32
+
+    @property
+    def register_budget(self) -> int:
+        """A work-item may keep so many 32-bit registers of data."""
+        return self.registers_per_item - self.spare_registers
+
+
+MALI_UNIT = UnitLimits(registers=1 << 15, registers_per_item=64, spare_registers=16, local_memory=32768, items=1024)
+ADRENO_UNIT = UnitLimits(registers=49152, registers_per_item=96, spare_registers=24, local_memory=32768, groups=16)
+"""An Adreno allows twice as many registers, but then runs too few waves to hide its loads."""
+INTEL_UNIT = UnitLimits(registers=114_688, registers_per_item=64, spare_registers=20, local_memory=65536, items=1792)
+"""The unit is a subslice of 16 vector engines. With more registers, the compiler halves its SIMD width to 8."""
+RADEON_UNIT = UnitLimits(registers=1 << 16, registers_per_item=256, spare_registers=64, local_memory=65536, items=1024)
 
 
 @dataclass(frozen=True)
@@ -129,6 +144,10 @@ class Target:
     tiled_costs: ProductCosts = _TILED_ON_H200
     matrix_costs: ProductCosts = _MATRIX_ON_H200
     chain_costs: ChainCosts = ChainCosts()
+
+    def __post_init__(self) -> None:
+        if self.kind == "mobile" and self.unit == UnitLimits():  # a profile that gives none gets the tightest
+            object.__setattr__(self, "unit", MALI_UNIT)
 
     def has(self, *features: str) -> bool:
         return all(feature in self.features for feature in features)

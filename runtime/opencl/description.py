@@ -2,8 +2,8 @@
 
 import pyopencl as cl
 
-from texelc.runtime.format.target import Kind, Target
-from texelc.runtime.opencl import queries
+from texelc.runtime.format.target import Kind, Target, UnitLimits
+from texelc.runtime.opencl import queries, vendors
 from texelc.runtime.opencl.devices import available
 
 _IMAGE_PITCH_ALIGNMENT = 0x104A
@@ -11,31 +11,33 @@ _IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104B
 
 
 def describe(device: cl.Device) -> Target:
-    """The target for a device, from its queries and extensions alone. Rates are estimates."""
+    """Returns the target for a device, from its queries and extensions alone. Its rates are estimates."""
     extensions = set(device.extensions.split())
-    kind = _kind(device, extensions)
+    vendor = vendors.vendor_of(device) if device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR) else None
+    kind: Kind = vendor.kind if vendor else "cpu"
     images = bool(device.image_support)
     pitch = queries.uint_info(device, _IMAGE_PITCH_ALIGNMENT) if images else 0
     over_buffers = pitch > 0 and "cl_khr_image2d_from_buffer" in extensions
     nvidia = "cl_nv_device_attribute_query" in extensions
-    qualcomm = any(name.startswith("cl_qcom_") for name in extensions)
     has_ptx = nvidia and device.compute_capability_major_nv >= 8
     features = {
         "arena_offsets": nvidia,
+        "fp16": "cl_khr_fp16" in extensions and vendor not in (None, vendors.NVIDIA),
         "fp64": "cl_khr_fp64" in extensions,
         "image_from_buffer": over_buffers,
         "prefetch": kind == "cpu",
         **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"), has_ptx),
     }
     vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
-    gflops = _estimate_gflops(device, kind, vector_width, nvidia)
+    units = _compute_units(device, extensions) if vendor else device.max_compute_units
+    gflops = _estimate_gflops(device, units * (vendor.lanes if vendor else 2 * vector_width))
     return Target(
         name=device.name.strip(),
         kind=kind,
         driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
-        compute_units=device.max_compute_units,
+        compute_units=units,
         vector_width=vector_width,
-        max_work_group=device.max_work_group_size,
+        max_work_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),  # launches have one dimension
         work_group_multiple=_work_group_multiple(device, kind, nvidia),
         local_memory=device.local_mem_size,
         max_allocation=device.max_mem_alloc_size,
@@ -45,27 +47,29 @@ def describe(device: cl.Device) -> Target:
         image_pitch_alignment=pitch if over_buffers else 0,
         image_base_alignment=queries.uint_info(device, _IMAGE_BASE_ADDRESS_ALIGNMENT) if over_buffers else 0,
         features=tuple(name for name, present in features.items() if present),
-        texture_cost=5.0 if kind == "cpu" else 0.8 if qualcomm else 1.2,
+        texture_cost=vendor.texture_cost if vendor else 5.0,
         launch_us={"cpu": 3.0, "desktop": 6.0, "mobile": 50.0}[kind],
         gflops=gflops,
         bandwidth_gbs=round(min(max(gflops / 15, 10.0), 100.0 if kind == "cpu" else 3000.0), 1),
+        unit=vendor.unit if vendor else UnitLimits(),
     )
 
 
 def described_by(name: str, driver: str) -> cl.Device | None:
-    """The device that a target of this name and driver describes."""
+    """Returns the device that a target of this name and driver describes."""
     for device in available():
         if (target := describe(device)).name == name and target.driver == driver:
             return device
     return None
 
 
-def _kind(device: cl.Device, extensions: set[str]) -> Kind:
-    if not device.type & (cl.device_type.GPU | cl.device_type.ACCELERATOR):
-        return "cpu"
-    if any(name.startswith(("cl_qcom_", "cl_arm_")) for name in extensions):
-        return "mobile"
-    return "desktop" if device.local_mem_type == cl.device_local_mem_type.LOCAL else "mobile"
+def _compute_units(gpu: cl.Device, extensions: set[str]) -> int:
+    """Counts as Mesa does. Intel's own driver counts vector engines, and AMD's counts pairs of RDNA's units."""
+    if any(name.startswith("cl_intel_subgroups") for name in extensions):
+        return max(1, gpu.max_compute_units // 16)
+    if "cl_amd_device_attribute_query" in extensions:
+        return gpu.max_compute_units * max(1, gpu.simd_per_compute_unit_amd * gpu.simd_width_amd // vendors.AMD.lanes)
+    return gpu.max_compute_units
 
 
 def _work_group_multiple(device: cl.Device, kind: Kind, nvidia: bool) -> int:
@@ -79,9 +83,8 @@ def _work_group_multiple(device: cl.Device, kind: Kind, nvidia: bool) -> int:
         return min(64, int(device.max_work_group_size))
 
 
-def _estimate_gflops(device: cl.Device, kind: Kind, vector_width: int, nvidia: bool) -> float:
-    """Two thirds of the peak that typical hardware of this kind has at the device's size and clock."""
-    lanes = {"cpu": 2 * vector_width, "desktop": 128 if nvidia else 64, "mobile": 64}[kind]
+def _estimate_gflops(device: cl.Device, lanes: int) -> float:
+    """Returns two thirds of the peak of so many multiply-adds in each cycle."""
     # Some mobile drivers report a clock of 1 MHz.
     gigahertz = max(device.max_clock_frequency, 600) / 1000
-    return float(round(device.max_compute_units * lanes * 2 * gigahertz * 2 / 3, 1))
+    return float(round(lanes * 2 * gigahertz * 2 / 3, 1))

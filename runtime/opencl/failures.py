@@ -7,17 +7,34 @@ import pyopencl as cl
 
 from texelc.runtime.common.errors import OUT_OF_MEMORY_ADVICE, DeviceError
 
+REFIT = "compile for its own profile, or for one with a lower max_work_group or unit.registers_per_item"
+
+
+class GroupTooLarge(DeviceError):
+    """A kernel, as the driver built it, cannot run in work-groups as large as its launch's."""
+
+    def __init__(self, kernel: str, items: int, limit: int) -> None:
+        super().__init__(
+            f"{kernel} runs in work-groups of {items} items, but with the registers that it needs, "
+            f"the device allows {limit}: {REFIT}"
+        )
+        self.limit = limit
+
 
 def translate(error: cl.Error | MemoryError) -> DeviceError:
-    """The error to show for a failure of the driver."""
+    """Returns the error to show for a failure of the driver."""
     exhausted = (
         cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
         cl.status_code.OUT_OF_HOST_MEMORY,
-        cl.status_code.OUT_OF_RESOURCES,
         cl.status_code.INVALID_BUFFER_SIZE,
     )
     if isinstance(error, MemoryError) or getattr(error, "code", None) in exhausted:
         return DeviceError(f"out of memory ({error}): {OUT_OF_MEMORY_ADVICE}")
+    if getattr(error, "code", None) == cl.status_code.OUT_OF_RESOURCES:
+        # A driver gives this one code for memory, for registers and for a kernel that faults.
+        if "Kernel" in getattr(error, "routine", "") or "Program" in getattr(error, "routine", ""):
+            return DeviceError(f"a kernel needs more registers or local memory than the device has ({error}): {REFIT}")
+        return DeviceError(f"the device ran out of resources ({error}). If that is memory, {OUT_OF_MEMORY_ADVICE}")
     return DeviceError(f"the OpenCL driver failed: {error}")
 
 

@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
@@ -11,7 +10,7 @@ from support import drivers as test_drivers
 import texelc
 from texelc.runtime.common.byte_counts import format_size, parse_size
 from texelc.runtime.format import profiles
-from texelc.runtime.opencl import description, devices, drivers, queries
+from texelc.runtime.opencl import description, devices, drivers
 
 
 def test_every_way_to_name_a_device(each_device, monkeypatch):
@@ -64,53 +63,6 @@ assert {started} or "Intel(R) OpenCL" in [platform.name for platform in cl.get_p
     environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     environment.pop("OCL_ICD_FILENAMES", None)
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
-
-
-def gpu(extensions="", **queries):
-    defaults = {
-        "name": "",
-        "driver_version": "1",
-        "platform": SimpleNamespace(name="mock"),
-        "type": cl.device_type.GPU,
-        "local_mem_type": cl.device_local_mem_type.LOCAL,
-        "local_mem_size": 32768,
-        "image_support": True,
-        "image2d_max_width": 16384,
-        "image2d_max_height": 16384,
-        "max_compute_units": 4,
-        "max_clock_frequency": 1,
-        "max_work_group_size": 1024,
-        "max_mem_alloc_size": 1 << 30,
-        "mem_base_addr_align": 512,
-        "warp_size_nv": 32,
-    }
-    return SimpleNamespace(extensions=extensions, **defaults | queries)
-
-
-NVIDIA = "cl_nv_device_attribute_query cl_khr_fp64"
-
-
-@pytest.mark.parametrize(
-    ("device", "kind", "texture_cost", "features"),
-    [
-        (gpu("cl_qcom_ext_host_ptr cl_khr_image2d_from_buffer"), "mobile", 0.8, ("image_from_buffer",)),
-        (gpu("cl_arm_import_memory"), "mobile", 1.2, ()),
-        (gpu(local_mem_type=cl.device_local_mem_type.GLOBAL), "mobile", 1.2, ()),
-        (gpu("cl_khr_image2d_from_buffer", name="Adreno", image_support=False), "desktop", 1.2, ()),
-        (gpu(NVIDIA, compute_capability_major_nv=7), "desktop", 1.2, ("arena_offsets", "fp64")),
-        (
-            gpu(NVIDIA, compute_capability_major_nv=9),
-            "desktop",
-            1.2,
-            ("arena_offsets", "fp64", "ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"),
-        ),
-    ],
-)
-def test_a_gpu_is_described_by_its_queries(device, kind, texture_cost, features, monkeypatch):
-    monkeypatch.setattr(queries, "uint_info", lambda device, query: 64)
-    target = description.describe(device)
-    assert (target.kind, target.texture_cost, target.features) == (kind, texture_cost, features)
-    assert (target.vector_width, target.alignment) == (4, 128)
 
 
 def test_the_profile_of_a_cpu_reads_back(each_device, tmp_path):

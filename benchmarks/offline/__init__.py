@@ -1,0 +1,1 @@
+"""The compilers of GPUs that this machine does not have."""
