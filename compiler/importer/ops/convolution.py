@@ -1,14 +1,16 @@
 """Convolution and transposed convolution."""
 
-import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import check, check_rank, check_shape, op
-from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.scalars import Scalar
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, reshape, size_of, tensor
 from texelc.compiler.importer.ops.windows import Window, is_same, per_axis, split_padding, window
 from texelc.compiler.importer.reading.limits import checked_shape
@@ -57,32 +59,78 @@ def conv(x: Value, weight: Value, bias: Value | None = None, **attributes: Any) 
     return add_bias(convolve(x, weight, dtype_of(x), **attributes), bias)
 
 
-def _phase_weights(
-    weight: Value, groups: int, taps: Sequence[int], strides: Sequence[int], gaps: Sequence[int]
-) -> Value:
-    """`[G·I, O, *kernel]` as `[G·phases·O, I, *taps]`: for each phase of the stride, the flipped taps that reach it."""
-    inputs, outputs, kernel, rank = weight.shape[0] // groups, weight.shape[1], weight.shape[2:], len(taps)
+@dataclass(frozen=True)
+class _Phases:
+    """Consecutive phases of a transposed convolution's stride along one axis, whose taps lie alike.
+
+    Result `q · stride + phase` takes input `q - shift` for each of `shifts`, which rise evenly. There may be none.
+    """
+
+    phases: range
+    shifts: tuple[int, ...]
+    stride: int
+    dilation: int
+
+    @property
+    def spacing(self) -> int:
+        return self.shifts[1] - self.shifts[0] if len(self.shifts) > 1 else 1
+
+    def tap(self, phase: Scalar, step: Scalar) -> Scalar:
+        """Returns the kernel's index for one of these phases and one of their shifts, counted from the largest."""
+        return ((self.shifts[-1] - step * self.spacing) * self.stride + phase + self.phases.start) // self.dilation
+
+
+def _phases_of(kernel: int, stride: int, dilation: int) -> list[_Phases]:
+    """Sorts the phases by their taps. To pad them to one kind with zero weights would turn an infinity into NaN."""
+    shifts = defaultdict(list)
+    for offset in range(0, kernel * dilation, dilation):
+        shifts[offset % stride].append(offset // stride)
+    borders = sorted({stride, *shifts, *(phase + 1 for phase in shifts)})
+    starts = [next(run) for _, run in itertools.groupby(borders[:-1], shifts.get)]
+    runs = itertools.starmap(range, itertools.pairwise([*starts, stride]))
+    return [_Phases(run, tuple(shifts.get(run.start, ())), stride, dilation) for run in runs]
+
+
+def _convolve_phases(x: Value, weight: Value, groups: int, chosen: Sequence[_Phases], wanted: Sequence[range]) -> Value:
+    """Returns `[N, G, *phases, O, *space]` for one kind of phase on each axis. The weight is `[G·I, O, *kernel]`."""
+    inputs, outputs, rank = weight.shape[0] // groups, weight.shape[1], len(chosen)
+    phases, taps = [len(each.phases) for each in chosen], tuple(len(each.shifts) for each in chosen)
 
     def body(at: list[Scalar], read: Reader) -> Scalar:
-        group, phases, (output, input_), steps = at[0], at[1 : rank + 1], at[rank + 1 : rank + 3], at[rank + 3 :]
-        axes = zip(phases, steps, taps, strides, strict=True)
-        offsets = [(count - 1 - step) * stride + phase for phase, step, count, stride in axes]
-        places = list(zip(offsets, gaps, kernel, strict=True))
-        hits = [(offset % gap).eq(0) & (offset // gap < size) for offset, gap, size in places]
-        element = read(group * inputs + input_, output, *(offset // gap for offset, gap, _ in places))
-        return select(functools.reduce(operator.and_, hits), element, 0)
+        group, phase, (output, input_), steps = at[0], at[1 : rank + 1], at[rank + 1 : rank + 3], at[rank + 3 :]
+        return read(group * inputs + input_, output, *map(_Phases.tap, chosen, phase, steps))
 
-    spread = values.indexed((groups, *strides, outputs, inputs, *taps), dtype_of(weight), body, weight)
-    return reshape(spread, (groups * prod(strides) * outputs, inputs, *taps))
+    flipped = values.indexed((groups, *phases, outputs, inputs, *taps), dtype_of(weight), body, weight)
+    flipped = reshape(flipped, (groups * prod(phases) * outputs, inputs, *taps))
+    leading = tuple(each.shifts[-1] - places.start for each, places in zip(chosen, wanted, strict=True))
+    geometry = Window(taps, (1,) * rank, tuple(each.spacing for each in chosen), leading, (), tuple(map(len, wanted)))
+    result = _slide(x, flipped, groups, geometry, dtype_of(x))
+    return reshape(result, (x.shape[0], groups, *phases, outputs, *geometry.output))
 
 
-def _interleave(phases: Value, groups: int, outputs: int, strides: Sequence[int]) -> Value:
-    """`[N, G·phases·O, *space]` as `[N, G·O, *(space·strides)]`."""
-    batch, _, *space = phases.shape
-    rank = len(space)
+def _all_phases(
+    kinds: Sequence[list[_Phases]], convolve_kind: Callable[[Sequence[_Phases]], Value], chosen: Sequence[_Phases] = ()
+) -> Value:
+    """Joins the results for every combination of `kinds`, past the axes on which one is `chosen`."""
+    if len(chosen) == len(kinds):
+        return convolve_kind(chosen)
+    parts, axis = [], 2 + len(chosen)
+    for kind in kinds[len(chosen)]:
+        if kind.shifts:
+            parts.append(_all_phases(kinds, convolve_kind, [*chosen, kind]))
+        else:  # the first phase always has a tap
+            none = [0] * len(parts[-1].shape)
+            parts[-1] = values.pad(parts[-1], none, values.replaced(none, axis, len(kind.phases)), 0)
+    return values.concat(parts, axis)
+
+
+def _interleave(phases: Value) -> Value:
+    """Returns `[N, G, *strides, O, *space]` as `[N, G·O, *(space·strides)]`."""
+    rank = (len(phases.shape) - 3) // 2
+    batch, groups, *strides, outputs = phases.shape[: rank + 3]
     order = [0, 1, rank + 2, *(axis for each in range(rank) for axis in (rank + 3 + each, 2 + each))]
-    moved = values.transpose(reshape(phases, (batch, groups, *strides, outputs, *space)), order)
-    return reshape(moved, (batch, groups * outputs, *map(operator.mul, space, strides)))
+    space = map(operator.mul, phases.shape[rank + 3 :], strides)
+    return reshape(values.transpose(phases, order), (batch, groups * outputs, *space))
 
 
 @op("ConvTranspose")
@@ -100,16 +148,17 @@ def conv_transpose(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    """An ordinary convolution computes each phase of the stride as channels of its own, and they are interleaved."""
+    """Ordinary convolutions compute each phase of the stride as channels of its own, and they are interleaved."""
     _check_operands(x, weight, group, kernel_shape)
     check(weight.shape[0] == x.shape[1], f"the weight takes {weight.shape[0]} channels, not {x.shape[1]}")
+    check(min(weight.shape[2:]) > 0, f"the kernel {list(weight.shape[2:])} is empty")
     rank = len(x.shape) - 2
     strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
     extra = per_axis("output_padding", output_padding, rank, 0)
     pads = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
     wanted = per_axis("output_shape", output_shape[-rank:], rank, 0) if output_shape else None
 
-    axes, crop = [], [range(x.shape[0]), range(group * weight.shape[1])]
+    kinds, places, crop = [], [], [range(x.shape[0]), range(group * weight.shape[1])]
     for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
         reach = (weight.shape[2 + axis] - 1) * dilation
         whole = (size - 1) * stride + reach + 1 + extra[axis]
@@ -118,13 +167,10 @@ def conv_transpose(
             length = wanted[axis] if wanted else size * stride
             before = split_padding(max(0, whole - length), auto_pad)[0]
         check(length > 0, f"the pads leave nothing of an axis of {whole}")
-        # Without a stride there is one phase, and the convolution can dilate its taps itself.
-        spacing, gap = (dilation, 1) if stride == 1 else (1, dilation)
-        first = min(before // stride, reach // stride)
-        count = (before + length - 1) // stride - first + 1
-        axes.append((reach // stride // spacing + 1, spacing, gap, reach // stride - first, count))
+        kinds.append(_phases_of(weight.shape[2 + axis], stride, dilation))
+        # A convolution cannot start past the start of its input.
+        first = min(before // stride, *(kind.shifts[-1] for kind in kinds[-1] if kind.shifts))
+        places.append(range(first, (before + length - 1) // stride + 1))
         crop.append(range(before - first * stride, before - first * stride + length))
-    taps, spacings, gaps, leading, counts = zip(*axes, strict=True)
-    geometry = Window(taps, (1,) * rank, spacings, leading, (), counts)
-    phases = _slide(x, _phase_weights(weight, group, taps, strides, gaps), group, geometry, dtype_of(x))
-    return add_bias(values.take(_interleave(phases, group, weight.shape[1], strides), crop), bias)
+    phases = _all_phases(kinds, lambda chosen: _convolve_phases(x, weight, group, chosen, places))
+    return add_bias(values.take(_interleave(phases), crop), bias)
