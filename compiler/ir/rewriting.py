@@ -14,6 +14,9 @@ from texelc.dialects.types import shape_of
 Term: TypeAlias = Any
 """An operand of a pointwise op: a tensor, or a number in its body."""
 
+MAX_SCALINGS = 4
+"""A matcher looks through so many scalings or casts. Each op of a chain is matched, so no limit would be quadratic."""
+
 
 def arithmetic(value: Term) -> tuple[str, list[Term]]:
     """The name and operands of the one scalar op that makes `value` from broadcast tensors; else no name."""
@@ -47,15 +50,26 @@ def same(lhs: Term, rhs: Term) -> bool:
 
 
 def unscaled(value: ir.Value, through: list[ir.OpView]) -> tuple[ir.Value, float]:
-    """`source` and `factor` with `value = source · factor`. The ops passed are added to `through`."""
+    """Returns `source` and `factor` with `value = source · factor`. The ops passed are added to `through`."""
     factor = 1.0
-    while True:
+    for _ in range(MAX_SCALINGS):
         steps = [(x, c) for x, c in operands_of(value, "arith.mulf") if isinstance(c, float)]
         steps += [(x, 1 / c) for x, c in operands_of(value, "arith.divf") if isinstance(c, float) and c]
         if not steps or isinstance(steps[0][0], float) or shape_of(steps[0][0]) != shape_of(value):
-            return value, factor
+            break
         through.append(value.owner)
         value, factor = steps[0][0], factor * steps[0][1]
+    return value, factor
+
+
+def uncast(value: Term) -> Term:
+    """Returns what `value` was before any casts between float types."""
+    for _ in range(MAX_SCALINGS):
+        sources = [*operands_of(value, "arith.extf"), *operands_of(value, "arith.truncf")]
+        if not sources or isinstance(sources[0][0], float) or shape_of(sources[0][0]) != shape_of(value):
+            break
+        value = sources[0][0]
+    return value
 
 
 def permutation(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]] | None:

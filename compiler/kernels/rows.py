@@ -24,6 +24,7 @@ from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.views.producers import Generic, pick
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, is_float, shape_of
 
 UNROLLED_STEPS = 4
@@ -213,7 +214,7 @@ class Normalise(RowWise):
             row.store(lambda at: apply("math.exp", x(at) - peak) * inverse)
 
 
-def _identities(width: int) -> dict[str, float]:
+def identities(width: int) -> dict[str, float]:
     """Returns the value that changes nothing, for each op whose reduction may be split."""
     return {
         **dict.fromkeys(("arith.addf", "arith.addi", "arith.ori", "arith.maxui"), 0),
@@ -224,6 +225,13 @@ def _identities(width: int) -> dict[str, float]:
         "arith.maxsi": -(1 << width - 1),
         "arith.minsi": (1 << width - 1) - 1,
     }
+
+
+def combiner_of(reduction: ir.OpView) -> str | None:
+    """Returns the op that adds each term to the total, if the order of the terms does not matter."""
+    total, last = body_of(reduction).arguments[-1], ops.yielded(reduction).owner
+    is_last_use = [use.owner for use in total.uses] == [last]
+    return ops.name_of(last) if is_last_use and ops.name_of(last) in identities(1) else None
 
 
 class Reduce(RowWise):
@@ -251,10 +259,7 @@ class Reduce(RowWise):
 
     @cached_property
     def _combiner(self) -> str | None:
-        """The op that adds each term to the total, if the order of the terms does not matter."""
-        total, last = body_of(self.anchor).arguments[-1], ops.yielded(self.anchor).owner
-        is_last_use = [use.owner for use in total.uses] == [last]
-        return ops.name_of(last) if is_last_use and ops.name_of(last) in _identities(1) else None
+        return combiner_of(self.anchor)
 
     @property
     def can_split(self) -> bool:  # type: ignore[override]
@@ -276,5 +281,5 @@ class Reduce(RowWise):
             total = row.scan(initial, body.at)
         else:
             combine: Combine = operator.add if self._combiner == "arith.addf" else partial(apply, self._combiner)
-            total = combine(initial, row.total(_identities(bits(self.dtype))[self._combiner], combine, body.at))
+            total = combine(initial, row.total(identities(bits(self.dtype))[self._combiner], combine, body.at))
         kernel.store(coords, total, [*row.exists, *row.is_leader])

@@ -22,7 +22,7 @@ from texelc.compiler.importer.reading.limits import MAX_FOLDED, MAX_PINNED, chec
 from texelc.compiler.ir import tensors
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.ir.weights import WeightStore
-from texelc.dialects.types import DTYPES, Shape
+from texelc.dialects.types import DTYPES, Shape, is_float
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 
 Value = Tensor | np.ndarray
@@ -322,7 +322,8 @@ def reduce(value: Value, axes: Sequence[int], kind: str) -> Value:
     if prod(shape) == size_of(value):
         return reshape(value, shape)
     if arrays := constants(size_of(value), [value]):
-        return np.asarray(ufunc.reduce(arrays[0], tuple(axes), scalars.wide(dtype))).astype(dtype)
+        # numpy adds pairwise only along the last axis.
+        return np.asarray(ufunc.reduce(arrays[0], tuple(axes), "float64" if is_float(dtype) else dtype)).astype(dtype)
     combine = _LOGICAL[kind] if dtype == "bool" else combine
     return tensors.reduce(
         tensor(value), axes, initial, lambda total, x: combine(Scalar(total, dtype), Scalar(x, dtype)).val

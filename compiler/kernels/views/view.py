@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from texelc.compiler.builder.control import branch, holds, unproven
 from texelc.compiler.builder.index import Bounds, Coords, Index
 from texelc.compiler.builder.values import Val, constant, once, select
+from texelc.compiler.ir import ops
+from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe
 
@@ -29,13 +31,23 @@ class View(ABC):
     def __init__(self, tensor: ir.Value) -> None:
         self.shape, dtype = describe(tensor.type)
         self.dtype = working_dtype(dtype)
+        is_computed = not isinstance(tensor.owner, mem.ReadOp)
+        self._is_rounded = dtype == "float16" and is_computed and len(ops.users(tensor)) > 1
+
+    def settled(self, value: Val) -> Val:
+        """Returns a computed element as its readers see it.
+
+        A float16 tensor is computed in float32, and rounded only where it is stored or cast. But one with several
+        readers is rounded at once, or they might see different values.
+        """
+        return value.cast("float16").cast(self.dtype) if self._is_rounded else value
 
     def load(self, coords: Coords) -> Val:
         """The element in each lane of `coords`, or a scalar if all lanes agree.
 
         Any coordinates are safe. Outside the shape, the value is unspecified.
         """
-        return once((self, *(index.key for index in coords)), lambda: self._load(coords))
+        return once((self, *(index.key for index in coords)), lambda: self.settled(self._load(coords)))
 
     def masked(self, coords: Coords, bounds: Bounds, fill: float = 0) -> Val:
         """As `load` where `bounds` hold, and `fill` elsewhere."""

@@ -3,7 +3,7 @@
     %t = mem.alloc : memref<64xf32>    ->    %t = mem.alloc : memref<64xf16>
 
 These stay in fp32: sums, constants too large for half with all that is computed from them (an attention mask), small
-weights that feed no product, and the nodes in `keep_fp32`.
+weights that feed no product, the nodes in `keep_fp32`, and what `WideTensors` finds unable to bear rounding.
 """
 
 import math
@@ -14,6 +14,7 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import node_names, remark
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import options_of
+from texelc.compiler.ir.precision import WideTensors
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -60,7 +61,7 @@ def run(module: ir.Module) -> None:
         return
     flow = Dataflow(module)
     large: set[ir.Value] = set()
-    kept = set(options.keep_fp32)
+    kept, wide = set(options.keep_fp32), WideTensors(flow).reasons
     for call in flow.calls:
         dispatch, output = flow.dispatch(call), flow.written(call)
         is_kept = any(_is_kept(name, kept) for name in node_names(call.location))
@@ -72,12 +73,14 @@ def run(module: ir.Module) -> None:
             if _bound(memory.owner.input) > HALF_MAX:
                 large.add(memory)
                 remark(call, "a constant stays in fp32: it may not fit in fp16")
-            elif not is_kept and (tensor in products or ops.elements(memory) >= SMALL_WEIGHT):
+            elif not is_kept and memory not in wide and (tensor in products or ops.elements(memory) >= SMALL_WEIGHT):
                 flow.retype(memory, dtype="float16")
         if not isinstance(output.owner, mem.AllocOp) or dtype_of(output) != "float32":
             continue
         if _may_be_large(dispatch, {number for number, memory in enumerate(call.operands) if memory in large}):
             large.add(output)
             remark(call, "the result stays in fp32: it may not fit in fp16")
+        elif output in wide:
+            remark(call, f"the result stays in fp32: {wide[output]}")
         elif not is_kept and not dispatch.traits.updates_result:
             flow.retype(output, dtype="float16")

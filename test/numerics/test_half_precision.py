@@ -1,0 +1,63 @@
+"""`precision="fp16"` rounds only what can bear it, and all readers of a tensor see one value."""
+
+import numpy as np
+import pytest
+from support.onnx_graphs import check, graph, random, run
+
+import texelc
+
+FREQUENCIES = (1e4 ** (-np.arange(32) / 32)).astype(np.float32)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_rotary_angles_far_into_a_text(dtype):
+    feeds = {"position": np.arange(3000, 3016).reshape(1, 1, 16).astype(dtype)}
+    body = """p = Cast<to = 1>(position)  f = MatMul(w, p)  t = Transpose<perm = [0, 2, 1]>(f)
+              e = Concat<axis = -1>(t, t)  c = Cos(e)  s = Sin(e)"""
+    check(graph(body, feeds, "c s", w=FREQUENCIES.reshape(1, 32, 1)), feeds, tolerance=1e-3, precision="fp16")
+
+
+def test_differences_of_positions():
+    feeds = {"position": np.arange(5001, 5017).reshape(16, 1)}
+    body = "p = Cast<to = 1>(position)  t = Transpose(p)  d = Sub(p, t)  y = Softmax(d)  z = Neg(p)"
+    check(graph(body, feeds, "y z"), feeds, tolerance=1e-3, precision="fp16")
+
+
+@pytest.mark.parametrize("use", ["Floor(t)", "Cast<to = 6>(t)", "ArgMax<axis = 1>(t)", "Greater(t, x)", "Tan(t)"])
+def test_a_stored_value_that_decides_something(use):
+    feeds = {"x": np.random.default_rng(0).uniform(2000, 2004, (40, 50)).astype(np.float32)}
+    body = f"t = Abs(x)  y = {use}  other = Neg(t)"
+    check(graph(body, feeds, "y other"), feeds, tolerance=1e-3, precision="fp16")
+
+
+@pytest.mark.parametrize("k", [1, 5])
+def test_the_kth_largest_passes_its_own_threshold(k):
+    feeds = {"x": random(200, 50)}
+    body = "v, i = TopK(x, k)  kth = Slice(v, last, k, axis)  y = GreaterOrEqual(x, kth)"
+    (kept,) = run(graph(body, feeds, k=[k], last=[k - 1], axis=[1]), feeds, precision="fp16")
+    assert (kept.sum(1) == k).all()
+
+
+def test_a_mean_of_large_squares():
+    feeds = {"x": random(4, 64) * 1000}
+    body = "p = Mul(x, x)  m = ReduceMean(p, axis)  y = Div(p, m)"
+    check(graph(body, feeds, axis=[1]), feeds, tolerance=1e-3, precision="fp16")
+
+
+def test_the_layers_before_the_last_product_of_a_classifier_are_still_halved():
+    feeds = {"x": random(64, 64)}
+    body = "a = MatMul(x, w)  b = LeakyRelu(a)  c = MatMul(b, w)  y = ArgMax<axis = 1>(c)"
+    model, sizes = graph(body, feeds, w=random(64, 64)), {}
+    for precision in ("fp32", "fp16"):
+        with texelc.compile(model, precision=precision) as compiled:
+            sizes[precision] = compiled.stats()
+    assert sizes["fp16"]["weight_bytes"] == sizes["fp32"]["weight_bytes"] // 2
+    assert sizes["fp16"]["activation_bytes"] < sizes["fp32"]["activation_bytes"]
+
+
+@pytest.mark.parametrize("first", ["Add(x, b)", "Sigmoid(x)"])
+def test_two_readers_of_a_float16_tensor_see_one_value(first):
+    feeds = {"x": random(200, 1, dtype="float16")}
+    body = f"h = {first}  m = ReduceMean(h, axis)  y = Sub(h, m)"
+    (y,) = run(graph(body, feeds, b=np.float16([[0.433]]), axis=[1]), feeds)
+    assert not y.any()
