@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from zoo import bert, classic, cnn
+from zoo import bert, classic, cnn, quantized
 from zoo.calibration import pictures
 
 # Raise this when a builder changes, so that no cache serves the old file.
@@ -29,12 +29,19 @@ _BUILDERS: dict[str, Callable[[], onnx.ModelProto]] = {
     **{name: partial(classic.classic, graph) for name, graph in _CLASSIC.items()},
 }
 _DOWNLOADS = {"minilm": "onnx/model.onnx", "minilm-quantized": "onnx/model_quantized.onnx"}
+_QUANTIZED = {
+    f"{name}-{form}{'-7bit' * (bits == 7)}": (name, form, bits)
+    for name in ("resnet50", "mobilenetv2")
+    for form in ("qdq", "qoperator")
+    for bits in (8, 7)
+}
 _EXPORTS = ("resnet18", "mobilenetv3", "efficientnet-b0", "vit-base", "whisper-tiny-encoder")
 
 CLASSIC = tuple(_CLASSIC)
 # A plain name comes from PyTorch's current exporter, a "-traced" one from the TorchScript exporter.
 EXPORTED = (*_EXPORTS, "distilgpt2", *(f"{name}-traced" for name in _EXPORTS))
-NAMES = (*_BUILDERS, *_DOWNLOADS, *EXPORTED)
+QUANTIZED = tuple(_QUANTIZED)
+NAMES = (*_BUILDERS, *_DOWNLOADS, *QUANTIZED, *EXPORTED)
 
 
 class Unavailable(Exception):
@@ -51,6 +58,9 @@ def path(name: str) -> Path:
     with writing(name) as draft:
         if name in _DOWNLOADS:
             shutil.copyfile(_download(name), draft)
+        elif name in _QUANTIZED:
+            source, form, bits = _QUANTIZED[name]
+            quantized.static(path(source), draft, (feeds(source, seed=seed) for seed in range(1, 5)), form, bits)
         else:
             onnx.save(_BUILDERS[name](), draft)
     return file

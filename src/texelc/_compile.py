@@ -50,6 +50,7 @@ def compile(
     *,
     layouts: Mapping[str, Layout] | None = None,
     keep_fp32: Sequence[str] = (),
+    quantize: Literal["int8", "int4"] | None = None,
     outputs: Sequence[str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
@@ -69,7 +70,8 @@ def compile(
         custom_ops: The caller's own operators: `PointwiseOp`, `KernelOp` and `PythonOp`.
         tuning: The path of tuning records.
         layouts: The inputs and outputs that will be bound to padded buffers or to images.
-        keep_fp32: The names of ONNX nodes that `precision="fp16"` leaves alone.
+        keep_fp32: The names of ONNX nodes that `precision="fp16"` and `quantize` leave alone.
+        quantize: The type in which to store the float weights of products and embedding tables.
         outputs: The names of tensors to return in place of the model's outputs. The graph is cut there.
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
@@ -90,6 +92,7 @@ def compile(
         custom_ops=custom_ops,
         tuning=None if tuning is None else as_path(tuning),
         keep_fp32=keep_fp32,
+        quantize=quantize,
         outputs=outputs,
     )
     signature = compiler.signature

@@ -125,6 +125,41 @@ def test_a_tied_quantised_embedding_is_stored_once(device, shape):
     assert weight_bytes(model, target) == 128 * 32 + 128 * 2 * 4
 
 
+def rounded(weight, dtype):
+    """Returns a `[k, n]` weight as `quantize` is documented to round it."""
+    if dtype == "int8":
+        scale = np.abs(weight).max(0) / 127
+        return np.rint(weight / scale) * scale
+    blocks = weight.reshape(-1, 32, weight.shape[1])
+    scale = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1) / -8
+    return (np.rint(blocks / scale).clip(-8, 7) * scale).reshape(weight.shape)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("int8", 128 * 64 + 128 * 4), ("int4", 128 * 32 + 128 * 2 * 4)])
+def test_quantize_rounds_a_tied_embedding_and_stores_it_once(dtype, size):
+    feeds, table = {"i": np.array([3, 127])}, random(128, 64)
+    model, expected = graph(TIED, feeds, w=table), rounded(table.T, dtype)
+    check(model, feeds, [expected.T[feeds["i"]] @ expected], quantize=dtype)
+    assert weight_bytes(model, quantize=dtype) == size
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "tolerance"), [("int8", 32, 0.01), ("int4", 32, 0.15), ("int4", 30, 0.01)]
+)
+def test_quantize_keeps_a_convolution_near(dtype, channels, tolerance):
+    weight = random(16, channels, 3, 3)
+    weight[3] = 0
+    model, feeds = single("Conv", random(1, channels, 4, 4), weight, pads=[1] * 4)
+    check(model, feeds, tolerance=tolerance, quantize=dtype, precision="fp16")
+    assert weight_bytes(model, quantize=dtype) < 0.3 * weight.nbytes
+    assert weight_bytes(model, quantize=dtype, keep_fp32=["node"]) == weight.nbytes
+
+
+def test_quantize_refuses_other_types():
+    with pytest.raises(texelc.OptionError, match="quantize is 'int2': choose from int8, int4"):
+        run(*n_bits(1, 32, 8), quantize="int2")
+
+
 def test_a_bad_node_is_named():
     operands = random(1, 64), levels(8, 2, 15), random(8, 2)
     with pytest.raises(texelc.ModelError, match=r"B has the shape \[8, 2, 15\], but needs \[8, 32\] bytes"):
