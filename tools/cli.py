@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from texelc.tools.commands import bench, compare, compile, devices, report, run, tune
+from texelc.tools.common import options
 from texelc.tools.common.terminal import exit_status
 
 COMMANDS = (devices, compile, run, bench, tune, compare, report)
@@ -34,7 +35,7 @@ def _version() -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for an error or a failed check. Wrong usage exits with 2."""
     args = _parser().parse_args(argv)
-    return exit_status("texelc", lambda: args.execute(args))
+    return exit_status("texelc", lambda: args.execute(options.with_destination(args)))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from support.onnx_graphs import graph, random
 import texelc
 from texelc.compiler.emit import opencl
 from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.tools.diagnosis.remedy import smallest_remedy
 
 FEEDS = {"x": random(1, 3, 48, 10)}
 PADS = "<pads = [1, 1, 1, 1]>"
@@ -82,9 +83,44 @@ def test_it_finds_what_fp16_breaks_and_keeping_that_mends_it(command):
     )
     output = command("compare", model, "--precision", "fp16", status=1)
     assert 'Conv "c" is the first node to depart from onnxruntime: its NaNs or infinities differ' in output
-    assert output.endswith("add --keep-fp32=c\n")
+    assert "add --keep-fp32=c\n" in output
     mended = rows(command("compare", model, "--precision", "fp16", "--keep-fp32=c", "--all"))
     assert [mended[name][1] for name in "bc"] == ["float16", "float32"]
+
+
+def test_it_blames_the_rounding_and_not_the_node_that_shows_it(command):
+    """Two branches add 1,000 to small values, and a later node takes it away again."""
+    eye = np.eye(3, dtype=np.float32)[..., None, None]
+    model = named(
+        """a = Conv(x, eye)  p = Conv(a, eye, up)  q = Conv(p, eye)  r = Conv(q, eye, down)
+        s = Conv(r, eye)  t = Conv(s, eye, up)  u = Conv(t, eye, down)  y = Conv(u, eye)""",
+        eye=eye,
+        up=np.full(3, 1000, np.float32),
+        down=np.full(3, -1000, np.float32),
+    )
+    output = command("compare", model, "--precision", "fp16", status=1)
+    assert 'Conv "r" is the first node to depart' in output
+    assert 'the cause is rounding to fp16 at "q", "p", "t"' in output
+    command("compare", model, "--precision", "fp16", *output.partition(": add ")[2].splitlines()[0].split())
+
+
+def test_it_gives_no_advice_that_would_not_work(command):
+    Path("ops.py").write_text('import texelc\nRELU = texelc.PointwiseOp("Relu", "x")')
+    output = command("compare", named("y = Relu(x)"), "--custom-ops", "ops.py", "--precision", "fp16", status=1)
+    assert "departs without it too" in output and "--keep-fp32" not in output
+
+
+@pytest.mark.parametrize("culprits", [{0}, {2, 3}, {5, 77, 199}])
+def test_the_search_returns_only_what_it_has_seen_to_work(culprits):
+    suspects, needed = list(map(str, range(200))), set(map(str, culprits))
+    assert smallest_remedy(suspects, needed.issubset, 60) == (sorted(needed, key=int), True)
+    assert needed <= set(smallest_remedy(suspects, needed.issubset, 6)[0])
+    assert smallest_remedy(suspects, {"absent"}.issubset, 60) is None
+
+
+def test_a_cut_model_is_compared_up_to_the_cut(command):
+    model = named("a = Neg(x)  b = Relu(a)  y = acme.Unknown(b)")
+    assert list(rows(command("compare", model, "--output", "b", "--all"))) == ["b"]
 
 
 def test_the_size_of_the_error_is_reported(command):

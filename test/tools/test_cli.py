@@ -52,14 +52,28 @@ def test_devices_lists_each_and_writes_a_profile(texelc, device, tmp_path):
     assert profiles.read_profile("board.json") == description.describe(device)
 
 
-@pytest.mark.parametrize("given", ["x.npy", "x=x.npy", "all.npz"])
+@pytest.mark.parametrize("given", ["x.npy", "x=x.npy", "all.npz", "x=all.npz", "bare.npz", "x=bare.npz", "swapped.npy"])
 def test_run_reads_and_writes_arrays(texelc, given):
     x = plans.sample(SHAPE)
     np.save("x.npy", x)
     np.savez("all.npz", x=x)
+    np.savez("bare.npz", x)
+    np.save("swapped.npy", x.astype(">f4"))
     assert "y       float32  [1, 2, 3, 4]" in texelc(f"run m.texelc -i {given} -o out.npz")
     with np.load("out.npz") as saved:
         np.testing.assert_array_equal(saved["y"], plans.expected(x))
+
+
+def test_a_suffix_counts_in_any_case(texelc):
+    texelc("run m.texelc -o OUT.NPY")
+    assert np.load("OUT.NPY").shape == SHAPE
+
+
+def test_output_names_a_tensor_or_else_a_file(texelc):
+    texelc("compile m.onnx --shape x=1x2x3x4 --output t --output cut.texelc")
+    assert "ok" in texelc("run cut.texelc --reference m.onnx --output out.npz")
+    assert list(np.load("out.npz")) == ["t"]
+    assert 'outputs names "u"' in texelc("run m.onnx --output u", status=1)
 
 
 def test_seeded_inputs_repeat(texelc):

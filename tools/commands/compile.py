@@ -1,7 +1,6 @@
 """Compile an ONNX model to a .texelc artifact."""
 
 import argparse
-from pathlib import Path
 
 import texelc
 from texelc.runtime.common.byte_counts import format_size
@@ -12,9 +11,7 @@ from texelc.tools.common.terminal import printable
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, "an ONNX model")
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="the artifact (default: MODEL's name with .texelc)"
-    )
+    options.add_destination(parser, "the artifact (default: MODEL's name with .texelc)")
     arrays.add_inputs(parser, seeded=False)
     parser.epilog = (
         "A name that comes again in --shape starts another plan in the same artifact. "
@@ -34,7 +31,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _specialise(model: texelc.Model, args: argparse.Namespace) -> None:
-    values = arrays.read_inputs(model.inputs, args.input)
+    values = arrays.read_inputs(model.inputs, args)
     for shapes in options.shape_sets(args.shape) or [{}]:
         try:
             model.specialise(values, shapes=shapes)

@@ -1,7 +1,6 @@
 """Write one HTML page on a model's regions, kernels and memory plan."""
 
 import argparse
-from pathlib import Path
 
 from texelc._compile import importing_compiler
 from texelc.runtime.common.byte_counts import format_size
@@ -13,7 +12,7 @@ from texelc.tools.common.terminal import printable
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, "an ONNX model")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the page (default: MODEL's name with .html)")
+    options.add_destination(parser, "the page (default: MODEL's name with .html)")
     arrays.add_inputs(parser)
     parser.add_argument(
         "--runs",

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from texelc.runtime.common.errors import OptionError
-from texelc.tools.common import arrays, options, reference
+from texelc.tools.common import arrays, options, reference, tolerances
 from texelc.tools.common.terminal import print_table
 
 _VALUES_SHOWN = 4
@@ -15,10 +15,10 @@ _VALUES_SHOWN = 4
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     arrays.add_inputs(parser)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the outputs as .npz or .npy")
+    options.add_destination(parser, "save the outputs as .npz or .npy")
     parser.add_argument("--check", action="store_true", help="compare with onnxruntime, or else onnx.reference")
     parser.add_argument("--reference", type=Path, metavar="ONNX", help="check an artifact against this model")
-    reference.add_tolerance(parser)
+    tolerances.add_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -28,15 +28,18 @@ def execute(args: argparse.Namespace) -> int:
     with options.open_model(args) as model:
         inputs = arrays.inputs_for(model, args)
         outputs = model.run(inputs)
+        precision = model.stats()["precision"]
     if args.output is not None:
         arrays.write_outputs(args.output, outputs)
     rows = [[name, str(each.dtype), str(list(each.shape)), _preview(each)] for name, each in outputs.items()]
     print_table([["output", "type", "shape", "values"], *rows], "<<<<")
     if not args.check and args.reference is None:
         return 0
-    expected = reference.evaluate(args.reference or args.model, inputs)
+    source = args.reference or args.model
+    expected = reference.evaluate(source, inputs, list(outputs))
+    limits = tolerances.Tolerances(args.tolerance, precision, reference.outline(source))
     print()
-    return 0 if reference.print_check(outputs, expected, args) else 1
+    return 0 if reference.print_check(outputs, expected, limits) else 1
 
 
 def _preview(array: np.ndarray) -> str:

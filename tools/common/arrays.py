@@ -1,21 +1,23 @@
-"""Inputs and outputs on the command line: `.npy` and `.npz` files, or seeded data."""
+"""Reads inputs from `.npy`, `.npz`, PNG and JPEG files, makes up the others, and writes outputs."""
 
 import argparse
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import texelc
 from texelc.runtime.common.errors import InputError, OptionError
-from texelc.runtime.common.files import replacing
+from texelc.runtime.common.files import has_suffix, replacing
 from texelc.runtime.format import feeds
 from texelc.runtime.format.layouts import MAX_ELEMENTS, Shape
 from texelc.runtime.format.plan import Declared, Signature
-from texelc.tools.common import options
+from texelc.tools.common import options, pictures
 from texelc.tools.common.terminal import note
 
 
@@ -26,22 +28,24 @@ def add_inputs(parser: argparse.ArgumentParser, *, seeded: bool = True) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy file for one input, or a .npz file of several; may be repeated",
+        help="a .npy, PNG or JPEG file for one input, or a .npz file of several; may be repeated",
     )
+    pictures.add_flags(parser)
     if seeded:
         parser.add_argument("--seed", type=options.count, default=0, help="for the inputs without a file (default: 0)")
 
 
 def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.ndarray]:
-    """The inputs in files, and seeded ones for the rest."""
+    """Returns the inputs that have files, and seeded data for the rest."""
     signature = Signature(model.inputs, model.outputs)
-    arrays = read_inputs(model.inputs, args.input)
+    is_saved = options.is_artifact(args.model)
+    arrays = read_inputs(model.inputs, args, model.stats()["inputs"] if is_saved else None)
     feeds.check_known(arrays, model.inputs, "input")
     shapes, *others = options.shape_sets(args.shape) or [{}]
     if others:
         raise OptionError("--shape names an input twice, and a run has one shape for each")
     shapes = feeds.with_shapes_of(arrays, shapes)
-    if not shapes and options.is_artifact(args.model):
+    if not shapes and is_saved:
         shapes = model.stats()["inputs"]
     shapes = feeds.complete_shapes(signature, fill_open_sizes(signature, shapes))
     random = np.random.default_rng(args.seed)
@@ -80,29 +84,54 @@ def _seeded(random: np.random.Generator, declared: Declared, shape: Shape) -> np
         raise InputError(f'"{declared.name}" of shape {list(shape)} does not fit in memory') from None
 
 
-def read_inputs(declared: Sequence[Declared], specs: Sequence[str]) -> dict[str, np.ndarray]:
-    """A `.npy` file without a name goes to the first input that has no file yet."""
-    arrays: dict[str, np.ndarray] = {}
-    unnamed = []
-    for spec in specs:
-        name, path = _split(spec, [each.name for each in declared])
+def read_inputs(
+    declared: Sequence[Declared], args: argparse.Namespace, compiled_for: Mapping[str, Shape] | None = None
+) -> dict[str, np.ndarray]:
+    """Reads the files of `--input`. An array or a picture without a name goes to the first input that has none yet.
+
+    A picture is stretched to the shape in `--shape`, or else in `compiled_for`, or else to the declared one.
+    """
+    ports = {each.name: each for each in declared}
+    required = [each.name for each in declared if not each.optional]
+    named: dict[str, np.ndarray | pictures.Picture] = {}
+    unnamed: list[np.ndarray | pictures.Picture] = []
+    for spec in args.input:
+        name, path = _split(spec, list(ports))
         content = _read(path)
-        if isinstance(content, dict):
-            if name is not None:
-                raise InputError(f'"{path}" names its own arrays: pass it without "{name}="')
-            arrays |= content
-        elif name is None:
+        if name is not None:
+            named[name] = _member(content, name, path) if isinstance(content, dict) else content
+        elif not isinstance(content, dict):
             unnamed.append(content)
         else:
-            arrays[name] = content
-    free = [each.name for each in declared if each.name not in arrays and not each.optional]
+            for key, array in content.items():
+                # `np.savez` makes up such names. With one array and one input, no name can be a mistake.
+                if key not in ports and (re.fullmatch("arr_[0-9]+", key) or len(content) == len(required) == 1):
+                    unnamed.append(array)
+                else:
+                    named[key] = array
+    free = [name for name in required if name not in named]
     if len(unnamed) > len(free):
-        raise InputError(f"there are more files than inputs ({feeds.quoted(each.name for each in declared)})")
-    return arrays | dict(zip(free, unnamed, strict=False))
+        raise InputError(f"there are more files than inputs ({feeds.quoted(ports)}), counting each array of a .npz")
+    named |= dict(zip(free, unnamed, strict=False))
+    feeds.check_known(named, declared, "input")
+    if (args.mean or args.std) and not any(isinstance(each, pictures.Picture) for each in named.values()):
+        raise OptionError("--mean and --std apply to pictures, and no --input is one")
+    ports |= {name: replace(ports[name], shape=shape) for name, shape in (compiled_for or {}).items()}
+    return {
+        name: each.to_array(ports[name], args) if isinstance(each, pictures.Picture) else each
+        for name, each in named.items()
+    }
+
+
+def _member(arrays: Mapping[str, np.ndarray], name: str, path: str) -> np.ndarray:
+    """Returns the array of a `.npz` file that is meant for an input: the one of that name, or else the only one."""
+    if name not in arrays and len(arrays) != 1:
+        raise InputError(f'"{path}" has no array "{name}", only {feeds.quoted(arrays)}: pass it without "{name}="')
+    return arrays.get(name, next(iter(arrays.values())))
 
 
 def _split(spec: str, names: Sequence[str]) -> tuple[str | None, str]:
-    """Both a name and a path may hold "="."""
+    """Splits NAME=FILE. Both a name and a path may hold "="."""
     for name in sorted(names, key=len, reverse=True):
         if spec.startswith(f"{name}="):
             return name, spec[len(name) + 1 :]
@@ -110,23 +139,34 @@ def _split(spec: str, names: Sequence[str]) -> tuple[str | None, str]:
     return (name, path) if equals and not Path(spec).exists() else (None, spec)
 
 
-def _read(path: str) -> np.ndarray | dict[str, np.ndarray]:
+def _read(path: str) -> np.ndarray | dict[str, np.ndarray] | pictures.Picture:
+    """Reads a file in the format that its content shows, whatever it is called."""
     try:
         with open(path, "rb") as file:
+            if file.peek(4).startswith(pictures.SIGNATURES):
+                return pictures.Picture(path)
             content = np.load(file, allow_pickle=False)
-            return content if isinstance(content, np.ndarray) else {k: np.asarray(v) for k, v in content.items()}
+            return _native(content) if isinstance(content, np.ndarray) else {k: _native(v) for k, v in content.items()}
     except OSError as error:
         raise InputError(f'cannot read "{path}": {error.strerror or error}') from None
     except (ValueError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error):
-        raise InputError(f'cannot read "{path}": it is not a valid .npy or .npz file of numbers') from None
+        raise InputError(
+            f'cannot read "{path}": it is not a valid .npy or .npz file of numbers, nor a PNG or JPEG'
+        ) from None
+
+
+def _native(content: np.ndarray | bytes) -> np.ndarray:
+    """Returns an array in this machine's byte order."""
+    array = np.asarray(content)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     """Writes a `.npy` file for a single output, and else a `.npz` file."""
-    if path.suffix == ".npy" and len(outputs) != 1:
+    if has_suffix(path, ".npy") and len(outputs) != 1:
         raise OptionError(f"the model has {len(outputs)} outputs, and a .npy file holds one: write a .npz file")
     with replacing(path) as file:
-        if path.suffix == ".npy":
+        if has_suffix(path, ".npy"):
             np.save(file, next(iter(outputs.values())))
             return
         # `np.savez` takes names as keywords, so it cannot store one called "file".

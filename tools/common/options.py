@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import texelc
+from texelc._compile import importing_compiler
 from texelc.runtime.common.byte_counts import format_size, parse_size
 from texelc.runtime.common.errors import Error, OptionError
+from texelc.runtime.common.files import has_suffix
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.layouts import Layout, Shape
 from texelc.tools.common.terminal import show_progress
@@ -26,6 +28,7 @@ _COMPILE_OPTIONS = (
     "custom_ops",
     "tuning",
     "keep_fp32",
+    "outputs",
     "layouts",
     "quantize",
 )
@@ -53,7 +56,9 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("compiler options")
     group.add_argument("--target", help="a built-in profile, or a file from `texelc devices --json`")
-    group.add_argument("--precision", choices=("fp32", "fp16"), help="how tensors are stored (default: fp32)")
+    group.add_argument(
+        "--precision", type=str.lower, choices=("fp32", "fp16"), help="how tensors are stored (default: fp32)"
+    )
     group.add_argument("--quantize", choices=("int8", "int4"), help="store float weights in so many bits")
     group.add_argument("--memory", choices=("auto", "buffer", "texture"), help="where tensors live (default: auto)")
     group.add_argument("--optimize", choices=("performance", "size"), help="the goal (default: performance)")
@@ -67,6 +72,9 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
         "--keep-fp32", action="append", metavar="NODE", help="a node that fp16 and --quantize leave alone"
     )
     group.add_argument(
+        "--output", action="append", dest="outputs", metavar="NAME", help="cut the graph at a tensor; may be repeated"
+    )
+    group.add_argument(
         "--layout",
         action="append",
         type=_layout,
@@ -74,6 +82,33 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=LAYOUT",
         help="how an input or output will be bound: texture[:float16], or NCHW or NHWC[:TOP,RIGHT,BOTTOM,LEFT]",
     )
+
+
+def add_destination(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("-o", dest="output", type=Path, metavar="FILE", help=help)
+
+
+def with_destination(args: argparse.Namespace) -> argparse.Namespace:
+    """Moves a `--output` that names a file, and no tensor of the model, to `-o`, whose long form it also is."""
+    if getattr(args, "outputs", None) and getattr(args, "output", "") is None:
+        files = [name for name in args.outputs if _names_a_file(name, args.model)]
+        if len(files) == 1:
+            args.output, args.outputs = Path(files[0]), [name for name in args.outputs if name not in files] or None
+    return args
+
+
+def _names_a_file(name: str, model: Path) -> bool:
+    if is_artifact(model):
+        return True
+    path = Path(name)
+    in_a_folder = len(path.parent.parts) > len(path.anchor) and os.path.isdir(path.parent)
+    if not (path.suffix[1:].isalpha() or name.startswith("./") or in_a_folder):
+        return False
+    with importing_compiler():
+        from texelc.compiler.importer.reading.files import read_model
+        from texelc.compiler.importer.reading.source import tensor_names
+
+    return name not in tensor_names(read_model(model).graph)
 
 
 def count(text: str) -> int:
@@ -91,7 +126,7 @@ def _size(text: str) -> int:
 
 def _shape(text: str) -> tuple[str, Shape]:
     name, _, sizes = text.rpartition("=")
-    if not name or not re.fullmatch(r"([0-9]{1,18}([x,][0-9]{1,18})*)?", sizes):
+    if not name or not re.fullmatch(r"([0-9]{1,18}( ?[xX×,] ?[0-9]{1,18})*)?", sizes.strip("[]() ")):
         raise argparse.ArgumentTypeError(f'"{text}" is not a name and a shape, such as input=1x3x224x224')
     return name, tuple(map(int, re.findall("[0-9]+", sizes)))
 
@@ -107,7 +142,7 @@ def _layout(text: str) -> tuple[str, Layout]:
 
 
 def shape_sets(pairs: Sequence[tuple[str, Shape]]) -> list[dict[str, Shape]]:
-    """A name that comes again starts another set of shapes."""
+    """Groups the `--shape` flags. A name that comes again starts another set of shapes."""
     sets: list[dict[str, Shape]] = []
     for name, shape in pairs:
         if not sets or name in sets[-1]:
@@ -117,7 +152,7 @@ def shape_sets(pairs: Sequence[tuple[str, Shape]]) -> list[dict[str, Shape]]:
 
 
 def is_artifact(path: Path) -> bool:
-    if path.suffix == ".texelc":
+    if has_suffix(path, ".texelc"):
         return True
     try:
         with open(path, "rb") as file:
@@ -137,7 +172,7 @@ def spare_model(args: argparse.Namespace, output: Path | None) -> None:
 
 
 def output_path(args: argparse.Namespace, suffix: str) -> Path:
-    """`--output`, or else the model's name with `suffix`, in the current folder."""
+    """Returns the file of `-o`, or else the model's name with `suffix`, in the current folder."""
     output = args.output or Path(args.model.stem + suffix)
     spare_model(args, output)
     return output
@@ -159,7 +194,7 @@ def _custom_ops_in(path: Path) -> list[CustomOp]:
 
 
 def compile_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for `texelc.compile` that the flags set."""
+    """Returns the keywords for `texelc.compile` that the flags set."""
     given = {name: getattr(args, name) for name in _COMPILE_OPTIONS if getattr(args, name) is not None}
     if args.custom_ops:
         given["custom_ops"] = [op for path in args.custom_ops for op in _custom_ops_in(path)]
@@ -171,7 +206,7 @@ def open_model(args: argparse.Namespace) -> texelc.Model:
     if not is_artifact(args.model):
         return texelc.compile(args.model, args.device, shapes=[], progress=show_progress, **compile_options(args))
     if given := [name for name in _COMPILE_OPTIONS if getattr(args, name) is not None]:
-        flag = given[0].replace("_", "-").replace("layouts", "layout")
+        flag = given[0].replace("_", "-").replace("layouts", "layout").replace("outputs", "output")
         raise OptionError(f'"{args.model}" is compiled already, so --{flag} cannot apply: pass the ONNX model')
     return texelc.load(args.model, args.device, progress=show_progress)
 

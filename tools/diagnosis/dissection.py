@@ -34,15 +34,15 @@ class Specimen:
     device: devices.DeviceChoice
 
     @staticmethod
-    def of(source: Any, args: argparse.Namespace, given: Mapping[str, Any]) -> "Specimen":
-        """`given` holds keywords of `texelc.compile`. The flags in `args` choose the device and the inputs."""
+    def of(source: Any, args: argparse.Namespace, given: Mapping[str, Any], inputs: Arrays | None = None) -> "Specimen":
+        """Compiles with the keywords of `texelc.compile` in `given`. The flags choose the device and any inputs."""
         settings = dict(given)
         target, layouts = chosen_target(settings.pop("target", None), args.device), settings.pop("layouts", None)
         compiler = ExplainingCompiler(source, target, **settings)
         signature: Signature = compiler.signature
         catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=show_progress)
         model = texelc.Model(catalogue)
-        inputs = feeds.as_arrays(signature, arrays.inputs_for(model, args))
+        inputs = feeds.as_arrays(signature, arrays.inputs_for(model, args) if inputs is None else inputs)
         model.specialise(inputs)
         return Specimen(compiler.explanation, inputs, args.device)
 
