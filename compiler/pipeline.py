@@ -29,7 +29,9 @@ from texelc.compiler.passes.simplify import (
     recognise_gelu,
     recognise_log_softmax,
     recognise_norm,
+    split_rows,
     split_sums,
+    widen_sums,
 )
 from texelc.compiler.passes.spaces import (
     assign_layouts,
@@ -92,6 +94,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         fold_dequantize,
         fold_pads,
         fold_batch_norm,
+        widen_sums,
         recognise_norm,
         recognise_gelu,
         recognise_log_softmax,
@@ -100,6 +103,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         merge_matmuls,
         quantize_weights,
         split_sums,
+        split_rows,
         inline_depthwise,
         gives=TENSORS,
     ),

@@ -232,6 +232,103 @@ class NormOp(Dialect.Operation, name="norm", traits=[ext.Pure]):
     verify_invariants = verifier(_check_rows)
 
 
+def _check_summary(op: ir.OpView) -> Complaints:
+    if get(op, "kind") not in ("norm", "rms", "softmax", "log_softmax"):
+        yield f"has the unknown kind {get(op, 'kind')!r}"
+    if get(op, "span") < 1 or dtype_of(op.output) not in ("float32", "float64"):
+        yield "needs a positive span, and a result of f32 or f64"
+
+
+class SummariseOp(Dialect.Operation, name="summarise", traits=[ext.Pure]):
+    """Gives two numbers for each part of `span` elements along an axis: all the first ones, then all the second.
+
+    For a "norm" they are the mean and the sum of squared distances from it; for "rms" the mean counts as 0. For a
+    "softmax" or "log_softmax" they are the peak and `Σ exp(x - peak) - 1`. The last part may be short.
+    """
+
+    input: Operand
+    kind: ir.StringAttr
+    axis: ir.IntegerAttr
+    span: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_summary(self)
+        shape, axis = list(shape_of(self.input)), get(self, "axis")
+        if not 0 <= axis < len(shape):
+            yield f"has no axis {axis}"
+        shape[axis] = 2 * -(-shape[axis] // get(self, "span"))
+        if tuple(shape) != shape_of(self.output):
+            yield f"needs a result of shape {tuple(shape)}"
+
+
+class MergeSummariesOp(Dialect.Operation, name="merge_summaries", traits=[ext.Pure]):
+    """Merges over `axes` what `nn.summarise` gave along the last of them, for an axis of `length`.
+
+    That axis then holds a shift and a factor. A norm is `(x - shift) · factor`, a softmax `exp(x - shift) · factor`,
+    and its logarithm `x - shift - factor`.
+    """
+
+    input: Operand
+    kind: ir.StringAttr
+    axes: ir.ArrayAttr
+    span: ir.IntegerAttr
+    length: Any
+    epsilon: ir.FloatAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_summary(self)
+        shape, axes = shape_of(self.input), get(self, "axes")
+        if not axes or not set(axes) <= set(range(len(shape))):
+            yield f"has no axes {list(axes)}"
+        if shape[axes[-1]] != 2 * -(-get(self, "length") // get(self, "span")):
+            yield "needs two numbers for each part"
+        merged = tuple(2 if axis == axes[-1] else 1 if axis in axes else size for axis, size in enumerate(shape))
+        if merged != shape_of(self.output):
+            yield f"needs a result of shape {merged}"
+
+
+def _check_runs(op: ir.OpView) -> Complaints:
+    shape, run, keep = shape_of(op.input), get(op, "run"), get(op, "keep")
+    if len(shape) != 2 or {dtype_of(op.input), dtype_of(op.output)} != {"int64"}:
+        yield "needs a matrix of i64 keys"
+    if not 0 < keep <= run or shape_of(op.output) != (shape[0], -(-shape[1] // run) * keep):
+        yield f"cannot keep {keep} of every {run} keys of {shape} in {shape_of(op.output)}"
+
+
+class SortOp(Dialect.Operation, name="sort", traits=[ext.Pure]):
+    """Gives the `keep` least of each `run` consecutive keys in a row, in order. The greatest i64 fills a short run."""
+
+    input: Operand
+    run: ir.IntegerAttr
+    keep: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_runs(self)
+        if get(self, "run") < 2 or get(self, "run").bit_count() != 1:
+            yield "needs a run that is a power of two, from 2"
+
+
+class MergeOp(Dialect.Operation, name="merge", traits=[ext.Pure]):
+    """Does what `nn.sort` does, where each half of a run is sorted already."""
+
+    input: Operand
+    run: ir.IntegerAttr
+    keep: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_runs(self)
+        if get(self, "run") % 2:
+            yield "needs a run of two equal halves"
+
+
 class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
     """`softmax(scale · query · keyᵀ + bias) · value` on `[*batch, length, depth]`, with broadcast batches."""
 

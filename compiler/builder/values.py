@@ -16,7 +16,7 @@ from texelc.compiler.builder.index import Atom, Index
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, describe, is_float, is_unsigned, value_type
-from texelc.runtime.sizes.dim import Dim, Quotient, Symbol
+from texelc.runtime.sizes.dim import Dim, Quotient, Symbol, text_of
 
 T = TypeVar("T")
 
@@ -277,7 +277,7 @@ def _atom_value(atom: Atom) -> Val:
 
     def divide() -> Val:
         """A driver does not move a division by a variable out of a loop, since it might trap."""
-        key = "quotient", atom.source.key, atom.divisor.text  # type: ignore[attr-defined]
+        key = "quotient", atom.source.key, text_of(atom.divisor)
         quotient = once(key, lambda: apply("arith.divui", as_val(atom.source), atom.divisor))
         if atom.kind == "div":
             return quotient

@@ -33,6 +33,8 @@ class Traits:
     """The work-item that writes an element is the one that reads the epilogue's operands there."""
     updates_result: bool = False
     """It reads back what it has written, so its result is no texture and is not rounded to half."""
+    gives_statistics: bool = False
+    """Its result is a few numbers that stand for many, so it is no texture and is not rounded to half."""
     rescales: bool = False
     """The size of its result says nothing of the size of its operands."""
     is_in_acl: bool = True
@@ -71,6 +73,10 @@ BY_NAME = {
     "nn.pool": Traits("pool", channel_axis=1, vector_operands=1, stripes="space", can_overwrite=True),
     "nn.softmax": Traits("softmax", reads_once=True, rescales=True),
     "nn.norm": Traits("norm", reads_once=True, rescales=True),
+    "nn.summarise": Traits("summarise", takes_epilogue=False, reads_once=True, gives_statistics=True, rescales=True),
+    "nn.merge_summaries": Traits("merge_summaries", takes_epilogue=False, gives_statistics=True, rescales=True),
+    "nn.sort": Traits("sort", takes_epilogue=False, reads_once=True, is_in_acl=False),
+    "nn.merge": Traits("merge", takes_epilogue=False, is_in_acl=False),
     "nn.attention": Traits("attention", channel_axis=-1, vector_operands=3, rescales=True, is_in_acl=False),
     "nn.scatter": Traits("scatter", takes_epilogue=False, updates_result=True),
     "nn.custom": Traits("custom", is_custom=True, takes_epilogue=False, is_in_acl=False),

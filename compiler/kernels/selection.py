@@ -16,6 +16,8 @@ from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.compiler.kernels.map import Map
 from texelc.compiler.kernels.rows import Normalise, Reduce
 from texelc.compiler.kernels.scatter import Scatter
+from texelc.compiler.kernels.sort import MergeRuns, SortRuns
+from texelc.compiler.kernels.summaries import MergeSummaries, Summarise
 from texelc.compiler.kernels.window import Window
 from texelc.dialects.attributes import get, put
 from texelc.runtime.format.target import Target
@@ -31,6 +33,10 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     Window,
     Normalise,
     Reduce,
+    Summarise,
+    MergeSummaries,
+    SortRuns,
+    MergeRuns,
     AttentionInWarps,
     AttentionInLanes,
     AttentionInItems,

@@ -362,7 +362,8 @@ def _divide(dividend: Dim, divisor: Size) -> tuple[Size, Size]:
     if not isinstance(divisor, Dim):
         whole = _from_terms((atoms, n // divisor) for atoms, n in dividend.terms if not atoms or n % divisor == 0)
         return whole, dividend - whole * divisor
-    (lead, factor), whole, rest, left = divisor.terms[0], 0, 0, dividend
+    (lead, factor), whole, rest = divisor.terms[0], 0, 0
+    left: Size = dividend
     while terms := _terms(left):
         atoms, own = terms[0]
         others = list(atoms)

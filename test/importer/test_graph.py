@@ -109,7 +109,7 @@ def test_specialisations_share_weights_and_folded_constants():
     )
     source = Source(model)
     first, second = (imported(source, {"x": random(rows, 50)})[3] for rows in (1, 2))
-    assert len(first) == 2 and all(first[key] is second[key] for key in first)
+    assert len(first) == 2 and all(np.shares_memory(first[key], second[key]) for key in first)
 
 
 def test_a_huge_constant_is_left_to_the_device():

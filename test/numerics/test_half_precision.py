@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.onnx_graphs import check, graph, random, run
+from support.onnx_graphs import check, graph, random, run, single
 
 import texelc
 
@@ -61,3 +61,17 @@ def test_two_readers_of_a_float16_tensor_see_one_value(first):
     body = f"h = {first}  m = ReduceMean(h, axis)  y = Sub(h, m)"
     (y,) = run(graph(body, feeds, b=np.float16([[0.433]]), axis=[1]), feeds)
     assert not y.any()
+
+
+def test_quantising_divides_in_the_type_of_the_scale():
+    x, scale = random(4096, dtype="float16") * 4, np.float16(0.1)
+    expected = np.clip(np.rint(x / scale), -128, 127).astype(np.int8)
+    check(*single("QuantizeLinear", x, scale, np.int8(0), opset=23), [expected])
+
+
+def test_statistics_that_are_no_norm_stay_wide_in_a_float16_file():
+    feeds = {"x": random(3, 64, dtype="float16") * 300}
+    body = "q = Mul(x, x)  s = ReduceSum(q, last)  r = Sqrt(s)  t = Add(r, r)  y = Div(x, t)"
+    wide = feeds["x"].astype(float)
+    expected = wide / np.linalg.norm(wide, axis=1, keepdims=True) / 2
+    check(graph(body, feeds, last=[1]), feeds, [expected.astype(np.float16)], tolerance=2e-3)

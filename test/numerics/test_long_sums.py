@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.onnx_graphs import graph, single
+from support.onnx_graphs import graph, random, single
 from support.shaped import SHAPES, run_shaped
 
 TERMS = 200_003
@@ -65,3 +65,38 @@ def test_a_mean(device, shape, axis):
     x = np.moveaxis(positive(TERMS, 2, 3), 0, axis).copy()
     (y,) = run_shaped(device, *single("ReduceMean", x, [axis], keepdims=0), shape)
     np.testing.assert_allclose(y, x.mean(axis, float), rtol=TOLERANCE)
+
+
+def normalised(name, x, axis):
+    x = x.astype(float)
+    if name == "Softmax":
+        return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+    if name == "LogSoftmax":
+        return np.log(normalised("Softmax", x, axis))
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("name", "axis"), [("Softmax", 0), ("LogSoftmax", 1), ("LayerNormalization", 2)])
+def test_a_long_row_is_normalised_in_two_stages(device, shape, name, axis):
+    x = np.moveaxis(random(TERMS, 2, 1) + 3, 0, axis).copy()
+    scale = [np.ones(TERMS, np.float32)] * (name == "LayerNormalization")
+    (y,) = run_shaped(device, *single(name, x, *scale, axis=axis), shape, schedule="summarise")
+    expected = normalised(name, x, axis)
+    np.testing.assert_allclose(y, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("memory", ["buffer", "texture"])
+def test_a_group_norm_of_a_large_image(device, shape, memory):
+    x, ones = random(2, 12, 67, 71) + 50, np.ones(12, np.float32)
+    model, feeds = single("GroupNormalization", x, ones, 0 * ones, num_groups=3)
+    (y,) = run_shaped(device, model, feeds, shape, memory=memory, schedule="merge-summaries")
+    np.testing.assert_allclose(y, normalised("norm", x.reshape(2, 3, -1), 2).reshape(x.shape), atol=2e-5)
+
+
+def test_a_part_that_is_all_masked_adds_nothing_to_a_softmax(device):
+    x = random(1, TERMS)
+    x[0, :-100] = -np.inf
+    (y,) = run_shaped(device, *single("Softmax", x), "desktop", schedule="summarise")
+    np.testing.assert_allclose(y, normalised("Softmax", x, 1), rtol=TOLERANCE)

@@ -71,11 +71,11 @@ def test_no_pass_imports_another():
     assert [file for file, name in imports_in("compiler/passes") if name[:3] == ["texelc", "compiler", "passes"]] == []
 
 
-@pytest.mark.parametrize("folder", ["runtime/common", "runtime/format", "dialects"])
+@pytest.mark.parametrize("folder", ["runtime/common", "runtime/sizes", "runtime/format", "dialects"])
 def test_formats_need_no_opencl(folder):
     for file, name in imports_in(folder):
         assert name[0] != "pyopencl", file
-        assert name[:2] != ["texelc", "runtime"] or name[2] in ("common", "format"), file
+        assert name[:2] != ["texelc", "runtime"] or name[2] in ("common", "sizes", "format"), file
 
 
 def test_a_folder_fits_on_one_screen():

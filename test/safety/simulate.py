@@ -27,6 +27,12 @@ PROBLEMS = {
     "scatter": lambda b: b.op(
         "ScatterElements", b.input([5, 3]), b.ints([4, 3], 0, 4), b.input([4, 3]), reduction="add"
     ),
+    "one row": lambda b: b.op("MatMul", b.input([2, 37]), b.positive([37, 21])),
+    "packed": lambda b: b.op(
+        "MatMul", b.input([3, 72]), b.op("DequantizeLinear", b.codes([72, 19]), b.positive([19]), axis=1)
+    ),
+    "top": lambda b: b.op("TopK", b.input([1, 700], exact=True), b.parameter([150]), results=2, stepwise=True)[0],
+    "long norm": lambda b: b.op("Softmax", b.input([1, 16390])),
     "transpose": lambda b: b.op("Transpose", b.input([9, 6])),
 }
 
@@ -42,7 +48,7 @@ def lane_by_lane(source):
 
 
 def trials(problem, device, shape, memory, seeds):
-    builder = Builder(random.Random(0), 4000)
+    builder = Builder(random.Random(0), 20000)
     result = problem(builder)
     graph = builder.graph()
     floats = [result.name, *(name for name, array in graph.feeds.items() if array.dtype.kind == "f")]

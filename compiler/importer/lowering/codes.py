@@ -51,8 +51,8 @@ def dequantized(
     if isinstance(zeros, np.ndarray) and (number := values.uniform(zeros)) is not None and float(number).is_integer():
         zeros = int(number)
     if isinstance(zeros, int):
-        zeros, zero = None, zeros
+        zero = zeros
     if isinstance(scales, np.ndarray) and scales.size == 1:
         scales = quantized.number(scales.item(), rank)
-    steps, points = (None if each is None else parameter(each) for each in (scales, zeros))
+    steps, points = (None if each is None or isinstance(each, int) else parameter(each) for each in (scales, zeros))
     return quantized.Quantized(codes, steps, points, zero, is_signed(codes.dtype), tuple(blocks), dtype).build()

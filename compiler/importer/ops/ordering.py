@@ -8,14 +8,13 @@ from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Site, axis_of, check, number, op
 from texelc.compiler.importer.lowering.scalars import Scalar, as_scalar, select
+from texelc.compiler.importer.lowering.sorting import picked, sorted_indices
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, indexed, replaced, reshape
 from texelc.compiler.importer.ops.norms import as_rows
 from texelc.compiler.importer.ops.reductions import keep_axes
 
 _RADIX = 32
 """Terms that one pass of a cumulative op combines."""
-_HEAT = 128
-"""The least number of candidates that TopK ranks against each other at once."""
 
 
 def _index_of_extreme(x: Value, axis: int, kind: str, last: int = 0) -> Value:
@@ -55,53 +54,13 @@ def hardmax(x: Value, *, axis: int | None = None, site: Site) -> Value:
     return reshape(marks, x.shape)
 
 
-def _heats(x: Value, axis: int, entrants: Value, heat: int, k: int, largest: int) -> Value:
-    """Sorts each run of `heat` entrants, and keeps its first `k`. An entrant is an index into `x`, or -1 for none."""
-    count = entrants.shape[axis]
-
-    def entrant(at: list[Scalar], place: Scalar, read: Reader) -> Scalar:
-        return select(place < count, read(*replaced(at, axis, place)), -1)
-
-    def rank(at: list[Scalar], read: Reader, read_entrant: Reader) -> Scalar:
-        own = read_entrant(*at)
-        mine = read(*replaced(at, axis, own))
-
-        def turn(step: Scalar, ahead: Scalar) -> list[Scalar]:
-            rival = entrant(at, at[axis] // heat * heat + step, read_entrant)
-            theirs = read(*replaced(at, axis, rival))
-            high, low = (theirs, mine) if largest else (mine, theirs)
-            better = (high > low) | (s.is_nan(high) & ~s.is_nan(low))
-            tied = high.eq(low) | (s.is_nan(high) & s.is_nan(low))
-            return [ahead + ((rival >= 0) & (better | (tied & (rival < own)))).cast("int32")]
-
-        return select(own < 0, heat, s.loop(heat, [as_scalar(0, "int32")], turn)[0])
-
-    def winner(at: list[Scalar], read_rank: Reader, read_entrant: Reader) -> Scalar:
-        def turn(step: Scalar, found: Scalar) -> list[Scalar]:
-            place = at[axis] // k * heat + step
-            hit = entrant(at, place, read_rank).eq(at[axis] % k)
-            return [select(hit, read_entrant(*replaced(at, axis, place)), found)]
-
-        return s.loop(heat, [as_scalar(-1, "int32")], turn)[0]
-
-    ranks = indexed(entrants.shape, "int32", rank, x, entrants, turns=heat)
-    return indexed(replaced(x.shape, axis, -(-count // heat) * k), "int32", winner, ranks, entrants, turns=heat)
-
-
 @op("TopK")
 def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    """A tournament, so the work grows with the axis times `k`. NaN is largest, and ties go to the lower index."""
+    """NaN counts as the largest value, and ties go to the lower index."""
     along, count = axis_of(axis, len(x.shape)), number(k)
     check(0 <= count <= x.shape[along], f"cannot take {count} of {x.shape[along]} elements")
-    numbered = indexed([x.shape[along], *[1] * (len(x.shape) - along - 1)], "int32", lambda at: at[0])
-    best = values.expand(numbered, x.shape)
-    while count:
-        best = _heats(x, along, best, min(best.shape[along], max(_HEAT, 4 * count)), count, largest)
-        if best.shape[along] == count:
-            break
-    best = values.part(best, along, 0, count)
-    found = indexed(best.shape, dtype_of(x), lambda at, read, index: read(*replaced(at, along, index(*at))), x, best)
-    return [found, cast(best, "int64")]
+    best = sorted_indices(x, along, count, descending=bool(largest))
+    return [picked(x, along, best), cast(best, "int64")]
 
 
 def _accumulate(

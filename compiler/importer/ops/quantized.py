@@ -9,7 +9,7 @@ import numpy as np
 
 from texelc.compiler.importer.lowering import codes, values
 from texelc.compiler.importer.lowering import scalars as s
-from texelc.compiler.importer.lowering.registry import axis_of, check, check_shape, element_type, op
+from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_shape, element_type, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
 from texelc.compiler.importer.ops.convolution import add_bias, convolve
@@ -53,13 +53,17 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+    site: Site | None = None,
 ) -> Value:
     dtype = element_type(output_dtype) if output_dtype else "uint8" if zero_point is None else dtype_of(zero_point)
     check("int" in dtype, f"cannot quantise to {dtype}")
     division = element_type(precision) if precision else dtype_of(scale).replace("int", "float")
+    if site is None or site.opset < 23:  # Only later opsets say in which type to divide.
+        division = s.wide(division)
 
     def body(element: Scalar, step: Scalar, zero: Scalar) -> Scalar:
-        return _quantize(element.cast(division) / step, zero, dtype)
+        quotient = s.widen(element.cast(division)) / s.widen(step.cast(division))
+        return _quantize(quotient.cast(division), zero, dtype)
 
     return pointwise(body, x, *(_spread(each, x, axis, block_size) for each in (scale, zero_point)), dtype=dtype)
 

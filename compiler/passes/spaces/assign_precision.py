@@ -14,7 +14,7 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import node_names, remark
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import options_of
-from texelc.compiler.ir.precision import WideTensors
+from texelc.compiler.memory.precision import WideTensors
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -82,5 +82,5 @@ def run(module: ir.Module) -> None:
             remark(call, "the result stays in fp32: it may not fit in fp16")
         elif output in wide:
             remark(call, f"the result stays in fp32: {wide[output]}")
-        elif not is_kept and not dispatch.traits.updates_result:
+        elif not is_kept and not dispatch.traits.updates_result and not dispatch.traits.gives_statistics:
             flow.retype(output, dtype="float16")

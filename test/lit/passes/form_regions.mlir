@@ -165,7 +165,7 @@ func.func private @tangent(%x: !x) -> !x {
 func.func @main(%r: !r, %d: !d, %x: !x, %w: !w) -> (!r, !d, !x) {
   // expected-remark @below {{ACL tensors have at most 6 dimensions}}
   %0 = call @rank(%r) : (!r) -> !r
-  // expected-remark @below {{ACL computes on f32, f16 and quantised 8-bit tensors}}
+  // expected-remark @below {{ACL computes on no 64-bit tensors}}
   %1 = call @double(%d) : (!d) -> !d
   // expected-remark @below {{ACL has no grouped convolution in NHWC other than depthwise}}
   %2 = call @grouped(%x, %w) : (!x, !w) -> !x

@@ -100,6 +100,17 @@ class Builder:
         """An input or a constant, with both bounds included."""
         return self.given(np.array(self._data.integers(low, high + 1, shape), dtype))
 
+    def codes(self, shape):
+        """A constant of 8-bit integers."""
+        return self._source(np.array(self._data.integers(-8, 8, shape), np.int8), constant=True)
+
+    def long_input(self):
+        """An input with one axis as long as the limit allows, and a mean that is far from zero."""
+        shape = self.integers(self.integer(0, 2), 1, 3)
+        shape.insert(axis := self.integer(0, len(shape)), self.limit // prod(shape) - self.integer(0, 9))
+        self.values.append(self._source(self._floats(shape, 0.125, exact=False) + 1))
+        return self.values[-1], axis
+
     def given(self, array):
         return self._source(array) if self.chance(0.5) else self._source(array, constant=True)
 

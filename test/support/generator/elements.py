@@ -203,8 +203,15 @@ def ordering(b):
             b.choice("ArgMax", "ArgMin"), x, axis=axis, keepdims=b.integer(0, 1), select_last_index=last, stepwise=True
         )
     else:
-        count = b.parameter([b.integer(1, min(5, x.shape[axis]))])
+        count = b.parameter([b.integer(1, min(b.choice(5, 500), x.shape[axis]))])
         b.op("TopK", x, count, axis=axis, largest=b.integer(0, 1), results=2, stepwise=True)
+
+
+def positions(b):
+    """Large angles that come from integers, as in a rotary embedding."""
+    x = b.pick(1)
+    places = b.op("Cast", b.ints(x.shape[-1:], 0, 200), to=1)
+    b.op("Mul", x, b.op(b.choice("Sin", "Cos"), places))
 
 
 def cumulative(b):

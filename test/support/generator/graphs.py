@@ -39,4 +39,4 @@ def random_graph(rng, limit=None):
     """Mostly the ops of one kind of model, since those are what the passes combine."""
     theme = rng.choice(_THEMES).split()
     names = [rng.choice(list(FAMILIES) if rng.random() > 0.85 else theme) for _ in range(rng.randint(1, 7))]
-    return graph_of(rng, names, limit or rng.choice((600, 4000, 4000, 20000)))
+    return graph_of(rng, names, limit or rng.choice((600, 4000, 4000, 20000, 70000)))

@@ -191,6 +191,21 @@ def reduce(b):
     b.op(f"Reduce{kind}", x, b.parameter(b.axes(x)), keepdims=b.integer(0, 1))
 
 
+def long_row(b):
+    x, axis = b.long_input()
+    name = b.choice("ReduceMean", "ReduceL2", "ReduceMax", "Softmax", "LogSoftmax", "LayerNormalization")
+    if name.startswith("Reduce"):
+        b.op(name, x, b.parameter([axis]), keepdims=b.integer(0, 1))
+    else:
+        b.op(name, x, *[b.positive(x.shape[axis:])] * (name == "LayerNormalization"), axis=axis)
+
+
+def packed_matmul(b):
+    x, columns = b.pick(2), b.size()
+    scales = b.number(b.positive([columns]).array / x.shape[-1])
+    b.op("MatMul", x, b.op("DequantizeLinear", b.codes([x.shape[-1], columns]), scales, axis=1))
+
+
 def resize(b):
     x = b.pick(4, 4)
     mode, transform = b.choice(

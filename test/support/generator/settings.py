@@ -54,6 +54,7 @@ class Settings:
             own,
             **DEVICE_SHAPES[self.shape],
             max_work_group=min(own.max_work_group, 256),
+            launch_us=min(own.launch_us, 1),  # so that passes split small tensors too
             local_memory=min(own.local_memory, 32768),
             max_image_width=self.largest_image or own.max_image_width,
             max_image_height=self.largest_image or own.max_image_height,

@@ -33,7 +33,7 @@ def _averages(op: ir.OpView) -> bool:
     traits = ops.traits_of(op)
     if traits.terms is not None:
         return traits.terms(op) > FEW_TERMS
-    return traits.rescales and not traits.reads_once
+    return traits.rescales and traits.channel_axis is not None
 
 
 def _sources(op: ir.OpView, scalar: ir.OpView) -> Iterator[ir.Value]:

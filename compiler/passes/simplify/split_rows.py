@@ -1,0 +1,145 @@
+"""Spreads long rows over the whole device: a first stage takes each part of a row, and a second joins the parts.
+
+    sum(x: 8x1048576, axis 1)    ->    sum(sum(x: 8x2048x512, axis 2), axis 1)
+    nn.norm(x)                   ->    shift, factor = nn.merge_summaries(nn.summarise(x));  (x - shift) · factor
+
+A norm or a softmax so becomes a pointwise step, which fuses with what follows it. No layout is chosen yet, so a part
+never spans the channels of an image: the first stage can then read whole vectors in either order of the axes.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+
+from texelc.compiler.builder.rounding import ceil_div, power_above
+from texelc.compiler.builder.values import Val, apply
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.module import body_of, target_of
+from texelc.compiler.ir.rewriting import replacing, rewrite
+from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.kernels.rows import combiner_of, identities
+from texelc.dialects import nn
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import bits, shape_of
+from texelc.runtime.format.target import Target
+
+LONG_ROW = 16384
+"""A norm or a softmax along shorter rows, such as a language model's hidden states, is quicker in one launch."""
+LONG_SUM = 4096
+"""The same for a plain reduction, and for a norm over groups of channels, which one launch reads out of order."""
+SHORTEST_SPAN = 128
+ROWS_PER_UNIT = 64
+"""So many rows keep a compute unit busy, even where one work-group takes many of them."""
+ELEMENTS_PER_MICROSECOND = 16384
+"""Of a launch's cost: a smaller tensor is read sooner than a second stage starts."""
+
+
+def _span(target: Target, elements: int, length: int) -> int:
+    """Returns the length of a part: near what fills the device, and a divisor of the row if there is one."""
+    longest = 1024 if target.kind == "cpu" else 4096
+    wanted = min(max(SHORTEST_SPAN, power_above(elements // (2 * ROWS_PER_UNIT * target.compute_units))), longest)
+    dividing = [span for span in range(wanted // 2, 2 * wanted, 16) if length % span == 0]
+    return length if length < 2 * wanted else min(dividing, key=lambda span: abs(span - wanted), default=wanted)
+
+
+def _is_worth_a_launch(target: Target, elements: int) -> bool:
+    return elements >= target.launch_us * ELEMENTS_PER_MICROSECOND
+
+
+def _are_few(target: Target, rows: int) -> bool:
+    return rows < ROWS_PER_UNIT * target.compute_units
+
+
+def _longest_run(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
+    """Returns the consecutive axes among `axes` that hold the most elements. An image's channels end a run."""
+    runs: list[list[int]] = []
+    for axis in axes:
+        if axis - 1 not in axes or (axis == 2 and len(shape) > 3):
+            runs.append([])
+        runs[-1].append(axis)
+    return max(runs, key=lambda run: prod(shape[axis] for axis in run))
+
+
+def _split_reduction(target: Target, op: ir.OpView) -> Tensor | None:
+    combiner, maps = combiner_of(op), ops.axis_maps(op)
+    if combiner is None or len(maps) != 2 or set(ops.yielded(op).owner.operands) != set(body_of(op).arguments):
+        return None
+    x, initial = map(Tensor.of, op.operands)
+    loops, elements, rows = tuple(range(len(x.shape))), prod(x.shape), prod(initial.shape)
+    if maps[0] != loops or elements < rows * LONG_SUM or not _are_few(target, rows):
+        return None
+    run = _longest_run(x.shape, [axis for axis in loops if axis not in maps[1]])
+    axis, length = run[0], prod(x.shape[each] for each in run)
+    would_round = x.dtype == "float16" and combiner in ("arith.addf", "arith.mulf")
+    if would_round or length < 16 or not _is_worth_a_launch(target, elements):
+        return None
+    span, identity = _span(target, elements, length), identities(bits(x.dtype))[combiner]
+    before, parts, after = x.shape[:axis], ceil_div(length, span), x.shape[run[-1] + 1 :]
+    with replacing(op):
+        x = tensors.reshape(x, (*before, length, *after))
+        excess = [parts * span - length if each == axis else 0 for each in range(len(x.shape))]
+        x = tensors.reshape(tensors.pad(x, [0] * len(excess), excess, identity), (*before, parts, span, *after))
+        partials = tensors.reduce(x, [axis + 1], identity, partial(apply, combiner))
+        remaining = tuple(loop for loop in loops if loop not in run[1:])
+        kept = tuple(map(remaining.index, maps[1]))
+        source = partials, tuple(range(len(remaining)))
+        return tensors.generic(len(remaining), [source], (initial, kept), partial(apply, combiner))
+
+
+def _image_under(op: ir.OpView) -> Tensor | None:
+    """Returns the image of which each row of `op` is a group of whole channels, if there is one."""
+    shape, reshape = shape_of(op.input), ops.producer(op.input, "nn.reshape")
+    if reshape is None or len(shape) != 3 or get(op, "axis") != 2:
+        return None
+    image = Tensor.of(reshape.input)
+    pixels = prod(image.shape[2:])
+    return image if pixels >= SHORTEST_SPAN and shape[2] % pixels == 0 else None
+
+
+def _normalised(kind: str, x: Val, shift: Val, factor: Val) -> Val:
+    shifted = x.cast(shift.dtype) - shift
+    if kind == "log_softmax":
+        return shifted - factor
+    return (apply("math.exp", shifted) if kind == "softmax" else shifted) * factor
+
+
+def _split_normalisation(target: Target, op: ir.OpView) -> Tensor | None:
+    x, axis, image = Tensor.of(op.input), get(op, "axis"), _image_under(op)
+    elements, length = prod(x.shape), x.shape[axis]
+    if isinstance(op, nn.NormOp):
+        kind = "norm" if get(op, "center") else "rms"
+    else:
+        kind = "log_softmax" if get(op, "log") else "softmax"
+    is_long = length >= LONG_SUM if image else length >= LONG_ROW and _are_few(target, elements // length)
+    if not is_long or not _is_worth_a_launch(target, elements):
+        return None
+    dtype = "float32" if x.dtype == "float16" else x.dtype
+
+    def resized(shape: Sequence[int], size: int) -> tuple[int, ...]:
+        return (*shape[:axis], size, *shape[axis + 1 :])
+
+    with replacing(op):
+        source = tensors.reshape(image, (*image.shape[:2], prod(image.shape[2:]))) if image else x
+        span = _span(target, elements, source.shape[axis])
+        shape = resized(source.shape, 2 * ceil_div(source.shape[axis], span))
+        summaries = tensors.build("nn.summarise", shape, dtype, [source], kind=kind, axis=axis, span=span)
+        axes, merged = [axis], resized(x.shape, 2)
+        if shape[:axis] != x.shape[:axis]:  # a row is several channels
+            summaries = tensors.reshape(summaries, (*x.shape[:2], length // source.shape[2], shape[2]))
+            axes, merged = [2, 3], (*x.shape[:2], 1, 2)
+        attributes = {"kind": kind, "span": span, "length": source.shape[axis], "epsilon": get(op, "epsilon", 0.0)}
+        both = tensors.build("nn.merge_summaries", merged, dtype, [summaries], axes=axes, **attributes)
+        both = tensors.reshape(both, resized(x.shape, 2))
+        shift, factor = (tensors.extract(both, resized([0] * len(x.shape), at), resized(x.shape, 1)) for at in (0, 1))
+        return tensors.pointwise(partial(_normalised, kind), x, shift, factor)
+
+
+def _split(target: Target, op: ir.OpView) -> Tensor | None:
+    if isinstance(op, nn.NormOp | nn.SoftmaxOp):
+        return _split_normalisation(target, op)
+    return _split_reduction(target, op) if ops.is_reduction(op) else None
+
+
+def run(module: ir.Module) -> None:
+    rewrite(module, partial(_split, target_of(module)))

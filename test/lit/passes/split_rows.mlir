@@ -1,0 +1,25 @@
+// RUN: %opt --split-rows | FileCheck %s
+
+// 128 elements make a part, and each part gives two numbers.
+// CHECK-LABEL: tensor<2x262144xf32>
+// CHECK: "nn.summarise"(%arg0) {{.*}}kind = "softmax"{{.*}} -> tensor<2x4096xf32>
+// CHECK: "nn.merge_summaries"({{.*}} -> tensor<2x2xf32>
+// CHECK-NOT: nn.softmax
+module attributes {texelc.target = "desktop-gpu"} {
+  func.func @main(%x: tensor<2x262144xf32>) -> tensor<2x262144xf32> {
+    %y = "nn.softmax"(%x) {axis = 1, log = false} : (tensor<2x262144xf32>) -> tensor<2x262144xf32>
+    return %y : tensor<2x262144xf32>
+  }
+}
+
+// -----
+
+// Short rows stay in one launch.
+// CHECK-LABEL: tensor<512x1024xf32>
+// CHECK-NEXT: "nn.softmax"(%arg0)
+module attributes {texelc.target = "desktop-gpu"} {
+  func.func @main(%x: tensor<512x1024xf32>) -> tensor<512x1024xf32> {
+    %y = "nn.softmax"(%x) {axis = 1, log = false} : (tensor<512x1024xf32>) -> tensor<512x1024xf32>
+    return %y : tensor<512x1024xf32>
+  }
+}
