@@ -1,19 +1,24 @@
 """Compiles one ONNX model for one target, at whatever shapes it is asked for."""
 
 import difflib
+import math
 import os
+import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from texelc.compiler import general
 from texelc.compiler.emit.program import emit_program
+from texelc.compiler.importer.assumptions import Settling, symbols_of
 from texelc.compiler.importer.coverage import check_supported
 from texelc.compiler.importer.custom import CustomOps
 from texelc.compiler.importer.graph import import_model
 from texelc.compiler.importer.reading.source import Source
-from texelc.compiler.ir.module import describe_compilation
+from texelc.compiler.ir.module import GENERALITY, Generality, describe_compilation, is_general
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.pipeline import PIPELINE, Pass, between
@@ -22,13 +27,21 @@ from texelc.compiler.tuning.tasks import Task, collect_tasks
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
-from texelc.runtime.common.errors import InputError, OptionError
+from texelc.runtime.common.errors import InputError, ModelError, OptionError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.custom import CustomOp
-from texelc.runtime.format.feeds import quoted
+from texelc.runtime.format.feeds import quoted, show_shape
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.plan import NeedsValue, Program, Request
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import NotGeneral, Size, at
+from texelc.runtime.sizes.formulas import dims_in, substituted
+
+Shapes = Mapping[str, Shape]
+
+MAX_PIECES = 8
+"""A range is cut into at most so many plans, where a branch or a limit in the graph depends on the size."""
+_CONFIGURE = between("configure")[:1]
 
 
 def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | None = None) -> None:
@@ -75,22 +88,30 @@ class Compiler:
         self.signature = self._source.signature
 
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
-        """The module before any pass, and its weights. Call it inside `mlir_context`."""
-        store = WeightStore()
-        self._custom.functions.clear()
-        module = import_model(self._source, request, store, self._custom.lowerings)
+        """Returns the module before any pass, and its weights. Call it inside `mlir_context`."""
+        return self._import(Settling(request))
+
+    def _import(self, settling: Settling) -> tuple[ir.Module, WeightStore]:
+        def attempt(request: Request) -> tuple[ir.Module, WeightStore]:
+            store = WeightStore()
+            self._custom.functions.clear()
+            return import_model(self._source, request, store, self._custom.lowerings), store
+
+        module, store = settling.run(attempt)
         describe_compilation(module, self.target, self.options)
+        if symbols_of(request := settling.request):
+            put(module.operation, GENERALITY, Generality(dict(request.example), request.guards, settling.is_asked_for))
         if self._tuning is not None:
             put(module.operation, "texelc.records", Records.read(self._tuning).for_target(self.target))
         module.operation.verify()
         return module, store
 
-    def _configured(self, shapes: Mapping[str, Shape], inputs: Mapping[str, np.ndarray]) -> ir.Module:
-        """Returns the module once each dispatch has its config."""
+    def _before_configure(self, shapes: Shapes, inputs: Mapping[str, np.ndarray]) -> tuple[ir.Module, Shapes]:
+        """Returns the module as `configure` gets it, and the shapes as the import has settled them."""
         values: dict[str, np.ndarray] = {}
         while True:
             try:
-                module, _ = self.import_model(Request(shapes, values))
+                module, _ = self._import(settling := Settling(Request(shapes, values)))
                 break
             except NeedsValue as needed:
                 if missing := [name for name in needed.names if name not in inputs]:
@@ -98,19 +119,93 @@ class Compiler:
                         f"give the value of {quoted(missing)}, which decides a shape or a branch"
                     ) from None
                 values |= {name: inputs[name] for name in needed.names}
-        run_passes(module, [*between(stop="configure"), between("configure")[0]])
-        return module
+        run_passes(module, between(stop="configure"))
+        return module, settling.request.shapes
 
     def tasks(self, shapes: Sequence[Mapping[str, Shape]], inputs: Mapping[str, np.ndarray]) -> list[Task]:
         """Returns the distinct problems of the model at some sets of shapes, for the tuner."""
         with mlir_context():
-            return collect_tasks(self._configured(each, inputs) for each in shapes)
+            exact = [each for given in shapes for each in self._shapes_of_tiers(given, inputs)]
+            modules = [self._before_configure(each, inputs)[0] for each in exact]
+            for module in modules:
+                self.configure(module)
+            return collect_tasks(modules)
+
+    def _shapes_of_tiers(self, shapes: Shapes, inputs: Mapping[str, np.ndarray]) -> list[Shapes]:
+        """A tier of a general plan takes the records of the exact problems at its typical sizes."""
+        if not any(dims_in(shapes)):
+            return [shapes]
+        module, settled = self._before_configure(shapes, inputs)
+        return [substituted(settled, sizes) for sizes in general.typical_sizes(module, general.work_of(module))]
+
+    def configure(self, module: ir.Module) -> None:
+        """Gives each dispatch its config."""
+        run_passes(module, _CONFIGURE)
 
     def lower(self, module: ir.Module, progress: Progress | None) -> None:
         run_passes(module, PIPELINE, progress)
 
+    def emit(self, module: ir.Module, store: WeightStore) -> Program:
+        return replace(emit_program(module, store), functions=dict(self._custom.functions))
+
     def specialise(self, request: Request, progress: Progress | None = None) -> Program:
+        """Returns the plan for exact shapes, or the general one that serves the request's example."""
+        try:
+            return self._compile(Settling(request), progress)
+        except (
+            Exception
+        ) as error:  # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
+            if not request.example or isinstance(error, NeedsValue):
+                raise
+            raise NotGeneral(str(error)) from error
+
+    def remembered(self) -> Sequence[Program]:
+        return ()
+
+    def cover(self, request: Request, progress: Progress | None = None) -> list[Program]:
+        """Returns plans for all sizes of a request at which the model is valid. One is enough for most models."""
+        waiting, programs, failures = [request], [], []
+        while waiting:
+            if len(programs) + len(failures) >= MAX_PIECES:
+                raise NotGeneral(f"the graph changes in over {MAX_PIECES} ways across these ranges: narrow them")
+            settling = Settling(waiting.pop(0))
+            try:
+                programs.append(self._compile(settling, progress))
+            except ModelError as error:
+                failures.append((settling.request, error))
+            waiting += settling.rest
+        if not programs:
+            raise failures[0][1]
+        for part, failure in failures:
+            shapes = ", ".join(f"{name}={show_shape(shape)}" for name, shape in part.shapes.items())
+            warnings.warn(f"the model cannot run on {shapes}: {failure}", stacklevel=2)
+        return programs
+
+    def _compile(self, settling: Settling, progress: Progress | None) -> Program:
         with mlir_context():
-            module, store = self.import_model(request)
-            self.lower(module, progress)
-            return replace(emit_program(module, store), functions=dict(self._custom.functions))
+            module, store = self._import(settling)
+            if not is_general(module):
+                self.lower(module, progress)
+                return self.emit(module, store)
+            programs = []
+            for tier, surplus in self._tiers(module, progress):
+                run_passes(tier, between("configure")[1:], progress)
+                program = self.emit(tier, store)
+                programs.append(replace(program, plan=replace(program.plan, surplus=surplus)))
+        first, *others = (program.plan for program in programs)
+        plan = replace(first, tiers=tuple(replace(tier, inputs=(), outputs=()) for tier in others))
+        return replace(programs[0], plan=plan, weights=dict(ChainMap(*(dict(each.weights) for each in programs))))
+
+    def _tiers(self, module: ir.Module, progress: Progress | None) -> list[tuple[ir.Module, Size]]:
+        """Returns a configured module for each tier, with the formula that says where it takes over."""
+        run_passes(module, between(stop="configure"), progress)
+        work = general.work_of(module)
+        *smaller, sizes = general.typical_sizes(module, work)
+        general.set_typical(module, sizes)  # The largest tier gains most from the layouts of the weights.
+        self.configure(module)
+        tiers: list[tuple[ir.Module, Size]] = []
+        for lesser in reversed(smaller):
+            if general.reconfigure(copy := general.clone(module), lesser):
+                tiers.insert(0, (module, work - 1 - math.isqrt(at(work, sizes) * at(work, lesser))))
+            module, sizes = copy, lesser
+        return [(module, 0), *tiers]

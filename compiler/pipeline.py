@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 
 from texelc.compiler.ir.forms import DISPATCHES, LAUNCHES, MEMORY, PLACED, TENSORS, Form, check_form
+from texelc.compiler.ir.module import body_of, generality_of, is_general, main_of
+from texelc.compiler.ir.rewriting import erase_unused
 from texelc.compiler.passes.fuse import fuse
 from texelc.compiler.passes.kernels import build_kernels, chain_launches
 from texelc.compiler.passes.lifetimes import audit_memory, plan_arenas, pool_textures, reuse_in_place
@@ -42,6 +44,7 @@ from texelc.compiler.passes.spaces import (
     pack_codes,
 )
 from texelc.dialects.bindings import PassManager, ir
+from texelc.runtime.sizes.typical import assuming
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,8 @@ class Pass:
             check_form(
                 module, self.takes, f"{self.name} cannot run: does its phase come at this point of the pipeline?"
             )
-        self.run(module)
+        with assuming(generality_of(module).typical):
+            self.run(module)
         if self.gives:
             check_form(module, self.gives, f"{self.name} cannot end its phase")
 
@@ -72,6 +76,8 @@ def upstream(pipeline: str) -> Pass:
     """One of MLIR's own passes, or several, in its textual syntax."""
 
     def run(module: ir.Module) -> None:
+        if pipeline == "canonicalize" and is_general(module):  # It would strip the extents from some types.
+            return erase_unused(body_of(main_of(module)))
         manager = PassManager.parse(f"builtin.module({pipeline})")
         manager.enable_verifier(False)
         manager.run(module.operation)

@@ -8,17 +8,19 @@ from typing import Any
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.dispatch import CONSTANTS, STRIPE, TIED, Dispatch, Stripe, Tie
-from texelc.compiler.ir.module import Interface, StoredPort, StoredRecord, body_of
+from texelc.compiler.ir.module import GENERALITY, Generality, Interface, StoredPort, StoredRecord, body_of
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.mem import ROOM
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.format.profiles import check_target
 from texelc.runtime.format.schema import Invalid, decode_as
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import Size, upper
 
 Check = Callable[[ir.OpView, Any], Complaints]
 """Takes an op and the decoded value of one of its attributes."""
@@ -46,7 +48,7 @@ class _Members:
 
 
 def _count(op: ir.OpView, number: int) -> Complaints:
-    if number < 0:
+    if upper(number) < 0:
         yield "must not be negative"
 
 
@@ -105,6 +107,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.options": (_Rule(_MODULE, Options),),
     "texelc.interface": (_Rule(_MODULE, Interface),),
     "texelc.records": (_Rule(_MODULE, tuple[StoredRecord, ...], _records),),
+    GENERALITY: (_Rule(_MODULE, Generality),),
     "texelc.regions": (_Rule(_MODULE, int, _count),),
     "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
@@ -118,8 +121,9 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
     "texelc.family": (_Rule(_LAUNCH, str),),
-    "texelc.flops": (_Rule(_LAUNCH, int, _count),),
-    "texelc.traffic": (_Rule(_LAUNCH, int, _count),),
+    ROOM: (_Rule(("mem.view",), Size, _count),),
+    "texelc.flops": (_Rule(_LAUNCH, Size, _count),),
+    "texelc.traffic": (_Rule(_LAUNCH, Size, _count),),
     "ocl.aliased": (_Rule(_KERNEL, bool), _Rule(_FUNCTION, bool)),
     "ocl.max_registers": (_Rule(_KERNEL, int, _count),),
     "ocl.members": (_Rule(_KERNEL, _Members),),
@@ -144,11 +148,22 @@ def _attribute_complaints(op: ir.OpView, name: str) -> Complaints:
         yield f"{name} has a value that does not fit its op"
 
 
+def _has_its_capacity(value: ir.Value) -> bool:
+    try:
+        return [upper(size) for size in shape_of(value)] == list(value.type.shape)
+    except (ValueError, TypeError, AttributeError):
+        return False
+    except KeyError:  # the ops that use an unknown element type complain of it
+        return True
+
+
 def _type_complaints(op: ir.OpView) -> Complaints:
     blocks = (block for region in op.regions for block in region.blocks)
     for value in (*op.results, *(argument for block in blocks for argument in block.arguments)):
         if isinstance(value.type, ir.ShapedType) and not value.type.has_static_shape:
             yield f"has the type {value.type}, but every dimension needs a size"
+        elif isinstance(value.type, ir.RankedTensorType | ir.MemRefType) and not _has_its_capacity(value):
+            yield f"has the type {value.type}, whose extents are no formulas that reach its sizes"
 
 
 def verify(module: ir.Module) -> None:

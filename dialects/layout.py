@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from texelc.dialects.types import Shape
 from texelc.runtime.format.layouts import dense_strides
+from texelc.runtime.sizes.dim import lower, upper
 
 SPACES = ("buffer", "texture", "texture:weight")
 TEXEL = 4
@@ -73,7 +74,7 @@ class Layout:
     def axes(self, shape: Shape) -> list[int]:
         """The logical axes, slowest first."""
         axes = range(len(shape))
-        return sorted(axes, key=lambda axis: -self.strides[axis]) if self.strides else self.permute(axes)
+        return sorted(axes, key=lambda axis: -upper(self.strides[axis])) if self.strides else self.permute(axes)
 
     def stored_shape(self, shape: Shape) -> Shape:
         sizes = list(shape)
@@ -113,6 +114,6 @@ class Layout:
             return "a ring that lies on none of its axes"
         if self.strides and (len(self.strides) != len(shape) or self.block > 1 or self.ring):
             return "strides that do not give one distance for each plain axis"
-        if self.is_texture and (self.block * self.run % self.texel or self.width < 1):
+        if self.is_texture and (self.block * self.run % self.texel or lower(self.width) < 1):
             return "a texture that lacks a width or whole texels"
         return None

@@ -5,6 +5,8 @@ Allocations declare no effects on purpose. Were they pure, CSE would merge two o
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from texelc.dialects import nn
 from texelc.dialects.attributes import from_attribute, get, to_attribute
@@ -12,9 +14,15 @@ from texelc.dialects.bindings import ext, ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, describe, dtype_of, itemsize, shape_of, value_type
 from texelc.dialects.verify import Complaints, verifier
+from texelc.runtime.sizes.dim import is_open, lower, upper
+from texelc.runtime.sizes.typical import is_estimating, typical
 
 Memory = ext.Operand[ir.MemRefType]
 NewMemory = ext.Result[ir.MemRefType]
+
+
+ROOM = "texelc.room"
+"""On a view of an open size, this gives the bytes that are set aside for it. They change less often than its size."""
 
 
 class Dialect(ext.Dialect, name="mem"):
@@ -28,18 +36,25 @@ class LayoutAttr(Dialect.Attribute, name="layout"):
 
 
 def memref_type(shape: Sequence[int], dtype: str, layout: Layout) -> ir.Type:
-    space = None if layout == Layout() else LayoutAttr.get(to_attribute(layout))
-    return ir.MemRefType.get(list(shape), value_type(dtype), memory_space=space)
+    fields = {entry.name: entry.attr for entry in to_attribute(layout)}
+    fields |= {"extents": to_attribute(list(shape))} if is_open(*shape) else {}
+    space = LayoutAttr.get(ir.DictAttr.get(fields)) if fields else None
+    return ir.MemRefType.get(list(map(upper, shape)), value_type(dtype), memory_space=space)
 
 
 @functools.cache
 def _layout(type_: ir.Type) -> Layout:
     space = type_.memory_space
-    return Layout(**from_attribute(space.fields)) if isinstance(space, LayoutAttr) else Layout()
+    fields = from_attribute(space.fields) if isinstance(space, LayoutAttr) else {}
+    return Layout(**{name: value for name, value in fields.items() if name != "extents"})
 
 
 def layout_of(value: ir.Value) -> Layout:
-    return _layout(value.type)
+    layout = _layout(value.type)
+    if is_estimating() and is_open(*layout.strides, layout.offset, layout.width):
+        numbers: dict[str, Any] = {name: typical(getattr(layout, name)) for name in ("offset", "width")}
+        return replace(layout, strides=tuple(map(typical, layout.strides)), **numbers)
+    return layout
 
 
 def is_buffer(value: ir.Value) -> bool:
@@ -136,7 +151,7 @@ class PartOp(Dialect.Operation, name="part"):
             yield "must be a part of a whole buffer"
         if not layout_of(self.output).strides or dtype_of(self.output) != dtype_of(self.whole):
             yield "needs strides, and the element type of its whole"
-        if size_of(self.output) > size_of(self.whole):
+        if upper(size_of(self.whole) - size_of(self.output)) < 0:
             yield "does not fit in its whole"
 
 
@@ -159,7 +174,7 @@ class ViewOp(Dialect.Operation, name="view"):
     """Memory `offset` bytes into an arena. The rows of a texture lie `pitch` bytes apart; a buffer's is 0."""
 
     arena: Memory
-    offset: ir.IntegerAttr
+    offset: Any
     pitch: ir.IntegerAttr
     output: NewMemory
 
@@ -176,9 +191,9 @@ class ViewOp(Dialect.Operation, name="view"):
         yield from _check_layout(self.output)
         if not isinstance(self.arena.owner, ArenaOp):
             yield "must be a view of an arena"
-        if self.size < size_of(self.output):
+        if upper(self.size - size_of(self.output)) < 0:
             yield "has a pitch shorter than its rows"
-        if not 0 <= get(self, "offset") <= size_of(self.arena) - self.size:
+        if lower(get(self, "offset")) < 0 or upper(size_of(self.arena) - self.size - get(self, "offset")) < 0:
             yield "does not fit in its arena"
 
 
@@ -207,7 +222,7 @@ class CornerOp(Dialect.Operation, name="corner"):
             yield "must be a texture in a pooled image"
         width, height = layout.image_size(shape_of(self.output))
         rows, columns, _ = shape_of(self.image)
-        if width > columns or height > rows or dtype_of(self.image) != dtype_of(self.output):
+        if upper(columns - width) < 0 or upper(rows - height) < 0 or dtype_of(self.image) != dtype_of(self.output):
             yield "does not fit in its image"
 
 

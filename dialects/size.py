@@ -27,7 +27,12 @@ class DimAttr(Dialect.Attribute, name="dim"):
 @functools.lru_cache(maxsize=1 << 12)
 def formula_of(attribute: ir.Attribute) -> Size:
     """Raises ValueError if the attribute's text is no formula."""
-    return parse(attribute.text.value)
+    return parse(ir.StringAttr(attribute.text).value)
+
+
+def is_size(op: ir.Operation, name: str) -> bool:
+    """Returns whether an op has a formula as its attribute of this name."""
+    return name in op.attributes and isinstance(op.attributes[name], DimAttr)
 
 
 class ValueOp(Dialect.Operation, name="value", traits=[ext.Pure]):

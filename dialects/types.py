@@ -7,7 +7,10 @@ A dtype is a numpy name, or "index". Integers in the IR are signless, as `arith`
 import functools
 from collections.abc import Sequence
 
+from texelc.dialects.attributes import from_attribute, to_attribute
 from texelc.dialects.bindings import ir
+from texelc.runtime.sizes.dim import is_open, upper
+from texelc.runtime.sizes.typical import is_estimating, typical
 
 _SPELLING = {"bool": "i1", "index": "index"}
 _SPELLING |= {f"float{bits}": f"f{bits}" for bits in (16, 32, 64)}
@@ -42,15 +45,29 @@ def value_type(dtype: str, lanes: int = 1) -> ir.Type:
 
 
 def tensor_type(shape: Sequence[int], dtype: str) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), value_type(dtype))
+    extents = to_attribute(list(shape)) if is_open(*shape) else None
+    return ir.RankedTensorType.get(list(map(upper, shape)), value_type(dtype), extents)
+
+
+def _extents(type_: ir.Type) -> Shape | None:
+    """Returns the extents that a type lists beside its capacity, if it does."""
+    if isinstance(type_, ir.RankedTensorType):
+        return None if type_.encoding is None else from_attribute(type_.encoding)
+    fields = getattr(type_.memory_space, "fields", None) if isinstance(type_, ir.MemRefType) else None
+    return None if fields is None else from_attribute(fields).get("extents")
 
 
 @functools.cache
-def describe(type_: ir.Type) -> tuple[Shape, str]:
-    """The shape and dtype of a scalar, vector, tensor or memref type."""
+def _describe(type_: ir.Type) -> tuple[Shape, str]:
     if isinstance(type_, ir.ShapedType):
-        return tuple(type_.shape), _NAME[str(type_.element_type)]
+        return _extents(type_) or tuple(type_.shape), _NAME[str(type_.element_type)]
     return (), _NAME[str(type_)]
+
+
+def describe(type_: ir.Type) -> tuple[Shape, str]:
+    """Returns the shape and dtype of a scalar, vector, tensor or memref type. An extent may be a `Dim`."""
+    found = _describe(type_)
+    return (tuple(map(typical, found[0])), found[1]) if is_estimating() else found
 
 
 def shape_of(value: ir.Value) -> Shape:

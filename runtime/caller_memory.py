@@ -9,8 +9,9 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from texelc.runtime.catalogue import Catalogue, Entry, Values
+from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common.errors import InputError
+from texelc.runtime.entries import Entry, Values
 from texelc.runtime.format import feeds, layouts, steps
 from texelc.runtime.format.layouts import Layout, Padded, Shape
 from texelc.runtime.format.plan import Declared, Output, Plan, Port, PortLayout, Strided, Texture
@@ -69,7 +70,7 @@ def match(
             raise InputError(f'"{tensor.name}" is an input and an output: bind both in the same layout')
     for name in catalogue.declared.keys() - chosen.keys():
         chosen[name] = catalogue.resolve(name, catalogue.declared[name], shapes, values)
-    entry = catalogue.exactly(shapes, values, {name: each for name, each in chosen.items() if each})
+    entry = catalogue.laid_out(shapes, values, {name: each for name, each in chosen.items() if each})
     tensors = [tensor for tensor, _ in placed]
     for tensor in tensors:
         _check_fit(tensor, entry.port(tensor.name), entry.program.plan)
@@ -130,7 +131,7 @@ def _input_shapes(catalogue: Catalogue, inputs: list[Borrowed]) -> dict[str, Sha
     compiled = [
         entry.request.shapes
         for entry in catalogue.entries
-        if entry.pinned and entry.request.shapes.keys() == names
+        if entry.pinned and not entry.is_general and entry.request.shapes.keys() == names
         if shapes.items() <= entry.request.shapes.items()
     ]
     if compiled and all(each == compiled[0] for each in compiled):

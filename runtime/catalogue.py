@@ -1,48 +1,49 @@
 """The specialisations of one model: which there are, which one fits, and how to get another."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Protocol
-
-import numpy as np
+from dataclasses import replace
+from typing import Protocol, TypeVar, cast, runtime_checkable
 
 from texelc.runtime.common.errors import InputError, UnsupportedError
 from texelc.runtime.common.progress import Progress
-from texelc.runtime.execute.session import Session
-from texelc.runtime.format import feeds, layouts
+from texelc.runtime.entries import Entry, Values, show_request
+from texelc.runtime.format import feeds, general, layouts, ranges
 from texelc.runtime.format.layouts import Layout, Shape
-from texelc.runtime.format.plan import NeedsValue, Plan, Port, PortLayout, Program, Request, Signature
+from texelc.runtime.format.plan import NeedsValue, Port, PortLayout, Program, Request, Signature
+from texelc.runtime.sizes.dim import NotGeneral, lower, upper
+from texelc.runtime.sizes.formulas import dims_in
 
 CAPACITY = 64
 """How many specialisations made on first use are kept. The least recently used one goes first."""
 
-Values = Mapping[str, np.ndarray]
+GENERAL_ATTEMPTS = 12
+"""A model tries so often to make a general plan unasked. One failure counts as `FAILURE` attempts."""
+FAILURE = 3
+_LISTED = 8
+
+T = TypeVar("T")
+
+_log = logging.getLogger("texelc")
 
 
 class Compiler(Protocol):
     def specialise(self, request: Request, progress: Progress | None = None) -> Program: ...
 
 
+@runtime_checkable
+class GeneralCompiler(Compiler, Protocol):
+    """It also takes requests whose shapes are open."""
+
+    def cover(self, request: Request, progress: Progress | None = None) -> list[Program]: ...
+
+    def remembered(self) -> Sequence[Program]:
+        """Returns the general plans that earlier processes made unasked."""
+
+
 class ValuesMissing(InputError):
     """The inputs that decide a shape or a branch were not given as host arrays."""
-
-
-@dataclass(eq=False)
-class Entry:
-    request: Request
-    program: Program
-    pinned: bool = False
-    """Asked for by name, or loaded from an artifact, and so never evicted."""
-    session: Session | None = None
-
-    def accepts(self, shapes: Mapping[str, Shape], values: Values) -> bool:
-        return self.request.shapes == shapes and all(
-            name in values and values[name].tobytes() == value.tobytes() for name, value in self.request.values.items()
-        )
-
-    def port(self, name: str) -> Port:
-        return next(port for port in _ports(self.program.plan) if port.name == name)
 
 
 class Catalogue:
@@ -58,9 +59,10 @@ class Catalogue:
         self.progress = progress
         self.declared = declared or {}
         """The layouts given at compile time."""
-        self.entries = [Entry(_request_of(program.plan), program, pinned=True) for program in programs]
+        self.entries = [Entry.of(program, pinned=True) for program in programs]
         self._compiler = compiler
         self._recent = list(self.entries)
+        self._attempts = 0
 
     def touch(self, entry: Entry) -> Entry:
         """Marks an entry as the one used last."""
@@ -76,38 +78,71 @@ class Catalogue:
             )
         return self._recent[0]
 
+    def _fitting(self, shapes: Mapping[str, Shape], values: Values) -> Iterator[Entry]:
+        """Yields the entries that serve some inputs, the exact ones first."""
+        for is_general in False, True:
+            yield from (each for each in self.entries if each.is_general == is_general and each.accepts(shapes, values))
+
     def any_layout(self, shapes: Mapping[str, Shape], values: Values) -> Entry:
-        """A specialisation for host arrays, which can be copied into any layout. A dense one is best."""
-        fitting = [entry for entry in self.entries if entry.accepts(shapes, values)]
-        for entry in fitting:
+        """Returns a specialisation for host arrays, which can be copied into any layout. A dense one is best."""
+        laid_out = []
+        for entry in self._fitting(shapes, values):
             if not entry.request.layouts:
                 return self.touch(entry)
-        for entry in fitting:
-            if not any(map(layouts.overlaps_itself, entry.program.plan.inputs)):
+            laid_out.append(entry)
+        for entry in laid_out:
+            if not any(layouts.overlaps_itself(entry.port(name)) for name in shapes if name in entry.request.layouts):
                 return self.touch(entry)
         return self.as_declared(shapes, values)
 
-    def as_declared(self, shapes: Mapping[str, Shape], values: Values) -> Entry:
-        """The specialisation with the layouts given at compile time."""
+    def _declared_at(self, shapes: Mapping[str, Shape], values: Values) -> dict[str, PortLayout]:
         feeds.check_shapes(self.signature, shapes)
         resolved = {name: self.resolve(name, layout, shapes, values) for name, layout in self.declared.items()}
-        return self.exactly(shapes, values, {name: each for name, each in resolved.items() if each})
+        return {name: each for name, each in resolved.items() if each}
+
+    def as_declared(self, shapes: Mapping[str, Shape], values: Values) -> Entry:
+        """Returns the specialisation with the layouts given at compile time."""
+        return self.laid_out(shapes, values, self._declared_at(shapes, values))
+
+    def pin(self, shapes: Mapping[str, Shape], values: Values) -> None:
+        """Compiles for exactly these shapes, or for all of their ranges, and keeps the plans."""
+        if not any(dims_in(shapes)):
+            self.laid_out(shapes, values, self._declared_at(shapes, values), exact=True).pinned = True
+        elif not isinstance(compiler := self._compiler, GeneralCompiler):
+            raise InputError("an artifact cannot be compiled for ranges: compile its ONNX model")
+        else:
+            request = Request(dict(shapes), layouts=self.declared)  # type: ignore[arg-type]
+            for program in _supplying(values, request, lambda each: compiler.cover(each, self.progress)):
+                self._add(Entry.of(program, pinned=True))
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
         """Compiles in advance, unless the plan also depends on the value of an input."""
         with suppress(ValuesMissing):
-            self.as_declared(shapes, {}).pinned = True
+            self.pin(shapes, {})
 
-    def exactly(self, shapes: Mapping[str, Shape], values: Values, laid_out: Mapping[str, PortLayout]) -> Entry:
-        for entry in self.entries:
-            if entry.accepts(shapes, values) and entry.request.layouts == laid_out:
+    def laid_out(
+        self, shapes: Mapping[str, Shape], values: Values, laid_out: Mapping[str, PortLayout], exact: bool = False
+    ) -> Entry:
+        """Returns a plan with these layouts. Unless it must be `exact`, a second shape makes a general one."""
+        exact = exact and self._compiler is not None
+        for entry in self._fitting(shapes, values):
+            if entry.layouts == laid_out and not (exact and entry.is_general):
                 return self.touch(entry)
-        entry = self.touch(self._compile(Request(dict(shapes), {}, laid_out), values))
-        self.entries.append(entry)
+        feeds.check_shapes(self.signature, shapes)
+        request = Request(dict(shapes), {}, laid_out)
+        if self._compiler is None:
+            raise self._none_fits(request, values)
+        return self._add((None if exact else self._general(request, values)) or self._exact(request, values))
+
+    def _add(self, entry: Entry) -> Entry:
+        self.entries.append(self.touch(entry))
         for stale in [each for each in self._recent if not each.pinned][CAPACITY:]:
-            self.entries.remove(stale)
-            self._recent.remove(stale)
+            self._remove(stale)
         return entry
+
+    def _remove(self, entry: Entry) -> None:
+        self.entries.remove(entry)
+        self._recent.remove(entry)
 
     def resolve(
         self, name: str, layout: Layout | None, shapes: Mapping[str, Shape], values: Values
@@ -126,35 +161,102 @@ class Catalogue:
 
     def output(self, name: str, shapes: Mapping[str, Shape], values: Values) -> Port:
         """The type and shape of an output. Where the model does not state them, a dense plan tells."""
-        for entry in self.entries:
-            if entry.accepts(shapes, values):
-                return replace(entry.port(name), layout=None)
+        for entry in self._fitting(shapes, values):
+            return replace(entry.port(name), layout=None)
         declared = next(each for each in self.signature.outputs if each.name == name)
         shape = feeds.known_shape(declared, feeds.check_shapes(self.signature, shapes))
         if shape is not None and declared.dtype:
             return Port(name, declared.dtype, shape)
-        return self.exactly(shapes, values, {}).port(name)
+        return self.laid_out(shapes, values, {}).port(name)
 
-    def _compile(self, request: Request, values: Values) -> Entry:
-        feeds.check_shapes(self.signature, request.shapes)
-        if self._compiler is None:
-            raise self._none_fits(request, values)
-        while True:
+    def _exact(self, request: Request, values: Values) -> Entry:
+        def compile(asked: Request) -> Entry:
+            program = cast(Compiler, self._compiler).specialise(asked, self.progress)
+            return Entry(asked, program, seen=[asked.shapes])
+
+        return _supplying(values, request, compile)
+
+    def _general(self, request: Request, values: Values) -> Entry | None:
+        """Returns a general plan for a request, if the model has met other shapes and can have one."""
+        if not isinstance(compiler := self._compiler, GeneralCompiler):
+            return None
+
+        def fits(entry: Entry) -> bool:
+            return entry.accepts(request.shapes, values) and entry.layouts == request.layouts
+
+        if known := next(filter(fits, map(Entry.of, compiler.remembered())), None):
+            known.seen = [request.shapes]
+            return known
+        ranks = {name: len(shape) for name, shape in request.shapes.items()}
+        kin = [each for each in self.entries if each.has_values(values) and each.seen]
+        kin = [each for each in kin if {name: len(shape) for name, shape in each.seen[0].items()} == ranks]
+        seen = [shapes for each in kin for shapes in each.seen if shapes != request.shapes]
+        if not seen or not request.layouts.keys() <= self.declared.keys():
+            return None
+        deciding = {name: value for each in kin for name, value in each.request.values.items()}
+        request_in_general = Request(request.shapes, deciding, self.declared)  # type: ignore[arg-type]
+        for asked in ranges.generous(self.signature, seen, request_in_general):
+            if self._attempts >= GENERAL_ATTEMPTS:
+                break
             try:
-                return Entry(request, self._compiler.specialise(request, self.progress))
-            except NeedsValue as need:
-                request = _with_values(request, need.names, values)
+                entry = Entry.of(compiler.specialise(asked, self.progress))
+            except (NotGeneral, NeedsValue) as error:
+                _log.info("remark: no general plan serves %s: %s", show_request(asked), error)
+            else:
+                if fits(entry):
+                    self._attempts += 1
+                    entry.seen = [*seen, request.shapes]
+                    self._retire(kin, entry)
+                    return entry
+        self._attempts += FAILURE
+        return None
+
+    def _retire(self, earlier: Sequence[Entry], successor: Entry) -> None:
+        """Drops the plans that a general one replaces, unless they are exact and cost no weights of their own."""
+        fit, weights = general.Fit(successor.program.plan), successor.program.weights.keys()
+        for each in earlier:
+            is_free = not each.is_general and each.program.weights.keys() <= weights
+            is_served = each.request.layouts.keys() == successor.request.layouts.keys() and all(
+                map(fit.sizes, each.seen)
+            )
+            if is_served and not each.pinned and not is_free:
+                self._remove(each)
 
     def _none_fits(self, request: Request, values: Values) -> InputError:
+        """Names first the inputs that no plan takes, since a decoder has dozens."""
+
+        def is_taken(name: str, shape: Shape) -> bool:
+            offered = (each.request.shapes.get(name, ()) for each in self.entries)
+            pairs = (zip(shape, own, strict=True) for own in offered if len(own) == len(shape))
+            return any(all(lower(own) <= size <= upper(own) for size, own in each) for each in pairs)
+
+        names = sorted(request.shapes, key=lambda name: is_taken(name, request.shapes[name]))
+
+        def show(each: Request) -> str:
+            return show_request(
+                replace(each, shapes={n: each.shapes[n] for n in (*names, *each.shapes) if n in each.shapes})
+            )
+
         deciding = {name for entry in self.entries for name in entry.request.values}
         asked = replace(request, values={name: values[name] for name in deciding if name in values})
-        listing = "".join(f"\n  {_show(entry.request)}" for entry in self.entries)
-        return InputError(f"the artifact has no plan for {_show(asked)}. Compile it for that, or use one of:{listing}")
+        lines = [show(entry.request) for entry in self.entries[:_LISTED]]
+        lines += [f"and {len(self.entries) - _LISTED} more"] * (len(self.entries) > _LISTED)
+        listing = "".join(f"\n  {line}" for line in lines)
+        return InputError(f"the artifact has no plan for {show(asked)}. Compile it for that, or use one of:{listing}")
 
     def clear(self) -> None:
         for entry in self.entries:
             entry.session = None
         self.entries, self._recent, self._compiler = [], [], None
+
+
+def _supplying(values: Values, request: Request, compile: Callable[[Request], T]) -> T:
+    """Asks again, with the values of more inputs, until the compiler has all that it needs."""
+    while True:
+        try:
+            return compile(request)
+        except NeedsValue as need:
+            request = _with_values(request, need.names, values)
 
 
 def _with_values(request: Request, names: Sequence[str], values: Values) -> Request:
@@ -165,22 +267,3 @@ def _with_values(request: Request, names: Sequence[str], values: Values) -> Requ
     if all(name in request.values for name in names):
         raise UnsupportedError(f"cannot specialise the model on the value of {feeds.quoted(names)}")
     return replace(request, values={**request.values, **{name: values[name].copy() for name in names}})
-
-
-def _ports(plan: Plan) -> tuple[Port, ...]:
-    return (*plan.inputs, *plan.outputs)
-
-
-def _request_of(plan: Plan) -> Request:
-    return Request(
-        {port.name: port.shape for port in plan.inputs},
-        {port.name: np.array(port.value, port.dtype) for port in plan.inputs if port.value is not None},
-        {port.name: port.layout for port in _ports(plan) if port.layout is not None},
-    )
-
-
-def _show(request: Request) -> str:
-    parts = [f"{name}={feeds.show_shape(shape)}" for name, shape in request.shapes.items()]
-    parts += [f"{name} holding {value.ravel().tolist()}" for name, value in request.values.items()]
-    parts += [f"{name} with {layouts.describe_layout(layout)}" for name, layout in request.layouts.items()]
-    return ", ".join(parts) or "no inputs"

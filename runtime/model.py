@@ -1,7 +1,7 @@
 """`Model` is a compiled model, as the caller sees it."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -9,14 +9,15 @@ import pyopencl as cl
 
 from texelc.runtime import caller_memory
 from texelc.runtime.binding import Binding, copies_needed
-from texelc.runtime.catalogue import Catalogue, Entry
+from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import DeviceError, InputError
 from texelc.runtime.common.files import PathLike
 from texelc.runtime.common.progress import Progress, check_progress
+from texelc.runtime.entries import Entry
 from texelc.runtime.execute.session import Session, Timing
 from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format import artifact, feeds
+from texelc.runtime.format import artifact, feeds, ranges
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.plan import Declared, Metadata
 from texelc.runtime.format.statistics import statistics
@@ -66,7 +67,7 @@ class Model:
         with self._lock:
             entry = self._entry(arrays)
             try:
-                return (entry.session or self._start(entry)).run(arrays)
+                return self._session(entry).run(arrays)
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
 
@@ -78,22 +79,23 @@ class Model:
         with self._lock:
             entry = self._entry(arrays)
             try:
-                return (entry.session or self._start(entry)).profile(arrays, runs)
+                return self._session(entry).profile(arrays, runs)
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
 
-    def specialise(self, inputs: Feeds, *, shapes: Mapping[str, Shape] | None = None) -> None:
+    def specialise(self, inputs: Feeds, *, shapes: Mapping[str, Sequence[int | range]] | None = None) -> None:
         """Compiles for inputs like these, and keeps the plan for `save`. It needs no device.
 
-        Only an input whose value decides the plan needs an array. For the others, a shape is enough.
+        Only an input whose value decides the plan needs an array. For the others, a shape is enough, and a
+        size in it may be a range.
         """
         signature = self._catalogue.signature
         arrays = feeds.as_arrays(signature, inputs, complete=False)
         feeds.check_known(shapes or {}, signature.inputs, "input")
-        complete = feeds.complete_shapes(signature, feeds.with_shapes_of(arrays, shapes or {}))
+        complete = ranges.completed(signature, feeds.with_shapes_of(arrays, shapes or {}))
         with self._lock:
             self._check_open()
-            self._catalogue.as_declared(complete, arrays).pinned = True
+            self._catalogue.pin(complete, arrays)
 
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, allow_copies: bool = True) -> Binding:
         """Binds the caller's memory once, for many runs. Nothing is enqueued until `Binding.run`.
@@ -105,13 +107,14 @@ class Model:
             workspace = self._open()
             queue, alignment = workspace.queue, workspace.target.alignment
             entry, tensors = caller_memory.match(self._catalogue, queue, alignment, inputs, outputs)
-            if not allow_copies and (copies := copies_needed(queue.device, entry.program, tensors)):
+            program = entry.exact()
+            if not allow_copies and (copies := copies_needed(queue.device, program, tensors)):
                 reasons = "; ".join(f'"{name}": {reason}' for name, reason in copies.items())
                 raise InputError(f"allow_copies is off, but every run would copy {reasons}")
-            workspace.check(entry.program.plan)
+            workspace.check(program.plan)
             progress = self._catalogue.progress
             try:
-                binding = Binding(entry.program, workspace, self._lock, tensors, (inputs, outputs), progress)
+                binding = Binding(program, workspace, self._lock, tensors, (inputs, outputs), progress)
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
             self._bindings.add(binding)
@@ -138,7 +141,8 @@ class Model:
         """Launches and memory for the shapes last compiled or run. It needs no device."""
         with self._lock:
             self._check_open()
-            return statistics(self._catalogue.last_used().program.plan)
+            entry = self._catalogue.last_used()
+            return statistics(entry.exact().plan) | {"ranges": ranges.of_inputs(entry.program.plan)}
 
     def save(self, path: PathLike) -> None:
         """Writes every specialisation that the model holds to one artifact."""
@@ -192,10 +196,12 @@ class Model:
         forks.check_driver()
         return self._catalogue.any_layout({name: array.shape for name, array in arrays.items()}, arrays)
 
-    def _start(self, entry: Entry) -> Session:
-        workspace = self._open()
-        workspace.check(entry.program.plan)
-        entry.session = Session(entry.program, workspace, self._catalogue.progress)
+    def _session(self, entry: Entry) -> Session:
+        if entry.session is None:
+            workspace = self._open()
+            workspace.check(entry.program.plan, entry.sizes)
+            entry.session = Session(entry.program, workspace, self._catalogue.progress)
+        entry.session.resize(entry.sizes)
         return entry.session
 
     def _recover(self, entry: Entry, error: cl.Error | MemoryError) -> DeviceError:

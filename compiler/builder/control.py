@@ -137,14 +137,14 @@ def switch(number: Val, cases: Sequence[Callable[[], object]]) -> None:
             _yield()
 
 
-def _lies_in(index: Index, low: Size, high: Size) -> tuple[bool, bool]:
+def lies_in(index: Index, low: Size, high: Size) -> tuple[bool, bool]:
     """Returns whether an index is never below `low`, and whether it is never above `high`."""
     return lower(index.least - low) >= 0, lower(high - index.most) >= 0
 
 
 def clamp(index: Index, low: Size, high: Size) -> Index:
     """Returns the nearest index from `low` to `high`. It must be the same in all lanes."""
-    is_above, is_below = _lies_in(index, low, high)
+    is_above, is_below = lies_in(index, low, high)
     if is_above and is_below:
         return index
     if lower(index.least - high) >= 0:
@@ -165,7 +165,7 @@ def clamp(index: Index, low: Size, high: Size) -> Index:
 
 def narrow(index: Index, low: Size, high: Size) -> Index:
     """Returns the same index, where an enclosing branch has shown it to lie from `low` to `high`."""
-    is_above, is_below = _lies_in(index, low, high)
+    is_above, is_below = lies_in(index, low, high)
     if is_above and is_below:
         return index
     return variable(as_val(index), index.least if is_above else low, index.most if is_below else high)

@@ -1,5 +1,7 @@
 """Rounds whole numbers to multiples and to powers of two."""
 
+from texelc.runtime.sizes.dim import upper
+
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -12,7 +14,7 @@ def powers(low: int, high: int) -> list[int]:
 
 def power_above(number: int) -> int:
     """The least power of two that is at least `number`."""
-    return 1 << (max(1, number) - 1).bit_length()
+    return 1 << (max(1, upper(number)) - 1).bit_length()
 
 
 def aligned(size: int, alignment: int) -> int:

@@ -19,6 +19,7 @@ from texelc.compiler.builder.control import clamp, fold, narrow
 from texelc.compiler.builder.index import Index, Indexish, as_index
 from texelc.compiler.builder.values import Val, constant
 from texelc.dialects.types import is_float
+from texelc.runtime.sizes.dim import upper
 
 BLOCK = 128
 """A total takes at most so many terms before it is merged."""
@@ -45,7 +46,7 @@ class Summation:
     @staticmethod
     def of_products(terms: int, dtype: str) -> "Summation":
         """Returns the summation for accumulators of `dtype` that each take `terms` products."""
-        return Summation(is_float(dtype) and terms > SERIAL_PRODUCTS)
+        return Summation(is_float(dtype) and upper(terms) > SERIAL_PRODUCTS)
 
     def fold(self, count: Indexish, totals: Sequence[Val], body: Body, unroll: int = 0, terms: int = 1) -> list[Val]:
         """Works as `control.fold` does, for a `body` that adds `terms` terms to each of the `totals`."""
@@ -60,7 +61,7 @@ class Summation:
         """Folds `body` over a state that starts `empty`, where `merge` joins the states of two blocks."""
         if not self._is_long(count, terms):
             return fold(count, empty, body, unroll)
-        last, shortest = as_index(count).high - 1, max(1, BLOCK // terms)
+        last, shortest = as_index(count).most - 1, max(1, BLOCK // upper(terms))
 
         def block(first: Index, span: int) -> list[Val]:
             turns = clamp(as_index(count) - first, 0, span)
@@ -74,9 +75,9 @@ class Summation:
             return fold((turns + (inner - 1)) // inner, empty, add_block, unroll=1)
 
         longest = shortest
-        while longest <= last:
+        while longest <= upper(last):
             longest *= FAN_IN
         return block(Index(), longest)
 
     def _is_long(self, count: Indexish, terms: int) -> bool:
-        return self.is_blocked and as_index(count).high > max(1, BLOCK // terms)
+        return self.is_blocked and as_index(count).high > max(1, BLOCK // upper(terms))

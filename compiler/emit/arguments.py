@@ -1,6 +1,7 @@
 """Says what the plan calls each value of `@main`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.runtime.format import plan
+from texelc.runtime.sizes.dim import is_open
 
 
 class Places:
@@ -40,11 +42,14 @@ class Places:
             elif isinstance(op, mem.PackOp):
                 weight, evaluate = packed_weight(op, store)
                 self.arguments[op.output], self.weights[weight.key] = weight, evaluate
-            elif ops.name_of(op) == "arith.constant":
+            elif ops.name_of(op) in ("arith.constant", "size.value"):
                 self.arguments[op.result] = plan.Scalar(get(op, "value"))
 
     def _view(self, op: ir.OpView) -> plan.Argument:
-        arena, offset = self.arenas[op.arena], get(op, "offset")
-        if mem.layout_of(op.output).is_texture:
-            return plan.ArenaImage(arena, offset, get(op, "pitch"), image_of(op.output))
-        return plan.Slice(arena, offset, op.size)
+        arena, offset, room = self.arenas[op.arena], get(op, "offset"), get(op, mem.ROOM, op.size)
+        if not mem.layout_of(op.output).is_texture:
+            return plan.Slice(arena, offset, room)
+        image, pitch = image_of(op.output), get(op, "pitch")
+        return plan.ArenaImage(
+            arena, offset, pitch, replace(image, height=room // pitch) if is_open(image.height) else image
+        )

@@ -6,6 +6,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 from typing import TypeVar
 
@@ -15,7 +16,9 @@ from texelc.compiler.ir.module import body_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter, definition_of
+from texelc.dialects.custom_source import in_parameters, with_size_parameters
 from texelc.dialects.layout import TEXEL, Layout
+from texelc.runtime.sizes.dim import Dim
 
 T = TypeVar("T")
 
@@ -29,6 +32,8 @@ def _own_lines(definition: Definition) -> str:
 
 
 def _number(number: float) -> str:
+    if isinstance(number, Dim):
+        return _size(number)
     if isinstance(number, float):
         return literal(number, "float32")
     return f"({number}{'' if abs(number) < 1 << 31 else 'l'})"
@@ -78,8 +83,13 @@ def _constant(value: Constant) -> str:
     return f"{{{', '.join(map(_number, value))}}}" if isinstance(value, tuple) else _number(value)
 
 
+def _size(size: object) -> str:
+    """The cast makes an open size an error in `#if`, where an unknown name would count as 0."""
+    return f"((int)({size.text}))" if isinstance(size, Dim) else str(size)
+
+
 def _weighted_sum(weights: Sequence[int], start: int = 0) -> str:
-    return " + ".join([str(start), *(f"(i{axis}) * {weight}" for axis, weight in enumerate(weights))])
+    return " + ".join([_size(start), *(f"(i{axis}) * {_size(weight)}" for axis, weight in enumerate(weights))])
 
 
 def _macros(parameter: Parameter, layout: Layout) -> Iterator[tuple[str, object]]:
@@ -90,7 +100,7 @@ def _macros(parameter: Parameter, layout: Layout) -> Iterator[tuple[str, object]
     yield "IS_TEXTURE", int(layout.is_texture)
     if layout.is_texture:
         texel = f"({_weighted_sum([stride // TEXEL for stride in layout.distances(shape)])})"
-        yield f"TEXEL({coords})", f"((int2)({texel} % {layout.width}, {texel} / {layout.width}))"
+        yield f"TEXEL({coords})", f"((int2)({texel} % {_size(layout.width)}, {texel} / {_size(layout.width)}))"
     else:
         yield from ((f"STRIDE{axis}", stride) for axis, stride in enumerate(layout.distances(shape)))
         yield "OFFSET", layout.offset
@@ -99,14 +109,22 @@ def _macros(parameter: Parameter, layout: Layout) -> Iterator[tuple[str, object]
 
 def layouts_of(function: ir.OpView) -> list[Layout]:
     """Returns the layout of each input and output of the `gpu.func` of a custom op."""
-    layouts = [mem.layout_of(argument) for argument in body_of(function).arguments]
+    layouts = [
+        mem.layout_of(argument) for argument in body_of(function).arguments if isinstance(argument.type, ir.MemRefType)
+    ]
     return in_users_order(definition_of(function), layouts)[: -len(definition_of(function).scratch) or None]
 
 
 def in_users_order(definition: Definition, arguments: Sequence[T]) -> list[T]:
-    """A dispatch takes its scratch buffers before its results, and a user's kernel takes them last."""
+    """A dispatch takes its scratch buffers before its results. A user's kernel takes them after, and then any sizes."""
     inputs, scratch = len(definition.inputs), len(definition.scratch)
-    return [*arguments[:inputs], *arguments[inputs + scratch :], *arguments[inputs : inputs + scratch]]
+    end = inputs + scratch + len(definition.outputs)
+    return [
+        *arguments[:inputs],
+        *arguments[inputs + scratch : end],
+        *arguments[inputs : inputs + scratch],
+        *arguments[end:],
+    ]
 
 
 def kernel_source(function: ir.OpView) -> str:
@@ -115,9 +133,12 @@ def kernel_source(function: ir.OpView) -> str:
         return "// A Python function computes this step.\n"
     lines = []
     for parameter, layout in zip(definition.inputs + definition.outputs, layouts_of(function), strict=True):
-        lines += [f"#define {parameter.name.upper()}_{name} {value}" for name, value in _macros(parameter, layout)]
+        lines += [
+            f"#define {parameter.name.upper()}_{name} {_size(value)}" for name, value in _macros(parameter, layout)
+        ]
     for name, value in definition.constants.items():
         lines.append(f"#define {name.upper()} {_constant(value)}")
         if isinstance(value, tuple):
             lines.append(f"#define {name.upper()}_SIZE {len(value)}")
-    return "\n".join([*lines, _own_lines(definition)])
+    macros = in_parameters("\n".join(lines), definition)
+    return "\n".join([macros, _own_lines(replace(definition, source=with_size_parameters(definition)))])

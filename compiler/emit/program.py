@@ -12,7 +12,7 @@ from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.forms import LAUNCHES, check_form
 from texelc.compiler.ir.launches import CHAIN, GRID_OPERANDS, MAX_REGISTERS, grid_of, kernel_name, kernels_of
-from texelc.compiler.ir.module import body_of, main_of, options_of, ports_of, target_of
+from texelc.compiler.ir.module import body_of, generality_of, main_of, options_of, ports_of, target_of
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.memory.live_ranges import steps_of, usage
 from texelc.dialects import mem
@@ -86,7 +86,7 @@ def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argumen
         strided = plan.Strided(tuple(size * step for step in layout.distances(each.shape)), size * layout.offset)
         ports.append(plan.Port(each.name, each.dtype, each.shape, strided))
     inputs, outputs = tuple(ports[: len(definition.inputs)]), tuple(ports[len(definition.inputs) :])
-    return plan.HostCall(definition.function, arguments, inputs, outputs, node_names(op.location))
+    return plan.HostCall(definition.function, arguments[: len(ports)], inputs, outputs, node_names(op.location))
 
 
 def plan_kernel(function: ir.OpView, source: str) -> plan.Kernel:
@@ -103,7 +103,7 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     main, target, functions = main_of(module), target_of(module), kernels_of(module)
     types = [describe(argument.type) for argument in body_of(main).arguments]
     inputs = len(get(main, "texelc.inputs", ()))
-    places = Places(main, store)
+    places, generality = Places(main, store), generality_of(module)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
     numbers = {name: number for number, name in enumerate(printed)}
     steps = tuple(_steps(main, places, functions, numbers))
@@ -129,5 +129,7 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
         precision=options_of(module).precision,
         regions=get(module.operation, "texelc.regions", 0),
         usage=usage(main),
+        stretches=generality.stretches,
+        guards=generality.guards,
     )
     return plan.Program(result, places.weights)

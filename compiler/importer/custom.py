@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.builder.values import create
+from texelc.compiler.importer.assumptions import comparing_values
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Lowering, check
 from texelc.compiler.importer.lowering.scalars import Scalar
@@ -24,6 +25,7 @@ from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter
+from texelc.dialects.custom_source import check_open_macros
 from texelc.dialects.types import Shape, tensor_type
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.custom import (
@@ -38,6 +40,7 @@ from texelc.runtime.custom import (
     kind_of,
 )
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import NotGeneral, is_open
 
 MAX_OPERANDS = 64
 """Drivers limit a kernel's arguments."""
@@ -117,7 +120,8 @@ def _attributes(declared: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
 def _constants(named: Mapping[str, Any]) -> dict[str, Constant]:
     """The numbers among them, and the lists of numbers that C can hold: those that are not empty."""
     arrays = {name: np.asarray(value) for name, value in sorted(named.items())}
-    numbers = {
+    formulas = {name: array.tolist() for name, array in arrays.items() if array.ndim <= 1 and is_open(*array.flat)}
+    numbers = formulas | {
         name: array.astype(float if array.dtype.kind == "f" else int).tolist()
         for name, array in arrays.items()
         if array.dtype.kind in "biuf" and array.size and array.ndim <= 1
@@ -170,16 +174,19 @@ def _read_kernel(op: KernelOp) -> Definition:
 
 
 def _ask(function: Any, what: str, node: CustomNode) -> Any:
-    """What one of the user's functions says about a node, unless a fixed answer stands in for it."""
+    """Returns what one of the user's functions says about a node, unless a fixed answer stands in for it."""
     try:
-        return function(node) if callable(function) else function
+        with comparing_values():
+            return function(node) if callable(function) else function
+    except NotGeneral as error:
+        raise NotGeneral(f"in the {what} function of its custom op, {error}") from error
     except Exception as error:  # It is the user's code.
         raise ModelError(f"the {what} function of its custom op failed: {error!r}") from error
 
 
 def _integers(answer: Any, what: str) -> Shape:
     try:
-        return tuple(map(operator.index, answer))
+        return tuple(size if is_open(size) else operator.index(size) for size in answer)
     except TypeError:
         raise ModelError(f"its custom op gives {answer!r} as the {what}, which must be whole numbers") from None
 
@@ -230,6 +237,7 @@ def _kernel(
     if any(map(prod, node.outputs)):
         definition = replace(definition, constants=_macros(op, node), scratch=_sizes(op.scratch, "scratch", node))
         definition = replace(definition, **_launch_size(op, node, target))
+        check_open_macros(definition)
     return _build(definition, operands)
 
 
@@ -246,6 +254,8 @@ def _launch_size(op: KernelOp, node: CustomNode, target: Target) -> dict[str, An
     check(1 <= len(total) <= 3, f"its global_size {total} must have 1 to 3 dimensions")
     divides = len(group) == len(total) and all(size % part == 0 for size, part in zip(total, group, strict=True))
     check(not group or divides, f"its global_size {total} is not a multiple of its local_size {group}")
+    if is_open(*group):
+        raise NotGeneral(f"its local_size {group} is open")
     if prod(group) > target.max_work_group:
         raise UnsupportedError(f"its local_size {group} exceeds the target's {target.max_work_group} work-items")
     return {"global_size": total, "local_size": group}

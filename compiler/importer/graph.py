@@ -1,5 +1,6 @@
 """Lowers an ONNX model, at one set of input shapes, to a module with one function."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,22 +8,27 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from texelc.compiler.importer import assumptions, shape_arithmetic
 from texelc.compiler.importer.coverage import Extras, built_in_lowering, check_signature, check_supported, keywords_of
 from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.known import is_computed
 from texelc.compiler.importer.lowering.registry import Lowering, NotConstant, Site, check
-from texelc.compiler.importer.lowering.values import Value, dtype_of, size_of
+from texelc.compiler.importer.lowering.values import Value, dtype_of
 from texelc.compiler.importer.reading import limits
 from texelc.compiler.importer.reading.files import TensorReader
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, Reference, blaming
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, Schema
 from texelc.compiler.importer.reading.source import Source
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import MAIN, body_of, create_function, create_return, set_ports, update_signature
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import tensor_type
+from texelc.dialects.types import Shape, describe, tensor_type
 from texelc.runtime.common.errors import InputError, ModelError, UnsupportedError
-from texelc.runtime.format.plan import Declared, NeedsValue, Port, Request
+from texelc.runtime.format import layouts
+from texelc.runtime.format.plan import Declared, NeedsValue, Port, PortLayout, Request
+from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, lower, symbols_in
 
 _SHAPE_ARITHMETIC = frozenset(
     """Abs Add And Cast CastLike Ceil Clip Concat Div Equal Expand Flatten Floor Gather Greater GreaterOrEqual
@@ -55,8 +61,27 @@ def import_model(source: Source, request: Request, store: WeightStore, extras: E
         create_return([result.value for result in results])
     update_signature(main, [result.value.type for result in results])
     outputs = zip(source.signature.outputs, results, strict=True)
+    _require_elements(main)
     set_ports(main, inputs, [_output_port(declared, result, request) for declared, result in outputs])
     return module
+
+
+def _require_elements(main: ir.OpView) -> None:
+    """Assumes that no tensor is empty at only some sizes. An input that is only concatenated may be."""
+    block = body_of(main)
+    read = [each for each in block.arguments if any(ops.name_of(user) != "tensor.concat" for user in ops.users(each))]
+    for type_ in {each.type for each in (*read, *(result for op in block.operations for result in op.results))}:
+        for size in shape if all(shape := describe(type_)[0]) else ():
+            if lower(size) < 1 and holds(size - 1) and len(symbols_in([size])) > 1:
+                raise NotGeneral(f"an axis of {size} elements may be empty")
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return not is_open(*tensor.shape) and values.size_of(tensor) <= limits.MAX_PINNED
+
+
+def _layout(name: str, shape: Shape, dtype: str, request: Request) -> PortLayout | None:
+    return layouts.resolve(request.layouts.get(name), name, shape, dtype)
 
 
 def _input_port(declared: Declared, request: Request) -> Port:
@@ -66,13 +91,13 @@ def _input_port(declared: Declared, request: Request) -> Port:
     with blaming("the input", name):
         shape, dtype = limits.checked_shape(request.shapes[name]), values.supported(declared.dtype)
     pinned = tuple(np.asarray(request.values[name]).reshape(-1).tolist()) if name in request.values else None
-    return Port(name, dtype, shape, request.layouts.get(name), pinned)
+    return Port(name, dtype, shape, _layout(name, shape, dtype, request), pinned)
 
 
 def _output_port(declared: Declared, result: Tensor, request: Request) -> Port:
     if declared.dtype not in ("", result.dtype):
         raise ModelError(f'the output "{declared.name}" is declared as {declared.dtype}, but is {result.dtype}')
-    return Port(declared.name, result.dtype, result.shape, request.layouts.get(declared.name))
+    return Port(declared.name, result.dtype, result.shape, _layout(declared.name, result.shape, result.dtype, request))
 
 
 @dataclass(frozen=True)
@@ -97,10 +122,12 @@ class _Importer:
         """For a tensor that would fold if some inputs' values were known, those inputs."""
 
     def feed(self, port: Port, argument: ir.Value) -> Value:
-        if port.value is not None or 0 in port.shape:
-            return np.array(port.value or (), port.dtype).reshape(port.shape)
+        if not all(port.shape):
+            return values.full(port.shape, 0, port.dtype)
+        if port.value is not None:
+            return np.array(port.value, port.dtype).reshape(port.shape)
         tensor = Tensor(argument, port.shape, port.dtype)
-        if size_of(tensor) <= limits.MAX_PINNED:
+        if _is_small(tensor):
             self._origins[tensor] = frozenset([port.name])
         return tensor
 
@@ -122,7 +149,9 @@ class _Importer:
         remembers = scope.depth == 0 and not node.subgraphs
         if remembers and (results := self._source.folded.recall(node, operands)):
             return results
-        results = self._lower(node, operands, scope, name)
+        assumptions.start_node()
+        lower = functools.partial(self._lower, node, scope=scope, name=name)
+        results = lower(operands) if node.domain else shape_arithmetic.fold(node.op_type, operands, lower)
         if remembers:
             self._source.folded.offer(node, operands, results)
         if node.op_type in _SHAPE_ARITHMETIC and not node.domain:
@@ -196,13 +225,13 @@ class _Importer:
         return results if isinstance(results, list | tuple) else [results]
 
     def _origin_of(self, operands: Sequence[Any]) -> frozenset[str]:
-        origins = [self._origins.get(operand, frozenset()) for operand in operands if isinstance(operand, Tensor)]
+        origins = [self._origins.get(operand, frozenset()) for operand in operands if is_computed(operand)]
         return frozenset().union(*origins) if all(origins) else frozenset()
 
     def _trace_origins(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
         if 0 < len(origin := self._origin_of(operands)) <= limits.MAX_PINNED:
             for result in results:
-                if isinstance(result, Tensor) and size_of(result) <= limits.MAX_PINNED:
+                if isinstance(result, Tensor) and _is_small(result):
                     self._origins[result] = origin
 
 
@@ -214,10 +243,14 @@ def _check_types(node: Node, schema: Schema, operands: Sequence[Value | None]) -
     schema.check_operands(dtypes)
 
 
+def _declared(shape: Shape) -> list[Any]:
+    return [str(size) if is_open(size) else size for size in shape]
+
+
 def _standard_body(node: Node, operands: Sequence[Value | None], attributes: Mapping[str, Any]) -> Graph:
     if not node.schema or not node.schema.has_body:
         raise UnsupportedError("this op is not supported")
-    types = [None if operand is None else (dtype_of(operand), operand.shape) for operand in operands]
+    types = [None if operand is None else (dtype_of(operand), _declared(operand.shape)) for operand in operands]
     body = node.schema.body(node.encoded, attributes, types)
     del body.output[len(node.outputs) :]
     opsets = [helper.make_opsetid("", NEWEST_OPSET), *body.opset_import]

@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from texelc.compiler.ir import ops, traits
-from texelc.compiler.ir.module import body_of
+from texelc.compiler.ir.module import body_of, is_general
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.size import is_size
 from texelc.dialects.types import Shape, shape_of
+from texelc.runtime.sizes.dim import Symbol, symbols_in
+from texelc.runtime.sizes.formulas import dims_in
+from texelc.runtime.sizes.typical import estimating
 
 STRIPE = "texelc.stripe"
 """A dispatch with this attribute takes the scalars `first` and `end`, and computes only those rows."""
@@ -86,6 +90,23 @@ class Dispatch:
             {name: number for number, name in enumerate(names, memories)},
             tuple(Tie(**fields) for fields in get(self.function, TIED, ())),
         )
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        """Lists the symbols of its open sizes. Its kernel takes their values after the arguments of the signature."""
+        if not is_general(self.function.operation.parent):
+            return []
+        found: list[object] = []
+
+        def note(op: ir.Operation) -> ir.WalkResult:
+            found.extend(size for result in op.results for size in shape_of(result))
+            found.extend(get(op, name) for name in ("value", "length") if is_size(op, name))
+            return ir.WalkResult.ADVANCE
+
+        with estimating(False):
+            self.function.operation.walk(note)
+            memories = [each for each in self.arguments if isinstance(each.type, ir.MemRefType)]
+            return symbols_in([*found, *dims_in([(shape_of(each), mem.layout_of(each)) for each in memories])])
 
     @cached_property
     def stripe(self) -> Stripe | None:

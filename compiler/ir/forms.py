@@ -15,7 +15,9 @@ class Form:
 
 
 def _form(description: str, *names: str) -> Form:
-    return Form(description, frozenset((*names, "nn.weight", "nn.derive", "arith.constant", "func.return")))
+    return Form(
+        description, frozenset((*names, "nn.weight", "nn.derive", "arith.constant", "size.value", "func.return"))
+    )
 
 
 _PLACED = ("mem.arena", "mem.view", "mem.image", "mem.corner", "mem.pack", "mem.part", "mem.prefetch")

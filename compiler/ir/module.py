@@ -1,23 +1,25 @@
 """The conventions of a texelc module: `@main`, its ports, and the attributes that carry target and options."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.targets import resolve
-from texelc.dialects.attributes import from_attribute, get, put
+from texelc.dialects.attributes import from_attribute, get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.format import schema
 from texelc.runtime.format.layouts import Layout
 from texelc.runtime.format.plan import Port, PortLayout, Signature, Strided, Texture
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import NotGeneral, Size, is_open, lower, symbol, upper
 
 T = TypeVar("T")
 
 MAIN = "main"
+GENERALITY = "texelc.generality"
 
 
 def _record(cls: type[T], fields: dict[str, Any], where: str) -> T:
@@ -43,6 +45,48 @@ class StoredRecord:
     family: str
     sizes: tuple[int, ...]
     config: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Generality:
+    """What a module whose types have open sizes knows about their symbols."""
+
+    typical: Mapping[str, int] = field(default_factory=dict)
+    """The configs are chosen for these values."""
+    guards: tuple[Size, ...] = ()
+    """The module is right only where each of these is at least 0."""
+    serves_all: bool = True
+    """Whether a pass must fail if it cannot serve all sizes. Otherwise it may add a guard."""
+    stretches: Mapping[str, tuple[Size, ...]] = field(default_factory=dict)
+    """The symbols that scale the arenas and images, each with what it must be at least."""
+
+
+def is_general(module: ir.Module | ir.Operation) -> bool:
+    """Returns whether any size is known only at run time."""
+    return GENERALITY in module.operation.attributes
+
+
+def generality_of(module: ir.Module) -> Generality:
+    return _record(Generality, get(module.operation, GENERALITY, {}), GENERALITY)
+
+
+def require(module: ir.Module, fact: Size, complaint: str) -> None:
+    """Makes sure that a general plan runs only where `fact` is at least 0."""
+    generality = generality_of(module)
+    if lower(fact) < 0:
+        if generality.serves_all:
+            raise NotGeneral(f"at its greatest sizes {complaint}")
+        put(module.operation, GENERALITY, replace(generality, guards=(*generality.guards, fact)))
+
+
+def new_stretch(module: ir.Module, needs: Iterable[Size]) -> Size:
+    """Returns a size that is at least each of `needs` at run time, and changes less often than they do."""
+    generality, needs = generality_of(module), tuple(dict.fromkeys(needs))
+    name = f"stretch{len(generality.stretches)}"
+    stretch = symbol(name, max(1, *map(lower, needs)), max(1, *map(upper, needs)))
+    if is_open(stretch):
+        put(module.operation, GENERALITY, replace(generality, stretches={**generality.stretches, name: needs}))
+    return stretch
 
 
 def set_interface(module: ir.Module, interface: Interface) -> None:
@@ -120,8 +164,10 @@ def create_return(values: Sequence[ir.Value] = ()) -> None:
     ir.Operation.create("func.return", operands=list(values))
 
 
-def create_index(number: int) -> ir.Value:
-    value = ir.IntegerAttr.get(ir.IndexType.get(), number)
+def create_index(size: Size) -> ir.Value:
+    if is_open(size):
+        return ir.Operation.create("size.value", [ir.IndexType.get()], attributes={"value": to_attribute(size)}).result
+    value = ir.IntegerAttr.get(ir.IndexType.get(), size)
     return ir.Operation.create("arith.constant", [value.type], attributes={"value": value}).result
 
 

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.diagnostics import fused_location
+from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
+from texelc.runtime.sizes.dim import NotGeneral
 
 Term: TypeAlias = Any
 """An operand of a pointwise op: a tensor, or a number in its body."""
@@ -110,11 +111,19 @@ def replacing(op: ir.OpView, matched: Iterable[ir.OpView] = ()) -> Iterator[None
         yield
 
 
+def _offer(op: ir.OpView, pattern: Callable[[ir.OpView], Tensor | None]) -> Tensor | None:
+    try:
+        return pattern(op)
+    except NotGeneral as error:
+        remark(op, f"a rewrite is declined: {error}")
+        return None
+
+
 def rewrite(module: ir.Module, pattern: Callable[[ir.OpView], Tensor | None]) -> None:
     """Offers each op of `@main` to `pattern`, in order, and replaces it with what that returns."""
     block = body_of(main_of(module))
     for op in list(block.operations):
-        if len(op.results) == 1 and (replacement := pattern(op)) is not None:
+        if len(op.results) == 1 and (replacement := _offer(op, pattern)) is not None:
             op.result.replace_all_uses_with(replacement.value)
             op.erase()
     erase_unused(block)

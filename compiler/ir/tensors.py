@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from texelc.compiler.builder.index import Index, variable
-from texelc.compiler.builder.values import Operand, Val, as_val, building, constant, create
+from texelc.compiler.builder.control import holds
+from texelc.compiler.builder.index import Index, variable, within
+from texelc.compiler.builder.values import Operand, Val, as_val, building, constant, create, select
 from texelc.compiler.ir.weights import WeightStore, fingerprint, memory_order
 from texelc.dialects import nn
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, describe, tensor_type, value_type
+from texelc.runtime.sizes.dim import is_open, upper
 
 AxisMap = tuple[int | None, ...]
 """For each axis of an operand, the loop that indexes it. None stands for index 0."""
@@ -125,7 +128,8 @@ def pointwise(
 
     The result is cast to `dtype`, by default the first operand's.
     """
-    shape = np.broadcast_shapes(tuple(shape), *(operand.shape for operand in operands))
+    columns = zip_longest(*(each[::-1] for each in (shape, *(operand.shape for operand in operands))), fillvalue=1)
+    shape = tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
 
     def axes(operand: Tensor) -> AxisMap:
         sizes = enumerate(operand.shape, len(shape) - len(operand.shape))
@@ -139,7 +143,7 @@ def indexed(shape: Sequence[int], dtype: str, body: Callable[..., Operand], *ope
 
     def at_position(*elements: Val) -> Operand:
         coords: list[Index] = [
-            variable(create("linalg.index", "index", 1, [], dim=to_attribute(axis)), 0, max(0, size - 1))
+            variable(create("linalg.index", "index", 1, [], dim=to_attribute(axis)), 0, size - 1 if size else 0)
             for axis, size in enumerate(shape)
         ]
         return body(coords, *elements)
@@ -191,7 +195,7 @@ def extract(source: Tensor, starts: Sequence[int], shape: Sequence[int], steps: 
         source.dtype,
         [source],
         static_offsets=ir.DenseI64ArrayAttr.get(list(starts)),
-        static_sizes=ir.DenseI64ArrayAttr.get(list(shape)),
+        static_sizes=ir.DenseI64ArrayAttr.get(list(map(upper, shape))),
         static_strides=ir.DenseI64ArrayAttr.get(list(steps) or [1] * len(shape)),
         operandSegmentSizes=ir.DenseI32ArrayAttr.get([1, 0, 0, 0]),
     )
@@ -216,6 +220,14 @@ def pad(source: Tensor, before: Sequence[int], after: Sequence[int], number: flo
     if not any((*before, *after)):
         return source
     shape = tuple(map(sum, zip(before, source.shape, after, strict=True)))
+    if is_open(*before, *after):
+
+        def element(coords: Sequence[Index]) -> Val:
+            at = [coord - amount for coord, amount in zip(coords, before, strict=True)]
+            inside = within(at, source.shape)
+            return select(holds(inside), source.at(*at), number) if inside else source.at(*at)
+
+        return indexed(shape, source.dtype, element)
     attributes = {
         "static_low": ir.DenseI64ArrayAttr.get(list(before)),
         "static_high": ir.DenseI64ArrayAttr.get(list(after)),

@@ -9,6 +9,7 @@ from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, powers
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.runtime.sizes.dim import is_open, upper
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Map(Schedule[MapConfig]):
         """Whether vectors run on from one short row into the next."""
         layout, size = self.output_layout, self.shape[self._axes()[-1]]
         is_dense = layout.block == 1 and not layout.strides and not self.dispatch.stripe
-        return is_dense and size % vector != 0 and size < 4 * vector
+        return is_dense and not is_open(size) and size % vector != 0 and size < 4 * vector
 
     def build(self, kernel: Kernel, config: MapConfig) -> None:
         axes, vector = self._axes(), config.vector
@@ -62,4 +63,4 @@ class Map(Schedule[MapConfig]):
                 kernel.store(kernel.place(coords), bounds=within([last], [prod(sizes)]) if is_flat else ())
 
         with kernel.each(ceil_div(count, config.repeat), config.items) as work:
-            repeat(min(config.repeat, count), lambda turn: compute(work * config.repeat + turn))
+            repeat(min(config.repeat, upper(count)), lambda turn: compute(work * config.repeat + turn))

@@ -11,6 +11,7 @@ from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.typical import typical
 
 NEIGHBOURHOOD = 1.0
 """How far a neighbour may be: the sum, over the sizes, of how often one must be doubled or halved."""
@@ -34,7 +35,10 @@ class Problem:
         schedule = schedules_for(dispatch, target)[-1]
         operands = [] if dispatch.anchor is None else list(dispatch.anchor.operands)[:2]
         memories = [*map(dispatch.argument_of, operands), dispatch.output]
-        return Problem(" ".join([dispatch.traits.kind, schedule.name, *map(storage, memories)]), schedule.sizes)
+        return Problem(
+            " ".join([dispatch.traits.kind, schedule.name, *map(storage, memories)]),
+            tuple(map(typical, schedule.sizes)),
+        )
 
     def distance(self, other: "Problem") -> float:
         if self.family != other.family or len(self.sizes) != len(other.sizes):

@@ -26,6 +26,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, is_float, shape_of
+from texelc.runtime.sizes.dim import is_open
 
 UNROLLED_STEPS = 4
 """A work-item with no more steps than this keeps its part of the row in registers."""
@@ -65,6 +66,7 @@ class Row:
         for loop, index in zip(kept, unflatten(clamp(row, 0, rows - 1), grid), strict=True):
             self.loops[loop] = index * config.vector + lane(config.vector) if loop == across else index
         self._steps = ceil_div(schedule.length, self._width * config.team)
+        self._is_rolled = is_open(self._steps) or self._steps > UNROLLED_STEPS
 
     def _at(self, step: Index) -> tuple[list[Index], Bounds]:
         position = (step * self._config.team + self._member) * self._width + lane(self._width)
@@ -84,7 +86,7 @@ class Row:
             return [select(holds(inside), updated, totals[0]) if inside else updated]
 
         totals = [initial.spread(self._config.vector)]
-        if self._steps > UNROLLED_STEPS:
+        if self._is_rolled:
             summation = Summation(is_sum and is_float(initial.dtype))
             return summation.fold(self._steps, totals, turn, unroll=0 if self._schedule.on_cpu else UNROLLED_STEPS)[0]
         for step in range(self._steps):
@@ -109,7 +111,7 @@ class Row:
             loops, _ = self._at(step)
             self._kernel.store(loops, element(loops), self.exists)
 
-        if self._steps > UNROLLED_STEPS:
+        if self._is_rolled:
             repeat(self._steps, turn)
         else:
             for step in range(self._steps):

@@ -21,6 +21,7 @@ from texelc.compiler.kernels.summaries import MergeSummaries, Summarise
 from texelc.compiler.kernels.window import Window
 from texelc.dialects.attributes import get, put
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.typical import assuming
 
 CONFIG = "texelc.config"
 
@@ -54,9 +55,24 @@ def schedules_for(dispatch: Dispatch, target: Target) -> list[Schedule]:
     return [schedule for schedule in candidates if schedule.applies()]
 
 
+def default_config(schedule: Schedule) -> Any:
+    """Returns the heuristic's config for the typical sizes, or else one that is valid at all sizes."""
+    with schedule.at_typical_sizes() as usual:
+        config = usual.default()
+    if usual is schedule or schedule.is_valid(config):
+        return config
+    with assuming({each.name: each.high for each in schedule.dispatch.symbols}), schedule.at_typical_sizes() as largest:
+        return largest.default()
+
+
+def _is_suited(schedule: Schedule) -> bool:
+    with schedule.at_typical_sizes() as usual:
+        return usual.is_suited()
+
+
 def default_choice(dispatch: Dispatch, target: Target) -> Choice:
-    schedule = next(schedule for schedule in schedules_for(dispatch, target) if schedule.is_suited())
-    return schedule, schedule.default()
+    schedule = next(filter(_is_suited, schedules_for(dispatch, target)))
+    return schedule, default_config(schedule)
 
 
 def as_fields(schedule: Schedule, config: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import bits, is_float, shape_of
+from texelc.runtime.sizes.dim import upper
 
 UNROLLED_TAPS = 25
 UNROLLED_ROW = 7
@@ -55,7 +56,11 @@ class Window(Schedule[WindowConfig]):
         """Whether vectors lie along the last axis, as between two NCHW ports, and not along the channels."""
         last = len(self.shape) - 1
         is_planar = self.stored_axis() == last > 1 and not self.output_layout.is_texture and not self.dispatch.stripe
-        return is_planar and self.shape[last] >= self.widest and self.dispatch.is_contiguous(self.anchor.input, last)
+        return (
+            is_planar
+            and upper(self.shape[last]) >= self.widest
+            and self.dispatch.is_contiguous(self.anchor.input, last)
+        )
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -66,7 +71,7 @@ class Window(Schedule[WindowConfig]):
         return 2 * math.prod(self.shape) * math.prod(self.geometry.kernel)
 
     def choices(self) -> Mapping[str, Sequence[int]]:
-        height, width = (1, 1, *self.shape[2:])[-2:]
+        height, width = map(upper, (1, 1, *self.shape[2:])[-2:])
         return {
             "vector": self.vectors(),
             "rows": [rows for rows in (1, 2, 4) if rows <= height],

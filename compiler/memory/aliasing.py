@@ -14,6 +14,8 @@ from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.runtime.sizes.dim import lower
+from texelc.runtime.sizes.typical import typical
 
 
 def _lone_calls(moments: Sequence[Moment]) -> Iterator[tuple[int, ir.OpView]]:
@@ -102,6 +104,8 @@ def _obstacle(flow: Dataflow, concat: Concatenation, ranges: Ranges) -> str | No
     layouts: list[Layout] = [mem.layout_of(memory) for memory in (whole, *parts)]
     if any(layout.block > 1 for layout in layouts):
         return "a texture cannot be written in parts"
+    if any(lower(size) == 0 for part in parts for size in shape_of(part)):
+        return "an operand may be empty"
     if len(set(parts)) < len(parts) or not all(part in ranges for part in parts):
         return "an operand is an input, an output or a constant, or is already part of a concatenation"
     if any(dtype_of(part) != dtype_of(whole) for part in parts):
@@ -130,10 +134,10 @@ def join(flow: Dataflow, moments: Sequence[Moment], ranges: Ranges) -> list[tupl
         first, last = min(part.first for part in parts), max(live.last for live in (*parts, whole or parts[0]))
         joined = usage[first : last + 1].copy()
         for part in parts:
-            joined[part.first - first : part.last - first + 1] -= part.size
+            joined[part.first - first : part.last - first + 1] -= typical(part.size)
         if whole:
-            joined[: time - first] += whole.size
-            joined[whole.last - first + 1 :] += whole.size
+            joined[: time - first] += typical(whole.size)
+            joined[whole.last - first + 1 :] += typical(whole.size)
         if joined.max() > peak:
             verdicts.append((concat, "allocating its result earlier would raise the peak of memory"))
             continue

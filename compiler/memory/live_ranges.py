@@ -15,6 +15,7 @@ from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
+from texelc.runtime.sizes.typical import typical
 
 STEPS = ("func.call", "gpu.launch_func", "mem.prefetch")
 TEMPORARIES = (mem.AllocOp, mem.ViewOp, mem.CornerOp)
@@ -77,11 +78,11 @@ def live_ranges(moments: Sequence[Moment]) -> Ranges:
     return ranges
 
 
-def live_bytes(ranges: Iterable[LiveRange], moments: int) -> np.ndarray:
-    """The bytes that are live at each moment."""
-    changes = np.zeros(moments + 1, np.int64)
+def live_bytes(ranges: Iterable[LiveRange], moments: int, *, as_formulas: bool = False) -> np.ndarray:
+    """Returns the bytes that are live at each moment. Open sizes count as typical, unless formulas are asked for."""
+    changes = np.zeros(moments + 1, object if as_formulas else np.int64)
     for live in ranges:
-        size = live.size
+        size = live.size if as_formulas else typical(live.size)
         changes[live.first] += size
         changes[live.last + 1] -= size
     return np.cumsum(changes)[:-1]
@@ -93,4 +94,4 @@ def usage(main: ir.OpView) -> dict[str, tuple[int, ...]]:
     spaces: dict[str, list[LiveRange]] = {}
     for live in live_ranges(steps).values():
         spaces.setdefault("buffer:weight" if live.is_streamed else live.layout.space, []).append(live)
-    return {space: tuple(live_bytes(ranges, len(steps)).tolist()) for space, ranges in spaces.items()}
+    return {space: tuple(live_bytes(ranges, len(steps), as_formulas=True).tolist()) for space, ranges in spaces.items()}

@@ -10,6 +10,7 @@ from texelc.compiler.memory.live_ranges import LiveRange
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import upper
 
 COMMON_WIDTHS = (1024, 256)
 """Powers of two, so that finding a texel takes a shift and a mask."""
@@ -32,11 +33,11 @@ def is_pooled(live: LiveRange, target: Target) -> bool:
 
 def _pool(ranges: Sequence[LiveRange], target: Target) -> list[Image]:
     def precedence(live: LiveRange) -> tuple:
-        return -live.size, live.first, live.last, live.layout.width, dtype_of(live.memory)
+        return -upper(live.size), live.first, live.last, live.layout.width, dtype_of(live.memory)
 
     images: list[Image] = []
     for live in sorted(ranges, key=precedence):
-        dtype, (width, height) = dtype_of(live.memory), live.layout.image_size(shape_of(live.memory))
+        dtype, (width, height) = dtype_of(live.memory), map(upper, live.layout.image_size(shape_of(live.memory)))
         moments = (1 << live.last + 1) - (1 << live.first)
 
         def cost(image: Image) -> tuple[int, int]:
@@ -60,9 +61,9 @@ def _bytes(images: Iterable[Image]) -> int:
 
 def _refolded(live: LiveRange, width: int, target: Target) -> LiveRange:
     shape = shape_of(live.memory)
-    folded = replace(live.layout, width=min(width, live.layout.elements(shape) // TEXEL))
+    folded = replace(live.layout, width=min(width, upper(live.layout.elements(shape)) // TEXEL))
     refolded = replace(live, layout=folded)
-    return refolded if textures.fits(folded, shape, target) and refolded.size <= target.max_allocation else live
+    return refolded if textures.fits(folded, shape, target) and upper(refolded.size) <= target.max_allocation else live
 
 
 def pool(ranges: Iterable[LiveRange], target: Target) -> list[Image]:

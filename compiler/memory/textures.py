@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import prod
 
+from texelc.compiler.builder.rounding import powers
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.dialects import nn
 from texelc.dialects.custom import definition_of
@@ -10,11 +11,14 @@ from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import Shape, shape_of
 from texelc.runtime.format.layouts import texel_axis
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import is_open, upper
+
+_OPEN_WIDTH = 256
 
 
 def fits(layout: Layout, shape: Shape, target: Target) -> bool:
     width, height = layout.image_size(shape)
-    return width <= target.max_image_width and height <= target.max_image_height
+    return upper(width) <= target.max_image_width and upper(height) <= target.max_image_height
 
 
 def padded_width(width: int, target: Target) -> int:
@@ -45,8 +49,18 @@ def _choose(natural: list[Layout], shape: Shape, target: Target) -> Layout | Non
     return next((layout for layout in legal if area(layout) <= least * 1.15), None)
 
 
+def _for_open_sizes(shape: Shape, axis: int, target: Target) -> Layout | None:
+    """The elements wrap at a fixed width, so that only the height of the image follows the sizes."""
+    layout = Layout("texture", (*(other for other in range(len(shape)) if other != axis), axis), axis, TEXEL)
+    widths = powers(min(_OPEN_WIDTH, target.max_image_width), target.max_image_width)
+    folds = (replace(layout, width=width) for width in widths)
+    return next((fold for fold in folds if fits(fold, shape, target)), None)
+
+
 def for_activation(shape: Shape, axis: int, target: Target) -> Layout | None:
     """Texels of four along `axis`. For NCHW: of width `W·C/4`, or else of the conventional width `W`."""
+    if is_open(*shape):
+        return _for_open_sizes(shape, axis, target)
     others = [other for other in range(len(shape)) if other != axis]
     side_by_side = _with_rows(Layout("texture", (*others, axis), axis, TEXEL), max(0, len(shape) - 2), shape)
     conventional = _with_rows(Layout("texture", (), axis, TEXEL), len(shape) - 1, shape)

@@ -8,22 +8,56 @@ from collections.abc import Callable, Sequence
 import pyopencl as cl
 
 from texelc.runtime.build import programs
-from texelc.runtime.common import progress
 from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute import host_calls
-from texelc.runtime.execute.arguments import Arguments, Memory
+from texelc.runtime.execute.arguments import Arguments, Memory, Value
+from texelc.runtime.execute.open_launches import OpenLaunches, follows_sizes
 from texelc.runtime.execute.replay import Call, Replay
-from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format import steps
-from texelc.runtime.format.plan import HostCall, Launch, Plan, Program, Upload, Weight
+from texelc.runtime.execute.workspace import Block, Workspace
+from texelc.runtime.format import general, steps
+from texelc.runtime.format.plan import Argument, HostCall, Input, Launch, Output, Plan, Program, Upload, Weight
 from texelc.runtime.opencl import failures, invokers, vendors
+from texelc.runtime.sizes.dim import lower, upper
+from texelc.runtime.sizes.formulas import evaluator, substituted
 
 Observer = Callable[[int, Arguments], None]
 """Gets the number of a step that was just enqueued, and what the plan's arguments stand for."""
 
 
+HEADROOM = 1.5
+"""Memory that has to grow for larger sizes grows by this much more, so that it seldom moves."""
+
+
+class _Kernels:
+    """Holds a kernel object for each of some launches."""
+
+    def __init__(self, plan: Plan, launches: list[Launch], workspace: Workspace, report: Progress | None) -> None:
+        numbers = list(dict.fromkeys(launch.kernel for launch in launches))
+        queue, kernels = workspace.queue, [plan.kernels[number] for number in numbers]
+        built = dict(zip(numbers, programs.build_all(queue, kernels, report), strict=True))
+        with invokers.deferred_invokers():
+            instances = [_instance(built[each.kernel], plan, each, queue.device) for each in launches]
+        grids = (tuple(map(lower, each.global_size)) for each in launches)
+        self.replay = Replay(queue, list(zip(instances, grids, (each.local_size for each in launches), strict=True)))
+        self.open = OpenLaunches(launches, self.replay)
+        self.places: dict[Argument, list[tuple[cl.Kernel, int]]] = {}
+        """These are the kernels and positions that take each argument, unless `open` sets it."""
+        for kernel, launch in zip(instances, launches, strict=True):
+            for index, argument in enumerate(launch.arguments):
+                if not follows_sizes(argument):
+                    self.places.setdefault(argument, []).append((kernel, index))
+
+    def set(self, argument: Argument, value: Value) -> None:
+        for kernel, index in self.places.get(argument, ()):
+            kernel.set_arg(index, value)
+
+
 class Executable:
-    """Not safe to share between threads: its model holds the lock."""
+    """It runs one tier of a plan. It is not safe to share between threads: its model holds the lock.
+
+    A general plan needs `resize` before its first run.
+    """
 
     def __init__(
         self,
@@ -31,16 +65,15 @@ class Executable:
         workspace: Workspace,
         inputs: Sequence[Memory],
         outputs: Sequence[Memory],
-        progress: progress.Progress | None = None,
+        progress: Progress | None = None,
     ) -> None:
         self.plan = plan = program.plan
         self._workspace, self._functions = workspace, program.functions
-        self._ports = inputs, outputs
+        self._ports: dict[Input | Output, Memory] = {Input(index): each for index, each in enumerate(inputs)}
+        self._ports |= {Output(index): each for index, each in enumerate(outputs)}
         self._progress = progress
-        self._launches = steps.enqueued(plan)
-        self._calls = self._instantiate(self._launches)
-        self._unchained: list[tuple[Call, Launch]] = []
-        """The steps' own kernels, if a trace has needed them."""
+        self._kernels = [_Kernels(plan, steps.enqueued(plan), workspace, progress)]
+        """The last of these has the unchained launches, once a trace has needed them."""
         self._weights = {
             weight: workspace.weight(weight, program.weights[weight.key])
             for weight in steps.arguments(plan)
@@ -51,38 +84,60 @@ class Executable:
             for step in plan.steps
             if isinstance(step, Upload)
         }
-        self._replay = Replay(workspace.queue, self._calls)
         self._uploading: deque[cl.Event] = deque()
         self._arguments: Arguments | None = None
-        self.attach()
+        self._needs = {name: evaluator(needs) for name, needs in plan.stretches.items()}
+        self._stretches: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}
+        """This has the value of each symbol and each stretch."""
+        self.blocks: tuple[Block, ...] = (*plan.arenas, *plan.images)
+        if not general.symbols_of(plan):
+            self.attach()
 
-    def _instantiate(self, launches: Sequence[Launch]) -> list[Call]:
-        numbers = list(dict.fromkeys(launch.kernel for launch in launches))
-        kernels = [self.plan.kernels[number] for number in numbers]
-        built = dict(zip(numbers, programs.build_all(self._workspace.queue, kernels, self._progress), strict=True))
-        device = self._workspace.queue.device
-        with invokers.deferred_invokers():
-            return [
-                (_instance(built[each.kernel], self.plan, each, device), each.global_size, each.local_size)
-                for each in launches
-            ]
+    def resize(self, sizes: general.Sizes) -> None:
+        """Sets the values of a general plan's symbols for the runs that follow."""
+        needed = {name: max(1, *evaluate(sizes)) for name, evaluate in self._needs.items()}
+        if any(need > self._stretches.get(name, 0) for name, need in needed.items()):
+            self._stretch(sizes, needed)
+        self.sizes = {**sizes, **self._stretches}
+        for kernels in self._kernels:
+            kernels.open.update(self.sizes)
+
+    def _stretch(self, sizes: general.Sizes, needed: dict[str, int]) -> None:
+        roomy = dict(needed)
+        for name, present in self._stretches.items():
+            most = max(map(upper, self.plan.stretches[name]))
+            roomy[name] = present if present >= needed[name] else min(most, math.ceil(needed[name] * HEADROOM))
+        self._stretches = roomy if general.meets_guards(self.plan, {**sizes, **roomy}) else needed
+        self.blocks = substituted((*self.plan.arenas, *self.plan.images), self._stretches)
+        self.detach()
+
+    def point_at(self, port: Input | Output, memory: Memory) -> None:
+        """Gives an input or an output other memory."""
+        self._ports[port] = memory
+        for kernels in self._kernels:
+            kernels.set(port, memory)
+
+    def forget(self, port: Input | Output) -> None:
+        """Lets go of a port's memory, which the runs that are enqueued keep. `point_at` must follow before the next."""
+        self._ports[port] = None
 
     @functools.cached_property
     def _stage_calls(self) -> list[Call]:
         """There is one for each launch of a trace, which chains nothing."""
-        if not steps.chains(self.plan):
-            return self._calls
-        launches = steps.launches(self.plan)
-        calls = self._instantiate(launches)
-        self._unchained = list(zip(calls, launches, strict=True))
-        _set_arguments(self.attach(), self._unchained)
-        return calls
+        if steps.chains(self.plan):
+            self._kernels.append(_Kernels(self.plan, steps.launches(self.plan), self._workspace, self._progress))
+            self._kernels[-1].open.update(self.sizes)
+            self.detach()
+        return self._kernels[-1].replay.calls
 
     def attach(self) -> Arguments:
         """Points every kernel at the workspace's present arenas and images, unless they do already."""
         if self._arguments is None:
-            arguments = Arguments(self, self._workspace, self._ports, self._weights)
-            _set_arguments(arguments, [*zip(self._calls, self._launches, strict=True), *self._unchained])
+            arguments = Arguments(self, self._workspace, self._ports, self._weights, self._stretches)
+            for kernels in self._kernels:
+                for argument in kernels.places:
+                    kernels.set(argument, arguments.value(argument))
             for step in self.plan.steps:  # so that a run has no sub-buffer to make
                 if isinstance(step, Upload) and not self._goes_through_arena(step):
                     arguments.value(step.to)
@@ -103,17 +158,17 @@ class Executable:
             queue.flush()
             return event
         self.attach()
-        return self._replay()
+        return self._kernels[0].replay()
 
     def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[cl.Event]:
         """Starts one run on any queue of the context, with its uploads and host calls. Returns each launch's event."""
+        calls = iter(self._stage_calls)
         arguments = self.attach()
         # pyopencl blocks when the event of an unfinished upload is dropped.
         while self._uploading and self._uploading[0].command_execution_status <= 0:
             self._uploading.popleft()
         launches: list[cl.Event] = []
         uploads: list[cl.Event] = []
-        calls = iter(self._stage_calls)
         for number, step in enumerate(steps.unchained(self.plan)):
             if isinstance(step, Upload):
                 uploads.append(self._upload(step, queue, arguments))
@@ -121,7 +176,8 @@ class Executable:
             awaited = [uploads[index] for index in step.awaits]
             if isinstance(step, HostCall):
                 cl.enqueue_barrier(queue, wait_for=awaited)
-                host_calls.run(queue, step, self._functions[step.function], list(map(arguments.value, step.arguments)))
+                memories = list(map(arguments.value, step.arguments))
+                host_calls.run(queue, substituted(step, self.sizes), self._functions[step.function], memories)
             elif all(step.global_size):
                 launches.append(cl.enqueue_nd_range_kernel(queue, *next(calls), None, awaited))
             if observer is not None:
@@ -149,12 +205,6 @@ class Executable:
         second.flush()
         self._uploading.append(event)
         return event
-
-
-def _set_arguments(arguments: Arguments, calls: Sequence[tuple[Call, Launch]]) -> None:
-    for (kernel, _, _), launch in calls:
-        for index, value in enumerate(map(arguments.value, launch.arguments)):
-            kernel.set_arg(index, value)
 
 
 def _instance(program: programs.Built, plan: Plan, launch: Launch, device: cl.Device) -> cl.Kernel:

@@ -29,23 +29,30 @@ class Replay:
     """Only the last launch makes an event: each costs a third of a launch on NVIDIA's driver."""
 
     def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call]) -> None:
-        self._queue, self._calls = queue, calls
+        self._queue, self.calls = queue, list(calls)
         self._enqueue = _enqueue_without_event() if queue.device.type & cl.device_type.GPU else None
         handle = ctypes.c_void_p(queue.int_ptr)
         self._raw = [
             (handle, ctypes.c_void_p(kernel.int_ptr), len(grid), None, _sizes(grid), _sizes(group), 0, None, None)
-            for kernel, grid, group in calls[:-1]
+            for kernel, grid, group in calls
         ]
 
+    def regrid(self, numbers: Sequence[int], grid: tuple[int, ...]) -> None:
+        """Gives some of the calls another global size."""
+        for number in numbers:
+            kernel, _, group = self.calls[number]
+            self.calls[number] = kernel, grid, group
+            self._raw[number][4][:] = grid
+
     def __call__(self) -> cl.Event | None:
-        if not self._calls:
+        if not self.calls:
             return None
         queue, enqueue = self._queue, self._enqueue
-        for number, arguments in enumerate(self._raw):
+        for number, arguments in enumerate(self._raw[:-1]):
             if enqueue is None or enqueue(*arguments):  # on a failure, pyopencl tries again and raises its error
-                cl.enqueue_nd_range_kernel(queue, *self._calls[number])
+                cl.enqueue_nd_range_kernel(queue, *self.calls[number])
             if number % FLUSH_EVERY == FIRST_FLUSH:
                 queue.flush()
-        event = cl.enqueue_nd_range_kernel(queue, *self._calls[-1])
+        event = cl.enqueue_nd_range_kernel(queue, *self.calls[-1])
         queue.flush()
         return event

@@ -1,20 +1,22 @@
 """Runs a plan on numpy arrays, through device memory of its own for the inputs and outputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyopencl as cl
 
+from texelc.runtime.build import programs
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
-from texelc.runtime.execute.executable import Executable, Observer
+from texelc.runtime.execute.executable import HEADROOM, Executable, Observer
 from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format import steps
+from texelc.runtime.format import general, steps
 from texelc.runtime.format.layouts import byte_range, image_for
-from texelc.runtime.format.plan import Input, Port, Program, Strided, Texture
+from texelc.runtime.format.plan import Input, Output, Port, Program, Strided, Texture
 from texelc.runtime.opencl import images
 from texelc.runtime.opencl.buffers import allocate
+from texelc.runtime.sizes.dim import at
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,61 @@ def port_memory(context: cl.Context, port: Port) -> Memory:
     return allocate(context, byte_range(port)[1])
 
 
+def _has_room(memory: Memory, port: Port) -> bool:
+    if not isinstance(port.layout, Texture):
+        return byte_range(port)[1] <= (0 if memory is None else memory.size)
+    needed = image_for(port.shape, port.layout.dtype)
+    return isinstance(memory, cl.Image) and memory.width >= needed.width and memory.height >= needed.height
+
+
 class Session:
     def __init__(self, program: Program, workspace: Workspace, progress: Progress | None) -> None:
-        plan, self._queue = program.plan, workspace.queue
-        used = set(steps.arguments(plan))
-        inputs = [
-            port_memory(self._queue.context, port) if Input(index) in used else None
-            for index, port in enumerate(plan.inputs)
-        ]
-        outputs = [port_memory(self._queue.context, port) for port in plan.outputs]
-        self._executable = Executable(program, workspace, inputs, outputs, progress)
-        self._inputs = [pair for pair in zip(plan.inputs, inputs, strict=True) if pair[1] is not None]
-        self._outputs = list(zip(plan.outputs, outputs, strict=True))
+        """It builds the kernels of every tier, so that no later size has to wait for the driver."""
+        self._plan, self._queue = plan, queue = program.plan, workspace.queue
+        self._largest = workspace.target.max_allocation
+        tiers = [general.with_ports(plan, tier) for tier in general.tiers_of(plan)]
+        if plan.tiers:
+            kernels = (tier.kernels[launch.kernel] for tier in tiers for launch in steps.enqueued(tier))
+            programs.build_all(queue, list(dict.fromkeys(kernels)), progress)
+        empty = [None] * len(plan.inputs), [None] * len(plan.outputs)
+        self._tiers = [Executable(replace(program, plan=tier), workspace, *empty, progress) for tier in tiers]
+        self._executable = self._tiers[0]
+        used = {argument for tier in tiers for argument in steps.arguments(tier)}
+        self._ports: dict[Input | Output, Port] = {
+            **{Input(index): port for index, port in enumerate(plan.inputs) if Input(index) in used},
+            **{Output(index): port for index, port in enumerate(plan.outputs)},
+        }
+        self._memory: dict[Input | Output, Memory] = dict.fromkeys(self._ports)
+        self._sizes: general.Sizes | None = None
+        if not general.symbols_of(plan):
+            self.resize({})
+
+    def resize(self, sizes: general.Sizes) -> None:
+        """Sets the values of the plan's symbols for the runs that follow."""
+        if sizes == self._sizes:
+            return
+        self._sizes = None
+        ports = {place: general.port_at(port, sizes) if sizes else port for place, port in self._ports.items()}
+        for place, port in ports.items():
+            if not _has_room(self._memory[place], port):
+                self._grow(place, port)
+        placed = [(isinstance(place, Input), ports[place], memory) for place, memory in self._memory.items()]
+        self._inputs = [(port, memory) for is_input, port, memory in placed if is_input and all(port.shape)]
+        self._outputs = [(port, memory) for is_input, port, memory in placed if not is_input]
+        if sizes:
+            self._executable = self._tiers[general.tier_at(self._plan, sizes)]
+            self._executable.resize(sizes)
+        self._sizes = sizes
+
+    def _grow(self, place: Input | Output, port: Port) -> None:
+        if self._memory[place] is None or isinstance(port.layout, Texture):
+            memory = port_memory(self._queue.context, port)
+        else:
+            size = byte_range(port)[1]
+            memory = allocate(self._queue.context, max(size, min(int(size * HEADROOM), self._largest)))
+        self._memory[place] = memory
+        for tier in self._tiers:
+            tier.point_at(place, memory)
 
     def run(self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None) -> dict[str, np.ndarray]:
         queue = self._queue
@@ -62,7 +107,7 @@ class Session:
         for port, memory in self._outputs:
             if port.layout is None:
                 results[port.name] = array = np.empty(port.shape, port.dtype)
-                if memory is not None:
+                if array.size:
                     transfers.append(cl.enqueue_copy(queue, array, memory, is_blocking=False))
             else:
                 results[port.name] = _read_laid_out(queue, port, memory)
@@ -90,8 +135,8 @@ class Session:
                 nodes=launch.nodes,
                 start=(event.profile.start - events[0].profile.start) * 1e-9,
                 seconds=(event.profile.end - event.profile.start) * 1e-9,
-                flops=launch.flops,
-                traffic=launch.traffic,
+                flops=at(launch.flops, self._executable.sizes),
+                traffic=at(launch.traffic, self._executable.sizes),
             )
             for launch, event in zip(steps.launches(plan), events, strict=True)
         ]

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.runtime.common.errors import DeviceError
-from texelc.runtime.format import requirements
+from texelc.runtime.format import general, requirements
 from texelc.runtime.format.artifact import weight_data
 from texelc.runtime.format.layouts import image_bytes
 from texelc.runtime.format.plan import Arena, ImageSpec, Plan, Weight
@@ -27,7 +27,8 @@ Block = Arena | ImageSpec
 class Tenant(Protocol):
     """Something whose kernels point into the workspace."""
 
-    plan: Plan
+    blocks: tuple[Block, ...]
+    """These are the arenas and then the images that it needs at present."""
 
     def attach(self) -> object: ...
 
@@ -57,10 +58,13 @@ class Workspace:
     def upload_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self.context, self.queue.device)
 
-    def check(self, plan: Plan) -> None:
-        """Refuses a plan that needs more than the device has."""
-        if missing := requirements.lacking(plan, self.target, self.queue.device.global_mem_size):
-            needs = "".join(f"\n  {need}" for need in missing)
+    def check(self, plan: Plan, sizes: general.Sizes | None = None) -> None:
+        """Refuses a plan that needs more than the device has: at these sizes, or else even at its least."""
+        tiers = (general.with_ports(plan, tier) for tier in general.tiers_of(plan))
+        exact = (general.exact_at(tier, sizes or general.least_sizes(plan)) for tier in tiers)
+        memory = self.queue.device.global_mem_size
+        if missing := [need for tier in exact for need in requirements.lacking(tier, self.target, memory)]:
+            needs = "".join(f"\n  {need}" for need in dict.fromkeys(missing))
             raise DeviceError(
                 f'{devices.label(self.queue.device)} cannot run this plan for "{plan.target}". '
                 f"Compile the model for this device, which lacks:{needs}"
@@ -81,15 +85,13 @@ class Workspace:
         flags = (cl.mem_flags.READ_WRITE if weight.writable else cl.mem_flags.READ_ONLY) | cl.mem_flags.COPY_HOST_PTR
         return cl.Buffer(self.context, flags, hostbuf=data) if data.size else None
 
-    def reserve(self, tenant: Tenant) -> tuple[list[cl.Buffer], list[cl.Image]]:
-        """The arenas and images for a tenant's plan. If they have to grow, the other tenants move too."""
-        plan = tenant.plan
-        needed = _slots((*plan.arenas, *plan.images))
+    def reserve(self, tenant: Tenant) -> list[cl.MemoryObject | None]:
+        """Returns the memory of a tenant's blocks. If it has to grow, the other tenants move too."""
+        needed = _slots(tenant.blocks)
         if not self._holds(needed):
             self._grow(needed)
         self._tenants.add(tenant)
-        memory = [self._memory[slot] for slot in needed]
-        return memory[: len(plan.arenas)], memory[len(plan.arenas) :]
+        return [self._memory[slot] for slot in needed]
 
     def _holds(self, needed: dict[Slot, Block]) -> bool:
         return all(
@@ -110,7 +112,7 @@ class Workspace:
                 self._memory[slot] = self._create(block)
                 self._blocks[slot] = block
         for tenant in moved:
-            if self._holds(_slots((*tenant.plan.arenas, *tenant.plan.images))):
+            if self._holds(_slots(tenant.blocks)):
                 tenant.attach()
 
     def _affords(self, blocks: Iterable[Block]) -> bool:

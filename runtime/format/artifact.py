@@ -15,6 +15,7 @@ import numpy as np
 from texelc.runtime.common.errors import ArtifactError, InputError
 from texelc.runtime.common.files import PathLike, as_path, replacing
 from texelc.runtime.format import feeds, migrations, schema, steps
+from texelc.runtime.format.general import tiers_of
 from texelc.runtime.format.layouts import Layout
 from texelc.runtime.format.plan import Kernel, Plan, Program, Signature, Weight
 from texelc.runtime.format.steps import weights_of
@@ -75,7 +76,7 @@ def write(
     checksums: dict[str, int] = {}
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for program in programs:
-            for kernel in program.plan.kernels:
+            for kernel in _kernels(program.plan):
                 if kernel.source not in sources:
                     name = sources[kernel.source] = f"kernels/{len(sources)}.cl"
                     checksums[name] = _add(archive, name, kernel.source.encode())
@@ -107,8 +108,13 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview, alignmen
     return member.CRC
 
 
+def _kernels(plan: Plan) -> list[Kernel]:
+    return [kernel for tier in tiers_of(plan) for kernel in tier.kernels]
+
+
 def _with_sources(plan: Plan, sources: Mapping[str, str]) -> Plan:
-    return replace(plan, kernels=tuple(replace(each, source=sources[each.source]) for each in plan.kernels))
+    kernels = tuple(replace(each, source=sources[each.source]) for each in plan.kernels)
+    return replace(plan, kernels=kernels, tiers=tuple(_with_sources(tier, sources) for tier in plan.tiers))
 
 
 def read(path: PathLike) -> Contents:
@@ -123,7 +129,7 @@ def read(path: PathLike) -> Contents:
                     pass
             if checksum != entry.CRC:
                 raise schema.Invalid(f"it is damaged: the checksum of {name} is wrong")
-        kernels = [kernel for plan in manifest.plans for kernel in plan.kernels]
+        kernels = [kernel for plan in manifest.plans for kernel in _kernels(plan)]
         sources = _read_sources(archive, manifest, kernels)
         programs = tuple(_program(archive, manifest, _with_sources(plan, sources)) for plan in manifest.plans)
     return Contents(manifest.signature, programs, manifest.memory_budget, manifest.layouts)

@@ -1,6 +1,8 @@
 """Checks what the caller passes against what the model declares."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,14 +10,28 @@ import numpy as np
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.plan import Declared, Port, Signature
+from texelc.runtime.sizes.dim import Dim, is_open
+from texelc.runtime.sizes.formulas import parse
 
 
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f'"{name}"' for name in names) or "none"
 
 
+def range_of(size: Any) -> range:
+    """Returns the values that an open size may take."""
+    return range(size.low, size.high + 1, math.gcd(*(factor for atoms, factor in size.terms if atoms)))
+
+
+def show_size(size: int | str | None) -> str:
+    """Writes an open size as its range, such as "1..512", or "32..640 in steps of 32"."""
+    if not isinstance(size, Dim):
+        return "?" if size is None else str(size)
+    return f"{size.low}..{size.high}" + (f" in steps of {step}" if (step := range_of(size).step) > 1 else "")
+
+
 def show_shape(shape: Sequence[int | str | None]) -> str:
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    return f"[{', '.join(map(show_size, shape))}]"
 
 
 def check_known(given: Any, declared: Sequence[Declared], role: str) -> None:
@@ -70,10 +86,10 @@ def _converts(array: np.ndarray, dtype: np.dtype) -> bool:
 def as_shape(name: str, shape: Any) -> Shape:
     if not isinstance(shape, tuple | list) or not all(map(is_count, shape)):
         raise InputError(f'the shape of "{name}" must be a tuple of sizes, not {shape!r}')
-    return tuple(map(int, shape))
+    return tuple(size if is_open(size) else int(size) for size in shape)
 
 
-def with_shapes_of(arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+def with_shapes_of(arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Any]) -> dict[str, Shape]:
     for name, array in arrays.items():
         if as_shape(name, shapes.get(name, array.shape)) != array.shape:
             raise InputError(f'"{name}" is given the shape {list(shapes[name])} and an array of {list(array.shape)}')
@@ -104,11 +120,19 @@ def check_shapes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str,
     return {symbol: size for symbol, (size, _) in symbols.items()}
 
 
+def _named_size(name: str, symbols: Mapping[str, int]) -> int | None:
+    """Exporters name a dimension after the others that it follows from, as in "past + new"."""
+    if name not in symbols:
+        with suppress(ValueError):
+            return parse(name, symbols) if any(other in name for other in symbols) else None
+    return symbols.get(name)
+
+
 def known_shape(declared: Declared, symbols: Mapping[str, int]) -> Shape | None:
-    """The declared shape, if every dimension of it is known."""
+    """Returns the declared shape, if every dimension of it is known."""
     if declared.shape is None:
         return None
-    sizes = [symbols.get(size) if isinstance(size, str) else size for size in declared.shape]
+    sizes = [_named_size(size, symbols) if isinstance(size, str) else size for size in declared.shape]
     return None if None in sizes else tuple(size for size in sizes if size is not None)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format.plan import ImageSpec, Port, PortLayout, Strided, Texture
 from texelc.runtime.format.schema import stored_as
+from texelc.runtime.sizes.dim import Dim, upper
 
 TEXEL_TYPES = ("float32", "float16")
 MAX_ELEMENTS = 2**31 - 1
@@ -63,7 +64,11 @@ Layout = Strided | Padded | Texture
 
 
 def is_count(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 0)
+    return isinstance(value, int | np.integer | Dim) and not isinstance(value, bool) and bool(value >= 0)
+
+
+def _plain(size: int) -> int:
+    return size if isinstance(size, Dim) else int(size)
 
 
 def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
@@ -89,14 +94,14 @@ def resolve(layout: Layout | None, name: str, shape: Shape, dtype: str) -> PortL
         return None
     dense = dense_strides(shape, itemsize)
     # An axis of one element is never stepped along.
-    strides = [given if size > 1 else own for size, given, own in zip(shape, layout.strides, dense, strict=True)]
+    strides = [given if upper(size) > 1 else own for size, given, own in zip(shape, layout.strides, dense, strict=True)]
     if not all(map(is_count, (*strides, layout.offset))):
         raise InputError(f'the strides and offset of "{name}" must be integers of at least 0: {layout}')
     if any(step % itemsize for step in (*strides, layout.offset)):
         raise InputError(
             f'"{name}" is misaligned: its offset and strides must be multiples of {itemsize} bytes: {layout}'
         )
-    resolved = Strided(tuple(map(int, strides)), int(layout.offset))
+    resolved = Strided(tuple(map(_plain, strides)), _plain(layout.offset))
     return None if resolved == Strided(dense) else resolved
 
 

@@ -1,4 +1,7 @@
-"""A plan: all that the runtime needs to run a model at one set of shapes. The compiler writes it."""
+"""A plan: all that the runtime needs to run a model. The compiler writes it.
+
+An exact plan is for one set of shapes. In a general plan, a `Size` may be a formula of the shapes of the inputs.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from texelc.runtime.format.schema import stored_as
+from texelc.runtime.sizes.dim import Size
 
 
 @stored_as("strided")
@@ -14,8 +18,8 @@ from texelc.runtime.format.schema import stored_as
 class Strided:
     """Where a tensor lies in a buffer. Both fields are in bytes, with one stride for each ONNX axis."""
 
-    strides: tuple[int, ...]
-    offset: int = 0
+    strides: tuple[Size, ...]
+    offset: Size = 0
 
 
 @stored_as("texture")
@@ -39,7 +43,7 @@ class Port:
 
     name: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     layout: PortLayout | None = None
     """None for a dense buffer in row-major order."""
     value: tuple[float, ...] | None = None
@@ -50,8 +54,8 @@ class Port:
 class ImageSpec:
     """The size of an RGBA `image2d` in pixels, and its channel type: "float32" or "float16"."""
 
-    width: int
-    height: int
+    width: Size
+    height: Size
     dtype: str
 
 
@@ -73,8 +77,8 @@ class Slice:
     """A sub-buffer of one of the plan's arenas."""
 
     arena: int
-    offset: int
-    size: int
+    offset: Size
+    size: Size
 
 
 @stored_as("arena")
@@ -99,7 +103,7 @@ class ArenaImage:
     """An image laid over part of an arena, with rows `pitch` bytes apart."""
 
     arena: int
-    offset: int
+    offset: Size
     pitch: int
     image: ImageSpec
 
@@ -119,7 +123,7 @@ class Weight:
 @stored_as("scalar")
 @dataclass(frozen=True)
 class Scalar:
-    value: int
+    value: Size
     dtype: Literal["int32", "uint64"] = "int32"
 
 
@@ -128,7 +132,7 @@ class Scalar:
 class Table:
     """A struct of 64-bit integers, passed by value."""
 
-    values: tuple[int, ...]
+    values: tuple[Size, ...]
 
 
 Argument = Input | Output | Slice | WholeArena | PooledImage | ArenaImage | Weight | Scalar | Table
@@ -154,12 +158,12 @@ class Launch:
 
     kernel: int
     arguments: tuple[Argument, ...]
-    global_size: tuple[int, ...]
+    global_size: tuple[Size, ...]
     local_size: tuple[int, ...] | None
     nodes: tuple[str, ...] = ()
     """The ONNX nodes that it computes."""
-    flops: int = 0
-    traffic: int = 0
+    flops: Size = 0
+    traffic: Size = 0
     """Bytes of the tensors that it reads and writes."""
     awaits: tuple[int, ...] = ()
     """The uploads that must be complete before it starts, by their position among the plan's uploads."""
@@ -208,7 +212,7 @@ Step = Launch | Upload | HostCall | Chain
 
 @dataclass(frozen=True)
 class Arena:
-    size: int
+    size: Size
     holds_weights: bool = False
     """Whether it receives uploads, and so counts as `weight_bytes` and not as `activation_bytes`."""
 
@@ -229,8 +233,16 @@ class Plan:
     precision: str = "fp32"
     """The option that it was compiled with. Format version 1 did not record it, so such a plan has an empty one."""
     regions: int = 0
-    usage: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    usage: Mapping[str, tuple[Size, ...]] = field(default_factory=dict)
     """For each memory space, the bytes that are live at each step. Each stage of a chain counts as a step."""
+    stretches: Mapping[str, tuple[Size, ...]] = field(default_factory=dict)
+    """The symbols that scale the arenas and images, each with the sizes that it must be at least."""
+    guards: tuple[Size, ...] = ()
+    """The plan serves only the sizes at which each of these is at least 0."""
+    tiers: tuple["Plan", ...] = ()
+    """The same plan with kernels that suit larger and larger sizes. They have no ports of their own."""
+    surplus: Size = 0
+    """A tier takes over from those before it where this is at least 0."""
 
 
 @dataclass(frozen=True)
@@ -251,6 +263,10 @@ class Request:
     """The inputs that decide a shape or a branch."""
     layouts: Mapping[str, PortLayout] = field(default_factory=dict)
     """The inputs and outputs that are not dense buffers."""
+    example: Mapping[str, int] = field(default_factory=dict)
+    """If the shapes are open: the values of their symbols that the plan must serve. Without any, it must serve all."""
+    guards: tuple[Size, ...] = ()
+    """Only the sizes at which each of these is at least 0 are asked for."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,11 @@ import json
 import types
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
+
+from texelc.runtime.sizes import formulas
+from texelc.runtime.sizes.dim import Dim
 
 T = TypeVar("T")
 
@@ -63,6 +67,8 @@ def _choices(hint: Any) -> tuple[Any, ...]:
 
 
 def encode(value: Any, hint: Any = None) -> Any:
+    if isinstance(value, Dim):
+        return value.text
     choices = _choices(hint)
     inner = typing.get_args(choices[0])
     if dataclasses.is_dataclass(value):
@@ -116,12 +122,24 @@ def _decode_union(choices: tuple[Any, ...], data: Any, where: str) -> Any:
         return decode_as(choices[0], data, where)
     if type(data) in choices:
         return data
+    if Dim in choices:
+        return _decode_size(data, where)
     for choice in choices:
         if dataclasses.is_dataclass(choice) and isinstance(data, dict):
             cls = typing.cast(type, choice)
             if data.get("type") == _stored_names[cls]:
                 return decode(cls, {key: item for key, item in data.items() if key != "type"}, where)
     raise Invalid(f"{where} must be one of {', '.join(_stored_names.get(each, each.__name__) for each in choices)}")
+
+
+_parse_formula = functools.lru_cache(maxsize=1024)(formulas.parse)
+
+
+def _decode_size(data: Any, where: str) -> int:
+    if isinstance(data, str):
+        with suppress(ValueError):
+            return _parse_formula(data)
+    raise Invalid(f"{where} must be an integer or a formula, not {type(data).__name__} {_brief(data)}")
 
 
 def _brief(data: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from texelc.runtime.format.general import tiers_of
 from texelc.runtime.format.plan import ArenaImage, Argument, Chain, HostCall, Launch, Plan, Slice, Step, Upload, Weight
 
 PlainStep = Launch | Upload | HostCall
@@ -49,7 +50,10 @@ def arguments(plan: Plan) -> list[Argument]:
 def weights_of(plan: Plan) -> list[Weight]:
     """Returns each weight that a plan names, whether it is resident or streamed."""
     named = (
-        each for step in every_step(plan) for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)
+        each
+        for tier in tiers_of(plan)
+        for step in every_step(tier)
+        for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)
     )
     return list(dict.fromkeys(each for each in named if isinstance(each, Weight)))
 

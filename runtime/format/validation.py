@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from texelc.runtime.format import feeds, layouts
+from texelc.runtime.format import feeds, general, layouts
 from texelc.runtime.format.plan import (
     ArenaImage,
     Argument,
@@ -27,6 +27,9 @@ from texelc.runtime.format.plan import (
 )
 from texelc.runtime.format.schema import Invalid
 from texelc.runtime.format.steps import arena_range, every_step
+from texelc.runtime.sizes.dim import symbols_in
+from texelc.runtime.sizes.formulas import dims_in
+from texelc.runtime.sizes.typical import middle
 
 _DTYPES = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -37,6 +40,24 @@ _MAX_SIZE = 1 << 48
 
 def validate(plan: Plan, signature: Signature) -> None:
     """Raises `Invalid`, or `InputError` for a port that no caller could pass."""
+    if not general.symbols_of(plan):
+        _require(not plan.tiers and next(dims_in(plan), None) is None, "it has a size that no input gives")
+        return _validate_exact(plan, signature)
+    general.Fit(plan)
+    symbols = general.symbols_of(plan)
+    for tier in general.tiers_of(plan):
+        _require(tier is plan or not tier.tiers, "a tier has tiers")
+        _require(all(tier.stretches.values()), "a stretch has no size")
+        _require(set(symbols_in(dims_in((tier.stretches, tier.surplus)))) <= set(symbols), "it has an unknown size")
+        tier = general.with_ports(plan, tier)
+        for sizes in ({each.name: each.low for each in symbols}, {each.name: middle(each) for each in symbols}):
+            exact = general.exact_at(tier, sizes)
+            _require(next(dims_in(exact), None) is None, "it has a size that no input gives")
+            if general.meets_guards(tier, general.stretched(tier, sizes)):
+                _validate_exact(exact, signature)
+
+
+def _validate_exact(plan: Plan, signature: Signature) -> None:
     _check_signature(plan, signature)
     for arena in plan.arenas:
         _require(0 <= arena.size < _MAX_SIZE, f"an arena has {arena.size} bytes")

@@ -8,8 +8,8 @@ Arithmetic gives a plain int wherever the result is constant, so code that is wr
 Three rules say what such code may assume.
 - `==` and `bool` compare formulas. Two that differ may still have the same value at some sizes.
 - `dim > 1` holds for any positive `Dim`: code takes the same path as for a long axis, and never broadcasts it.
-- Any other comparison must follow from the bounds, and a conversion to int never does. Then the `Judge` is asked, if
-  there is one. Otherwise `NotGeneral` is raised.
+- Any other comparison must follow from the bounds, or else is put to the `Judge`. If there is none, it raises
+  `NotGeneral`, as does any conversion to a plain number.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Protocol
 
-from texelc.runtime.common.errors import Error
+from texelc.runtime.common.errors import UnsupportedError
 
 _MAX_CORNERS = 10
 """The bounds of a formula with more atoms than this are summed term by term."""
 
 
-class NotGeneral(Error):
+class NotGeneral(UnsupportedError):
     """Something needs to know a size that is known only at run time."""
 
 
@@ -39,8 +39,6 @@ class Judge(Protocol):
 
     def holds(self, fact: Dim) -> bool:
         """Returns whether `fact` is at least 0."""
-
-    def value(self, size: Dim) -> int: ...
 
     def are_equal(self, lhs: Dim, rhs: Size) -> bool:
         """Compares two different formulas."""
@@ -71,7 +69,7 @@ class Symbol:
         return f"{self.name}[{self.low}:{self.high}]"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quotient:
     """A dividend that is never negative over a positive divisor, rounded down."""
 
@@ -89,6 +87,12 @@ class Quotient:
     @functools.cached_property
     def high(self) -> int:
         return upper(self.dividend) // max(1, lower(self.divisor))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Quotient) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
 
 Atom = Symbol | Quotient
@@ -202,9 +206,7 @@ class Dim(_Number):
         return hash(self.text)
 
     def __index__(self) -> int:
-        if (judge := _judge.get()) is None:
-            raise NotGeneral(f"it needs a fixed number in place of {self}")
-        return judge.value(self)
+        raise NotGeneral(f"it needs a fixed number in place of {self}")
 
     def __repr__(self) -> str:
         """The formula without the bounds of its symbols, for people."""

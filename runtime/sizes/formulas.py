@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from texelc.runtime.sizes.dim import Dim, NotGeneral, Size, symbol
@@ -77,3 +77,9 @@ def substituted(value: T, sizes: Mapping[str, Size]) -> T:
         return new if isinstance(item, Mapping) else dataclasses.replace(item, **new)
 
     return visit(value)
+
+
+def evaluator(sizes: Iterable[Size]) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
+    """Returns a quick function from the values of the symbols to those of some sizes. It runs at each new shape."""
+    code = compile(f"({''.join(f'{size!r},' for size in sizes)})", "<sizes>", "eval")
+    return lambda values: eval(code, {"__builtins__": {}}, values)  # A Dim prints only names, numbers and operators.

@@ -34,9 +34,9 @@ def assuming(values: Mapping[str, int]) -> Iterator[None]:
 
 
 @contextmanager
-def estimating() -> Iterator[None]:
+def estimating(is_on: bool = True) -> Iterator[None]:
     """Inside, the types of the IR read as if every size were typical. So nothing may be built there."""
-    token = _is_estimating.set(True)
+    token = _is_estimating.set(is_on)
     try:
         yield
     finally:

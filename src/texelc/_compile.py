@@ -10,7 +10,7 @@ from texelc.runtime.common.errors import OptionError, UnsupportedError
 from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.custom import CustomOp
-from texelc.runtime.format import feeds
+from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import Layout, Shape
 from texelc.runtime.format.plan import Signature
 from texelc.runtime.format.target import Target
@@ -20,7 +20,7 @@ from texelc.runtime.opencl import description, devices
 if TYPE_CHECKING:
     import onnx
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | range]]
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def compile(
         device: An index, part of a platform or device name, or a pyopencl `Device` or `CommandQueue`.
             The default is `TEXELC_DEVICE`, or else the best GPU, or else a CPU.
         target: A built-in profile or the path of one. With it, compiling and saving need no driver.
-        shapes: The shape of each input whose shape is open, or a list of such dicts.
+        shapes: The shape of each input whose shape is open, or a list of such dicts. A size may be a `range`.
         precision: How weights and activations are stored.
         memory: Where tensors live: in textures where the target gains, nowhere, or wherever they can.
         optimize: Whether to plan for the least time or the least memory.
@@ -128,4 +128,4 @@ def _shapes_to_prepare(signature: Signature, shapes: Shapes | Sequence[Shapes] |
         fixed = all(each.optional or feeds.known_shape(each, {}) is not None for each in signature.inputs)
         shapes = [{}] if fixed else []
     listed = shapes if isinstance(shapes, list | tuple) else [shapes]
-    return [feeds.complete_shapes(signature, each) for each in listed]
+    return [ranges.completed(signature, each) for each in listed]

@@ -12,7 +12,7 @@ from texelc._compile import Shapes, chosen_target, importing_compiler
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.common.progress import Progress, check_progress
-from texelc.runtime.format import feeds
+from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import devices
 
@@ -67,7 +67,7 @@ def tune(
     listed: Sequence[Any] = shapes if isinstance(shapes, list | tuple) else [shapes or {}]
     for each in listed:
         feeds.check_known(each, compiler.signature.inputs, "input")
-    complete = [feeds.complete_shapes(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]
+    complete = [ranges.completed(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]
     tasks = compiler.tasks(complete, arrays)
     with closing(Tuner(target, scheduler)) as tuner:
         return asdict(tuner.tune(tasks, path, budget, progress))

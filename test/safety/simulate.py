@@ -31,7 +31,7 @@ PROBLEMS = {
     "packed": lambda b: b.op(
         "MatMul", b.input([3, 72]), b.op("DequantizeLinear", b.codes([72, 19]), b.positive([19]), axis=1)
     ),
-    "top": lambda b: b.op("TopK", b.input([1, 700], exact=True), b.parameter([150]), results=2, stepwise=True)[0],
+    "top": lambda b: b.op("TopK", b.input([1, 1700], exact=True), b.parameter([150]), results=2, stepwise=True)[0],
     "long norm": lambda b: b.op("Softmax", b.input([1, 16390])),
     "transpose": lambda b: b.op("Transpose", b.input([9, 6])),
 }

@@ -13,12 +13,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from texelc.compiler.importer.lowering.known import Known, is_computed
 from texelc.compiler.importer.lowering.values import Value, supported
 from texelc.compiler.importer.reading.files import dtype_name
 from texelc.compiler.importer.reading.limits import MAX_NODES
 from texelc.compiler.importer.reading.nodes import Graph
 from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects.types import is_float
 from texelc.runtime.common.errors import ModelError, UnsupportedError
+from texelc.runtime.sizes.dim import NotGeneral
 
 Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
@@ -66,14 +69,16 @@ class NotConstant(Exception):
 
 
 def require_constants(*operands: object) -> None:
-    if unknown := [operand for operand in operands if isinstance(operand, Tensor)]:
+    if unknown := [operand for operand in operands if is_computed(operand)]:
         raise NotConstant(unknown)
 
 
 def numbers(operand: Value | Sequence[float] | float | None) -> list[Any]:
     """The elements of an attribute, or of an operand that decides a shape or a branch."""
     require_constants(operand)
-    array = np.asarray(() if operand is None else operand)
+    if isinstance(operand, Known) and is_float(operand.dtype):
+        raise NotGeneral("it needs a fixed number, and gets one that is computed from an open size")
+    array = operand.items if isinstance(operand, Known) else np.asarray(() if operand is None else operand)
     check(array.size <= MAX_NODES, f"{array.size} numbers are too many to describe a shape")
     return array.reshape(-1).tolist()
 

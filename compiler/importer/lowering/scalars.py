@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.builder import control, values
-from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.index import Index, as_index
 from texelc.compiler.builder.values import Val
 from texelc.dialects.types import is_float
+from texelc.runtime.sizes.dim import Dim, NotGeneral, Size
 
 on_device: ContextVar[bool] = ContextVar("on_device", default=False)
 """Whether the running body is building IR."""
@@ -47,9 +48,9 @@ def _affine(function: Callable[..., Any], otherwise: Callable[..., Scalar]) -> C
     def operation(lhs: Operand, rhs: Operand) -> Scalar:
         raws = [operand.raw if isinstance(operand, Scalar) else operand for operand in (lhs, rhs)]
         linear = function in (operator.add, operator.sub)
-        if isinstance(raws[0], Index) and (isinstance(raws[1], int) or (linear and isinstance(raws[1], Index))):
+        if isinstance(raws[0], Index) and (isinstance(raws[1], Size) or (linear and isinstance(raws[1], Index))):
             return Scalar(function(*raws), "index")
-        if isinstance(raws[0], int) and isinstance(raws[1], Index):
+        if isinstance(raws[0], Size) and isinstance(raws[1], Index):
             return Scalar(function(*raws), "index")
         return otherwise(lhs, rhs)
 
@@ -139,6 +140,10 @@ def _common_type(operands: Sequence[Operand]) -> str:
 def as_scalar(operand: Operand | np.ndarray, dtype: str) -> Scalar:
     if isinstance(operand, Scalar):
         return operand.cast(dtype)
+    if isinstance(operand, Dim):
+        if not on_device.get():
+            raise NotGeneral(f"it folds a constant from {operand}")
+        return Scalar(as_index(operand), "index").cast(dtype)
     return Scalar(np.asarray(operand).astype(_storage(dtype), copy=False), dtype)
 
 
@@ -189,9 +194,9 @@ def inside(coords: Sequence[Scalar], shape: Sequence[int]) -> Scalar:
 def clip(x: Scalar, low: Operand, high: Operand) -> Scalar:
     if (
         isinstance(x.raw, Index)
-        and isinstance(low, int)
-        and isinstance(high, int)
-        and low <= x.raw.low <= x.raw.high <= high
+        and isinstance(low, Size)
+        and isinstance(high, Size)
+        and all(control.lies_in(x.raw, low, high))
     ):
         return x
     return minimum(maximum(x, low), high)

@@ -4,17 +4,19 @@ Each function here folds its result if the operands are constants, and builds IR
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val
 from texelc.compiler.importer.lowering import scalars
 from texelc.compiler.importer.lowering.scalars import Operand, Scalar, as_scalar
@@ -24,6 +26,7 @@ from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.types import DTYPES, Shape, is_float
 from texelc.runtime.common.errors import ModelError, UnsupportedError
+from texelc.runtime.sizes.dim import NotGeneral, is_open, larger, upper
 
 Value = Tensor | np.ndarray
 Reader = Callable[..., Scalar]
@@ -95,7 +98,7 @@ def constants(work: int, operands: Sequence[Value]) -> list[np.ndarray] | None:
     """The operands, if all are constants and the host can afford to compute `work` elements from them."""
     arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
     state = _constants.get()
-    if len(arrays) < len(operands):
+    if len(arrays) < len(operands) or is_open(work):
         return None
     if work > MAX_PINNED and work > min(state.budget, max(MAX_FOLDED, sum(_compact(array).size for array in arrays))):
         return None
@@ -103,8 +106,13 @@ def constants(work: int, operands: Sequence[Value]) -> list[np.ndarray] | None:
     return arrays
 
 
-def full(shape: Sequence[int], number: float, dtype: str) -> np.ndarray:
-    return np.broadcast_to(np.asarray(number).astype(dtype), checked_shape(shape))
+def full(shape: Sequence[int], number: float, dtype: str) -> Value:
+    """Returns a constant, unless the shape is open."""
+    if not is_open(*(shape := checked_shape(shape))):
+        return np.broadcast_to(np.asarray(number).astype(dtype), shape)
+    if not all(shape):
+        return tensors.build("tensor.empty", shape, dtype)
+    return tensors.fill(shape, dtype, np.asarray(number).astype(dtype).item())
 
 
 def tensor(value: Value) -> Tensor:
@@ -156,6 +164,9 @@ def pointwise(
         return full(shape, 0, result)
     compacts = [o if isinstance(o, Tensor) else _compact(o) for o in operands]
     if arrays := constants(prod(broadcast_shapes(*(o.shape for o in compacts))), compacts):
+        if is_open(*shape):
+            own = broadcast_shapes(*(array.shape for array in arrays))
+            return _spread(_evaluate(body, own, result, *(Scalar(array, dtype_of(array)) for array in arrays)), shape)
         return _evaluate(body, shape, result, *(Scalar(array, dtype_of(array)) for array in arrays))
     inlined = [Scalar(o.reshape(()), dtype_of(o)) if _is_number(o) else None for o in compacts]  # type: ignore[union-attr]
 
@@ -165,6 +176,13 @@ def pointwise(
 
     inputs = [tensor(operand) for operand in compacts if not _is_number(operand)]
     return tensors.pointwise(build, *inputs, dtype=result, shape=shape)
+
+
+def _spread(array: np.ndarray, shape: Shape) -> Value:
+    """Broadcasts a constant to an open shape."""
+    if (number := number_in(array)) is not None:
+        return full(shape, number, dtype_of(array))
+    return tensors.pointwise(lambda x: x, tensor(array), shape=shape)
 
 
 def _is_number(value: Value) -> bool:
@@ -201,9 +219,10 @@ def indexed(shape: Sequence[int], dtype: str, body: Callable[..., Operand], *sou
     sources = tuple(
         source if size_of(source) else full([1] * len(source.shape), 0, dtype_of(source)) for source in sources
     )
-    if turns <= _MAX_HOST_TURNS and (arrays := constants(prod(shape) * turns, sources)) is not None:
+    if upper(turns) <= _MAX_HOST_TURNS and (arrays := constants(prod(shape) * turns, sources)) is not None:
         grid = [Scalar(axis, "index") for axis in np.indices(shape, np.int64, sparse=True)]
-        return _evaluate(body, shape, dtype, grid, *map(_host_reader, arrays))
+        with suppress(NotGeneral):  # the body may use an open size
+            return _evaluate(body, shape, dtype, grid, *map(_host_reader, arrays))
     readers = [_device_reader(source) for source in sources]
 
     def build(coords: Sequence[Index]) -> Val:
@@ -233,6 +252,8 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
         raise ModelError(f"cannot reshape {list(value.shape)} to {list(shape)}")
     if shape == value.shape:
         return value
+    if not all(shape):
+        return full(shape, 0, dtype_of(value))
     if isinstance(value, np.ndarray):
         if (number := number_in(value)) is not None and not value.flags.c_contiguous:
             return full(shape, number, dtype_of(value))
@@ -242,29 +263,47 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
 
 
 def transpose(value: Value, order: Sequence[int]) -> Value:
+    if not size_of(value):
+        return full([value.shape[axis] for axis in order], 0, dtype_of(value))
     return tensors.transpose(value, order) if isinstance(value, Tensor) else value.transpose(order)
 
 
-def take(value: Value, ranges: Sequence[range]) -> Value:
-    """The elements at a range of indices along each axis."""
-    shape = [len(indices) for indices in ranges]
+class Span(NamedTuple):
+    """Some indices along an axis: a `range` whose start and length may be open."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def span(start: int, stop: int, step: int = 1) -> Span:
+    return Span(start, larger(0, ceil_div(stop - start, step) if step > 0 else ceil_div(start - stop, -step)), step)
+
+
+def take(value: Value, ranges: Sequence[Span | range]) -> Value:
+    """Returns the elements at some indices along each axis."""
+    spans = [Span(each.start, len(each), each.step) if isinstance(each, range) else each for each in ranges]
+    starts, shape = [each.start for each in spans], [each.length for each in spans]
     if 0 in shape:
         return full(shape, 0, dtype_of(value))
-    starts, steps = [r.start for r in ranges], [r.step if len(r) > 1 else 1 for r in ranges]
-    if isinstance(value, np.ndarray):
-        return value[(*(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges), ...)]
-    if min(steps, default=1) > 0:
-        return tensors.extract(value, starts, shape, steps)
+    steps = [each.step if each.length > 1 else 1 for each in spans]
+    if isinstance(value, np.ndarray) and not is_open(*starts, *shape):
+        stops = (start + length * step for start, length, step in spans)
+        return value[(*(slice(a, b if b >= 0 else None, n) for (a, _, n), b in zip(spans, stops, strict=True)), ...)]
+    ends = (start + (upper(length) - 1) * step for start, length, step in zip(starts, shape, steps, strict=True))
+    fits = not is_open(*starts) and all(end < upper(size) for end, size in zip(ends, value.shape, strict=True))
+    if min(steps, default=1) > 0 and fits:
+        return tensors.extract(tensor(value), starts, shape, steps)
 
     def body(coords: list[Scalar], read: Reader) -> Scalar:
         return read(*(coord * step + start for coord, step, start in zip(coords, steps, starts, strict=True)))
 
-    return indexed(shape, value.dtype, body, value)
+    return indexed(shape, dtype_of(value), body, value)
 
 
 def part(value: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
     """A slice along one axis."""
-    return take(value, replaced([range(size) for size in value.shape], axis, range(start, stop, step)))
+    return take(value, replaced([Span(0, size) for size in value.shape], axis, span(start, stop, step)))
 
 
 def row(value: Value, index: int, axis: int = 0) -> Value:
@@ -284,7 +323,23 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     shape = checked_shape(replaced(first.shape, axis, sum(each.shape[axis] for each in parts)))
     if arrays := constants(prod(shape), parts):
         return np.concatenate(arrays, axis)
+    if not all(shape):
+        return full(shape, 0, dtype_of(first))
+    if upper(shape[axis]) != sum(upper(each.shape[axis]) for each in parts):
+        return _concat_by_selecting(parts, axis, shape)
     return tensors.concat([tensor(each) for each in parts if size_of(each)], axis)
+
+
+def _concat_by_selecting(parts: Sequence[Value], axis: int, shape: Shape) -> Value:
+    """`tensor.concat` needs capacities that add up, which those of `x[:n]` and `x[n:]` do not."""
+
+    def body(at: list[Scalar], first: Reader, *others: Reader) -> Scalar:
+        element = first(*at)
+        for read, start in zip(others, itertools.accumulate(each.shape[axis] for each in parts), strict=False):
+            element = scalars.select(at[axis] >= start, read(*replaced(at, axis, at[axis] - start)), element)
+        return element
+
+    return indexed(shape, dtype_of(parts[0]), body, *parts)
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:

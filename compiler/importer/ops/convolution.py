@@ -11,10 +11,11 @@ from typing import Any
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import check, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar
-from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, reshape, size_of, tensor
+from texelc.compiler.importer.lowering.values import Reader, Span, Value, dtype_of, pointwise, reshape, size_of, tensor
 from texelc.compiler.importer.ops.windows import Window, is_same, per_axis, split_padding, window
 from texelc.compiler.importer.reading.limits import checked_shape
 from texelc.compiler.ir import tensors
+from texelc.runtime.sizes.dim import larger
 
 
 def per_channel(vector: Value, like: Value, name: str) -> Value:
@@ -91,7 +92,7 @@ def _phases_of(kernel: int, stride: int, dilation: int) -> list[_Phases]:
     return [_Phases(run, tuple(shifts.get(run.start, ())), stride, dilation) for run in runs]
 
 
-def _convolve_phases(x: Value, weight: Value, groups: int, chosen: Sequence[_Phases], wanted: Sequence[range]) -> Value:
+def _convolve_phases(x: Value, weight: Value, groups: int, chosen: Sequence[_Phases], wanted: Sequence[Span]) -> Value:
     """Returns `[N, G, *phases, O, *space]` for one kind of phase on each axis. The weight is `[G·I, O, *kernel]`."""
     inputs, outputs, rank = weight.shape[0] // groups, weight.shape[1], len(chosen)
     phases, taps = [len(each.phases) for each in chosen], tuple(len(each.shifts) for each in chosen)
@@ -103,7 +104,14 @@ def _convolve_phases(x: Value, weight: Value, groups: int, chosen: Sequence[_Pha
     flipped = values.indexed((groups, *phases, outputs, inputs, *taps), dtype_of(weight), body, weight)
     flipped = reshape(flipped, (groups * prod(phases) * outputs, inputs, *taps))
     leading = tuple(each.shifts[-1] - places.start for each, places in zip(chosen, wanted, strict=True))
-    geometry = Window(taps, (1,) * rank, tuple(each.spacing for each in chosen), leading, (), tuple(map(len, wanted)))
+    geometry = Window(
+        taps,
+        (1,) * rank,
+        tuple(each.spacing for each in chosen),
+        leading,
+        (),
+        tuple(places.length for places in wanted),
+    )
     result = _slide(x, flipped, groups, geometry, dtype_of(x))
     return reshape(result, (x.shape[0], groups, *phases, outputs, *geometry.output))
 
@@ -158,19 +166,19 @@ def conv_transpose(
     pads = per_axis("pads", None if auto_pad == "VALID" else pads, 2 * rank, 0)
     wanted = per_axis("output_shape", output_shape[-rank:], rank, 0) if output_shape else None
 
-    kinds, places, crop = [], [], [range(x.shape[0]), range(group * weight.shape[1])]
+    kinds, places, crop = [], [], [Span(0, x.shape[0]), Span(0, group * weight.shape[1])]
     for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
         reach = (weight.shape[2 + axis] - 1) * dilation
         whole = (size - 1) * stride + reach + 1 + extra[axis]
         before, length = pads[axis], whole - pads[axis] - pads[rank + axis]
         if is_same(auto_pad) or wanted:
             length = wanted[axis] if wanted else size * stride
-            before = split_padding(max(0, whole - length), auto_pad)[0]
+            before = split_padding(larger(0, whole - length), auto_pad)[0]
         check(length > 0, f"the pads leave nothing of an axis of {whole}")
         kinds.append(_phases_of(weight.shape[2 + axis], stride, dilation))
         # A convolution cannot start past the start of its input.
         first = min(before // stride, *(kind.shifts[-1] for kind in kinds[-1] if kind.shifts))
-        places.append(range(first, (before + length - 1) // stride + 1))
-        crop.append(range(before - first * stride, before - first * stride + length))
+        places.append(values.span(first, (before + length - 1) // stride + 1))
+        crop.append(Span(before - first * stride, length))
     phases = _all_phases(kinds, lambda chosen: _convolve_phases(x, weight, group, chosen, places))
     return add_bias(values.take(_interleave(phases), crop), bias)

@@ -19,6 +19,7 @@ from texelc.compiler.importer.lowering.registry import (
 )
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, reshape, size_of
+from texelc.runtime.sizes.dim import holds, larger, smaller
 
 
 @op("Transpose")
@@ -42,19 +43,19 @@ def split_(x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: i
     total, count = x.shape[axis], len(site.outputs)
     check(num_outputs in (0, count), f"num_outputs is {num_outputs}, but the node has {count} outputs")
     share = -(-total // count)
-    sizes = numbers(split) or [max(0, min(share, total - share * part)) for part in range(count)]
-    fits = len(sizes) == count and sum(sizes) == total and min(sizes) >= 0
+    sizes = numbers(split) or [larger(0, smaller(share, total - share * part)) for part in range(count)]
+    fits = len(sizes) == count and sum(sizes) == total and all(size >= 0 for size in sizes)
     check(fits, f"cannot split {total} elements into {count} parts of sizes {sizes}")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [values.part(x, axis, start, stop) for start, stop in bounds]
 
 
-def _slice_range(size: int, start: int, end: int, step: int) -> range:
+def _slice_range(size: int, start: int, end: int, step: int) -> values.Span:
     check(step, "a step must not be 0")
     start, end = (bound + size if bound < 0 else bound for bound in (start, end))
     if step > 0:
-        return range(min(max(start, 0), size), min(max(end, 0), size), step)
-    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
+        return values.span(smaller(larger(start, 0), size), smaller(larger(end, 0), size), step)
+    return values.span(smaller(larger(start, 0), size - 1), smaller(larger(end, -1), size - 1), step)
 
 
 @op("Slice")
@@ -64,7 +65,7 @@ def slice_(x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: 
     chosen = axes_of(range(count) if axes is None else axes, len(x.shape))
     bounds = numbers(starts), numbers(ends), numbers(steps) or [1] * count
     check({len(each) for each in (chosen, *bounds)} == {count}, "starts, ends, axes and steps differ in length")
-    ranges = [range(size) for size in x.shape]
+    ranges = [values.Span(0, size) for size in x.shape]
     for axis, *bound in zip(chosen, *bounds, strict=True):
         ranges[axis] = _slice_range(x.shape[axis], *bound)
     return values.take(x, ranges)
@@ -84,7 +85,7 @@ def tile(x: Value, repeats: Value) -> Value:
 def _padded_source(coord: Scalar, before: int, size: int, mode: str) -> Scalar:
     if mode == "wrap":
         return (coord + -before % size) % size
-    if mode == "edge" or size == 1:
+    if mode == "edge" or not holds(size - 2):
         return s.clip(coord - before, 0, size - 1)
     period = 2 * (size - 1)
     phase = (coord + -before % period) % period
@@ -122,11 +123,11 @@ def pad(
     for place, axis in enumerate(chosen):
         before[axis], after[axis] = amounts[place :: len(chosen)]
     shape = [sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]
-    check(min(shape, default=0) >= 0, f"the pads {amounts} remove more than all of {list(x.shape)}")
+    check(all(size >= 0 for size in shape), f"the pads {amounts} remove more than all of {list(x.shape)}")
 
-    kept = [range(max(0, -b), size - max(0, -a)) for b, size, a in zip(before, x.shape, after, strict=True)]
+    kept = [values.span(larger(0, -b), size - larger(0, -a)) for b, size, a in zip(before, x.shape, after, strict=True)]
     x = values.take(x, kept)
-    before, after = ([max(0, amount) for amount in side] for side in (before, after))
+    before, after = ([larger(0, amount) for amount in side] for side in (before, after))
     if mode == "constant":
         filler = constant_value
         if filler is None or not size_of(filler):

@@ -23,6 +23,7 @@ from texelc.compiler.importer.ops.windows import Window, per_axis, window
 from texelc.compiler.importer.reading.limits import checked_shape
 from texelc.compiler.ir import tensors
 from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.sizes.dim import lower, upper
 
 
 def _window(x: Value, attributes: dict[str, Any]) -> Window:
@@ -67,6 +68,10 @@ def _tap_counts(size: int, geometry: Window, axis: int, include_pad: int) -> Val
     """How many taps of each window along one axis count. Those past the padding never do."""
     before, dilation = geometry.before[axis], geometry.dilations[axis]
     low, high = (0, before + size + geometry.after[axis]) if include_pad else (before, before + size)
+
+    last = (geometry.output[axis] - 1) * geometry.strides[axis] + (geometry.kernel[axis] - 1) * dilation
+    if upper(low) == 0 and lower(high - 1 - last) >= 0:
+        return values.full((), geometry.kernel[axis], "int32")
 
     def body(at: list[Scalar]) -> Scalar:
         def taps_below(limit: int) -> Scalar:

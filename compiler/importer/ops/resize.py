@@ -1,6 +1,7 @@
 """Resize. Each axis has a small table of where it reads, which folds unless `roi` is computed."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -21,6 +22,8 @@ from texelc.compiler.importer.lowering.registry import (
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, replaced
 from texelc.dialects.types import is_float
+from texelc.runtime.sizes.dim import NotGeneral, common_factor, holds, is_open, lower, upper
+from texelc.runtime.sizes.typical import typical
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMS = (
@@ -38,6 +41,7 @@ _ROUNDING: dict[str, Callable[[Scalar], Scalar]] = {
     "floor": s.floor,
     "ceil": s.ceil,
 }
+_BY_LENGTH = ("align_corners", "half_pixel_symmetric", _CROP)
 _UNROLLED_TAPS = 4
 
 
@@ -57,16 +61,46 @@ class _Axis:
 
     @property
     def scale(self) -> float:
-        return self.more / self.less
+        """If the ratio is open, this is its typical value."""
+        return typical(self.more) / typical(self.less)  # type: ignore[arg-type]
+
+    @property
+    def is_kept(self) -> bool:
+        return not self.more - self.less
+
+    def follows_sizes(self, transform: str) -> bool:
+        """Returns whether the place of an output element in the input depends on an open size."""
+        return is_open(self.more, self.less) or (transform in _BY_LENGTH and is_open(self.size, self.length))
 
     def clamp(self, index: Scalar) -> Scalar:
         return s.clip(index, 0, self.size - 1)
 
 
+Tables = dict[_Axis, Value]
+"""For each axis, there is a number for each output element."""
+
+
+def _scaled_length(size: int, scale: float) -> int:
+    """For an open size, a ratio must give what float32 does over the whole range."""
+    if not is_open(size):
+        return int(np.float32(size) * np.float32(scale))
+    more, less = Fraction(scale).limit_denominator(4096).as_integer_ratio()
+    sizes = np.arange(lower(size), min(upper(size), 1 << 24) + 1)
+    if upper(size) > 1 << 24 or (np.floor(sizes.astype(np.float32) * np.float32(scale)) != sizes * more // less).any():
+        raise NotGeneral(f"float32 rounds the scale {scale:g} otherwise at some sizes than at others")
+    return size * more // less
+
+
+def _ratio(more: int, less: int) -> tuple[int, int]:
+    """Cancels what two open sizes have in common."""
+    common = common_factor(more, less) if is_open(more, less) else 1
+    return more // common, less // common
+
+
 def _scaled_axes(shape: Sequence[int], axes: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
     check(len(scales) == len(axes) and all(scale > 0 for scale in scales), f"needs {len(axes)} positive scales")
     return [
-        _Axis(axis, shape[axis], int(np.float32(shape[axis]) * np.float32(scale)), scale, 1, "float32")
+        _Axis(axis, shape[axis], _scaled_length(shape[axis], scale), scale, 1, "float32")
         for axis, scale in zip(axes, scales, strict=True)
     ]
 
@@ -75,7 +109,7 @@ def _sized_axes(shape: Sequence[int], axes: Sequence[int], sizes: Sequence[int],
     check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     check(len(sizes) == len(axes), f"needs {len(axes)} sizes, not {len(sizes)}")
     check(all(shape[axis] or not size for axis, size in zip(axes, sizes, strict=True)), "cannot grow an empty axis")
-    ratios = [(size, shape[axis]) if shape[axis] else (1, 1) for axis, size in zip(axes, sizes, strict=True)]
+    ratios = [_ratio(size, shape[axis]) if shape[axis] else (1, 1) for axis, size in zip(axes, sizes, strict=True)]
     if policy != "stretch":
         ratios = [(min if policy == "not_larger" else max)(ratios, key=lambda pair: pair[0] / pair[1])] * len(axes)
     return [
@@ -85,23 +119,45 @@ def _sized_axes(shape: Sequence[int], axes: Sequence[int], sizes: Sequence[int],
 
 
 def _positions(axis: _Axis, transform: str) -> Value:
-    """Where in the input each output element lies."""
-    width = axis.size * axis.more / axis.less
+    """Returns where in the input each output element lies. For an open length, the table is as long as the greatest."""
 
     def body(at: list[Scalar]) -> s.Operand:
         x = at[0].cast(axis.dtype)
         if transform == "asymmetric":
             return x * axis.less / axis.more
-        if transform in ("align_corners", "pytorch_half_pixel") and axis.length == 1:
+        if transform in ("align_corners", "pytorch_half_pixel") and not holds(axis.length - 2):
             return 0
         if transform == "align_corners":
             return x * (axis.size - 1) / (axis.length - 1)
         center = (x + 0.5) * axis.less / axis.more
         if transform == "half_pixel_symmetric":
-            return center - 0.5 + axis.size / 2 * (1 - axis.length / width)
+            return center - 0.5 + axis.size / 2 * (1 - axis.length / (axis.size * axis.more / axis.less))
         return center if transform == "tf_half_pixel_for_nn" else center - 0.5
 
-    return indexed([axis.length], axis.dtype, body)
+    return indexed([upper(axis.length)], axis.dtype, body)
+
+
+def _open_positions(axis: _Axis, transform: str) -> tuple[Value, Value]:
+    """Returns the whole part of each position and the rest. The device finds them with integers, so ties are exact."""
+    more, less = axis.more, axis.less
+    if transform == "align_corners":
+        more, less = axis.length - 1, axis.size - 1
+    elif transform in _BY_LENGTH:
+        raise NotGeneral(f'the mode "{transform}" needs fixed sizes')
+    shift = {"asymmetric": 0, "align_corners": 0, "tf_half_pixel_for_nn": less}.get(transform, less - more)
+
+    def fraction(at: list[Scalar]) -> tuple[Scalar, Scalar]:
+        """The position plus 1, which is never negative, is the first over the second."""
+        top, bottom = at[0].cast("int64") * (2 * less) + shift, s.maximum(s.as_scalar(2 * more, "int64"), 1)
+        is_lone = s.as_scalar(axis.length, "int64").eq(1 if transform == "pytorch_half_pixel" else 0)
+        return select(is_lone, 0, top) + bottom, bottom
+
+    def rest(at: list[Scalar]) -> Scalar:
+        top, bottom = fraction(at)
+        return (top % bottom).cast("float32") / bottom.cast("float32")
+
+    whole = indexed([axis.length], "int32", lambda at: operator.truediv(*fraction(at)) - 1)
+    return whole, indexed([axis.length], "float32", rest)
 
 
 def _cropped_positions(axis: _Axis, bounds: Value) -> Value:
@@ -117,20 +173,27 @@ def _cropped_positions(axis: _Axis, bounds: Value) -> Value:
 def _lookup(table: Value, axis: _Axis) -> Callable[[Scalar, Reader], Scalar]:
     """Reads a table of indices. A regular one becomes arithmetic, which kernels and cascades can see through."""
     if isinstance(table, np.ndarray):
-        corner_to_corner = Fraction(axis.size - 1, max(1, axis.length - 1))
+        corner_to_corner = Fraction(upper(axis.size) - 1, max(1, len(table) - 1))
         for slope in Fraction(axis.less / axis.more).limit_denominator(4096), corner_to_corner:
             rise, run = slope.as_integer_ratio()
-            if rise * axis.length + run * (axis.size + 1) >= 2**30:
+            if rise * len(table) + run * (upper(axis.size) + 1) >= 2**30:
                 continue
-            line = rise * np.arange(axis.length)
+            line = rise * np.arange(len(table))
             shift = int((table.astype(np.int64) * run - line).max())
             if (table == (line + shift) // run).all():
                 return lambda coord, _: (coord * rise + shift % run) // run + shift // run
     return lambda coord, read: read(coord).cast("index")
 
 
-def _nearest(x: Value, positions: dict[_Axis, Value], rounding: Callable[[Scalar], Scalar]) -> Value:
-    tables = [pointwise(rounding, places, dtype="int32") for places in positions.values()]
+def _from_origin(table: Value, origin: Value | None) -> Value:
+    return table if origin is None else pointwise(operator.add, table, origin)
+
+
+def _nearest(x: Value, positions: Tables, origins: Tables, rounding: Callable[[Scalar], Scalar]) -> Value:
+    tables = [
+        _from_origin(pointwise(rounding, places, dtype="int32"), origins.get(axis))
+        for axis, places in positions.items()
+    ]
     lookups = list(map(_lookup, tables, positions))
     shape = list(x.shape)
     for axis in positions:
@@ -170,9 +233,9 @@ class _Filter:
             amount = cubic_weight(distance, self.a) if self.cubic else s.maximum(1 - distance, 0)
             return select(s.inside([index], [axis.size]), amount, 0) if self.exclude_outside else amount
 
-        weights = indexed((axis.length, 2 * radius), dtype_of(positions), weight, first, positions)
+        weights = indexed((first.shape[0], 2 * radius), dtype_of(positions), weight, first, positions)
         if self.antialias or self.exclude_outside:
-            totals = values.reshape(values.reduce(weights, [1], "add"), (axis.length, 1))
+            totals = values.reshape(values.reduce(weights, [1], "add"), (first.shape[0], 1))
             weights = pointwise(lambda amount, total: amount / select(total.eq(0), 1, total), weights, totals)
         return first, values.cast(weights, dtype)
 
@@ -193,12 +256,15 @@ def _interpolate(x: Value, axis: _Axis, first: Value, weights: Value) -> Value:
     return indexed(replaced(x.shape, axis.number, axis.length), dtype_of(x), body, x, first, weights, turns=taps)
 
 
-def _filtered(x: Value, positions: dict[_Axis, Value], kernel: _Filter) -> Value:
+def _filtered(x: Value, positions: Tables, origins: Tables, kernel: _Filter) -> Value:
+    if origins and (kernel.antialias or kernel.exclude_outside):
+        raise NotGeneral("antialias and exclude_outside need a fixed scale")
     dtype = dtype_of(x)
     result = values.cast(x, "float64" if dtype == "float64" else "float32")
     # Shrinking first keeps the tensors between the passes small.
     for axis in sorted(positions, key=lambda axis: axis.scale):
-        result = _interpolate(result, axis, *kernel.taps(axis, positions[axis], dtype_of(result)))
+        first, weights = kernel.taps(axis, positions[axis], dtype_of(result))
+        result = _interpolate(result, axis, _from_origin(first, origins.get(axis)), weights)
     if is_float(dtype):
         return values.cast(result, dtype)
     return pointwise(lambda element: s.saturate(s.round_even(element), dtype), result, dtype=dtype)
@@ -241,17 +307,23 @@ def resize(
     if 0 in (shape := [lengths.get(axis, size) for axis, size in enumerate(x.shape)]):
         return values.full(shape, 0, dtype_of(x))
 
+    origins: Tables = {}
     if transform == _CROP:
         roi = values.full([0], 0, "float32") if roi is None else values.widened(roi)
         check_shape(roi, "roi", [2 * len(chosen)])
         bounds = (values.part(roi, 0, place, 2 * len(chosen), len(chosen)) for place in range(len(chosen)))
         positions = {axis: _cropped_positions(axis, pair) for axis, pair in zip(resized, bounds, strict=True)}
     else:
-        positions = {axis: _positions(axis, transform) for axis in resized if axis.scale != 1}
+        positions = {}
+        for axis in (axis for axis in resized if not axis.is_kept):
+            if axis.follows_sizes(transform):
+                origins[axis], positions[axis] = _open_positions(axis, transform)
+            else:
+                positions[axis] = _positions(axis, transform)
     if mode == "nearest":
-        result = _nearest(x, positions, _ROUNDING[nearest_mode])
+        result = _nearest(x, positions, origins, _ROUNDING[nearest_mode])
     else:
-        result = _filtered(x, positions, _Filter(mode == "cubic", cubic_coeff_a, antialias, exclude_outside))
+        result = _filtered(x, positions, origins, _Filter(mode == "cubic", cubic_coeff_a, antialias, exclude_outside))
     for axis in positions if transform == _CROP else ():
         result = _extrapolate(result, axis, positions[axis], extrapolation_value)
     return result

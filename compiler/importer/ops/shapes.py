@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.known import Known, array_of, whole_numbers
 from texelc.compiler.importer.lowering.registry import (
     Ints,
     axes_of,
@@ -19,7 +20,9 @@ from texelc.compiler.importer.lowering.registry import (
 )
 from texelc.compiler.importer.lowering.scalars import wide
 from texelc.compiler.importer.lowering.values import Value, dtype_of, indexed, size_of
+from texelc.dialects.types import is_float
 from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.sizes.dim import holds, is_open, larger, upper
 
 
 @op("Constant")
@@ -38,20 +41,30 @@ def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value
     return values.full(numbers(shape), number(value), values.supported(dtype_of(value)))
 
 
+def _as_integers(*operands: Value) -> list[Value] | None:
+    """Returns some floats as integers, if one is an open size and all are whole."""
+    items = [each.items.item().whole if isinstance(each, Known) else number(each) for each in operands]
+    if not is_open(*items) or not all(is_open(item) or (item is not None and item % 1 == 0) for item in items):
+        return None
+    return [whole_numbers(array_of(item)) for item in items]
+
+
 @op("Range")
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     require_constants(start, limit, delta)
+    if is_float(dtype_of(start)) and (whole := _as_integers(start, limit, delta)):
+        return values.cast(range_(*whole), dtype_of(start))
     first, last, step = map(number, (start, limit, delta))
     check(step, "delta must not be 0")
     dtype = dtype_of(start)
-    count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
-    return indexed([max(0, count)], dtype, lambda coords: coords[0].cast(wide(dtype)) * step + first)
+    count = math.ceil((last - first) / step) if is_float(dtype) else values.span(first, last, step).length
+    return indexed([larger(0, count)], dtype, lambda coords: coords[0].cast(wide(dtype)) * step + first)
 
 
 @op("EyeLike")
 def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     check_rank(x, "the input", 2, 2)
-    offset = max(-x.shape[0], min(k, x.shape[1]))
+    offset = max(-upper(x.shape[0]), min(k, upper(x.shape[1])))
     return indexed(x.shape, element_type(dtype) if dtype else dtype_of(x), lambda at: at[1].eq(at[0] + offset))
 
 
@@ -62,12 +75,12 @@ def identity(x: Value) -> Value:
 
 @op("Shape")
 def shape_(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return np.array(x.shape[start:end], np.int64)
+    return whole_numbers(array_of(x.shape[start:end]))
 
 
 @op("Size")
 def size_(x: Value) -> Value:
-    return np.array(size_of(x), np.int64)
+    return whole_numbers(array_of(size_of(x)))
 
 
 @op("Reshape")
@@ -92,7 +105,9 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @op("Squeeze")
 def squeeze(x: Value, axes: Ints | None = None) -> Value:
-    gone = axes_of(axes, len(x.shape)) or [axis for axis, size in enumerate(x.shape) if size == 1]
+    gone = axes_of(axes, len(x.shape)) or [
+        axis for axis, size in enumerate(x.shape) if holds(size - 1) and holds(1 - size)
+    ]
     check(all(x.shape[axis] == 1 for axis in gone), f"cannot squeeze the axes {gone} of {list(x.shape)}")
     return values.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 

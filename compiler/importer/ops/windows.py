@@ -7,6 +7,7 @@ from texelc.compiler.importer.lowering.registry import check, check_choice
 from texelc.compiler.importer.lowering.scalars import Scalar, unravel
 from texelc.compiler.importer.reading.limits import checked_shape
 from texelc.dialects.types import Shape
+from texelc.runtime.sizes.dim import larger
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def window(
         span = (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis::rank]
         if is_same(auto_pad):
-            before, after = split_padding(max(0, (size - 1) // stride * stride + span - size), auto_pad)
+            before, after = split_padding(larger(0, (size - 1) // stride * stride + span - size), auto_pad)
         room = before + size + after - span
         count = room // stride + 1
         # Rounding up adds a window, unless that would start in the trailing padding.

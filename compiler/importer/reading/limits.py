@@ -6,6 +6,7 @@ from math import prod
 from texelc.dialects.types import Shape
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 from texelc.runtime.format.layouts import MAX_ELEMENTS
+from texelc.runtime.sizes.dim import Dim
 
 MAX_NODES = 200_000
 """Nodes in a model, once functions are expanded and loops unrolled."""
@@ -25,10 +26,10 @@ MAX_PINNED = 64
 
 
 def checked_shape(sizes: Sequence[int]) -> Shape:
-    shape = tuple(map(int, sizes))
+    shape = tuple(size if isinstance(size, Dim) else int(size) for size in sizes)
     if len(shape) > MAX_RANK:
         raise UnsupportedError(f"a tensor has {len(shape)} axes, and the limit is {MAX_RANK}")
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ModelError(f"a tensor would have the negative shape {list(shape)}")
     if prod(filter(None, shape)) > MAX_ELEMENTS:
         raise UnsupportedError(f"a tensor of shape {list(shape)} is past the limit of {MAX_ELEMENTS} elements")

@@ -37,6 +37,9 @@ class Attention(Schedule[C]):
         heads, queries, keys, depth, width = self.sizes
         return 2 * heads * queries * keys * (depth + width)
 
+    def gains_by_tier(self) -> bool:
+        return True
+
     def summation(self, parts: int = 1) -> Summation:
         """Returns how to add over the keys, if each total takes one of so many `parts` of them."""
         return Summation.of_products(self.sizes[2] // parts, self.dtype)

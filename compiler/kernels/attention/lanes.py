@@ -12,6 +12,7 @@ from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, apply, constant, multiply_add, select
 from texelc.compiler.kernels.attention.common import Attention, exp
 from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.runtime.sizes.dim import is_open, upper
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class AttentionInLanes(Attention[LanesConfig]):
     def build(self, kernel: Kernel, config: LanesConfig) -> None:
         heads, queries, keys, depth, width = self.sizes
         span, tile = config.vector * config.vectors, config.tile
-        tiles = ceil_div(ceil_div(keys, tile), ceil_div(keys, tile * config.tiles))
+        tiles = ceil_div(ceil_div(upper(keys), tile), ceil_div(upper(keys), tile * config.tiles))
         block, columns = (
             tile * tiles,
             ceil_div(width, max(tile, self.vector_for(width))) * max(tile, self.vector_for(width)),
@@ -83,6 +84,9 @@ class AttentionInLanes(Attention[LanesConfig]):
         def add_block(number: Index, carried: list[Val]) -> list[Val]:
             old_peaks, old_sums = carried[: len(slots)], carried[len(slots) : 2 * len(slots)]
 
+            present = clamp(keys - number * block, 1, block)
+            filled = (present + (tile - 1)) // tile if is_open(keys) else tiles
+
             def score_tile(index: Index, peaks: list[Val]) -> list[Val]:
                 rows = [index * tile + row for row in range(tile)]
                 tile_keys = [clamp(number * block + row, 0, keys - 1) for row in rows]
@@ -101,7 +105,7 @@ class AttentionInLanes(Attention[LanesConfig]):
                         peaks[at] = select(score > peaks[at], score, peaks[at])
                 return peaks
 
-            peaks = fold(tiles, old_peaks, score_tile, unroll=1)
+            peaks = fold(filled, old_peaks, score_tile, unroll=1)
             fades = [exp(old - new) for old, new in zip(old_peaks, peaks, strict=True)]
 
             def exponentiate(row: Index, sums: list[Val]) -> list[Val]:
@@ -112,9 +116,11 @@ class AttentionInLanes(Attention[LanesConfig]):
 
             sums = list(map(operator.mul, old_sums, fades))
             if lost_t is None:
-                sums = fold(block, sums, exponentiate, unroll=1)
+                sums = fold(filled * tile, sums, exponentiate, unroll=1)
             else:
-                parts = fold(block, list(map(operator.mul, carried[2 * len(slots) :], fades)), exponentiate, unroll=1)
+                parts = fold(
+                    filled * tile, list(map(operator.mul, carried[2 * len(slots) :], fades)), exponentiate, unroll=1
+                )
                 sums = [each for both in zip(*map(_add_exactly, sums, parts), strict=True) for each in both]
 
             def weigh_values(index: Index) -> None:
@@ -128,7 +134,6 @@ class AttentionInLanes(Attention[LanesConfig]):
                     scalars = [self.read(kernel, self.anchor.value, head, key, column) for column in own]
                     return outer_products(scalars, [scores[row * span + slot] for slot in slots], totals)
 
-                present = clamp(keys - number * block, 1, block)
                 totals = fold(present, [(lost_t or result_t)[place] * fade for place, fade in places], add_key, 1)
                 for (place, fade), total in zip(places, totals, strict=True):
                     if lost_t is None:

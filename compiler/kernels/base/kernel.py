@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from texelc.compiler.builder.control import holds, narrow, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, reshape, variable, within
-from texelc.compiler.builder.values import Val, create
+from texelc.compiler.builder.values import Val, create, provide_symbols
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.views.arrays import Array, allocate
@@ -16,6 +16,7 @@ from texelc.compiler.kernels.views.view import View
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
+from texelc.runtime.sizes.dim import upper
 
 
 class _Known(View):
@@ -33,6 +34,9 @@ class Kernel:
     def __init__(self, dispatch: Dispatch, entry: ir.Block) -> None:
         self._dispatch, self._entry = dispatch, entry
         self._arguments = list(entry.arguments)
+        if dispatch.symbols:
+            sizes = (Val(each, "index") for each in self._arguments[len(dispatch.arguments) :])
+            provide_symbols(dict(zip(dispatch.symbols, sizes, strict=True)))
         self._views: dict[ir.Value, View] = {}
         steps = [op for op, _ in dispatch.epilogue]
         self._known = {tensor: _Known(tensor) for tensor in (dispatch.computed, *(op.result for op in steps))}
@@ -78,7 +82,7 @@ class Kernel:
     @contextmanager
     def each(self, count: int, items: int) -> Iterator[Index]:
         """Runs the block once for each number below `count`, in work-groups of up to `items`."""
-        items = min(items, count)
+        items = min(items, upper(count))
         group, item = self.launch(-(-count // items), items)
         number = group * items + item
         with when(within([number], [count])):

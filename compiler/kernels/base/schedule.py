@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from math import prod
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from texelc.compiler.builder.rounding import power_above, powers
 from texelc.compiler.ir.dispatch import Dispatch
@@ -15,6 +16,8 @@ from texelc.dialects import mem
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import divides
+from texelc.runtime.sizes.typical import estimating
 
 C = TypeVar("C")
 
@@ -39,6 +42,12 @@ class Schedule(ABC, Generic[C]):
         self.widest = min(16, target.vector_width)
         self.narrowest = TEXEL if self.output_layout.is_texture else 1
 
+    @contextmanager
+    def at_typical_sizes(self) -> Iterator[Self]:
+        """Gives the same schedule as if each open size were typical. Heuristics use that one, and build nothing."""
+        with estimating():
+            yield type(self)(self.dispatch, self.target) if self.dispatch.symbols else self
+
     def applies(self) -> bool:
         """Tells whether it can compute this dispatch, which is of one of its `kinds`, on this target."""
         return True
@@ -50,6 +59,10 @@ class Schedule(ABC, Generic[C]):
     @abstractmethod
     def default(self) -> C:
         """A good config, found without running anything."""
+
+    def gains_by_tier(self) -> bool:
+        """Tells whether a config for the typical sizes is worth a kernel beside the one for larger sizes."""
+        return not self.on_cpu
 
     def promising(self) -> Sequence[C]:
         """Valid configs for the tuner to try first, the likeliest to win in front."""
@@ -119,7 +132,7 @@ class Schedule(ABC, Generic[C]):
     def vector_for(self, size: int) -> int:
         """A vector width for an axis of `size`: one that divides it, unless that would be much narrower."""
         widest = max(self.narrowest, min(self.widest, power_above(size)))
-        dividing = [width for width in powers(max(self.narrowest, widest // 2), widest) if size % width == 0]
+        dividing = [width for width in powers(max(self.narrowest, widest // 2), widest) if divides(width, size)]
         return max(dividing, default=widest)
 
     def work_groups(self) -> list[int]:

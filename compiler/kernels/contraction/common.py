@@ -18,6 +18,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.typical import typical
 
 Access = tuple[list[Index], list[Index]]
 """Coordinates, and the bounds outside which the element counts as zero."""
@@ -114,6 +115,9 @@ class Contraction(Schedule[C]):
 
     def applies(self) -> bool:
         return isinstance(self.anchor, nn.MatmulOp) or not is_depthwise(self.anchor)
+
+    def gains_by_tier(self) -> bool:
+        return not self.on_cpu or typical(self.product.m) < 48
 
     @cached_property
     def product(self) -> Product:

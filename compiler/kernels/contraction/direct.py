@@ -21,6 +21,7 @@ from texelc.compiler.kernels.contraction.register_tile import DirectConfig, Regi
 from texelc.dialects import mem, nn
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, itemsize
+from texelc.runtime.sizes.dim import divides, lower, upper
 
 LONG_SUM = 384
 """Beside this many terms, a loop over the accumulators costs next to nothing."""
@@ -41,7 +42,7 @@ class Direct(Contraction[DirectConfig]):
         can_prefetch = "prefetch" in self.target.features and packable_weight(self.dispatch) is not None
         return {
             "vector": self.vectors(),
-            "rows": [count for count in rows if count <= product.m],
+            "rows": [count for count in rows if count <= upper(product.m)],
             "columns": [1, 2, 3, 4, 5, 6] if self.on_cpu else [1, 2],
             "depth": [1, TEXEL],
             "unroll": [1, 2, 4, 8],
@@ -109,9 +110,12 @@ class Direct(Contraction[DirectConfig]):
 
         def cost(rows: int) -> float:
             """A tile within one row of an image shares its padding tests. One that fills the registers may spill."""
+            tiles: float = ceil_div(product.m, rows)
             straddles = bool(product.taps > 1 or self.dispatch.stripe) and self.shape[-1] % rows > 0
+            if self.dispatch.symbols:  # No tile divides all sizes, so half of one is wasted on average.
+                tiles, straddles = (product.m + (rows - 1) / 2) / rows, False
             penalty = 1 + 0.2 * straddles + 0.08 * ((rows + 1) * columns == registers)
-            return ceil_div(product.m, rows) * (max(rows, 8 / columns) + 0.7) * penalty
+            return tiles * (max(rows, 8 / columns) + 0.7) * penalty
 
         rows = min(range(most, 0, -1), key=cost)
         rows_first = product.k * product.n * itemsize(self.dtype) > CACHED_WEIGHTS
@@ -153,7 +157,8 @@ class Direct(Contraction[DirectConfig]):
         self.exit_past_stripe(kernel, batch, group_m * (config.group_rows * config.rows))
         tile_m, tile_n = group_m * config.group_rows + item_m, group_n * config.group_columns + item_n
         top, left = tile_m * config.rows, clamp(tile_n, 0, tiles_n - 1) * width
-        if config.split > 1:
+        moves_up = config.split == 1 and lower(product.m) >= config.rows
+        if not moves_up:
             rows = [clamp(top + row, 0, product.m - 1) for row in range(config.rows)]
         else:  # a ragged last tile moves up, so that its loads need no masks
             rows = [clamp(top, 0, product.m - config.rows) + row for row in range(config.rows)]
@@ -178,8 +183,9 @@ class Direct(Contraction[DirectConfig]):
             return
 
         def store(row: Index | int, offset: Index, value: Val) -> None:
-            is_own = at_least_zero(rows[0] + row - top) if top.high > product.m - config.rows else []
-            self.store(kernel, batch, rows[0] + row, left + offset, value, [*is_own, *within([tile_n], [tiles_n])])
+            first = rows[0] if moves_up else top
+            is_own = at_least_zero(first + row - top) if lower(product.m - config.rows - top.most) < 0 else []
+            self.store(kernel, batch, first + row, left + offset, value, [*is_own, *within([tile_n], [tiles_n])])
 
         if not self._has_long_epilogue(config):
             for (row, offset), total in zip(places, totals, strict=True):
@@ -200,7 +206,7 @@ class Direct(Contraction[DirectConfig]):
                     store(row, offset, spill[row * width + column])
 
             if self._stores_elements(config):
-                repeat(min(width, product.n), store_element)
+                repeat(min(width, upper(product.n)), store_element)
             else:
                 repeat(config.columns, store_vector, unroll=1)
 
@@ -222,9 +228,9 @@ class Direct(Contraction[DirectConfig]):
         """Whether a copy of the epilogue for each accumulator would slow the build more than it speeds the kernel."""
         is_ragged = self.product.n % config.vector not in (0, config.vector // 2)
         is_awkward = self._is_scattered or self.output_layout.is_texture or is_ragged or self._has_calls
-        return self.on_cpu and (is_awkward or len(self._epilogue) > 8 or self.product.k >= LONG_SUM)
+        return self.on_cpu and (is_awkward or len(self._epilogue) > 8 or upper(self.product.k) >= LONG_SUM)
 
     def _stores_elements(self, config: DirectConfig) -> bool:
         """The lanes of a ragged vector lie apart by no simple rule, but single columns in their range do."""
         is_plain = not self.output_layout.is_texture and not self._has_calls
-        return is_plain and self._is_scattered and self.product.n % config.vector > 0
+        return is_plain and self._is_scattered and not divides(config.vector, self.product.n)

@@ -19,6 +19,7 @@ from texelc.compiler.kernels.views.packed import Dequantize
 from texelc.dialects import mem, nn
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, dtype_of
+from texelc.runtime.sizes.typical import typical
 
 LOAD_BITS = 128
 FEW_ROWS = 4
@@ -43,7 +44,7 @@ class FloatMatvec(PanelProduct):
         if self.on_cpu or not isinstance(self.anchor, nn.MatmulOp) or dtype_of(self.dispatch.computed)[0] != "f":
             return False
         number = self.dispatch.reads.get(self.anchor.rhs)
-        return self.dtype == "float32" and number in self.dispatch.constants and self.product.m <= 2 * FEW_ROWS
+        return self.dtype == "float32" and number in self.dispatch.constants and typical(self.product.m) <= 2 * FEW_ROWS
 
     def is_suited(self) -> bool:
         return self.product.m <= FEW_ROWS and self.product.k >= 128
@@ -66,7 +67,7 @@ class FloatMatvec(PanelProduct):
     def lanes(self) -> list[int]:
         if self.is_along_sum:
             return [self.narrowest]
-        is_wide = packable_weight(self.dispatch) is not None and self.weight_bits == 16 and self.product.m <= 2
+        is_wide = packable_weight(self.dispatch) is not None and self.weight_bits == 16 and typical(self.product.m) <= 2
         return [2 * TEXEL, TEXEL] if is_wide else [TEXEL]
 
     def depth(self, config: PanelConfig) -> int:
@@ -114,7 +115,7 @@ class PackedProduct(PanelProduct):
 
     def cpu_tile(self) -> tuple[int, int]:
         vectors = ceil_div(self.product.n, self.weight_layout.block)
-        if self.product.m <= 2:
+        if typical(self.product.m) <= 2:
             return 2, min(vectors, 4 if self.widest == 16 else 2)
         return (12 if self.widest == 16 else 5, 2) if vectors > 1 else (12, 1)
 

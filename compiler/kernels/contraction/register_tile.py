@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from texelc.compiler.builder.control import branch, repeat
-from texelc.compiler.builder.index import Index, common_bounds, lane
+from texelc.compiler.builder.control import branch, clamp, repeat
+from texelc.compiler.builder.index import Index, as_index, common_bounds, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, as_val, constant, multiply_add
@@ -14,6 +14,8 @@ from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.views.storage import Stored
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, itemsize
+from texelc.runtime.sizes.dim import is_open, upper
+from texelc.runtime.sizes.typical import typical
 
 STAGED_CHANNELS = 256
 UNROLLED_TERMS = 24
@@ -41,6 +43,14 @@ class DirectConfig:
     """Whether consecutive work-groups share their weights, rather than their input."""
     prefetch: bool = False
     """Fetches the next panel of weights into the cache while this one is in use."""
+
+
+def _chunk_of(channels: int, lanes: int) -> int:
+    """Returns how many channels to stage at once. It prefers a number that divides them."""
+    chunks = fewest = ceil_div(channels, STAGED_CHANNELS)
+    while channels % (chunks * lanes) and channels % lanes == 0 and chunks < 4 * fewest:
+        chunks += 1
+    return channels if chunks == 1 else ceil_div(channels, chunks * lanes) * lanes
 
 
 @dataclass
@@ -79,7 +89,7 @@ class RegisterTile:
         weights = self.kernel.view(self.schedule.anchor.operands[1])
         if isinstance(weights, Stored):
             product, width = self.schedule.product, self.config.vector * self.config.columns
-            tiles = self.number.high + 1
+            tiles = typical(self.number.most) + 1
             stride = min(CACHE_LINE // itemsize(dtype_of(weights.memory)), ceil_div(width, tiles))
             start = weights.offset(product.rhs(self.batch, Index(), Index(), self.columns[0].at_lane(0)))
             offset = start + product.k * width + (self.number * product.k + k) * stride
@@ -109,7 +119,9 @@ class RegisterTile:
         product, config = self.schedule.product, self.config
         steps = ceil_div(product.channels, config.depth)
 
-        is_thin = not config.stage and product.row_taps * product.channels <= UNROLLED_TERMS
+        is_thin = (
+            not config.stage and product.row_taps * upper(product.channels) <= UNROLLED_TERMS and not is_open(steps)
+        )
         run = product.row_taps if is_thin else 1
 
         def add_taps(number: Index, totals: list[Val]) -> list[Val]:
@@ -131,12 +143,7 @@ class RegisterTile:
     def _staged_channels(self, tap: Index, totals: list[Val]) -> list[Val]:
         channels = self.schedule.product.channels
         lanes = self.schedule.vector_for(channels)
-        chunks = ceil_div(channels, STAGED_CHANNELS)
-        while (
-            channels % (chunks * lanes) and channels % lanes == 0 and chunks < 4 * ceil_div(channels, STAGED_CHANNELS)
-        ):
-            chunks += 1
-        chunk = channels if chunks == 1 else ceil_div(channels, chunks * lanes) * lanes
+        chunk = _chunk_of(upper(channels), lanes)
         vectors = ceil_div(chunk, lanes)
         pitch = (vectors | 1) * lanes  # an odd number of vectors spreads the rows over the cache's sets
         staged = self.kernel.private(len(self.rows) * pitch, self.schedule.dtype)
@@ -152,7 +159,8 @@ class RegisterTile:
             def step(c: Index, sums: list[Val]) -> list[Val]:
                 return self._step(tap, number * chunk + c, lambda row: staged[c + row * pitch], sums)
 
-            repeat(vectors, copy, unroll=1)
-            return self._summation.fold(chunk, carried, step, self.config.unroll)
+            present = clamp(channels - number * chunk, 1, chunk) if is_open(channels) else as_index(chunk)
+            repeat((present + (lanes - 1)) // lanes, copy, unroll=1)
+            return self._summation.fold(present, carried, step, self.config.unroll)
 
         return self._summation.fold(ceil_div(channels, chunk), totals, add_chunk, 1, chunk)

@@ -16,6 +16,7 @@ from texelc.compiler.kernels.views.view import View, working_dtype
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
+from texelc.runtime.sizes.dim import lower, upper
 
 Term = Val | Index | float
 """A number stays a number until an op needs it as a value."""
@@ -35,13 +36,13 @@ def _symbolic(name: str, lhs: Term, rhs: Term) -> Index | None:
         return None
     number = rhs.constant
     if name == "arith.muli":
-        return lhs * number
-    if name in _DIVISIONS and number > 0 and (name.endswith("ui") or lhs.low >= 0):
+        return lhs * number if lower(number) >= 0 or upper(number) <= 0 else None
+    if name in _DIVISIONS and lower(number) > 0 and (name.endswith("ui") or lhs.low >= 0):
         return lhs // number if "div" in name else lhs % number
     if name == "arith.maxsi" and lhs.lanes == 1:
-        return clamp(lhs, number, max(number, lhs.high))
+        return clamp(lhs, number, lhs.most if lower(lhs.most - number) >= 0 else max(upper(number), lhs.high))
     if name == "arith.minsi" and lhs.lanes == 1:
-        return clamp(lhs, min(number, lhs.low), number)
+        return clamp(lhs, min(lower(number), lhs.low), number)
     return None
 
 
@@ -92,6 +93,8 @@ class Body:
             name, operands = ops.name_of(op), list(op.operands)
             if name == "linalg.index":
                 known[op.result] = loops[get(op, "dim")]
+            elif name == "size.value":
+                known[op.result] = as_index(get(op, "value"))
             elif name == "tensor.extract":
                 known[op.result] = _gather(self._views(operands[0]), [term(value) for value in operands[1:]])
             elif name == "scf.for":

@@ -21,6 +21,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
+from texelc.runtime.sizes.dim import upper
 
 MAX_OPS = 48
 """Bounds the size of a kernel and the depth of its views."""
@@ -56,7 +57,7 @@ class _Node:
     def reads_once(self, value: ir.Value) -> bool:
         """Whether computing all of this op's result takes each element of `value` at most once."""
         if self.name == ops.GENERIC:
-            broadcast = ops.elements(value) < ops.elements(self.op.result)
+            broadcast = upper(ops.elements(value)) < upper(ops.elements(self.op.result))
             return not broadcast and value not in ops.gathered(self.op)
         return ops.traits_of(self.op).reads_once or not ops.is_anchor(self.op)
 

@@ -17,8 +17,11 @@ from texelc.compiler.kernels.selection import configured
 from texelc.dialects.attributes import put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
+from texelc.dialects.custom_source import symbols_of
 from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import Symbol, symbol
+from texelc.runtime.sizes.typical import typical
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,18 @@ class _Built:
     groups: tuple[int, ...]
     items: tuple[int, ...]
     flops: int
+    sizes: list[Symbol]
+
+
+def _parameters(dispatch: Dispatch, sizes: list[Symbol]) -> list[ir.Type]:
+    return [*(each.type for each in dispatch.arguments), *[ir.IndexType.get()] * len(sizes)]
 
 
 def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     if dispatch.anchor is not None and dispatch.traits.is_custom:
         return _adopt(dispatch, name, definition_of(dispatch.anchor))
     schedule, config = configured(dispatch, target)
-    function, symbol = declare_kernel(name, dispatch.traits.kind, [each.type for each in dispatch.arguments])
+    function, symbol = declare_kernel(name, dispatch.traits.kind, _parameters(dispatch, dispatch.symbols))
     with building(body_of(function)):
         kernel = Kernel(dispatch, body_of(function))
         schedule.build(kernel, config)
@@ -44,20 +52,22 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     if "arena_offsets" in target.features:
         put(function, "ocl.offsets", ir.UnitAttr.get())
     if "ptx_chains" in target.features:
-        pace = [round(nanoseconds) for nanoseconds in schedule.pace(config, kernel.groups)]
-        put(function, ESTIMATE, {"registers": schedule.registers(config), "pace": pace})
+        with schedule.at_typical_sizes() as usual:
+            pace = [round(nanoseconds) for nanoseconds in usual.pace(config, typical(kernel.groups))]
+            put(function, ESTIMATE, {"registers": usual.registers(config), "pace": pace})
     if dispatch.signature.ties:
         put(function, "ocl.aliased", ir.UnitAttr.get())
-    return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops)
+    return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops, dispatch.symbols)
 
 
 def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
     """A custom op's `gpu.func` has a definition in place of a body."""
-    function, symbol = declare_kernel(name, definition.kernel or "python", [each.type for each in dispatch.arguments])
+    symbols = symbols_of(definition)
+    function, symbol = declare_kernel(name, definition.kernel or "python", _parameters(dispatch, symbols))
     put(function, "definition", definition)
     ir.Operation.create("gpu.return", ip=ir.InsertionPoint(body_of(function)))
     items = definition.local_size or (1,) * len(definition.global_size)
-    return _Built(symbol, tuple(map(floordiv, definition.global_size, items)), items, 0)
+    return _Built(symbol, tuple(map(floordiv, definition.global_size, items)), items, 0, symbols)
 
 
 def _work(call: ir.OpView, dispatch: Dispatch, built: _Built) -> tuple[int, int]:
@@ -76,13 +86,14 @@ def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
     one = create_index(1)
     grid = [size for sizes in (built.groups, built.items) for size in [*map(create_index, sizes), one, one, one][:3]]
     flops, traffic = _work(call, dispatch, built)
+    operands = [*call.operands, *(create_index(symbol(each.name, each.low, each.high)) for each in built.sizes)]
     attributes = {
         "kernel": built.symbol,
-        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, *[1] * 6, 0, 0, 0, 0, len(call.operands), 0]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, *[1] * 6, 0, 0, 0, 0, len(operands), 0]),
         "texelc.flops": to_attribute(flops),
         "texelc.traffic": to_attribute(traffic),
     }
-    ir.Operation.create("gpu.launch_func", operands=[*grid, *call.operands], attributes=attributes)
+    ir.Operation.create("gpu.launch_func", operands=[*grid, *operands], attributes=attributes)
 
 
 def run(module: ir.Module) -> None:

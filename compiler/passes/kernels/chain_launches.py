@@ -23,12 +23,13 @@ from texelc.compiler.memory.live_ranges import steps_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
+from texelc.runtime.sizes.typical import typical
 
 
 def _member(launch: ir.OpView, function: ir.OpView) -> Member:
     (groups, items), estimate = grid_of(launch), get(function, ESTIMATE, {})
     needs = Needs(items, estimate.get("registers", 0), local_offsets(body_of(function))[1])
-    return Member(groups, needs, Pace(*estimate.get("pace", (0, 0))))
+    return Member(typical(groups), needs, Pace(*estimate.get("pace", (0, 0))))
 
 
 def _buffer_of(memory: ir.Value) -> object:

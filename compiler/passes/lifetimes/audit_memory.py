@@ -12,7 +12,7 @@ from texelc.compiler.cascade.row_dependences import reaches
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import PassError
-from texelc.compiler.ir.module import body_of, options_of, target_of
+from texelc.compiler.ir.module import body_of, generality_of, options_of, target_of
 from texelc.compiler.ir.options import Options
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
@@ -20,19 +20,22 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import at, lower, symbols_in, upper
+from texelc.runtime.sizes.formulas import dims_in
+from texelc.runtime.sizes.typical import assuming, estimating, middle, typical
 
 
 def _complaints(op: ir.OpView, target: Target) -> Iterator[str]:
     if isinstance(op, mem.AllocOp):
         yield "has no place"
-    if isinstance(op, mem.ArenaOp | mem.ImageOp) and mem.size_of(op.output) > target.max_allocation:
+    if isinstance(op, mem.ArenaOp | mem.ImageOp) and lower(mem.size_of(op.output)) > target.max_allocation:
         yield "exceeds the target's largest allocation"
     if isinstance(op, mem.ViewOp) and get(op, "offset") % target.alignment:
         yield f"is not aligned to {target.alignment} bytes"
     if not isinstance(op, mem.ViewOp | mem.CornerOp) or not mem.layout_of(op.output).is_texture:
         return
     width, height = mem.layout_of(op.output).image_size(shape_of(op.output))
-    if width > target.max_image_width or height > target.max_image_height:
+    if width > target.max_image_width or upper(height) > target.max_image_height:
         yield "exceeds the target's largest image"
     if isinstance(op, mem.ViewOp):
         texel = TEXEL * itemsize(dtype_of(op.output))
@@ -48,7 +51,10 @@ def _extent(op: ir.OpView) -> tuple[ir.Value, int, int]:
     """The arena or image that a temporary lies in, and from where to where."""
     if isinstance(op, mem.CornerOp):
         return op.image, 0, 1
-    return op.arena, get(op, "offset"), get(op, "offset") + op.size
+    start = typical(get(op, "offset"))
+    if (end := start + op.size) > mem.size_of(op.arena):
+        raise PassError(op, "does not fit in its arena")
+    return op.arena, start, end
 
 
 def _check_overlaps(body: list[ir.OpView]) -> None:
@@ -126,14 +132,23 @@ def _check_calls(flow: Dataflow) -> None:
 
 
 def _check_budgets(flow: Dataflow, body: list[ir.OpView], options: Options) -> None:
-    streamed = {_extent(op.operands[1].owner)[0] for op in body if isinstance(op, mem.PrefetchOp)}
+    streamed = {op.to.owner.arena for op in body if isinstance(op, mem.PrefetchOp)}
     homes = {op.output for op in body if isinstance(op, mem.ArenaOp | mem.ImageOp)}
     packs = (value for call in flow.calls for value in call.operands if isinstance(value.owner, mem.PackOp))
     resident = {(pack.owner.input, pack.type): pack for pack in packs} if options.weight_budget is not None else {}
     for name, memories in ("memory_budget", homes - streamed), ("weight_budget", {*streamed, *resident.values()}):
         size, budget = sum(map(mem.size_of, memories)), getattr(options, name)
-        if budget is not None and size > budget:
+        if budget is not None and lower(size) > budget:
             raise PassError(flow.main, f"the plan takes {size} bytes, which exceeds the {name} of {budget}")
+
+
+def _samples(module: ir.Module) -> Iterator[dict[str, int]]:
+    """Yields the least, the middle and the greatest sizes, with their stretches. An exact plan has one sample."""
+    stretches = generality_of(module).stretches
+    symbols = symbols_in(dims_in(stretches))
+    for values in dict.fromkeys(zip(*((each.low, middle(each), each.high) for each in symbols), strict=True)) or [()]:
+        sizes = {each.name: value for each, value in zip(symbols, values, strict=True)}
+        yield sizes | {name: max(1, *(at(need, sizes) for need in needs)) for name, needs in stretches.items()}
 
 
 def run(module: ir.Module) -> None:
@@ -142,6 +157,8 @@ def run(module: ir.Module) -> None:
     for op in body:
         for complaint in _complaints(op, target):
             raise PassError(op, f"'{ops.name_of(op)}' {complaint}")
-    _check_overlaps(body)
+    for sizes in _samples(module):
+        with assuming(sizes), estimating():
+            _check_overlaps(body)
     _check_calls(flow)
     _check_budgets(flow, body, options_of(module))

@@ -8,12 +8,13 @@ they are folded so.
 """
 
 from texelc.compiler.ir.dataflow import Dataflow
-from texelc.compiler.ir.module import body_of, main_of, target_of
+from texelc.compiler.ir.module import body_of, main_of, new_stretch, target_of
 from texelc.compiler.memory import placement
 from texelc.compiler.memory.live_ranges import live_ranges, moments_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
+from texelc.dialects.types import shape_of
 
 
 def run(module: ir.Module) -> None:
@@ -23,8 +24,9 @@ def run(module: ir.Module) -> None:
         return
     flow = Dataflow(module)
     for image in reversed(images):
+        height = new_stretch(module, (live.layout.image_size(shape_of(live.memory))[1] for live in image.tenants))
         with ir.InsertionPoint.at_block_begin(body_of(flow.main)):
-            pooled = mem.ImageOp(mem.memref_type([image.height, image.width, TEXEL], image.dtype, Layout())).output
+            pooled = mem.ImageOp(mem.memref_type([height, image.width, TEXEL], image.dtype, Layout())).output
         for live in image.tenants:
             flow.retype(live.memory, live.layout)
             alloc = live.memory.owner

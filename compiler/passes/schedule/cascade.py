@@ -21,6 +21,7 @@ from texelc.compiler.ir.module import (
     callee_of,
     create_call,
     create_index,
+    is_general,
     options_of,
     target_of,
     update_signature,
@@ -33,6 +34,7 @@ from texelc.dialects.types import value_type
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.common.errors import OptionError, UnsupportedError
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import NotGeneral
 
 
 def _index(main: ir.OpView, number: int) -> ir.Value:
@@ -92,6 +94,10 @@ def _over_budget(plan: Plan, budget: int) -> OptionError:
 
 def run(module: ir.Module) -> None:
     target, options, flow = target_of(module), options_of(module), Dataflow(module)
+    if is_general(module):
+        if options.optimize == "size":
+            raise NotGeneral('optimize="size" needs cascades, which need fixed sizes')
+        return
     search, budget = CascadeSearch(flow, target, options.weight_budget), options.memory_budget
     if not flow.calls or (options.optimize != "size" and budget is None and not search.oversized):
         return

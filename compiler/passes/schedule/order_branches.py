@@ -15,6 +15,7 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.memory import aliasing
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
+from texelc.runtime.sizes.typical import estimating
 
 WINDOW = 32
 """The calls that one search permutes."""
@@ -115,7 +116,9 @@ def _lower_peaks(order: list[_Task], profile: np.ndarray) -> None:
 
 def run(module: ir.Module) -> None:
     flow = Dataflow(module)
-    if not (tasks := _tasks(flow)):
+    with estimating():
+        tasks = _tasks(flow)
+    if not tasks:
         return
     candidates = [(order, _profile(order)) for order in (tasks, _depth_first(tasks))]
     before = candidates[0][1][:, 1].max()

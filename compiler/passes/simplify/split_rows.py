@@ -23,6 +23,8 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import divides, is_open
+from texelc.runtime.sizes.typical import typical
 
 LONG_ROW = 16384
 """A norm or a softmax along shorter rows, such as a language model's hidden states, is quicker in one launch."""
@@ -37,18 +39,20 @@ ELEMENTS_PER_MICROSECOND = 16384
 
 def _span(target: Target, elements: int, length: int) -> int:
     """Returns the length of a part: near what fills the device, and a divisor of the row if there is one."""
-    longest = 1024 if target.kind == "cpu" else 4096
+    elements, longest = typical(elements), 1024 if target.kind == "cpu" else 4096
     wanted = min(max(SHORTEST_SPAN, power_above(elements // (2 * ROWS_PER_UNIT * target.compute_units))), longest)
+    if is_open(length):
+        return wanted
     dividing = [span for span in range(wanted // 2, 2 * wanted, 16) if length % span == 0]
     return length if length < 2 * wanted else min(dividing, key=lambda span: abs(span - wanted), default=wanted)
 
 
 def _is_worth_a_launch(target: Target, elements: int) -> bool:
-    return elements >= target.launch_us * ELEMENTS_PER_MICROSECOND
+    return typical(elements) >= target.launch_us * ELEMENTS_PER_MICROSECOND
 
 
 def _are_few(target: Target, rows: int) -> bool:
-    return rows < ROWS_PER_UNIT * target.compute_units
+    return typical(rows) < ROWS_PER_UNIT * target.compute_units
 
 
 def _longest_run(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
@@ -58,7 +62,7 @@ def _longest_run(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
         if axis - 1 not in axes or (axis == 2 and len(shape) > 3):
             runs.append([])
         runs[-1].append(axis)
-    return max(runs, key=lambda run: prod(shape[axis] for axis in run))
+    return max(runs, key=lambda run: typical(prod(shape[axis] for axis in run)))
 
 
 def _split_reduction(target: Target, op: ir.OpView) -> Tensor | None:
@@ -67,14 +71,16 @@ def _split_reduction(target: Target, op: ir.OpView) -> Tensor | None:
         return None
     x, initial = map(Tensor.of, op.operands)
     loops, elements, rows = tuple(range(len(x.shape))), prod(x.shape), prod(initial.shape)
-    if maps[0] != loops or elements < rows * LONG_SUM or not _are_few(target, rows):
+    if maps[0] != loops or typical(elements // rows) < LONG_SUM or not _are_few(target, rows):
         return None
     run = _longest_run(x.shape, [axis for axis in loops if axis not in maps[1]])
+    if is_line := len(run) > 1 and is_open(*(x.shape[each] for each in run)):
+        run = run[-1:]  # The lines of an image are parts that need no padding.
     axis, length = run[0], prod(x.shape[each] for each in run)
     would_round = x.dtype == "float16" and combiner in ("arith.addf", "arith.mulf")
-    if would_round or length < 16 or not _is_worth_a_launch(target, elements):
+    if would_round or typical(length) < 16 or not _is_worth_a_launch(target, elements):
         return None
-    span, identity = _span(target, elements, length), identities(bits(x.dtype))[combiner]
+    span, identity = length if is_line else _span(target, elements, length), identities(bits(x.dtype))[combiner]
     before, parts, after = x.shape[:axis], ceil_div(length, span), x.shape[run[-1] + 1 :]
     with replacing(op):
         x = tensors.reshape(x, (*before, length, *after))
@@ -94,7 +100,7 @@ def _image_under(op: ir.OpView) -> Tensor | None:
         return None
     image = Tensor.of(reshape.input)
     pixels = prod(image.shape[2:])
-    return image if pixels >= SHORTEST_SPAN and shape[2] % pixels == 0 else None
+    return image if typical(pixels) >= SHORTEST_SPAN and divides(pixels, shape[2]) else None
 
 
 def _normalised(kind: str, x: Val, shift: Val, factor: Val) -> Val:
@@ -111,7 +117,8 @@ def _split_normalisation(target: Target, op: ir.OpView) -> Tensor | None:
         kind = "norm" if get(op, "center") else "rms"
     else:
         kind = "log_softmax" if get(op, "log") else "softmax"
-    is_long = length >= LONG_SUM if image else length >= LONG_ROW and _are_few(target, elements // length)
+    usual = typical(length)
+    is_long = usual >= LONG_SUM if image else usual >= LONG_ROW and _are_few(target, elements // length)
     if not is_long or not _is_worth_a_launch(target, elements):
         return None
     dtype = "float32" if x.dtype == "float16" else x.dtype

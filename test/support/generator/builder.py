@@ -6,12 +6,9 @@ from math import prod
 import numpy as np
 from onnx import helper
 
-from support.generator.graph import Graph, Node, Rejected, Value
+from support.generator.graph import Graph, Node, Rejected, Value, is_fair, is_on_grid
 
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 16, 16, 17, 20, 24, 32, 33, 48, 64, 70, 130)
-_LARGEST = 200.0
-"""Squares of such values still fit fp16."""
-_GRID = 256
 _EXACT_OPS = frozenset(
     """Abs Add Cast Clip Concat Conv ConvTranspose CumSum DepthToSpace Einsum Expand Flatten Gather GatherElements
     GatherND GlobalMaxPool Identity MatMul Max MaxPool Min Mul Neg Pad ReduceMax ReduceMin ReduceSum Relu Reshape
@@ -19,10 +16,6 @@ _EXACT_OPS = frozenset(
     Unsqueeze Where""".split()  # noqa: SIM905
 )
 """On small multiples of a power of two, these round nothing in whatever order they add."""
-
-
-def _is_on_grid(array):
-    return array.dtype.kind != "f" or bool(np.all((array * _GRID % 1 == 0) & (array.astype(np.float16) == array)))
 
 
 class Builder:
@@ -74,7 +67,7 @@ class Builder:
     def _source(self, array, **kind):
         if array.size > 8 * self.limit:
             raise Rejected("too large an operand")
-        return Value(f"{'c' if kind else 'x'}{next(self._names)}", array, _is_on_grid(array), **kind)
+        return Value(f"{'c' if kind else 'x'}{next(self._names)}", array, is_on_grid(array), **kind)
 
     def parameter(self, content, dtype=np.int64):
         return self._source(np.array(content, dtype), constant=True, parameter=True)
@@ -154,9 +147,9 @@ class Builder:
         node = Node(proto, inputs, stepwise)
         exact = stepwise or (op_type in _EXACT_OPS and all(value.exact for value in inputs))
         for name, array in zip(names, node.evaluate([value.array for value in inputs]), strict=True):
-            if not 0 < array.size <= self.limit or (array.dtype.kind == "f" and not np.abs(array).max() <= _LARGEST):
+            if not is_fair(array, self.limit):
                 raise Rejected(f"{op_type}: too large a result")
-            node.outputs.append(Value(name, array, exact and _is_on_grid(array)))
+            node.outputs.append(Value(name, array, exact and is_on_grid(array)))
         self.nodes.append(node)
         self.values += node.outputs
         return node.outputs[0] if results == 1 else node.outputs

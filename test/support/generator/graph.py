@@ -1,7 +1,7 @@
 """A graph that is evaluated as it grows, so each value has a shape, an expected content and a tolerance."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -13,6 +13,17 @@ _NOISE = {"fp32": 2.0**-20, "fp16": 2.0**-11}
 """The relative error that one op may add."""
 _NOISY_RUNS = 4
 _MARGIN = 5
+_LARGEST = 200.0
+"""Squares of such values still fit fp16."""
+_GRID = 256
+
+
+def is_on_grid(array):
+    return array.dtype.kind != "f" or bool(np.all((array * _GRID % 1 == 0) & (array.astype(np.float16) == array)))
+
+
+def is_fair(array, limit):
+    return 0 < array.size <= limit and (array.dtype.kind != "f" or np.abs(array).max() <= _LARGEST)
 
 
 class Rejected(Exception):
@@ -101,13 +112,34 @@ class Graph:
         read = {value for node in self.nodes for value in node.inputs}
         return [value for node in self.nodes for value in node.outputs if value not in read or value in self.also]
 
-    def model(self):
+    def model(self, is_open=False):
+        """With `is_open`, it says nothing about the sizes of its inputs and outputs."""
+
+        def port(value):
+            shape = [None] * value.rank if is_open else value.shape
+            return helper.make_tensor_value_info(value.name, value.info.type.tensor_type.elem_type, shape)
+
         return _model(
             [node.proto for node in self.nodes],
-            [value.info for value in self._sources if not value.constant],
-            [value.info for value in self.outputs],
+            [port(value) for value in self._sources if not value.constant],
+            [port(value) for value in self.outputs],
             [numpy_helper.from_array(value.array, value.name) for value in self._sources if value.constant],
         )
+
+    def resized(self, shapes):
+        """The same nodes on inputs of other shapes, which repeat their numbers."""
+        new = {
+            value: value if value.constant else replace(value, array=np.resize(value.array, shapes[value.name]))
+            for value in self._sources
+        }
+        nodes = [Node(node.proto, node.inputs, node.stepwise) for node in self.nodes]
+        for node, old in zip(nodes, self.nodes, strict=True):
+            node.inputs = [new[value] for value in old.inputs]
+            for value, array in zip(old.outputs, node.evaluate([each.array for each in node.inputs]), strict=True):
+                if not is_fair(array, 1 << 20) or (value.exact and not is_on_grid(array)):
+                    raise Rejected(f"{node.proto.op_type}: too large a result")
+                node.outputs.append(new.setdefault(value, replace(value, array=array)))
+        return Graph(tuple(nodes), tuple(new[value] for value in self.also if value in new))
 
     def without(self, node):
         """The results of the node become inputs."""

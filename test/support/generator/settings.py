@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, fields, replace
 import texelc
 from support.ptx import in_stages
 from texelc.compiler.driver import Compiler, run_passes
-from texelc.compiler.emit.program import emit_program
+from texelc.compiler.importer.assumptions import Settling
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.launches import kernels_of
-from texelc.compiler.kernels.selection import as_fields, schedules_for, set_choice
+from texelc.compiler.ir.module import generality_of
+from texelc.compiler.kernels.selection import as_fields, default_config, schedules_for, set_choice
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
-from texelc.dialects.context import mlir_context
 from texelc.runtime.opencl import description
+from texelc.runtime.sizes.typical import assuming
 
 DEVICE_SHAPES = {
     "cpu8": {"kind": "cpu", "vector_width": 8, "work_group_multiple": 1},
@@ -43,6 +44,8 @@ class Settings:
     """The seed of the kernels' configs. None leaves the defaults."""
     schedule: str | None = None
     """Taken wherever it applies."""
+    sizes: int | None = None
+    """The seed that chooses open axes, and the sizes at which the plan runs. None leaves the shapes fixed."""
 
     def target(self, device):
         """The device, described as one of another shape."""
@@ -93,12 +96,13 @@ def random_settings(rng, graph):
         configs=rng.choice((None, rng.randrange(1000), rng.randrange(1000))),
         arena_offsets=rng.random() > 0.7,
         chains=rng.random() > 0.8,
+        sizes=rng.choice((None, None, rng.randrange(1000))),
     )
 
 
 def random_config(rng, schedule):
     """A walk from the default config through valid ones."""
-    config, choices = schedule.default(), list(schedule.choices().items())
+    config, choices = default_config(schedule), list(schedule.choices().items())
     for _ in range(_TRIES if choices else 0):
         changed = rng.sample(choices, rng.randint(1, len(choices)))
         candidate = replace(config, **{name: rng.choice(list(values)) for name, values in changed})
@@ -119,19 +123,28 @@ class RandomCompiler(Compiler):
         """The configs that it picked, and the names of all schedules that it could have."""
 
     def specialise(self, request, progress=None):
-        with mlir_context():
-            module, store = self.import_model(request)
-            run_passes(module, between(stop="configure"))
-            if self._settings.configs is not None or self._settings.schedule:
+        """Unlike the real one, it lets the errors of a general plan through."""
+        self.program = self._compile(Settling(request), progress)
+        return self.program
+
+    def configure(self, module):
+        if self._settings.configs is not None or self._settings.schedule:
+            with assuming(generality_of(module).typical):
                 self._choose(Dataflow(module))
-            run_passes(module, between(start="configure"))
-            if self.target.kind != "cpu":
-                # This keeps a CPU driver from vectorising across work-items, which takes minutes on some GPU kernels.
-                for kernel in kernels_of(module).values():
-                    put(kernel, "ocl.vector", 4)
-            program = emit_program(module, store)
-            self.program = program if self._has_chains else in_stages(program)
-            return self.program
+        super().configure(module)
+
+    def lower(self, module, progress):
+        run_passes(module, between(stop="configure"))
+        self.configure(module)
+        run_passes(module, between(start="configure")[1:])
+
+    def emit(self, module, store):
+        if self.target.kind != "cpu":
+            # This keeps a CPU driver from vectorising across work-items, which takes minutes on some GPU kernels.
+            for kernel in kernels_of(module).values():
+                put(kernel, "ocl.vector", 4)
+        program = super().emit(module, store)
+        return program if self._has_chains else in_stages(program)
 
     def _choose(self, flow):
         settings, self.chosen = self._settings, []
@@ -142,6 +155,6 @@ class RandomCompiler(Compiler):
             self.applicable |= {each.name for each in schedules}
             named = [each for each in schedules if each.name == settings.schedule]
             schedule = named[0] if named else rng.choices(schedules, range(len(schedules), 0, -1))[0]
-            config = schedule.default() if settings.configs is None else random_config(rng, schedule)
+            config = default_config(schedule) if settings.configs is None else random_config(rng, schedule)
             set_choice(dispatch, schedule, config)
             self.chosen.append(as_fields(schedule, config))

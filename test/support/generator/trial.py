@@ -1,5 +1,6 @@
 """Compiles and runs one graph, judges the result, and reduces a failure to its core."""
 
+import random
 import traceback
 from dataclasses import dataclass, field, replace
 
@@ -10,8 +11,11 @@ import texelc
 from support.generator.graph import Graph
 from support.generator.graphs import random_graph
 from support.generator.settings import RandomCompiler, Settings, random_settings
+from support.generator.sizes import open_request, resized_graphs
 from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.format.plan import NeedsValue
 from texelc.runtime.model import Model
+from texelc.runtime.sizes.dim import NotGeneral
 
 RIGHT, DISPUTED, WRONG, CRASH = "right", "right by onnx.reference only", "wrong", "crash"
 
@@ -55,14 +59,30 @@ class Trial:
 
     def _compile(self, device, **budgets):
         compiler = RandomCompiler(self.graph.model(), device, self.settings, **budgets)
-        ports = {*self.graph.feeds, *(value.name for value in self.graph.outputs)}
-        layouts = {name: layout for name, layout in self.settings.layouts.items() if name in ports}
-        model = Model(Catalogue(compiler.signature, compiler, declared=layouts), device)
+        model = Model(Catalogue(compiler.signature, compiler, declared=self._layouts), device)
         model.specialise(self.graph.feeds)
         return model, compiler
 
+    def _compile_open(self, device):
+        """The model of one general plan, and its compiler. It is None if the graph can have no such plan."""
+        compiler = RandomCompiler(self.graph.model(is_open=True), device, self.settings)
+        request = open_request(random.Random(self.settings.sizes), self.graph, self._layouts)
+        try:
+            catalogue = Catalogue(compiler.signature, programs=[compiler.specialise(request)])
+        except (NotGeneral, NeedsValue, texelc.ModelError):
+            return None
+        is_served = catalogue.entries[0].accepts({name: x.shape for name, x in self.graph.feeds.items()}, {})
+        return (Model(catalogue, device), compiler) if is_served else None
+
+    @property
+    def _layouts(self):
+        ports = {*self.graph.feeds, *(value.name for value in self.graph.outputs)}
+        return {name: layout for name, layout in self.settings.layouts.items() if name in ports}
+
     def compile(self, device):
         """The model and its compiler. A budget may be refused, but never exceeded."""
+        if self.settings.sizes is not None and (compiled := self._compile_open(device)):
+            return compiled
         model, compiler = self._compile(device)
         for option, stat, share in (
             ("memory_budget", "activation_bytes", self.settings.budget),
@@ -81,21 +101,29 @@ class Trial:
 
     def run(self, device, dirty=True):
         """With `dirty`, a first run on NaN leaves it in all memory, where a stray read then finds it."""
-        feeds, chosen = self.graph.feeds, []
+        chosen, outcome = [], Outcome(RIGHT)
         try:
             model, compiler = self.compile(device)
             chosen = compiler.chosen
+            others = resized_graphs(random.Random(self.settings.sizes), self.graph, compiler.program.plan)
             with model:
-                if dirty:
-                    model.run({k: np.full_like(x, np.nan) if x.dtype.kind == "f" else x for k, x in feeds.items()})
-                actual = model.run(feeds)
+                for graph in self.graph, *others:
+                    if (outcome := replace(self, graph=graph)._judge(model, dirty)).failed:
+                        break
         except Exception:
             return Outcome(CRASH, traceback.format_exc(limit=-4), chosen)
-        tolerances = self.graph.tolerances(self.settings.precision)
+        return replace(outcome, configs=chosen)
+
+    def _judge(self, model, dirty):
+        feeds = self.graph.feeds
+        if dirty:
+            model.run({k: np.full_like(x, np.nan) if x.dtype.kind == "f" else x for k, x in feeds.items()})
+        actual, tolerances = model.run(feeds), self.graph.tolerances(self.settings.precision)
         difference = _difference({value.name: value.array for value in self.graph.outputs}, actual, tolerances)
         if difference is None:
-            return Outcome(RIGHT, "", chosen)
-        return Outcome(DISPUTED if self._second_opinion(actual, tolerances) else WRONG, difference, chosen)
+            return Outcome(RIGHT)
+        detail = f"{difference}, for inputs of {[x.shape for x in feeds.values()]} in {model.stats()['ranges']}"
+        return Outcome(DISPUTED if self._second_opinion(actual, tolerances) else WRONG, detail)
 
     def _second_opinion(self, actual, tolerances):
         """Whether ONNX's own evaluator sides with texelc against onnxruntime."""
