@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,7 +85,7 @@ class Compiler:
         self.target, self._tuning = target, tuning
         self._custom = CustomOps(custom_ops, target)
         check_supported(self._source, self._custom.lowerings)
-        self.signature = self._source.signature
+        self.signature, self.data_files = self._source.signature, self._source.data_files
 
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
         """Returns the module before any pass, and its weights. Call it inside `mlir_context`."""
@@ -152,9 +152,8 @@ class Compiler:
         """Returns the plan for exact shapes, or the general one that serves the request's example."""
         try:
             return self._compile(Settling(request), progress)
-        except (
-            Exception
-        ) as error:  # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
+        except Exception as error:
+            # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
             if not request.example or isinstance(error, NeedsValue):
                 raise
             raise NotGeneral(str(error)) from error
@@ -162,7 +161,9 @@ class Compiler:
     def remembered(self) -> Sequence[Program]:
         return ()
 
-    def cover(self, request: Request, progress: Progress | None = None) -> list[Program]:
+    def cover(
+        self, request: Request, progress: Progress | None = None, warn: Callable[[str], object] = warnings.warn
+    ) -> list[Program]:
         """Returns plans for all sizes of a request at which the model is valid. One is enough for most models."""
         waiting, programs, failures = [request], [], []
         while waiting:
@@ -178,7 +179,7 @@ class Compiler:
             raise failures[0][1]
         for part, failure in failures:
             shapes = ", ".join(f"{name}={show_shape(shape)}" for name, shape in part.shapes.items())
-            warnings.warn(f"the model cannot run on {shapes}: {failure}", stacklevel=2)
+            warn(f"the model cannot run on {shapes}: {failure}")
         return programs
 
     def _compile(self, settling: Settling, progress: Progress | None) -> Program:

@@ -10,6 +10,20 @@ def pytest_configure(config):
     os.environ["TEXELC_CACHE_DIR"] = str(Path(config.rootpath, ".pytest_cache", "texelc"))
 
 
+@pytest.fixture(autouse=True)
+def without_plan_cache(request, monkeypatch):
+    """Makes tests exercise the compiler, and keeps the faults that some plant out of the cache."""
+    if "plan_cache" not in request.fixturenames:
+        monkeypatch.setattr("texelc._compile.cached", lambda source, start, *_: start(source))
+
+
+@pytest.fixture
+def plan_cache(tmp_path, monkeypatch):
+    """The folder of an empty cache of plans."""
+    monkeypatch.setenv("TEXELC_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "plans"
+
+
 @pytest.fixture(scope="session")
 def device():
     """The default `cl.Device`. `TEXELC_DEVICE` moves the suite to another."""

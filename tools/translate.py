@@ -19,9 +19,10 @@ from texelc.dialects.context import mlir_context
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.common.files import replacing
-from texelc.runtime.format import artifact, feeds
+from texelc.runtime.format import artifact, feeds, ranges
 from texelc.runtime.format.plan import Declared, NeedsValue, Request, Signature
 from texelc.runtime.opencl import description, devices
+from texelc.runtime.sizes.formulas import dims_in
 from texelc.tools import mlir_files
 from texelc.tools.common import options
 from texelc.tools.common.terminal import exit_status
@@ -29,8 +30,10 @@ from texelc.tools.common.terminal import exit_status
 
 def _request(compiler: Compiler, args: argparse.Namespace) -> Request:
     signature, declared = compiler.signature, dict(args.layouts or ())
-    shapes = feeds.complete_shapes(signature, dict(args.shape))
+    shapes = ranges.completed(signature, dict(args.shape))
     feeds.check_known(declared, (*signature.inputs, *signature.outputs), "port")
+    if any(dims_in(shapes)):
+        return Request(shapes, layouts=declared)
     catalogue = Catalogue(signature, compiler)
     layouts = {name: catalogue.resolve(name, layout, shapes, {}) for name, layout in declared.items()}
     return Request(shapes, layouts={name: layout for name, layout in layouts.items() if layout})

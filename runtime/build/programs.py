@@ -91,7 +91,7 @@ def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     path = path_of(device, kernel)
     if (binary := read_entry(path)) is not None:
         with suppress(cl.Error):
-            program = cl._cl._Program(context, [device], [binary])
+            program = cl._cl._Program(context, [device], [bytes(binary)])
             program._build(kernel.options.encode(), [device])
             return program
     program = cl._cl._Program(context, kernel.source)

@@ -71,10 +71,10 @@ def store(path: Path, write: Callable[[Path], None]) -> None:
             _evict(limit, newest=path)
 
 
-def read_entry(path: Path) -> bytes | None:
+def read_entry(path: Path) -> memoryview | None:
     """Returns what `write_entry` stored, or None if the entry is missing or damaged."""
     try:
-        entry = path.read_bytes()
+        entry = memoryview(path.read_bytes())
     except OSError:
         return None
     digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
@@ -84,12 +84,13 @@ def read_entry(path: Path) -> bytes | None:
     return content
 
 
-def write_entry(path: Path, content: bytes) -> None:
+def write_entry(path: Path, content: bytes | memoryview) -> None:
     """Stores some bytes after their digest, which lets `read_entry` notice damage."""
 
     def write(path: Path) -> None:
         with replacing(path, durable=False, tidy=False) as file:
-            file.write(hashlib.sha256(content).digest() + content)
+            file.write(hashlib.sha256(content).digest())
+            file.write(content)
 
     store(path, write)
 

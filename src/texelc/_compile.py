@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from texelc._plan_cache import cached
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common.errors import OptionError, UnsupportedError
 from texelc.runtime.common.files import PathLike, as_path
@@ -75,13 +76,10 @@ def compile(
         outputs: The names of tensors to return in place of the model's outputs. The graph is cut there.
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
-    with importing_compiler():
-        from texelc.compiler.driver import Compiler
-
     check_progress(progress)
     if target is None or device is not None:
         device = devices.select(device)
-    compiler = Compiler(
+    compiler = open_compiler(
         source,
         chosen_target(target, device),
         precision=precision,
@@ -100,6 +98,28 @@ def compile(
     for each in _shapes_to_prepare(signature, shapes):
         catalogue.prepare(each)
     return Model(catalogue, device, memory_budget)
+
+
+def open_compiler(source: Any, target: Target, **options: Any) -> Any:
+    """Returns a compiler that takes its plans from the disk cache, unless the caller's own code takes part."""
+
+    def start(model: Any) -> Any:
+        with importing_compiler():
+            from texelc.compiler.driver import Compiler
+
+        return Compiler(model, target, **options)
+
+    settings = {name: each for name, each in options.items() if name != "tuning"}
+    if settings.pop("custom_ops", ()) not in ((), []) or not all(map(_is_plain, settings.values())):
+        return start(source)
+    return cached(source, start, (target, settings), options.get("tuning"))
+
+
+def _is_plain(value: object) -> bool:
+    """Returns whether `repr` says all there is to know about a value."""
+    if isinstance(value, dict):
+        return _is_plain(list(value.items()))
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | None)
 
 
 def chosen_target(target: PathLike | Target | None, device: devices.DeviceChoice) -> Target:

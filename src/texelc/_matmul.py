@@ -1,22 +1,28 @@
-"""`texelc.matmul`: batched matrix products, compiled for each shape."""
+"""`texelc.matmul`: batched matrix products. General plans serve any shape, and one that recurs gets its own."""
 
 import functools
 import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
-from pyopencl.array import Array
+from pyopencl.array import Array, to_device
 
-from texelc._compile import compile, importing_compiler
+from texelc._compile import importing_compiler, open_compiler
+from texelc._product_shapes import Family, Form, member_of
+from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.common.files import PathLike, as_path
+from texelc.runtime.entries import Entry
 from texelc.runtime.execute.executable import Executable
 from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format.layouts import dense_strides
-from texelc.runtime.format.plan import Input, Output, Request, Strided
-from texelc.runtime.model import Model
+from texelc.runtime.format import general
+from texelc.runtime.format.layouts import Shape
+from texelc.runtime.format.plan import Input, Output, Program, Request, Strided
 from texelc.runtime.opencl import devices, failures
 from texelc.runtime.opencl.events import enqueue_wait
 
@@ -25,21 +31,26 @@ if TYPE_CHECKING:
 
 CACHED_SHAPES = 256
 
-Form = tuple[tuple[int, ...], tuple[int, ...], int, np.dtype]
-"""A device array's shape, strides, offset and type."""
+_PORTS = Input(0), Input(1), Output(0)
 
 _lock = threading.Lock()
 
 
-def product_model(dtype: np.dtype) -> "onnx.ModelProto":
-    """An ONNX model that multiplies `a` by `b` into `out`, at any shapes."""
+def product_model(dtype: np.dtype, family: Family | None = None) -> "onnx.ModelProto":
+    """Returns an ONNX model that multiplies `a` by `b` into `out`: for the shapes of a family, or else for any."""
     with importing_compiler():
         from onnx import helper
 
-    a, b, out = (
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(dtype), None) for n in ("a", "b", "out")
-    )
-    graph = helper.make_graph([helper.make_node("MatMul", ["a", "b"], ["out"], "matmul")], "matmul", [a, b], [out])
+    code, nodes, operands = helper.np_dtype_to_tensor_dtype(dtype), [], ["a", "b"]
+    shapes = family.declared() if family else (None, None)
+    for number, name in enumerate("ab"):
+        if family and family.transposed[number]:
+            *batch, rows, columns = range(len(family.batches) + 2)
+            operands[number] = f"{name} transposed"
+            nodes.append(helper.make_node("Transpose", [name], [operands[number]], perm=[*batch, columns, rows]))
+    nodes.append(helper.make_node("MatMul", operands, ["out"], "matmul"))
+    a, b, out = map(helper.make_tensor_value_info, ("a", "b", "out"), [code] * 3, (*shapes, None))
+    graph = helper.make_graph(nodes, "matmul", [a, b], [out])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
@@ -48,55 +59,109 @@ def _check_types(a: np.dtype, b: np.dtype) -> None:
         raise InputError(f"matmul needs two arrays of one float type, int32 or int64, not {a} and {b}")
 
 
-class _Product(Executable):
-    """A plan whose inputs and output change from run to run, so that it keeps no caller's memory alive."""
+class _Recurrence:
+    """Decides when a shape has come often enough to get its exact plan.
 
-    last_event: cl.Event | None = None
+    Each one that does raises the bar for the next, so the time spent on compiling grows slower than the calls.
+    """
 
-    def point_at(self, buffers: tuple[Any, ...]) -> None:
-        for kernel, number, port in self._places:
-            kernel.set_arg(number, buffers[port])
+    def __init__(self) -> None:
+        self._bar = 1
 
-    @functools.cached_property
-    def _places(self) -> list[tuple[cl.Kernel, int, int]]:
-        return [
-            (kernel, number, argument.index if isinstance(argument, Input) else 2)
-            for (kernel, _, _), launch in zip(self._calls, self._launches, strict=True)
-            for number, argument in enumerate(launch.arguments)
-            if isinstance(argument, Input | Output)
-        ]
+    def is_due(self, calls: int) -> bool:
+        if calls < self._bar:
+            return False
+        self._bar = max(3, self._bar + 1)
+        return True
 
 
-@functools.lru_cache(maxsize=CACHED_SHAPES)
-def _on_device(queue: cl.CommandQueue, a: Form, b: Form, out: Form | None, tuning: str | None) -> _Product:
-    with importing_compiler():
-        from texelc.compiler.driver import Compiler
-
-    _check_types(a[3], b[3])
-    layouts = {}
-    for name, (shape, strides, offset, dtype) in ({"a": a, "b": b} | ({"out": out} if out else {})).items():
-        if any(step < 0 or step % dtype.itemsize for step in (*strides, offset)):
-            raise InputError(f"{name} has negative or misaligned strides {strides}: copy it first")
-        if offset or strides != dense_strides(shape, dtype.itemsize):
-            layouts[name] = Strided(strides, offset)
-    workspace = Workspace(devices.select(queue))
-    compiler = Compiler(product_model(a[3]), workspace.target, tuning=tuning, memory="buffer")
-    program = compiler.specialise(Request({"a": a[0], "b": b[0]}, layouts=layouts))
-    shape = program.plan.outputs[0].shape
-    if out and (out[0], out[3]) != (shape, a[3]):
-        raise InputError(f"out must be {a[3]} of shape {shape}, not {out[3]} of shape {out[0]}")
-    product = _Product(program, workspace, [None, None], [None])
-    forks.never_free_in_child(product)
-    return product
+_recurrence = _Recurrence()
 
 
-@functools.lru_cache(maxsize=16)
-def _on_host(dtype: np.dtype, device: devices.DeviceChoice, tuning: str | None) -> Model:
-    return compile(product_model(dtype), device, tuning=tuning, memory="buffer")
+class _Product:
+    """It runs one plan on memory that changes from call to call, and keeps no caller's memory alive."""
+
+    def __init__(self, program: Program, workspace: Workspace) -> None:
+        self.plan = plan = program.plan
+        tiers = (replace(program, plan=general.with_ports(plan, tier)) for tier in general.tiers_of(plan))
+        self._tiers = [Executable(tier, workspace, [None, None], [None]) for tier in tiers]
+        self._executable, self._sizes = self._tiers[0], dict[str, int]()
+        self.last_event: cl.Event | None = None
+        forks.never_free_in_child(self)
+
+    def enqueue(self, sizes: general.Sizes, buffers: Sequence[Any]) -> cl.Event | None:
+        if sizes != self._sizes:
+            self._executable = self._tiers[general.tier_at(self.plan, sizes)]
+            self._executable.resize(sizes)
+            self._sizes = dict(sizes)
+        for port, buffer in zip(_PORTS, buffers, strict=True):
+            self._executable.point_at(port, buffer)
+        self.last_event = self._executable.enqueue()
+        for port in _PORTS:
+            self._executable.forget(port)
+        return self.last_event
+
+
+class _GeneralProducts:
+    """These are the general plans of one family on one queue."""
+
+    def __init__(self, queue: cl.CommandQueue, dtype: np.dtype, family: Family) -> None:
+        self._workspace = Workspace(devices.select(queue))
+        compiler = open_compiler(product_model(dtype, family), self._workspace.target, memory="buffer")
+        self._catalogue = Catalogue(compiler.signature, compiler)
+        self._products: weakref.WeakKeyDictionary[Entry, _Product] = weakref.WeakKeyDictionary()
+
+    def at(self, a: Shape, b: Shape) -> tuple[_Product, general.Sizes]:
+        entry = self._catalogue.any_layout({"a": a, "b": b}, {})
+        if entry not in self._products:
+            self._products[entry] = _Product(entry.program, self._workspace)
+        return self._products[entry], entry.sizes
+
+
+_general_products = functools.lru_cache(maxsize=32)(_GeneralProducts)
+
+
+class _DeviceCall:
+    """It multiplies device arrays of one set of shapes and strides."""
+
+    def __init__(self, queue: cl.CommandQueue, a: Form, b: Form, out: Form | None, tuning: str | None) -> None:
+        _check_types(a.dtype, b.dtype)
+        self._queue, self._tuning, self._calls = queue, tuning, 0
+        self._forms = {"a": a, "b": b} | ({"out": out} if out else {})
+        for name, form in self._forms.items():
+            if any(step < 0 or step % form.dtype.itemsize for step in (*form.strides, form.offset)):
+                raise InputError(f"{name} has negative or misaligned strides {form.strides}: copy it first")
+        self._member = member_of(a, b) if tuning is None and (out is None or out.is_dense) else None
+        self._product: tuple[_Product, general.Sizes] | None = None
+        self.shape = self._member.result if self._member else self._compile().plan.outputs[0].shape
+        if out and (out.shape, out.dtype) != (self.shape, a.dtype):
+            raise InputError(f"out must be {a.dtype} of shape {self.shape}, not {out.dtype} of shape {out.shape}")
+
+    def _compile(self) -> _Product:
+        forms, workspace = self._forms, Workspace(devices.select(self._queue))
+        layouts = {name: Strided(form.strides, form.offset) for name, form in forms.items() if not form.is_dense}
+        tuning = None if self._tuning is None else as_path(self._tuning)
+        compiler = open_compiler(product_model(forms["a"].dtype), workspace.target, tuning=tuning, memory="buffer")
+        program = compiler.specialise(Request({name: forms[name].shape for name in "ab"}, layouts=layouts))
+        self._member, self._product = None, (product := _Product(program, workspace), {})
+        return product
+
+    def product(self) -> tuple[_Product, general.Sizes]:
+        self._calls += 1
+        if self._member and _recurrence.is_due(self._calls):
+            self._compile()
+        if self._product is None:
+            assert self._member
+            products = _general_products(self._queue, self._forms["a"].dtype, self._member.family)
+            self._product = products.at(*self._member.shapes)
+        return self._product
+
+
+_device_call = functools.lru_cache(maxsize=CACHED_SHAPES)(_DeviceCall)
 
 
 def _form(array: Array) -> Form:
-    return array.shape, array.strides, array.offset, array.dtype
+    return Form(array.shape, array.strides, array.offset, array.dtype)
 
 
 def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -> Array:
@@ -107,24 +172,35 @@ def _device_product(a: Array, b: Array, out: Array | None, tuning: str | None) -
         raise InputError("out shares its buffer with an operand")
     try:
         with _lock:
-            product = _on_device(queue, _form(a), _form(b), None if out is None else _form(out), tuning)
+            call = _device_call(queue, _form(a), _form(b), None if out is None else _form(out), tuning)
+            product, sizes = call.product()
             if out is None:
-                out = Array(queue, product.plan.outputs[0].shape, a.dtype, allocator=a.allocator)
+                out = Array(queue, call.shape, a.dtype, allocator=a.allocator)
             if events := [event for event in (*a.events, *b.events, *out.events) if event is not product.last_event]:
                 enqueue_wait(queue, events)
-            product.point_at((a.base_data, b.base_data, out.base_data))
-            if (event := product.enqueue()) is not None:
+            if (event := product.enqueue(sizes, (a.base_data, b.base_data, out.base_data))) is not None:
                 out.events[:] = [event]
-                product.last_event = event
     except (cl.Error, MemoryError) as error:
         raise failures.translate(error) from error
     return out
 
 
+_queue_of = functools.lru_cache(maxsize=16)(devices.select)
+
+
+def _host_product(a: np.ndarray, b: np.ndarray, device: devices.DeviceChoice, tuning: str | None) -> np.ndarray:
+    queue = _queue_of(device)
+    try:
+        left, right = (to_device(queue, np.require(each, requirements="C")) for each in (a, b))
+        return _device_product(left, right, None, tuning).get()
+    except (cl.Error, MemoryError) as error:
+        raise failures.translate(error) from error
+
+
 def matmul(
     a: Any, b: Any, *, out: Any = None, device: devices.DeviceChoice = None, tuning: PathLike | None = None
 ) -> Any:
-    """`a @ b` as numpy defines it, with broadcast batches. Each shape compiles on first use.
+    """`a @ b` as numpy defines it, with broadcast batches. A new shape seldom needs a new kernel.
 
     Two `pyopencl.array.Array`s, which may be transposed or sliced views, are multiplied in place on the first one's
     queue without waiting, into an `Array`. Anything else is copied to `device`, and gives a numpy array.
@@ -144,7 +220,7 @@ def matmul(
         raise InputError("out is a read-only array")
     _check_types(a.dtype, b.dtype)
     devices.check_choice(device)
-    result = _on_host(a.dtype, device, records).run({"a": a, "b": b})["out"]
+    result = _host_product(a, b, device, records)
     if out is None:
         return result
     if (out.shape, out.dtype) != (result.shape, result.dtype):

@@ -8,15 +8,17 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import texelc
 from texelc.runtime.common.errors import InputError, OptionError
 from texelc.runtime.common.files import has_suffix, replacing
-from texelc.runtime.format import feeds
+from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import MAX_ELEMENTS, Shape
 from texelc.runtime.format.plan import Declared, Signature
+from texelc.runtime.sizes.dim import is_open
 from texelc.tools.common import options, pictures
 from texelc.tools.common.terminal import note
 
@@ -44,6 +46,10 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
     shapes, *others = options.shape_sets(args.shape) or [{}]
     if others:
         raise OptionError("--shape names an input twice, and a run has one shape for each")
+    if any(isinstance(size, range) for shape in shapes.values() for size in shape):
+        if not is_saved:
+            model.specialise({}, shapes=fill_open_sizes(signature, shapes))
+        shapes = {name: _middle(name, shape) for name, shape in shapes.items() if name not in arrays}
     shapes = feeds.with_shapes_of(arrays, shapes)
     if not shapes and is_saved:
         shapes = model.stats()["inputs"]
@@ -56,16 +62,25 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
     }
 
 
-def fill_open_sizes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Adds the shapes of the other inputs, with 1 for each size that is still open."""
+def _middle(name: str, shape: Sequence[int | range]) -> Shape:
+    """Returns a shape near the geometric middle of some ranges."""
+    chosen = tuple(size[math.isqrt(len(size)) - 1] if isinstance(size, range) and size else size for size in shape)
+    if chosen != tuple(shape):
+        note(f'running "{name}" at {list(chosen)}, which --input changes')
+    return feeds.as_shape(name, chosen)
+
+
+def fill_open_sizes(signature: Signature, shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the shapes of the other inputs, with 1 for each size that is still open. A size may be a range."""
     feeds.check_known(shapes, signature.inputs, "input")
-    symbols, filled = feeds.check_shapes(signature, shapes), dict(shapes)
+    symbols, filled = feeds.check_shapes(signature, ranges.with_symbols(signature, shapes)), dict(shapes)
     for each in signature.inputs:
         if each.name in shapes or each.optional or each.shape is None:
             continue
-        filled[each.name] = tuple(size if isinstance(size, int) else symbols.get(size or "", 1) for size in each.shape)
         if feeds.known_shape(each, symbols) is None:
-            declared, chosen = feeds.show_shape(each.shape), list(filled[each.name])
+            sizes = [size if isinstance(size, int) else symbols.get(size or "", 1) for size in each.shape]
+            filled[each.name] = tuple(feeds.range_of(size) if is_open(size) else size for size in sizes)
+            declared, chosen = feeds.show_shape(each.shape), feeds.show_shape(sizes)
             note(f'"{each.name}" is {declared}: using {chosen}, which --shape changes')
     return filled
 

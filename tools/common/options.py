@@ -52,7 +52,7 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_shape,
         metavar="NAME=1x3x224x224",
-        help="the shape of an input that the model leaves open; may be repeated",
+        help="the shape of an open input, whose sizes may be ranges such as 1..512 or 32..640:32; may be repeated",
     )
     group = parser.add_argument_group("compiler options")
     group.add_argument("--target", help="a built-in profile, or a file from `texelc devices --json`")
@@ -124,11 +124,17 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _shape(text: str) -> tuple[str, Shape]:
+def _shape(text: str) -> tuple[str, tuple[int | range, ...]]:
     name, _, sizes = text.rpartition("=")
-    if not name or not re.fullmatch(r"([0-9]{1,18}( ?[xX×,] ?[0-9]{1,18})*)?", sizes.strip("[]() ")):
-        raise argparse.ArgumentTypeError(f'"{text}" is not a name and a shape, such as input=1x3x224x224')
-    return name, tuple(map(int, re.findall("[0-9]+", sizes)))
+    size = r"([0-9]{1,18})(?: ?\.\. ?([0-9]{1,18})(?::([1-9][0-9]{0,17}))?)?"
+    if not name or not re.fullmatch(rf"({size}( ?[xX×,] ?{size})*)?", sizes.strip("[]() ")):
+        raise argparse.ArgumentTypeError(
+            f'"{text}" is not a name and a shape, such as input=1x3x224x224 or input_ids=1..8x1..512'
+        )
+    return name, tuple(
+        range(int(least), int(most) + 1, int(step or 1)) if most else int(least)
+        for least, most, step in re.findall(size, sizes)
+    )
 
 
 def _layout(text: str) -> tuple[str, Layout]:

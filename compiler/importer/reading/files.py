@@ -92,6 +92,10 @@ class TensorReader:
         self.elements = 0
         """Of all tensors so far."""
 
+    @property
+    def data_files(self) -> list[Path]:
+        return sorted(self._bytes_read)
+
     def dense(self, tensor: onnx.TensorProto) -> np.ndarray:
         label = f'the tensor "{text(tensor.name)}"'
         shape, dtype = checked_shape(tensor.dims), dtype_name(tensor.data_type)

@@ -58,6 +58,8 @@ class Source:
         if not self.signature.outputs:
             raise ModelError("the model has no outputs")
         self.weight_elements = tensors.elements
+        self.data_files = tensors.data_files
+        """These are the files beside the model that hold its tensors."""
         self.folded = Memo()
 
     def function_of(self, node: Node) -> Graph | None:

@@ -1,0 +1,223 @@
+"""Keeps compiled plans on disk, so that a process which meets a model again need not even import the compiler.
+
+A plan is filed under the model's bytes, the options, the target, the tuning records, the request and texelc's own
+source. Each packed weight is an entry of its own, which plans share. Whatever is missing or damaged is compiled again.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from texelc.runtime.common import cache
+from texelc.runtime.common.progress import Progress
+from texelc.runtime.format import schema
+from texelc.runtime.format.artifact import weight_data
+from texelc.runtime.format.layouts import Layout
+from texelc.runtime.format.plan import NeedsValue, Plan, Port, Program, Request, Signature, Weight
+from texelc.runtime.format.steps import weights_of
+from texelc.runtime.sizes.dim import NotGeneral, Size
+
+if TYPE_CHECKING:
+    from texelc.compiler.driver import Compiler
+
+T = TypeVar("T")
+
+_REMEMBERED = 4
+"""A model finds so many of the general plans that earlier processes made unasked."""
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """What the compiler said to a request: plans, or the values that it needs, or why no plan is general."""
+
+    plans: tuple[Plan, ...] = ()
+    needs: tuple[str, ...] = ()
+    refusal: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+@functools.cache
+def _compiler_version() -> str:
+    """Returns a digest of texelc's source, which also tells apart two states of one checkout."""
+    from texelc import compiler, dialects, runtime
+
+    digest = hashlib.sha256()
+    for package in compiler, dialects, runtime:
+        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _read(cls: type[T], key: str) -> T | None:
+    text = cache.read_entry(cache.entry_path("plans", key))
+    return None if text is None else schema.decode_as(cls, json.loads(bytes(text)), "entry")
+
+
+def _write(key: str, value: object) -> None:
+    cache.write_entry(cache.entry_path("plans", key), json.dumps(schema.encode(value)).encode())
+
+
+def _stamp(path: str | os.PathLike[str]) -> tuple[int, ...]:
+    """Returns what changes whenever a file does."""
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _bytes_of(source: Any) -> bytes:
+    """Raises OSError or ValueError for what is no model, or one that protobuf cannot hold."""
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.path.getsize(source) <= 2**31:
+        return Path(source).read_bytes()
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if hasattr(source, "opset_import") and source.ByteSize() < 2**31:
+        return source.SerializeToString()
+    raise ValueError
+
+
+def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tuning: Path | None) -> Any:
+    """Returns a compiler for a model. `start` makes the real one, and `settings` holds all that it was told."""
+    try:
+        stamp = _stamp(source) if isinstance(source, str | os.PathLike) else None
+        data = _bytes_of(source)
+    except (OSError, ValueError):
+        return start(source)  # It names the fault.
+    key = repr((_compiler_version(), hashlib.sha256(data).hexdigest(), settings))
+    if signature := _read(Signature, key):
+        waiting = [data]  # The bytes are dropped once the real compiler has read them.
+        return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning)
+    del data
+    compiler = start(source)
+    with suppress(OSError):
+        if stamp is None or stamp == _stamp(source):
+            if compiler.data_files:  # Only the compiler knows these files, so such a model always starts it.
+                key += repr([(str(file), _stamp(file)) for file in compiler.data_files])
+            else:
+                _write(key, compiler.signature)
+            return CachingCompiler(key, compiler.signature, lambda: compiler, tuning)
+    return compiler
+
+
+class CachingCompiler:
+    """It answers as `Compiler` does, and starts that only for what the cache lacks."""
+
+    def __init__(self, key: str, signature: Signature, start: Callable[[], "Compiler"], tuning: Path | None) -> None:
+        self._model_key, self.signature, self._tuning = key, signature, tuning
+        self._compiler = functools.cache(start)
+        self._remembered: dict[str, Sequence[Program]] = {}
+
+    def _key(self, *parts: object) -> str:
+        try:
+            records = self._tuning and hashlib.sha256(self._tuning.read_bytes()).hexdigest()
+        except OSError as error:
+            records = str(error)
+        return repr((self._model_key, records, parts))
+
+    def specialise(self, request: Request, progress: Progress | None = None) -> Program:
+        asked = schema.encode(_Asked.of(request))
+        (program,) = self._answer(self._key(asked), lambda: [self._compiler().specialise(request, progress)])
+        if request.example:
+            earlier = [each for each in self._general_requests() if schema.encode(each) != asked]
+            _write(self._key("general"), _History((_Asked.of(request), *earlier)[:_REMEMBERED]))
+        return program
+
+    def cover(self, request: Request, progress: Progress | None = None) -> list[Program]:
+        notes: list[str] = []
+        key = self._key("all of", schema.encode(_Asked.of(request)))
+        return self._answer(key, lambda: self._compiler().cover(request, progress, notes.append), notes)
+
+    def remembered(self) -> Sequence[Program]:
+        """Returns the general plans that earlier processes made unasked, the newest first."""
+        if (key := self._key("general")) not in self._remembered:
+            self._remembered[key] = [
+                program
+                for asked in self._general_requests()
+                for program in self._known(self._key(schema.encode(asked)), self._again(asked.request())) or ()
+            ]
+        return self._remembered[key]
+
+    def _again(self, request: Request) -> Callable[[], list[Program]]:
+        return lambda: [self._compiler().specialise(request)]
+
+    def _general_requests(self) -> tuple["_Asked", ...]:
+        return (_read(_History, self._key("general")) or _History()).requests
+
+    def _known(self, key: str, compile: Callable[[], list[Program]]) -> list[Program] | None:
+        """Returns what the cache holds. `compile` is called only if a weight turns out to be missing."""
+        if (answer := _read(_Answer, key)) is None:
+            return None
+        if answer.needs:
+            raise NeedsValue(answer.needs)
+        if answer.refusal:
+            raise NotGeneral(answer.refusal)
+        return _programs(answer, functools.cache(compile))
+
+    def _answer(self, key: str, compile: Callable[[], list[Program]], notes: Sequence[str] = ()) -> list[Program]:
+        if (known := self._known(key, compile)) is not None:
+            return known
+        try:
+            programs = compile()
+        except NeedsValue as need:
+            _write(key, _Answer(needs=need.names))
+            raise
+        except NotGeneral as refusal:
+            _write(key, _Answer(refusal=str(refusal)))
+            raise
+        _write(key, answer := _Answer(tuple(each.plan for each in programs), warnings=tuple(notes)))
+        return _programs(answer, lambda: programs)
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """A request in a form that can be stored."""
+
+    shapes: Mapping[str, tuple[Size, ...]]
+    values: Mapping[str, Port]
+    layouts: Mapping[str, Layout]
+    example: Mapping[str, int]
+
+    @staticmethod
+    def of(request: Request) -> "_Asked":
+        values = {
+            name: Port(name, value.dtype.name, value.shape, value=tuple(value.ravel().tolist()))
+            for name, value in request.values.items()
+        }
+        return _Asked(request.shapes, values, request.layouts, request.example)
+
+    def request(self) -> Request:
+        values = {name: np.array(port.value, port.dtype).reshape(port.shape) for name, port in self.values.items()}
+        return Request(self.shapes, values, self.layouts, self.example)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class _History:
+    requests: tuple[_Asked, ...] = ()
+
+
+def _programs(answer: _Answer, compiled: Callable[[], list[Program]]) -> list[Program]:
+    for message in answer.warnings:
+        warnings.warn(message, stacklevel=2)
+    programs = []
+    for number, plan in enumerate(answer.plans):
+        weights = list(weights_of(plan))
+        is_kept = sum(each.size for each in weights) <= cache.size_limit() // 2
+
+        def evaluate(weight: Weight, number: int = number, is_kept: bool = is_kept) -> np.ndarray:
+            path = cache.entry_path("plans", repr((_compiler_version(), weight.key)))
+            if (stored := cache.read_entry(path)) is not None:
+                return np.frombuffer(stored, np.uint8)
+            data = weight_data(weight, compiled()[number].weights[weight.key])
+            if is_kept:
+                cache.write_entry(path, data.data)
+            return data
+
+        programs.append(Program(plan, {each.key: functools.partial(evaluate, each) for each in weights}))
+    return programs
