@@ -1,6 +1,7 @@
 """What the attention schedules share. Each keeps a running softmax over blocks of keys, and never stores the scores."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,8 +10,12 @@ from texelc.compiler.builder.control import clamp, holds
 from texelc.compiler.builder.index import Index, broadcast, unflatten, within
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, apply, constant, larger, select
+from texelc.compiler.kernels.base.fragments import HALVES
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
+from texelc.compiler.kernels.contraction.common import Access
+from texelc.compiler.kernels.contraction.prefetching import Tile
+from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
@@ -18,10 +23,14 @@ from texelc.dialects.types import shape_of
 exp = partial(apply, "math.exp")
 
 
-def merge_peaks(peak: Val, other: Val) -> tuple[Val, Val, Val]:
-    """Returns the peak of two running softmaxes together, and the factor that brings the sums of each to it."""
+def merge_peaks(peak: Val, other: Val, unit: float = 1) -> tuple[Val, Val, Val]:
+    """Returns the peak of two running softmaxes together, and the factor that brings the sums of each to it.
+
+    The scores are `unit` times the peaks.
+    """
     joint = larger(peak, other)
-    return joint, exp(peak - joint), exp(other - joint)
+    own, theirs = (exp(each - joint if unit == 1 else (each - joint) * unit) for each in (peak, other))
+    return joint, own, theirs
 
 
 class Attention(Schedule[C]):
@@ -45,11 +54,36 @@ class Attention(Schedule[C]):
         """The running maximum starts finite, so that a block of scores that are all -inf adds nothing."""
         return constant(float(np.finfo(self.dtype).min), self.dtype, lanes)
 
+    def _coords(self, view: View, head: Index, row: Index, column: Index) -> list[Index]:
+        return [*broadcast([*unflatten(head, self.shape[:-2]), row], view.shape[:-1]), column]
+
     def read(self, kernel: Kernel, tensor: ir.Value, head: Index, row: Index, column: Index) -> Val:
         """Returns elements of an operand, and zero past its last column."""
         view = kernel.view(tensor)
-        coords = [*broadcast([*unflatten(head, self.shape[:-2]), row], view.shape[:-1]), column]
-        return view.masked(coords, within([column], view.shape[-1:]))
+        return view.masked(self._coords(view, head, row, column), within([column], view.shape[-1:]))
+
+    def streamed(
+        self,
+        kernel: Kernel,
+        tensor: ir.Value,
+        head: Index,
+        rows: int,
+        columns: int,
+        lanes: int,
+        offset: Callable[[Index, Index], Index],
+    ) -> Tile:
+        """Returns the keys or the values as a tile for each step, with zeros outside. Vectors of eight are halves."""
+        view = kernel.view(tensor)
+
+        def access(step: Index, row: Index, column: Index) -> Access:
+            key = step * rows + row
+            return self._coords(view, head, key, column), within([key, column], view.shape[-2:])
+
+        return Tile(view, rows, columns, lanes, access, offset, in_halves=lanes == HALVES)
+
+    def bias(self, kernel: Kernel, head: Index, query: Index, key: Index) -> Val:
+        view = kernel.view(self.anchor.bias)
+        return view.load(broadcast([*unflatten(head, self.shape[:-2]), query, key], view.shape))
 
     def score(self, kernel: Kernel, product: Val, head: Index, query: Index, key: Index) -> Val:
         """Returns the product scaled and biased, and -inf past the last key.
@@ -58,10 +92,7 @@ class Attention(Schedule[C]):
         """
         keys, score = self.sizes[2], product * get(self.anchor, "scale")
         if self.anchor.bias is not None:
-            bias = kernel.view(self.anchor.bias)
-            score += bias.load(
-                broadcast([*unflatten(head, self.shape[:-2]), query, clamp(key, 0, keys - 1)], bias.shape)
-            )
+            score += self.bias(kernel, head, query, clamp(key, 0, keys - 1))
         return select(holds(inside), score, -math.inf) if (inside := within([key], [keys])) else score
 
     def store(self, kernel: Kernel, head: Index, query: Index, column: Index, value: Val) -> None:

@@ -4,12 +4,13 @@ In a 16×8 result, work-item `i` holds columns `2·(i % 4)` and the next, of row
 further on.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from texelc.compiler.builder.index import Index, Indexish
 from texelc.compiler.builder.rounding import powers
-from texelc.compiler.builder.values import Val, as_val, create
+from texelc.compiler.builder.values import Val, as_val, create, join
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
 
@@ -69,6 +70,12 @@ def multiply(lhs: Val, rhs: Val, addend: Val) -> Val:
 def to_halves(values: Val) -> Val:
     """Eight floats, rounded, as four words."""
     return create("ocl.pack_halves", "int32", 4, [values])
+
+
+def quick_exp(values: Val, factor: float) -> Val:
+    """Returns `exp(factor · values)`, for weights that are about to be rounded to f16."""
+    exponents = values * (factor * math.log2(math.e))
+    return join([create("ocl.quick_exp2", "float32", 1, [exponents[one]]) for one in range(values.lanes)])
 
 
 def across_warp(combine: Callable[[Val, Val], Val], value: Val, members: int) -> Val:

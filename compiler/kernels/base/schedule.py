@@ -10,6 +10,7 @@ from texelc.compiler.builder.rounding import power_above, powers
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Pace
+from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.view import working_dtype
 from texelc.dialects import mem
 from texelc.dialects.layout import TEXEL, Layout
@@ -43,6 +44,10 @@ class Schedule(ABC, Generic[C]):
         """Tells whether it can compute this dispatch, which is of one of its `kinds`, on this target."""
         return True
 
+    def obstacle(self) -> str | None:
+        """Returns why it does not apply, if that is a fault of the dispatch that its author may want to know of."""
+        return None
+
     def is_suited(self) -> bool:
         """Whether to take this schedule untuned, ahead of a later one that also applies."""
         return True
@@ -73,7 +78,7 @@ class Schedule(ABC, Generic[C]):
                 yield f"{field} must be one of {list(values)}"
         if self.work_group(config) > self.target.max_work_group:
             yield "the work-group is too large"
-        if self.local_elements(config) * itemsize(self.dtype) > self.target.local_memory:
+        if self.local_elements(config) * itemsize(self.dtype) > self.local_limit:
             yield "it needs too much local memory"
 
     def is_valid(self, config: C) -> bool:
@@ -84,6 +89,20 @@ class Schedule(ABC, Generic[C]):
 
     def local_elements(self, config: C) -> int:
         return 0
+
+    @property
+    def local_limit(self) -> int:
+        """A work-group may take so many bytes of local memory."""
+        return self.target.local_memory
+
+    def local(self, kernel: Kernel, config: C, is_large: bool = False) -> Array:
+        """Returns all of a config's local memory as one array: a large one if that is asked for or needed."""
+        size = self.local_elements(config)
+        return kernel.local(size, self.dtype, is_large or size * itemsize(self.dtype) > self.target.local_memory)
+
+    def max_registers(self, config: C) -> int | None:
+        """Returns the limit that keeps room for the planned work-groups, or None to leave that to the driver."""
+        return None
 
     def registers(self, config: C) -> int:
         """An estimate of those that a work-item needs for data on a GPU."""
@@ -114,7 +133,8 @@ class Schedule(ABC, Generic[C]):
         return prod(self.shape) * len(self.dispatch.ops)
 
     def vectors(self) -> list[int]:
-        return powers(self.narrowest, max(self.widest, TEXEL))
+        in_halves = self.target.kind == "desktop" and dtype_of(self.dispatch.output) == "float16"
+        return powers(self.narrowest, max(self.widest, 2 * TEXEL if in_halves else TEXEL))
 
     def vector_for(self, size: int) -> int:
         """A vector width for an axis of `size`: one that divides it, unless that would be much narrower."""

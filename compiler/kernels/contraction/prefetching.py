@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from texelc.compiler.builder.control import clamp, holds, when
-from texelc.compiler.builder.index import Index, as_index, lane, within
+from texelc.compiler.builder.index import Index, as_index, lane, variable, within
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, as_val, constant
+from texelc.compiler.builder.values import Val, as_val, constant, create
+from texelc.compiler.kernels.base import fragments, warpgroups
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Access
 from texelc.compiler.kernels.views.arrays import Array
@@ -14,9 +16,10 @@ from texelc.compiler.kernels.views.storage import Stored
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of
 
-Compute = Callable[[Index, list[Val]], list[Val]]
-"""Adds the tiles that lie at an offset in local memory to the totals."""
+Turn = Callable[[Index, list[Val]], list[Val]]
+"""It takes an index and the values that a loop carries, and returns those of the next turn."""
 
 
 @dataclass(frozen=True)
@@ -28,87 +31,160 @@ class Tile:
     inner: int
     lanes: int
     access: Callable[[Index, Index, Index], Access]
-    """The element of a step at an outer and an inner position."""
+    """It gives the element of a step at an outer and an inner position."""
     offset: Callable[[Index, Index], Index]
-    """Where it goes in one buffer of local memory."""
+    """It gives the place of that element in one buffer of local memory."""
+    in_halves: bool = False
+    """Local memory holds vectors of eight halves, and `offset` is asked for the first of them."""
 
     def transposed(self, lanes: int) -> "Tile":
-        """The same tile, copied along its other axis."""
+        """Returns the same tile, copied along its other axis."""
         access, offset = self.access, self.offset
         return Tile(
             self.view, self.inner, self.outer, lanes, lambda s, a, b: access(s, b, a), lambda a, b: offset(b, a)
         )
 
 
-class Pipeline:
-    """Streams tiles through `buffers` stretches of `size` elements of local memory."""
+class _Share(NamedTuple):
+    """One vector that a work-item moves in each step, where `bounds` hold."""
 
-    def __init__(self, kernel: Kernel, item: Index, tiles: Sequence[Tile], shared: Array, buffers: int, size: int):
-        self._kernel, self._shared, self._buffers, self._size = kernel, shared, buffers, size
-        self._shares = []
+    tile: Tile
+    outer: Index
+    inner: Index
+    bounds: list[Index]
+
+    def fetch(self, step: Index) -> Val:
+        return self.tile.view.masked(*self.tile.access(step, self.outer, self.inner)).spread(self.tile.lanes)
+
+    def source(self, step: Index) -> tuple[ir.Value, Index, list[Index]] | None:
+        """Returns the buffer, offset and bounds of the vector, if it lies there as local memory wants it."""
+        coords, bounds = self.tile.access(step, self.outer, self.inner)
+        view, coords = self.tile.view.origin(coords)
+        if not isinstance(view, Stored) or view.layout.is_texture:
+            return None
+        offset, bounds = view.offset(coords), [*bounds, *view.bounds(coords)]
+        is_whole = offset.lane_step == 1 and offset.at_lane(0).is_multiple(self.tile.lanes)
+        has_type = dtype_of(view.memory) == ("float16" if self.tile.in_halves else "float32")
+        is_plain = is_whole and has_type and all(bound.lanes == 1 for bound in bounds)
+        return (view.memory, offset.at_lane(0), bounds) if is_plain else None
+
+
+def _await_copies(pending: int) -> None:
+    ir.Operation.create("ocl.await_copies", attributes={"pending": to_attribute(pending)})
+
+
+class Pipeline:
+    """Streams `steps` sets of tiles through `buffers` stretches of `size` elements of local memory.
+
+    `start`, then `finish`, build the loop. Loads that are built between the two are in flight beside the first tiles.
+    """
+
+    def __init__(
+        self, kernel: Kernel, item: Index, tiles: Sequence[Tile], shared: Array, buffers: int, size: int, steps: int
+    ) -> None:
+        self._kernel, self._shared, self._buffers, self._size, self._steps = kernel, shared, buffers, size, steps
+        self._fetched: list[_Share] = []
+        self._copied: list[_Share] = []
+        self._first: list[Val] = []
+        self._ahead = 0
         for tile in tiles:
             count, per_row = tile.outer * tile.inner // tile.lanes, tile.inner // tile.lanes
             for start in range(0, count, item.high + 1):
                 at = clamp(item + start, 0, count - 1)
                 inner = at % per_row * tile.lanes + lane(tile.lanes)
-                self._shares.append((tile, at // per_row, inner, within([item + start], [count])))
+                self._fetched.append(_Share(tile, at // per_row, inner, within([item + start], [count])))
 
-    def _start(self, step: Index) -> Index:
+    def _buffer(self, step: Index) -> Index:
         return step % self._buffers * self._size
 
-    def through_registers(self, steps: int, totals: list[Val], compute: Compute, terms: int) -> list[Val]:
-        """Streams with one or two buffers: the next step's loads are in flight while this one computes.
+    def _fetch(self, step: Index) -> list[Val]:
+        return [share.fetch(step) for share in self._fetched]
 
-        Each step adds `terms` terms to each total.
+    def _put(self, step: Index, values: list[Val]) -> None:
+        for (tile, outer, inner, bounds), value in zip(self._fetched, values, strict=True):
+            with when(bounds):
+                if tile.in_halves:
+                    words = create("arith.bitcast", self._shared.dtype, 4, [fragments.to_halves(value)])
+                    self._shared[self._buffer(step) + tile.offset(outer, inner.at_lane(0)) + lane(4)] = words
+                else:
+                    self._shared[self._buffer(step) + tile.offset(outer, inner)] = value.cast(self._shared.dtype)
+
+    def _issue(self, step: Index) -> None:
+        if step.low < self._steps:
+            with when(within([step], [self._steps])):
+                for share in self._copied:
+                    with when(share.bounds):
+                        self._copy(share, step)
+        ir.Operation.create("ocl.commit_copies")
+
+    def _copy(self, share: _Share, step: Index) -> None:
+        memory, offset, bounds = share.source(step)  # type: ignore[misc]
+        to = as_val(self._buffer(step) + share.tile.offset(share.outer, share.inner.at_lane(0)))
+        valid = holds(bounds) if bounds else constant(1, "bool")
+        operands = [self._shared.memory, to.value, memory, as_val(offset).value, valid.value]
+        ir.Operation.create("ocl.copy_async", operands=operands)
+
+    def start(self, ahead: int = 0) -> None:
+        """Starts to bring the first tiles.
+
+        Vectors of 16 aligned bytes are copied `ahead` steps early without passing through registers, which needs more
+        buffers than that. The others, and all if `ahead` is 0, are loaded one step early.
+        """
+        self._ahead, any_step = ahead, variable(None, 0, self._steps + ahead)
+        shares, self._fetched = self._fetched, []
+        for share in shares:
+            (self._copied if ahead and share.source(any_step) else self._fetched).append(share)
+        for step in range(ahead):
+            self._issue(as_index(step))
+        self._first = self._fetch(Index())
+
+    def finish(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
+        """Returns the totals after all steps. `compute` adds `terms` terms to each, from the buffer at an offset."""
+        fold = Summation.of_products(self._steps * terms, totals[0].dtype).fold
+        return self.run(lambda steps, turn: fold(steps, totals, turn, 1, terms), lambda _, at, sums: compute(at, sums))
+
+    def run(
+        self,
+        loop: Callable[[int, Turn], list[Val]],
+        compute: Callable[[Index, Index, list[Val]], list[Val]],
+        for_warpgroups: bool = False,
+        settle: Callable[[], None] | None = None,
+    ) -> list[Val]:
+        """Has `loop(steps, turn)` carry some values through `compute(step, offset, values)` for all steps.
+
+        With `settle`, `compute` leaves products running: the next copies are issued beside them, and `settle` waits.
         """
 
-        def fetch(step: Index) -> list[Val]:
-            return [tile.view.masked(*tile.access(step, outer, inner)) for tile, outer, inner, _ in self._shares]
-
-        def put(step: Index, values: list[Val]) -> None:
-            for (tile, outer, inner, bounds), value in zip(self._shares, values, strict=True):
-                with when(bounds):
-                    self._shared[self._start(step) + tile.offset(outer, inner)] = value.cast(self._shared.dtype)
-            self._kernel.barrier()
-
-        def turn(step: Index, carried: list[Val]) -> list[Val]:
-            values = fetch(step + 1)
-            carried = compute(self._start(step), carried)
+        def through_registers(step: Index, carried: list[Val]) -> list[Val]:
+            values = self._fetch(step + 1)
+            carried = compute(step, self._buffer(step), carried)
             if self._buffers == 1:
                 self._kernel.barrier()
-            put(step + 1, values)
+            self._put(step + 1, values)
+            self._kernel.barrier()
             return carried
 
-        put(Index(), fetch(Index()))
-        totals = Summation.of_products(steps * terms, totals[0].dtype).fold(steps - 1, totals, turn, 1, terms)
-        return compute(self._start(as_index(steps - 1)), totals)
-
-    def asynchronously(self, steps: int, totals: list[Val], compute: Compute, terms: int) -> list[Val]:
-        """Streams with two buffers or more, all but one being filled. Vectors are 16 aligned bytes of a buffer."""
-
-        def issue(step: Index) -> None:
-            if step.low < steps:
-                with when(within([step], [steps])):
-                    for tile, outer, inner, bounds in self._shares:
-                        with when(bounds):
-                            self._copy(tile, step, outer, inner.at_lane(0))
-            ir.Operation.create("ocl.commit_copies")
-
-        def turn(step: Index, carried: list[Val]) -> list[Val]:
-            ir.Operation.create("ocl.await_copies", attributes={"pending": to_attribute(self._buffers - 2)})
+        def with_copies(step: Index, carried: list[Val]) -> list[Val]:
+            values = self._fetch(clamp(step + 1, 0, self._steps - 1)) if self._fetched and self._steps > 1 else []
+            _await_copies(self._ahead - 1)
+            if for_warpgroups:
+                warpgroups.publish()
             self._kernel.barrier()
-            issue(step + self._buffers - 1)
-            return compute(self._start(step), carried)
+            if not settle:
+                self._issue(step + self._ahead)
+            carried = compute(step, self._buffer(step), carried)
+            if settle:
+                self._issue(step + self._ahead)
+            if values:
+                with when(within([step + 1], [self._steps])):
+                    self._put(step + 1, values)
+            if settle:
+                settle()
+            return carried
 
-        for step in range(self._buffers - 1):
-            issue(as_index(step))
-        return Summation.of_products(steps * terms, totals[0].dtype).fold(steps, totals, turn, 1, terms)
-
-    def _copy(self, tile: Tile, step: Index, outer: Index, inner: Index) -> None:
-        coords, bounds = tile.access(step, outer, inner)
-        view: Stored = tile.view  # type: ignore[assignment]
-        bounds = [*bounds, *view.bounds(coords)]
-        to, source = as_val(self._start(step) + tile.offset(outer, inner)), as_val(view.offset(coords))
-        valid = holds(bounds) if bounds else constant(1, "bool")
-        operands = [self._shared.memory, to.value, view.memory, source.value, valid.value]
-        ir.Operation.create("ocl.copy_async", operands=operands)
+        self._put(Index(), self._first)
+        if self._ahead:
+            return loop(self._steps, with_copies)
+        self._kernel.barrier()
+        last = as_index(self._steps - 1)
+        return compute(last, self._buffer(last), loop(self._steps - 1, through_registers))

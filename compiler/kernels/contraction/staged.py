@@ -6,27 +6,28 @@ splits the sum among its work-items, which costs no second launch.
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
-from texelc.compiler.builder.index import Index, unflatten
+from texelc.compiler.builder.control import clamp, fold
+from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.compiler.builder.values import Val
+from texelc.compiler.builder.values import Val, constant
 from texelc.compiler.ir import ops
-from texelc.compiler.kernels.base.cooperate import sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs, Pace
 from texelc.compiler.kernels.base.schedule import LATENCY_NS
-from texelc.compiler.kernels.contraction.common import Access, Contraction, packable_weight
-from texelc.compiler.kernels.contraction.prefetching import Tile
+from texelc.compiler.kernels.contraction.common import Contraction
+from texelc.compiler.kernels.contraction.prefetching import Pipeline, Tile
 from texelc.compiler.kernels.views.arrays import Array
-from texelc.dialects import mem
-from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.format.target import ProductCosts
 
-COPY_BYTES = 16
+EARLY_RESULTS = 16
+"""A work-item that stores no more results than this loads what its epilogue needs before the sum."""
+BATCH_OF_RESULTS = 32
+"""Otherwise it loads that for so many at once, since a load after a store may have to wait for it."""
 DATA_SHARE = 0.692
 """At most this share of a work-item's registers can hold data without spills."""
 
@@ -37,9 +38,6 @@ class StagedConfig(Protocol):
         """The rows, columns and terms of the sum that a work-group holds at once."""
 
     @property
-    def buffer_size(self) -> int: ...
-
-    @property
     def buffers(self) -> int: ...
 
     @property
@@ -47,7 +45,8 @@ class StagedConfig(Protocol):
 
 
 S = TypeVar("S", bound=StagedConfig)
-Offset = Callable[[Index, Index], Index]
+Spot = tuple[Index, Index]
+"""A row of a tile, and a vector of its columns."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +81,10 @@ class Staged(Contraction[S]):
     @abstractmethod
     def step_work(self, config: S) -> Work: ...
 
+    @abstractmethod
+    def buffer_size(self, config: S) -> int:
+        """Returns the words of local memory that the tiles of one step take."""
+
     def complaints(self, config: S) -> Iterator[str]:
         yield from super().complaints(config)
         registers, unit = self.registers(config), self.target.unit
@@ -96,22 +99,15 @@ class Staged(Contraction[S]):
 
     def local_elements(self, config: S) -> int:
         m, n, _ = config.tile
-        staged = min(config.buffers, self.steps(config)) * config.buffer_size
+        staged = min(config.buffers, self.steps(config)) * self.buffer_size(config)
         return max(staged, m * n * config.split if config.split > 1 else 0)
 
     def explicit_lanes(self, config: S) -> int:
         return 1
 
-    def can_copy(self, operand: int, axis: int, dtype: str) -> bool:
-        """Whether an operand lies in a buffer of `dtype`, in aligned vectors along `axis`, or can be packed so."""
-        memory = self.dispatch.argument_of(self.anchor.operands[operand])
-        if memory is None or dtype_of(memory) != dtype:
-            return False
-        layout, shape = mem.layout_of(memory), shape_of(memory)
-        size = self.product.channels if operand == 0 else shape[axis]
-        is_packed = operand == 1 and packable_weight(self.dispatch) is not None
-        is_dense = not layout.is_texture and not layout.strides and layout.fastest_axis(shape) == axis
-        return size % (COPY_BYTES // itemsize(dtype)) == 0 and (is_packed or is_dense)
+    @property
+    def local_limit(self) -> int:
+        return self.target.largest_local_memory
 
     @abstractmethod
     def candidates(self) -> Iterator[S]:
@@ -149,51 +145,86 @@ class Staged(Contraction[S]):
         step, steps = self._step_pace(config), self.steps(config)
         return Pace(step.busy * steps + self._stores(config), step.alone * steps + LATENCY_NS)
 
-    def estimate(self, config: S) -> float:
-        """The kernel's time in nanoseconds, without its launch."""
+    def _groups(self, config: S) -> int:
+        """Returns the work-groups of the busiest unit."""
         product, (m, n, _) = self.product, config.tile
-        groups = ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
-        needs = Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
-        resident = max(1, min(groups, needs.resident(self.target.unit)))
-        return groups * (self.steps(config) * self._step_pace(config).of(resident) / resident + self._stores(config))
+        return ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
 
-    def start(self, kernel: Kernel, config: S) -> Place:
+    def resident(self, config: S) -> int:
+        needs = Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
+        return max(1, min(self._groups(config), needs.resident(self.target.unit)))
+
+    def estimate(self, config: S) -> float:
+        """Returns the kernel's time in nanoseconds, without its launch."""
+        resident = self.resident(config)
+        each = self.steps(config) * self._step_pace(config).of(resident) / resident + self._stores(config)
+        return self._groups(config) * each
+
+    def start(self, kernel: Kernel, config: S, is_large: bool = False) -> Place:
         m, n, _ = config.tile
         grid = [self.product.batches, ceil_div(self.product.m, m), ceil_div(self.product.n, n)]
         group, item = kernel.launch(grid[0] * grid[1] * grid[2], self.work_group(config))
         batch, tile_m, tile_n = unflatten(group, grid)
         self.exit_past_stripe(kernel, batch, tile_m * m)
-        return Place(item, batch, tile_m * m, tile_n * n, kernel.local(self.local_elements(config), self.dtype))
+        return Place(item, batch, tile_m * m, tile_n * n, self.local(kernel, config, is_large))
 
-    def lhs_tile(self, kernel: Kernel, config: S, place: Place, lanes: int, offset: Offset) -> Tile:
-        """Rows by terms."""
-        m, _, k = config.tile
+    def pipeline(self, kernel: Kernel, config: S, place: Place, tiles: Sequence[Tile]) -> Pipeline:
+        size, steps = self.buffer_size(config), self.steps(config)
+        return Pipeline(kernel, place.item, tiles, place.shared, config.buffers, size, steps)
 
-        def access(step: Index, row: Index, term: Index) -> Access:
-            return self.lhs_access(kernel, place.batch, place.top + row, *self.split_k(step * k + term))
+    def last_row_for(self, row: Index) -> Index:
+        """Moves a row past the end onto the last one, so that loads from it need no branch."""
+        return clamp(row, 0, self.product.m - 1)
 
-        return Tile(kernel.view(self.anchor.operands[0]), m, k, lanes, access, offset)
+    def _stored(self, config: S, place: Place, spots: list[Spot]) -> list[tuple[Spot, list[Index]]]:
+        """Returns what this work-item stores, each with its bounds. The totals of a split sum are dealt out anew."""
+        if config.split == 1:
+            return [(spot, []) for spot in spots]
+        (m, n, _), lanes, items = config.tile, spots[0][1].lanes, place.item.high + 1
+        count = m * n // lanes
+        numbers = [place.item + start for start in range(0, count, items)]
+        offsets = [clamp(number, 0, count - 1) * lanes + lane(lanes) for number in numbers]
+        return [((at // n, at % n), within([number], [count])) for at, number in zip(offsets, numbers, strict=True)]
 
-    def rhs_tile(self, kernel: Kernel, config: S, place: Place, lanes: int, offset: Offset) -> Tile:
-        """Terms by columns."""
-        _, n, k = config.tile
+    def _nearest(self, place: Place, spot: Spot) -> Spot:
+        """Returns a spot's row and columns in the product, or if those lie outside it, the nearest inside."""
+        column, lanes = place.left + spot[1], spot[1].lanes
+        if self.product.n % lanes == 0 and column.high >= self.product.n:
+            column = clamp(column // lanes, 0, self.product.n // lanes - 1) * lanes + lane(lanes)
+        return self.last_row_for(place.top + spot[0]), column
 
-        def access(step: Index, term: Index, column: Index) -> Access:
-            return self.rhs_access(place.batch, *self.split_k(step * k + term), place.left + column)
+    def _preload(self, kernel: Kernel, place: Place, stored: list[tuple[Spot, list[Index]]]) -> None:
+        for spot, _ in stored:
+            kernel.preload(kernel.place(self.product.output(place.batch, *self._nearest(place, spot))))
 
-        return Tile(kernel.view(self.anchor.operands[1]), k, n, lanes, access, offset)
+    def preload(self, kernel: Kernel, config: S, place: Place, spots: list[Spot]) -> None:
+        """Starts the loads of a short epilogue, whose latency the sum then hides."""
+        stored = self._stored(config, place, spots)
+        if len(stored) * spots[0][1].lanes <= EARLY_RESULTS:
+            self._preload(kernel, place, stored)
 
     def finish(
-        self, kernel: Kernel, config: S, place: Place, part: Index, partials: list[tuple[Index, Index, Val]]
+        self, kernel: Kernel, config: S, place: Place, part: Index, spots: list[Spot], values: list[Val]
     ) -> None:
-        """Stores this work-item's vectors, each at its row and columns of the tile, once the parts are summed."""
+        """Stores this work-item's `values` at their `spots`, once the parts of a split sum are added."""
+        (m, n, _), lanes, shared = config.tile, spots[0][1].lanes, place.shared
+        stored = self._stored(config, place, spots)
 
-        def store(row: Index, column: Index, value: Val) -> None:
-            self.store(kernel, place.batch, place.top + row, place.left + column, value)
+        def total(row: Index, column: Index) -> Val:
+            def add_part(number: Index, sums: list[Val]) -> list[Val]:
+                return [sums[0] + shared[(number * m + row) * n + column]]
 
-        if config.split == 1:
-            for partial in partials:
-                store(*partial)
-        else:
+            return fold(config.split, [constant(0, shared.dtype, lanes)], add_part, config.split)[0]
+
+        if config.split > 1:
             kernel.barrier()
-            sum_slices(kernel, place.shared, partials, config.tile[:2], part, place.item, store)
+            for (row, column), value in zip(spots, values, strict=True):
+                shared[(part * m + row) * n + column] = value
+            kernel.barrier()
+        batch = BATCH_OF_RESULTS // lanes
+        for number, (spot, bounds) in enumerate(stored):
+            if number % batch == 0:
+                self._preload(kernel, place, stored[number : number + batch])
+            inside = within([place.top + spot[0], place.left + spot[1]], [self.product.m, self.product.n])
+            value = total(*spot) if config.split > 1 else values[number]
+            self.store(kernel, place.batch, *self._nearest(place, spot), value, [*bounds, *inside])

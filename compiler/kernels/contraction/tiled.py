@@ -11,10 +11,12 @@ from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.values import Val, constant, multiply_add
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.contraction.common import packable_weight
-from texelc.compiler.kernels.contraction.prefetching import Pipeline, Tile
+from texelc.compiler.kernels.contraction.common import Access, packable_weight
+from texelc.compiler.kernels.contraction.prefetching import Tile
 from texelc.compiler.kernels.contraction.staged import Place, Staged, Work
+from texelc.dialects import mem
 from texelc.dialects.layout import Layout
+from texelc.dialects.types import dtype_of, shape_of
 from texelc.runtime.format.target import ProductCosts
 
 VECTOR = 4
@@ -51,10 +53,6 @@ class TiledConfig:
         m, _, k = self.tile
         return self.lhs_pitch * (k if self.transpose else m)
 
-    @property
-    def buffer_size(self) -> int:
-        return self.lhs_size + self.tile[1] * self.tile[2]
-
 
 class Tiled(Staged[TiledConfig]):
     name = "tiled"
@@ -67,10 +65,20 @@ class Tiled(Staged[TiledConfig]):
     def is_suited(self) -> bool:
         return self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
 
+    def _lies_in_vectors(self, operand: int, axis: int) -> bool:
+        """Tells whether an operand lies in a buffer of floats, in whole vectors along `axis`, or can be packed so."""
+        value = self.anchor.operands[operand]
+        memory = self.dispatch.moved_from(value)
+        if memory is None or dtype_of(memory) != "float32" or mem.layout_of(memory).is_texture:
+            return False
+        size = self.product.channels if operand == 0 else shape_of(value)[axis]
+        is_packed = operand == 1 and packable_weight(self.dispatch) is not None
+        return size % VECTOR == 0 and (is_packed or self.dispatch.is_contiguous(value, axis))
+
     @cached_property
     def _can_copy(self) -> bool:
         operands = (0, self.product.lhs_axis), (1, weight_axes(self.anchor)[1])
-        return self.target.has("ptx_async_copy") and all(self.can_copy(*each, "float32") for each in operands)
+        return self.target.has("ptx_async_copy") and all(self._lies_in_vectors(*each) for each in operands)
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
@@ -84,6 +92,9 @@ class Tiled(Staged[TiledConfig]):
             "transpose": [False, True],
             "asynchronous": [False, True] if self._can_copy else [False],
         }
+
+    def buffer_size(self, config: TiledConfig) -> int:
+        return config.lhs_size + config.tile[1] * config.tile[2]
 
     def registers(self, config: TiledConfig) -> int:
         m, n, k = config.tile
@@ -128,10 +139,18 @@ class Tiled(Staged[TiledConfig]):
         def rhs_offset(term: Index, column: Index) -> Index:
             return config.lhs_size + term * config.tile[1] + column
 
-        product, is_packed = self.product, packable_weight(self.dispatch) is not None
+        def lhs_access(step: Index, row: Index, term: Index) -> Access:
+            row = place.top + row if config.asynchronous else self.last_row_for(place.top + row)
+            return self.lhs_access(kernel, place.batch, row, *self.split_k(step * k + term))
+
+        def rhs_access(step: Index, term: Index, column: Index) -> Access:
+            return self.rhs_access(place.batch, *self.split_k(step * k + term), place.left + column)
+
+        product, is_packed, (m, n, k) = self.product, packable_weight(self.dispatch) is not None, config.tile
         along_sum = VECTOR if product.channels % VECTOR == 0 else 1
-        lhs = self.lhs_tile(kernel, config, place, along_sum if self.lhs_is_contiguous else 1, lhs_offset)
-        rhs = self.rhs_tile(kernel, config, place, VECTOR if is_packed or product.n % VECTOR == 0 else 1, rhs_offset)
+        first, second = map(kernel.view, list(self.anchor.operands)[:2])
+        lhs = Tile(first, m, k, along_sum if self.lhs_is_contiguous else 1, lhs_access, lhs_offset)
+        rhs = Tile(second, k, n, VECTOR if is_packed or product.n % VECTOR == 0 else 1, rhs_access, rhs_offset)
         rhs_along_sum = self.dispatch.is_contiguous(self.anchor.operands[1], weight_axes(self.anchor)[0][-1])
         return [
             lhs if self.lhs_is_contiguous or product.taps > 1 else lhs.transposed(1),
@@ -166,9 +185,8 @@ class Tiled(Staged[TiledConfig]):
             return fold(config.depth // VECTOR, totals, add_terms, unroll=min(4, config.depth // VECTOR))
 
         zeros = [constant(0, self.dtype, VECTOR)] * (config.rows * config.columns)
-        tiles = self._tiles(kernel, config, place)
-        pipeline = Pipeline(kernel, place.item, tiles, shared, config.buffers, config.buffer_size)
-        stream = pipeline.asynchronously if config.asynchronous else pipeline.through_registers
-        sums = stream(self.steps(config), zeros, compute, config.depth)
-        totals = zip(itertools.product(rows, columns), sums, strict=True)
-        self.finish(kernel, config, place, part, [(row, column, total) for (row, column), total in totals])
+        spots = list(itertools.product(rows, columns))
+        pipeline = self.pipeline(kernel, config, place, self._tiles(kernel, config, place))
+        pipeline.start(config.buffers - 1 if config.asynchronous else 0)
+        self.preload(kernel, config, place, spots)
+        self.finish(kernel, config, place, part, spots, pipeline.finish(zeros, compute, config.depth))

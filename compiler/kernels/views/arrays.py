@@ -44,9 +44,11 @@ def array_type(size: int, dtype: str, space: str) -> ir.Type:
     return ir.MemRefType.get([size], value_type(dtype), memory_space=memory_space)
 
 
-def allocate(entry: ir.Block, size: int, dtype: str, space: str) -> Array:
-    """Declares an array at the top of a kernel."""
+def allocate(entry: ir.Block, size: int, dtype: str, space: str, is_large: bool = False) -> Array:
+    """Declares an array at the top of a kernel. See `ocl.is_large` for what a large one is."""
     attributes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
+    if is_large:
+        attributes["alignment"] = to_attribute(ocl.LARGE_ALIGNMENT)
     start = ir.InsertionPoint.at_block_begin(entry)
     return Array(
         ir.Operation.create("memref.alloca", [array_type(size, dtype, space)], [], attributes, ip=start).result, dtype
@@ -58,6 +60,6 @@ def local_offsets(entry: ir.Block) -> tuple[dict[ir.Value, int], int]:
     offsets, size = {}, 0
     for op in entry.operations:
         if ops.name_of(op) == "memref.alloca" and ocl.is_local(op.result):
-            offsets[op.result] = aligned(size, 128)
+            offsets[op.result] = aligned(size, ocl.LARGE_ALIGNMENT if ocl.is_large(op.result) else 128)
             size = offsets[op.result] + mem.size_of(op.result)
     return offsets, size

@@ -1,0 +1,130 @@
+"""Large products of f16 operands through `wgmma`, summed in f32. Without that feature, "matrix" takes them."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from texelc.compiler.builder.control import fold
+from texelc.compiler.builder.index import Index, as_index, unflatten
+from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.values import Val, constant
+from texelc.compiler.kernels.base import warpgroups
+from texelc.compiler.kernels.base.fragments import FRAGMENT, HALVES, WARP
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.occupancy import registers_within
+from texelc.compiler.kernels.base.warpgroups import PANEL, ROWS, WARPGROUP, SwizzledTile, Totals
+from texelc.compiler.kernels.contraction.halves import HalfProduct
+from texelc.compiler.kernels.contraction.staged import Work
+from texelc.runtime.format.target import ProductCosts
+
+
+@dataclass(frozen=True)
+class WarpgroupConfig:
+    rows: int = 1
+    columns: int = 1
+    """A warpgroup's tile is `rows` times 64 by `columns` times 32."""
+    group_rows: int = 1
+    """So many warpgroups lie one below another."""
+    depth: int = 64
+    buffers: int = 3
+    overlap: bool = False
+    """One step's products are still running when the next are started, which takes a buffer from the copies."""
+
+    @property
+    def split(self) -> int:
+        return 1
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.rows * ROWS * self.group_rows, self.columns * 32, self.depth
+
+
+class Warpgroup(HalfProduct[WarpgroupConfig]):
+    name = "warpgroup"
+    Config = WarpgroupConfig
+
+    @property
+    def costs(self) -> ProductCosts:
+        return self.target.warpgroup_costs
+
+    def applies(self) -> bool:
+        if not self.target.has("ptx_wgmma") or not super().applies():
+            return False
+        return not Summation.of_products(self.product.k // FRAGMENT, self.dtype).is_blocked
+
+    def is_suited(self) -> bool:
+        return self.product.m >= 64 and self.flops > 1e9
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        return {
+            "rows": [1, 2],
+            "columns": [1, 2, 3, 4, 5, 6, 7, 8],
+            "group_rows": [1, 2, 3, 4],
+            "depth": [32, 64, 128],
+            "buffers": [2, 3, 4, 5, 6, 8],
+            "overlap": [False, True],
+        }
+
+    def buffer_size(self, config: WarpgroupConfig) -> int:
+        m, n, k = config.tile
+        return (m + n) * k // 2
+
+    def registers(self, config: WarpgroupConfig) -> int:
+        m, _, k = config.tile
+        return config.rows * config.columns * 16 + 12 + (m * k // self.work_group(config) if self.computes_lhs else 0)
+
+    def max_registers(self, config: WarpgroupConfig) -> int:
+        return registers_within(self.target.unit, self.work_group(config), self.resident(config))
+
+    def complaints(self, config: WarpgroupConfig) -> Iterator[str]:
+        yield from super().complaints(config)
+        if config.overlap and config.buffers < 3:
+            yield "overlapping steps need three buffers"
+        if self.rhs_by_terms and config.columns > 1 and config.tile[1] % PANEL:
+            yield f"the second operand comes in panels of {PANEL} columns"
+        if sum(config.tile[:2]) * config.depth > 20 * HALVES * self.work_group(config):
+            yield "each work-item would copy too much"
+
+    def work_group(self, config: WarpgroupConfig) -> int:
+        return WARPGROUP * config.group_rows
+
+    def candidates(self) -> Iterator[WarpgroupConfig]:
+        tiles = itertools.product([(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)], (1, 2, 3, 4, 6, 8))
+        streams = [(2, False), (3, False), (4, False), (4, True), (5, True), (6, True), (8, True)]
+        for ((rows, groups), columns), depth, stream in itertools.product(tiles, (32, 64, 128), streams):
+            if depth < 2 * max(32, self.product.k):
+                yield WarpgroupConfig(rows, columns, groups, depth, *stream)
+
+    def step_work(self, config: WarpgroupConfig) -> Work:
+        products = config.rows * config.depth // FRAGMENT
+        return Work(products * config.columns * 8, products * (2 + config.columns), config.depth * 2, self.computes_lhs)
+
+    def build(self, kernel: Kernel, config: WarpgroupConfig) -> None:
+        place, (m, n, k) = self.start(kernel, config, is_large=True), config.tile
+        group, warp, member = unflatten(place.item, [config.group_rows, WARPGROUP // WARP, WARP])
+        tops = [(group * config.rows + row) * ROWS for row in range(config.rows)]
+        rows, columns = (k, n) if self.rhs_by_terms else (n, k)
+        tiles = SwizzledTile(place.shared, k, rows=m), SwizzledTile(place.shared, columns, as_index(m * k // 2), rows)
+        every = [Totals(kernel.private(n // 2, "float32"), n) for _ in tops]
+
+        def compute(step: Index, start: Index, nothing: list[Val]) -> list[Val]:
+            lhs, rhs = (replace(tile, start=tile.start + start) for tile in tiles)
+            warpgroups.begin(every)
+            for term, (top, totals) in itertools.product(range(0, k, FRAGMENT), zip(tops, every, strict=True)):
+                totals.add((lhs, top), rhs, term, by_terms=self.rhs_by_terms)
+            warpgroups.commit()
+            return nothing
+
+        spots = [spot for top in tops for spot in self.spots(member, top + warp * FRAGMENT, Index(), n)]
+        pipeline = self.pipeline(kernel, config, place, self.tiles(kernel, config, place, *tiles))
+        pipeline.start(config.buffers - 1 - config.overlap)
+        self.preload(kernel, config, place, spots)
+        for totals in every:
+            totals.write([constant(0, "float32", 4)] * (n // 8))
+        pipeline.run(
+            lambda steps, turn: fold(steps, [], turn, 1), compute, True, partial(warpgroups.wait, int(config.overlap))
+        )
+        warpgroups.finish(every)
+        values = [value for totals in every for value in self.vectors_of(totals.read())]
+        self.finish(kernel, config, place, Index(), spots, values)
