@@ -13,6 +13,7 @@ from texelc.dialects.types import describe, dtype_of
 from texelc.dialects.verify import Complaints, verifier
 
 Address = ext.Operand[ir.IndexType]
+LARGE_ALIGNMENT = 1024
 
 
 class Dialect(ext.Dialect, name="ocl"):
@@ -21,6 +22,11 @@ class Dialect(ext.Dialect, name="ocl"):
 
 def is_local(memory: ir.Value) -> bool:
     return "workgroup" in str(memory.type.memory_space)
+
+
+def is_large(memory: ir.Value) -> bool:
+    """Tells whether an array is aligned for `wgmma`, and may exceed the driver's limit. That needs "ptx_wgmma"."""
+    return get(memory.owner, "alignment") == LARGE_ALIGNMENT
 
 
 def is_private(memory: ir.Value) -> bool:
@@ -176,6 +182,65 @@ class MmaOp(Dialect.Operation, name="mma"):
         types = [describe(value.type) for value in (*self.operands, self.output)]
         if types != [((4,), "int32"), ((2,), "int32"), ((4,), "float32"), ((4,), "float32")]:
             yield "needs fragments of 4xi32, 2xi32 and 4xf32"
+
+
+class MultiplyTilesOp(Dialect.Operation, name="multiply_tiles"):
+    """PTX `wgmma.m64nNk16`: 128 work-items start to add a product of f16 tiles to their f32 `totals`.
+
+    `lhs` is a fragment, or the offset of a tile with rows of `lhs_row` bytes. The tile at `rhs` has rows of `rhs_row`
+    bytes: one for each column, or one for each term if it comes in panels that are `panel` bytes apart.
+    """
+
+    totals: Memory
+    memory: Memory
+    lhs: ext.Operand[Any]
+    rhs: Address
+    lhs_row: ir.IntegerAttr
+    rhs_row: ir.IntegerAttr
+    panel: ir.IntegerAttr
+    adds: ir.IntegerAttr
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not is_private(self.totals) or size_of(self.totals) not in range(16, 513, 16) or not is_local(self.memory):
+            yield "needs 4 to 128 totals in private memory, and tiles in local memory"
+        if (describe(self.lhs.type) == ((4,), "int32")) == bool(get(self, "lhs_row")):
+            yield "needs either a fragment of 4xi32 or the length of a tile's rows"
+        if get(self, "rhs_row") not in (32, 64, 128) or get(self, "lhs_row") not in (0, 32, 64, 128):
+            yield "needs rows of 32, 64 or 128 bytes"
+
+
+class PublishTilesOp(Dialect.Operation, name="publish_tiles"):
+    """Makes this work-item's writes to local memory visible to `ocl.multiply_tiles`."""
+
+
+class BeginProductsOp(Dialect.Operation, name="begin_products"):
+    """Hands `totals` over to the `ocl.multiply_tiles` that follow."""
+
+    totals: Memory
+
+
+class CommitProductsOp(Dialect.Operation, name="commit_products"):
+    """Closes a group of `ocl.multiply_tiles`."""
+
+
+class AwaitProductsOp(Dialect.Operation, name="await_products"):
+    """Waits until at most the `pending` newest groups of products are unfinished."""
+
+    pending: ir.IntegerAttr
+
+
+class FinishProductsOp(Dialect.Operation, name="finish_products"):
+    """Waits for all products, and takes `totals` back from them."""
+
+    totals: Memory
+
+
+class QuickExp2Op(Dialect.Operation, name="quick_exp2"):
+    """PTX `ex2.approx.ftz`: a power of two, within two units of the last place, and zero if it would be subnormal."""
+
+    input: ext.Operand[ir.F32Type]
+    output: ext.Result[ir.F32Type]
 
 
 class PackHalvesOp(Dialect.Operation, name="pack_halves"):

@@ -65,7 +65,7 @@ class Planner:
 
     def _lost(self, family: Family) -> float:
         needs, target = greatest(self._members[name].needs for name in family), self._target
-        if not (resident := needs.resident(target.unit)) or needs.local_bytes > target.local_memory:
+        if not (resident := needs.resident(target.unit)) or needs.local_bytes > target.largest_local_memory:
             return math.inf
         chained = sum(self._launches[name] * self._members[name].chained(target, resident) for name in family)
         return chained - self._launched(family)

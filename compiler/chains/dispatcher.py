@@ -112,6 +112,7 @@ def build_dispatcher(name: str, members: Mapping[str, ir.OpView], capacity: Capa
     """Adds the `gpu.module` called `name`, which holds a copy of each member and the kernel that calls them."""
     width = 2 + max(len(body_of(member).arguments) for member in members.values())
     words = ceil_div(max(local_offsets(body_of(member))[1] for member in members.values()), _ADDRESS_BYTES)
+    is_large = any(ocl.is_large(array) for member in members.values() for array in local_offsets(body_of(member))[0])
     word = mem.memref_type([1], "int32", Layout())
     table_type = array_type(capacity.stages * width, "uint64", "private")
     # It requires no size of work-group, since the driver would then ignore the limit on registers.
@@ -121,7 +122,7 @@ def build_dispatcher(name: str, members: Mapping[str, ir.OpView], capacity: Capa
     put(function, "ocl.aliased", ir.UnitAttr.get())
     counter, table, *buffers = body_of(function).arguments
     with building(body_of(function)):
-        pool = allocate(body_of(function), max(words, capacity.buffers), "uint64", "workgroup")
+        pool = allocate(body_of(function), max(words, capacity.buffers), "uint64", "workgroup", is_large)
         with when([-1 * variable(_position("gpu.thread_id"), 0, 1 << 16)]):
             for number, buffer in enumerate(buffers):  # the pool holds their addresses until a member starts
                 pool[number] = Val(ocl.AddressOp(buffer, value_type("uint64")).output, "uint64")

@@ -65,6 +65,7 @@ LOADS: dict[str, Form] = {
     ),
     "ocl.pack_halves": lambda op, result, values: f"pack_halves({values})",
     "ocl.mma": lambda op, result, lhs, rhs, addend: f"ptx_mma({lhs}, {rhs}, {addend})",
+    "ocl.quick_exp2": lambda op, result, value: f"ptx_exp2({value})",
     "ocl.read_image": lambda op, result, image, x, y: f"read_imagef({image}, nearest, (int2)({x}, {y}))",
 }
 

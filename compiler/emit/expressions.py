@@ -157,8 +157,8 @@ def _multiply(op: ir.OpView, result: Expr, a: Expr, b: Expr) -> str:
     return f"(uint){a} * {b}" if result.type == "ushort" else f"{a} * {b}"  # C would promote to a signed int
 
 
-_FUNCTIONS = "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp expm1 floor log log1p round rsqrt"
-_FUNCTIONS += " sin sinh sqrt tan tanh trunc"
+_FUNCTIONS = "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp2 expm1 floor log log1p round"
+_FUNCTIONS += " rsqrt sin sinh sqrt tan tanh trunc"
 
 FORMS: dict[str, Form] = {
     **{f"math.{name}": _call(name) for name in _FUNCTIONS.split()},

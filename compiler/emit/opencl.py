@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from texelc.compiler.emit import custom
+from texelc.compiler.emit import custom, warpgroups
 from texelc.compiler.emit.accesses import LOADS, POINTERS, STATEMENTS, Pointer
 from texelc.compiler.emit.expressions import FORMS, Expr, literal
 from texelc.compiler.emit.preludes import DOUBLES, NEEDS, Prelude
@@ -22,6 +22,7 @@ from texelc.dialects.custom import has_definition
 from texelc.dialects.types import describe, dtype_of, itemsize
 
 _VALUES = FORMS | LOADS | custom.FORMS
+_STATEMENTS = STATEMENTS | warpgroups.STATEMENTS
 
 
 _ONLY_READ = ("ocl.load", "ocl.load_words", "ocl.read_image", "ocl.read_words", "ocl.prefetch", "ocl.copy_async")
@@ -105,7 +106,7 @@ class _Printer:
             elif name == "arith.constant":
                 dtype = dtype_of(op.result)
                 names[op.result] = Expr(literal(get(op, "value"), dtype), dtype, 1)
-            elif form := STATEMENTS.get(name):
+            elif form := _STATEMENTS.get(name):
                 lines.append(indent + form(op, *operands))
             elif form := POINTERS.get(name):
                 pointer = self._pointer(op.result, "a")
@@ -165,6 +166,10 @@ class _Printer:
 
     def _array(self, memory: ir.Value, indent: str) -> None:
         array = self._pointer(memory, "a")
+        if ocl.is_large(memory):
+            size = mem.size_of(memory) + ocl.LARGE_ALIGNMENT
+            self.lines.append(f"{indent}ptx_large_array({array.element}, {array}, {size});")
+            return
         alignment = 16 * (8 if array.dtype.endswith("64") else 4)
         declaration = f"{array.space} {array.element} {array}[{ops.elements(memory)}]"
         self.lines.append(f"{indent}{declaration} __attribute__((aligned({alignment})));")
@@ -188,6 +193,6 @@ def print_kernel(function: ir.OpView) -> Printed:
     preludes = sorted(filter(None, printer.preludes), key=lambda prelude: prelude != DOUBLES)
     return Printed(
         "\n".join([*(prelude.source for prelude in preludes), *texts]),
-        sum(map(mem.size_of, local_offsets(body_of(function))[0])),
+        sum(mem.size_of(array) for array in local_offsets(body_of(function))[0] if not ocl.is_large(array)),
         frozenset(prelude.feature for prelude in preludes if prelude.feature),
     )

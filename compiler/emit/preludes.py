@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texelc.compiler.emit import custom
+from texelc.compiler.emit import custom, warpgroups
 from texelc.compiler.ir import ops
+from texelc.dialects import ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
@@ -75,6 +76,10 @@ float4 ptx_mma(uint4 a, uint2 b, float4 c) {
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
   return (float4)(x, y, z, w);
+}
+float ptx_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }"""
 
 # A work-item that returns no longer counts at barriers. Relaxed loads poll, since one that acquires empties the cache.
@@ -112,6 +117,7 @@ DOUBLES = Prelude("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", "fp64")
 COPIES = Prelude(_COPY, "ptx_async_copy")
 CHAINS = Prelude(_CHAIN, "ptx_chains")
 MATRICES = Prelude(_MMA, "ptx_mma")
+WARPGROUPS = Prelude(warpgroups.COMMON, "ptx_wgmma")
 SHUFFLES = Prelude(_EXCHANGE, "ptx_shuffle")
 _SAMPLER = "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;"
 
@@ -127,8 +133,14 @@ def _rounding(op: ir.OpView) -> Prelude | None:
     return Prelude(_ROUND_TO_HALF.format(n=lanes if lanes > 1 else "")) if dtype_of(op.result) == "float16" else None
 
 
+def _warpgroup_macro(op: ir.OpView) -> Prelude:
+    return Prelude(warpgroups.MACROS[ops.name_of(op)](op), WARPGROUPS.feature)
+
+
 NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
+    **dict.fromkeys(warpgroups.MACROS, _warpgroup_macro),
     "arith.truncf": _rounding,
+    "memref.alloca": lambda op: WARPGROUPS if ocl.is_large(op.result) else None,
     "nn.expression": lambda op: Prelude(custom.expression_function(op)),
     "ocl.await_copies": COPIES,
     "ocl.commit_copies": COPIES,
@@ -141,6 +153,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.mma": MATRICES,
     "ocl.pack_halves": Prelude(_PACK_HALVES),
     "ocl.prefetch": Prelude(_PREFETCH),
+    "ocl.quick_exp2": MATRICES,
     "ocl.read_image": Prelude(_SAMPLER),
     "ocl.read_words": Prelude(_SAMPLER),
     "ocl.store": lambda op: _moving_halves(_STORE_HALVES, op, op.operands[0]),

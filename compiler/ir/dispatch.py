@@ -13,7 +13,7 @@ from texelc.compiler.ir.module import body_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import Shape, shape_of
+from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
 
 STRIPE = "texelc.stripe"
 """A dispatch with this attribute takes the scalars `first` and `end`, and computes only those rows."""
@@ -21,6 +21,8 @@ TIED = "texelc.tied"
 """This attribute lists the `Tie`s of a dispatch."""
 CONSTANTS = "texelc.constants"
 """This attribute lists the arguments that a schedule may pack as it likes."""
+WIDE_OPERANDS = "texelc.wide_operands"
+"""A dispatch with this attribute must not round its anchor's operands to half."""
 
 _NOT_WORK = ("mem.read", "mem.write", ops.RESULT, "arith.constant", "tensor.empty", "func.return")
 
@@ -173,3 +175,19 @@ class Dispatch:
     def argument_of(self, value: ir.Value) -> ir.Value | None:
         """The argument that holds exactly `value`."""
         return self.arguments[self.reads[value]] if value in self.reads else None
+
+    def moved_from(self, value: ir.Value) -> ir.Value | None:
+        """Returns the argument that holds the elements of `value`, in any arrangement."""
+        while ops.only_moves(value.owner):
+            value = value.owner.operands[0]
+        return self.argument_of(value)
+
+    def is_in_halves(self, value: ir.Value) -> bool:
+        """Tells whether `value` is made from tensors that are stored in half, apart from small constants."""
+        wanted = {value}
+        for op in reversed(self.ops):
+            wanted |= set(ops.tensor_inputs(op)) if op.result in wanted else set()
+        numbers = [number for tensor, number in self.reads.items() if tensor in wanted]
+        data = [number for number in numbers if number not in self.constants] or numbers
+        in_halves = {dtype_of(self.arguments[number]) for number in data} == {"float16"}
+        return in_halves and is_float(dtype_of(value)) and WIDE_OPERANDS not in self.function.attributes

@@ -96,6 +96,13 @@ def is_anchor(op: ir.OpView) -> bool:
     return traits_of(op) is not traits.MAP
 
 
+def only_moves(op: ir.OpView | ir.Block) -> bool:
+    """Tells whether each element of an op's result is an element of its one input, unchanged."""
+    if name_of(op) != GENERIC:
+        return name_of(op) in ("nn.reshape", "tensor.extract_slice")
+    return len(op.operands) == 2 and not is_reduction(op) and yielded(op) == body_of(op).arguments[0]
+
+
 def elements(value: ir.Value) -> int:
     return prod(shape_of(value))
 

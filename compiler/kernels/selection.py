@@ -8,11 +8,13 @@ from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.attention.items import AttentionInItems
 from texelc.compiler.kernels.attention.lanes import AttentionInLanes
 from texelc.compiler.kernels.attention.matrix import AttentionInWarps
+from texelc.compiler.kernels.attention.tiled import AttentionInTiles
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.contraction.direct import Direct
 from texelc.compiler.kernels.contraction.matrix import Matrix
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
 from texelc.compiler.kernels.contraction.tiled import Tiled
+from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
 from texelc.compiler.kernels.map import Map
 from texelc.compiler.kernels.rows import Normalise, Reduce
 from texelc.compiler.kernels.scatter import Scatter
@@ -25,6 +27,7 @@ CONFIG = "texelc.config"
 SCHEDULES: tuple[type[Schedule], ...] = (
     PackedProduct,
     FloatMatvec,
+    Warpgroup,
     Matrix,
     Tiled,
     Direct,
@@ -33,6 +36,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     Reduce,
     AttentionInWarps,
     AttentionInLanes,
+    AttentionInTiles,
     AttentionInItems,
     Scatter,
     Map,

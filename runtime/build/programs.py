@@ -13,7 +13,7 @@ from typing import TypeAlias
 import pyopencl as cl
 import pyopencl.invoker
 
-from texelc.runtime.build import build_processes
+from texelc.runtime.build import build_processes, deferred_ptx
 from texelc.runtime.build.binary_cache import path_of
 from texelc.runtime.common.cache import cache_directory, read_entry, write_entry
 from texelc.runtime.common.errors import DeviceError
@@ -86,6 +86,10 @@ def build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
         return _build(context, device, kernel)
 
 
+def _binary(program: Built, device: cl.Device) -> bytes:
+    return program.get_info(cl.program_info.BINARIES)[program.get_info(cl.program_info.DEVICES).index(device)]
+
+
 def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     """Goes round `cl.Program.build`, which adds options and keeps a cache of its own."""
     path = path_of(device, kernel)
@@ -97,10 +101,12 @@ def _build(context: cl.Context, device: cl.Device, kernel: Kernel) -> Built:
     program = cl._cl._Program(context, kernel.source)
     try:
         program._build(kernel.options.encode(), [device])
+        if deferred_ptx.is_wanted(kernel):
+            program = cl._cl._Program(context, [device], [deferred_ptx.completed(_binary(program, device), kernel)])
+            program._build(kernel.options.encode(), [device])
     except cl.Error as error:
         log = program.get_build_info(device, cl.program_build_info.LOG).strip()
         raise DeviceError(f'the driver cannot build the kernel "{kernel.name}":\n{log or error}') from None
     with suppress(cl.Error):
-        position = program.get_info(cl.program_info.DEVICES).index(device)
-        write_entry(path, program.get_info(cl.program_info.BINARIES)[position])
+        write_entry(path, _binary(program, device))
     return program

@@ -137,6 +137,10 @@ Argument = Input | Output | Slice | WholeArena | PooledImage | ArenaImage | Weig
 STANDARD_OPTIONS = "-cl-std=CL1.2"
 
 
+DEFERRED = "trap; // sm_90a: "
+"""In inline PTX, this hides the rest of a line from a kernel's first build. It is taken out for the second."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One OpenCL program that holds one kernel."""

@@ -40,7 +40,7 @@ def check_target(target: Target) -> None:
         may_be_zero = "image" in field.name or field.name == "local_memory"
         if isinstance(value, int | float) and not (0 < value < 1 << 63 or (may_be_zero and value == 0)):
             raise schema.Invalid(f"target.{field.name} must be a positive number, not {value}")
-    for name in ("unit", "tiled_costs", "matrix_costs", "chain_costs"):
+    for name in ("unit", "tiled_costs", "matrix_costs", "warpgroup_costs", "chain_costs"):
         for part, value in asdict(getattr(target, name)).items():
             if not 0 <= value < 1 << 63 or (name == "unit" and not value):
                 raise schema.Invalid(f"target.{name}.{part} must be a positive number, not {value}")

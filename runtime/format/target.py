@@ -15,6 +15,7 @@ FEATURES = {
     "ptx_chains": "Work-groups start in order, and can wait for earlier ones.",
     "ptx_mma": "NVIDIA's matrix units multiply halves.",
     "ptx_shuffle": "The work-items of a warp can exchange values, through NVIDIA's `shfl`.",
+    "ptx_wgmma": "Hopper's `wgmma` multiplies whole tiles, and a work-group may take all a unit's local memory.",
 }
 
 
@@ -108,6 +109,18 @@ _MATRIX_ON_H200 = ProductCosts(
     byte_of_taps=0.00114,
     warps_to_fill=2.53,
 )
+_WARPGROUP_ON_H100 = ProductCosts(
+    multiply=0.06,
+    read=0.0,
+    byte=0.007,
+    barrier=4.0,
+    latency=400.0,
+    result=0.05,
+    byte_in_registers=0.01,
+    partial_sector=0.3,
+    byte_of_taps=0.001,
+    warps_to_fill=4.0,
+)
 
 
 @dataclass(frozen=True)
@@ -143,11 +156,17 @@ class Target:
     unit: UnitLimits = UnitLimits()
     tiled_costs: ProductCosts = _TILED_ON_H200
     matrix_costs: ProductCosts = _MATRIX_ON_H200
+    warpgroup_costs: ProductCosts = _WARPGROUP_ON_H100
     chain_costs: ChainCosts = ChainCosts()
 
     def __post_init__(self) -> None:
         if self.kind == "mobile" and self.unit == UnitLimits():  # a profile that gives none gets the tightest
             object.__setattr__(self, "unit", MALI_UNIT)
+
+    @property
+    def largest_local_memory(self) -> int:
+        """A work-group may take so many bytes, if it takes them as one large array."""
+        return self.unit.local_memory if self.has("ptx_wgmma") else self.local_memory
 
     def has(self, *features: str) -> bool:
         return all(feature in self.features for feature in features)

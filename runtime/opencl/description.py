@@ -27,6 +27,7 @@ def describe(device: cl.Device) -> Target:
         "image_from_buffer": over_buffers,
         "prefetch": kind == "cpu",
         **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"), has_ptx),
+        "ptx_wgmma": has_ptx and (device.compute_capability_major_nv, device.compute_capability_minor_nv) == (9, 0),
     }
     vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
     units = _compute_units(device, extensions) if vendor else device.max_compute_units

@@ -10,7 +10,7 @@ from dataclasses import replace
 from texelc.compiler.emit import preludes
 from texelc.runtime.format.plan import Chain, Kernel, Scalar
 
-EMULATED = ("ptx_async_copy", "ptx_mma", "ptx_shuffle")
+EMULATED = ("ptx_async_copy", "ptx_mma", "ptx_shuffle", "ptx_wgmma")
 
 _TYPES = """
 #define MAX_PENDING 512
@@ -20,6 +20,9 @@ __local const uint* share(__local uint* all, uint4 x, uint2 y) {
   vstore8((uint8)(x, y, 0, 0), get_local_id(0), all);
   barrier(CLK_LOCAL_MEM_FENCE);
   return all + get_local_id(0) / 32 * 32 * 8;
+}
+float element(__local const uint* warp, int line, int k, int word) {
+  return vload_half(k % 2, (__local const half*)(warp + (line * 4 + k % 8 / 2) * 8 + word));
 }
 """
 
@@ -46,9 +49,6 @@ uint4 load_transposed(__local uint* all, __local const void* row) {
   for (int i = 0; i < 4; i++) words[i] = warp[i * 128 + at] | (uint)warp[i * 128 + at + 16] << 16;
   return vload4(0, words);
 }
-float element(__local const uint* warp, int line, int k, int word) {
-  return vload_half(k % 2, (__local const half*)(warp + (line * 4 + k % 8 / 2) * 8 + word));
-}
 float4 mma(__local uint* all, uint4 a, uint2 b, float4 c) {
   __local const uint* warp = share(all, a, b);
   const int row = get_local_id(0) % 32 / 4, column = get_local_id(0) % 4 * 2;
@@ -62,7 +62,47 @@ float4 mma(__local uint* all, uint4 a, uint2 b, float4 c) {
 #define ptx_load_matrices(row) load_matrices(exchange, row)
 #define ptx_load_transposed(row) load_transposed(exchange, row)
 #define ptx_mma(a, b, c) mma(exchange, a, b, c)
+#define ptx_exp2 exp2
 """
+
+# The swizzle works on the bits of an address, as on the device, and knows nothing of how the compiler lays tiles out.
+_WARPGROUPS = """
+typedef struct { int corner, row, panel; } Tile;
+#define ptx_publish_tiles()
+#define ptx_commit_products()
+#define ptx_await_products(pending)
+#define ptx_large_array(type, name, bytes) \\
+  __local type name[bytes / sizeof(type)] __attribute__((aligned(128))); __local char* large = (__local char*)name
+#define ptx_tile(corner, row, panel) (Tile){(__local char*)(corner) - large, row, panel}
+float in_tile(__local char* large, Tile tile, int line, int k) {
+  const int width = tile.row / 2;
+  const int at = tile.corner + (tile.panel ? line / width * tile.panel + k * tile.row + line % width * 2
+                                           : line * tile.row + k * 2);
+  return vload_half(0, (__local const half*)(large + (at ^ (at >> 7 & (tile.row / 16 - 1)) << 4)));
+}
+void wgmma(float* totals, int count, int adds, __local char* large, __local const uint* warp, Tile a, Tile b) {
+  for (int at = 0; at < count; at++) {
+    const int lower = at / 2 % 2, row = get_local_id(0) % 32 / 4;
+    const int column = at / 4 * 8 + get_local_id(0) % 4 * 2 + at % 2;
+    float total = adds ? totals[at] : 0;
+    for (int k = 0; k < 16; k++) {
+      const int line = get_local_id(0) % 128 / 32 * 16 + lower * 8 + row;
+      const float x = a.row ? in_tile(large, a, line, k) : element(warp, row, k, k / 8 * 2 + lower);
+      total += x * in_tile(large, b, column, k);
+    }
+    totals[at] = total;
+  }
+}
+"""
+
+
+def _warpgroup_macro(match):
+    if match["verb"] in ("begin", "finish"):
+        return f"#define {match['name']}(t)"
+    lhs = "exchange, a" if "_tile_" in match["name"] else "share(exchange, a, (uint2)(0)), (Tile){0}"
+    count, adds = int(match["columns"]) // 2, int(match["verb"] == "add")
+    return f"#define {match['name']}(t, a, b) wgmma(t, {count}, {adds}, large, {lhs}, b)"
+
 
 _EXCHANGE = """
 #define ptx_exchange(x, mask) \\
@@ -80,6 +120,9 @@ _STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head =
 def _portable(source):
     for prelude, stand_in in {preludes.COPIES: _COPY, preludes.SHUFFLES: _EXCHANGE, preludes.MATRICES: _MMA}.items():
         source = source.replace(prelude.source, stand_in)
+    source = source.replace(preludes.WARPGROUPS.source, _WARPGROUPS)
+    macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"
+    source = re.sub(macro, _warpgroup_macro, source)
     if "ptx_" not in source:
         return source
     helpers, kernel = source.split("__kernel")

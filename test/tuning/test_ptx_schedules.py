@@ -59,6 +59,10 @@ TILED = {"schedule": "tiled", "asynchronous": True}
         ("fp16", 2e-3, {"schedule": "matrix", "rows": 2, "columns": 2, "depth": 32, "buffers": 3}),
         ("fp16", 2e-3, {"schedule": "matrix", "group_rows": 2, "group_columns": 2, "split": 2}),
         ("fp16", 2e-3, {"schedule": "matrix", "columns": 3, "group_columns": 3, "depth": 32}),
+        ("fp16", 2e-3, {"schedule": "matrix", "columns": 2, "group_columns": 4, "depth": 64, "buffers": 3}),
+        ("fp16", 2e-3, {"schedule": "warpgroup", "columns": 2, "overlap": True}),
+        ("fp16", 2e-3, {"schedule": "warpgroup", "rows": 2, "depth": 32, "buffers": 2}),
+        ("fp16", 2e-3, {"schedule": "warpgroup", "group_rows": 2, "columns": 3, "depth": 128}),
         ("fp32", 1e-5, TILED | {"rows": 4, "group_rows": 4, "group_columns": 8, "split": 2, "buffers": 4}),
         ("fp32", 1e-5, TILED | {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "depth": 16}),
     ],
@@ -67,17 +71,51 @@ def test_matches_onnxruntime(device, precision, tolerance, config):
     model, x = two_convolutions(), np.random.default_rng(1).standard_normal((2, 3, 5, 9), np.float32)
     program = with_config(model, {"x": x.shape}, 1, config, precision=precision)
     assert "ptx_async_copy" in program.plan.features
-    assert ("mma.sync" in program.plan.kernels[1].source) == (precision == "fp16")
+    assert ("mma" in program.plan.kernels[1].source) == (precision == "fp16")
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     actual = fixed_model(device, emulated(program)).run({"x": x})["y"]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
-def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device):
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"schedule": "matrix", "rows": 2, "columns": 3, "split": 2},
+        {"schedule": "warpgroup", "columns": 1, "depth": 32},
+        {"schedule": "warpgroup", "columns": 4, "overlap": True},
+    ],
+)
+def test_a_computed_input_times_a_row_major_matrix_matches_numpy(device, config):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 17]>
-        attention (float[2, 21, 8] x, float[2, 83, 8] y, float[8, 32] a, float[8, 32] b, float[8, 16] c,
-                   float[2, 1, 83] mask) => (float[2, 21, 16] out) {
+        product (float16[70, 200] a, float16[200, 136] b, float16[70, 136] c) => (float16[70, 136] y) {
+            r = Relu(a)  p = MatMul(r, b)  y = Add(p, c)
+        }""")
+    random, shapes = np.random.default_rng(0), {"a": (70, 200), "b": (200, 136), "c": (70, 136)}
+    feeds = {name: random.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
+    actual = fixed_model(device, emulated(with_config(model, shapes, 0, config))).run(feeds)["y"]
+    expected = np.maximum(feeds["a"], 0).astype(np.float32) @ feeds["b"] + feeds["c"]
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+
+
+WARPS, TEAMS = {"schedule": "attention-matrix"}, {"schedule": "attention-tiled"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "config"),
+    [
+        ("fp16", None),
+        ("fp16", WARPS | {"rows": 2, "split": 3, "buffers": 3}),
+        ("fp16", WARPS | {"warps": 4, "keys": 48, "warpgroups": True}),
+        ("fp32", None),
+        ("fp32", TEAMS | {"rows": 8, "keys": 4, "buffers": 2}),
+    ],
+)
+def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device, precision, config):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        attention (float[2, 21, 8] x, float[2, 83, 8] y, float[8, 32] a, float[8, 32] b, float[8, 56] c,
+                   float[2, 1, 83] mask) => (float[2, 21, 56] out) {
             q = MatMul(x, a)  k = MatMul(y, b)  v = MatMul(y, c)
             t = Transpose<perm = [0, 2, 1]>(k)
             s = MatMul(q, t)  m = Add(s, mask)  p = Softmax<axis = -1>(m)
@@ -87,11 +125,13 @@ def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device):
     shapes = {each.name: tuple(d.dim_value for d in each.type.tensor_type.shape.dim) for each in model.graph.input}
     feeds = {name: random.standard_normal(shape, np.float32) * 0.6 for name, shape in shapes.items()}
     feeds["mask"][0, :, :70], feeds["mask"][1, :, 40:] = -np.inf, np.finfo(np.float32).min
-    program = Compiler(model, TARGET, precision="fp16").specialise(Request(shapes))
-    assert "ptx_load_transposed(a" in program.plan.kernels[-1].source
+    program = with_config(model, shapes, -1, config, precision=precision)
+    assert ("ptx_exp2(v" in program.plan.kernels[-1].source) == (precision == "fp16")
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     actual = fixed_model(device, emulated(program)).run(feeds)["out"]
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=3e-3 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=(3e-3 if precision == "fp16" else 1e-5) * np.abs(expected).max()
+    )
 
 
 def test_attention_over_many_keys_merges_its_blocks_and_keeps_an_infinity(device):

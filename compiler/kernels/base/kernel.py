@@ -87,8 +87,8 @@ class Kernel:
     def private(self, size: int, dtype: str) -> Array:
         return allocate(self._entry, size, dtype, "private")
 
-    def local(self, size: int, dtype: str) -> Array:
-        return allocate(self._entry, size, dtype, "workgroup")
+    def local(self, size: int, dtype: str, is_large: bool = False) -> Array:
+        return allocate(self._entry, size, dtype, "workgroup", is_large)
 
     def barrier(self) -> None:
         ir.Operation.create("gpu.barrier")
@@ -124,6 +124,16 @@ class Kernel:
         """Ends the work-item if its first element lies beyond the end of a short stripe."""
         if self._dispatch.stripe:
             self.exit_unless([self._end - 1 - coords[self._dispatch.stripe.axis]])
+
+    def preload(self, coords: Coords) -> None:
+        """Loads what the epilogue reads at placed coordinates. A later `store` at the same ones uses that."""
+        places = {self._dispatch.computed: coords}
+        for op, operand in self._dispatch.epilogue:
+            places[op.result] = _moved(places[operand], operand, op)
+            *inputs, output = ops.axis_maps(op) if ops.name_of(op) == ops.GENERIC else [()]
+            for value, axes in zip(op.operands, inputs, strict=False):
+                if value not in places:
+                    self.view(value).load(pick(loops_at(places[op.result], output, len(output)), axes))
 
     def store(self, coords: Coords, value: Val | None = None, bounds: Bounds = ()) -> None:
         """Runs the epilogue on the anchor's `value` at placed coordinates, and writes the lanes that are inside."""

@@ -12,6 +12,7 @@ from texelc.compiler.kernels.base import fragments, warpgroups
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Access
 from texelc.compiler.kernels.views.arrays import Array
+from texelc.compiler.kernels.views.producers import origin
 from texelc.compiler.kernels.views.storage import Stored
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import to_attribute
@@ -59,7 +60,7 @@ class _Share(NamedTuple):
     def source(self, step: Index) -> tuple[ir.Value, Index, list[Index]] | None:
         """Returns the buffer, offset and bounds of the vector, if it lies there as local memory wants it."""
         coords, bounds = self.tile.access(step, self.outer, self.inner)
-        view, coords = self.tile.view.origin(coords)
+        view, coords = origin(self.tile.view, coords)
         if not isinstance(view, Stored) or view.layout.is_texture:
             return None
         offset, bounds = view.offset(coords), [*bounds, *view.bounds(coords)]

@@ -1,5 +1,6 @@
 """Views that compute their elements from other views: the ops fused into a dispatch."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 
 from texelc.compiler.builder.control import branch, holds
@@ -43,7 +44,7 @@ class Generic(View):
         super().__init__(op.result)
         *maps, self._output = ops.axis_maps(op)
         self._inputs = [(views(value), axes) for value, axes in zip(op.operands, maps, strict=False)]
-        self._body = Body(op, views)
+        self._body, self.only_moves = Body(op, views), ops.only_moves(op)
 
     def at(self, loops: Coords, total: Val | None = None) -> Val:
         """The body's result. `total` is the output element so far, in a reduction."""
@@ -53,16 +54,34 @@ class Generic(View):
     def _load(self, coords: Coords) -> Val:
         return self.at(loops_at(coords, self._output, len(coords)))
 
+    def source_of(self, coords: Coords) -> tuple[View, Coords]:
+        """Returns where an element comes from, if the op `only_moves` it."""
+        ((source, axes),) = self._inputs
+        return source, pick(loops_at(coords, self._output, len(coords)), axes)
 
-class Reshape(Producer):
+
+class Moved(Producer):
+    """A view whose every element is one of its source's."""
+
+    @abstractmethod
+    def _in_source(self, coords: Coords) -> Coords: ...
+
     def _load(self, coords: Coords) -> Val:
-        return self.sources[0].load(reshape(coords, self.shape, self.sources[0].shape))
+        return self.sources[0].load(self._in_source(coords))
+
+    def source_of(self, coords: Coords) -> tuple[View, Coords]:
+        return self.sources[0], self._in_source(coords)
 
 
-class Slice(Producer):
-    def _load(self, coords: Coords) -> Val:
+class Reshape(Moved):
+    def _in_source(self, coords: Coords) -> Coords:
+        return reshape(coords, self.shape, self.sources[0].shape)
+
+
+class Slice(Moved):
+    def _in_source(self, coords: Coords) -> Coords:
         steps = zip(coords, get(self.op, "static_strides"), get(self.op, "static_offsets"), strict=True)
-        return self.sources[0].load([index * step + start for index, step, start in steps])
+        return [index * step + start for index, step, start in steps]
 
 
 class Pad(Producer):
@@ -97,6 +116,13 @@ class Concat(View):
             lambda: [self._choose(after, shifted).spread(like.lanes)],
             lambda: [self._choose(before, coords).spread(like.lanes)],
         )[0]
+
+
+def origin(view: View, coords: Coords) -> tuple[View, Coords]:
+    """Follows an element back through the views that only move it. It builds no IR."""
+    while isinstance(view, Moved) or (isinstance(view, Generic) and view.only_moves):
+        view, coords = view.source_of(coords)
+    return view, coords
 
 
 PRODUCERS: dict[str, Callable[[ir.OpView, Views], View]] = {

@@ -10,7 +10,7 @@ from texelc.compiler.builder.values import building
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.launches import ESTIMATE, declare_kernel
+from texelc.compiler.ir.launches import ESTIMATE, MAX_REGISTERS, declare_kernel
 from texelc.compiler.ir.module import body_of, create_index, target_of
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.selection import configured
@@ -46,6 +46,8 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     if "ptx_chains" in target.features:
         pace = [round(nanoseconds) for nanoseconds in schedule.pace(config, kernel.groups)]
         put(function, ESTIMATE, {"registers": schedule.registers(config), "pace": pace})
+    if target.has("ptx_wgmma") and (registers := schedule.max_registers(config)):
+        put(function, MAX_REGISTERS, registers)
     if dispatch.signature.ties:
         put(function, "ocl.aliased", ir.UnitAttr.get())
     return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops)
