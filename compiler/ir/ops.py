@@ -14,6 +14,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
 from texelc.dialects.types import shape_of
 from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.sizes.dim import upper
 
 GENERIC = "linalg.generic"
 CUSTOM = "nn.custom"
@@ -96,6 +97,13 @@ def is_anchor(op: ir.OpView) -> bool:
     return traits_of(op) is not traits.MAP
 
 
+def only_moves(op: ir.OpView | ir.Block) -> bool:
+    """Tells whether each element of an op's result is an element of its one input, unchanged."""
+    if name_of(op) != GENERIC:
+        return name_of(op) in ("nn.reshape", "tensor.extract_slice")
+    return len(op.operands) == 2 and not is_reduction(op) and yielded(op) == body_of(op).arguments[0]
+
+
 def elements(value: ir.Value) -> int:
     return prod(shape_of(value))
 
@@ -145,6 +153,6 @@ def follow_axis(op: ir.OpView, source: ir.Value, target: ir.Value, axis: int, wh
     stride, size = row_major_strides(before)[axis], before[axis]
     for other, (other_stride, other_size) in enumerate(zip(row_major_strides(after), after, strict=True)):
         aligned = size == other_size or size % whole == other_size % whole == 0
-        if stride == other_stride and min(size, other_size) > 1 and aligned:
+        if stride == other_stride and min(upper(size), upper(other_size)) > 1 and aligned:
             return other
     return None

@@ -13,6 +13,7 @@ from texelc.compiler.ir.rewriting import operands_of, same
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, dtype_of, is_float
+from texelc.runtime.sizes.dim import upper
 
 FEW_TERMS = 8
 """A product of no more terms, such as positions times frequencies, passes its operands' errors on undiminished."""
@@ -32,7 +33,7 @@ def _averages(op: ir.OpView) -> bool:
     """Tells whether an op mixes so many elements that the rounding of each matters no more than in any layer."""
     traits = ops.traits_of(op)
     if traits.terms is not None:
-        return traits.terms(op) > FEW_TERMS
+        return upper(traits.terms(op)) > FEW_TERMS
     return traits.rescales and traits.channel_axis is not None
 
 

@@ -29,6 +29,8 @@ def _bound(constant: ir.Value) -> float:
     op = constant.owner
     if isinstance(op, nn.WeightOp):
         return get(op, "bound")
+    if not op.operands:  # It is a size that is known only at run time.
+        return math.inf
     bounds = [_bound(operand) for operand in op.operands]
     return {"mul": math.prod, "add": sum}.get(get(op, "kind"), max)(bounds)  # type: ignore[operator]
 
