@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.onnx_graphs import check, random, run, single
+from support.onnx_graphs import check, random, reference, run, single
 
 import texelc
 
@@ -46,6 +46,58 @@ def test_fused_ops_match_onnxruntime(model, feeds):
     check(model, feeds)
 
 
+WEIGHTS, PAST = (random(8, 24) / 3, random(24)), random(2, 2, 2, 3, 4)
+SCORES, COS, SIN = random(2, 2, 5, 5), np.cos(random(12, 8)), np.sin(random(12, 8))
+CODES = random(2, 5, 8, dtype="int8").astype("uint8") % 20, random(8, 24, dtype="int8")
+STEPS = np.float32(0.05), np.abs(random(24)) / 9
+
+
+def grouped(new, past, lasts, *rest, packed=False, **attributes):
+    """Four query heads over two key heads, with `past` rows in the caches."""
+    projections = [random(len(lasts), new, width, seed=seed) for seed, width in enumerate((64, 32, 32))]
+    inputs = [np.concatenate(projections, 2), None, None] if packed else projections
+    caches = random(2, len(lasts), 2, past, 16)
+    lengths = np.int32(lasts), np.int32(max(lasts) + 1)
+    heads = {"num_heads": 4, "kv_num_heads": 2}
+    return case("GroupQueryAttention", *inputs, *caches, *lengths, *rest, fed=7, outputs=3, **heads, **attributes)
+
+
+ATTENTION = [
+    case("Attention", X, *WEIGHTS, np.int32([5, 2]), None, SCORES, fed=4, num_heads=2),
+    case("Attention", X, *WEIGHTS, np.int32([5, 4, 1, 2]), fed=4, num_heads=2, qkv_hidden_sizes=[6, 6, 12], scale=0.3),
+    case("Attention", X, *WEIGHTS, PADDED * np.int32([[0], [1]]), fed=4, num_heads=2, mask_filter_value=-2.0),
+    case("Attention", X, *WEIGHTS, np.tile(PADDED[:, 1:], 2), PAST, fed=5, outputs=2, num_heads=2, unidirectional=1),
+    case("QAttention", *CODES, WEIGHTS[1], *STEPS, PADDED, np.uint8(9), np.zeros(24, "int8"), num_heads=2),
+    case("MultiHeadAttention", X, SKIP[:, :3], random(2, 3, 4), random(20), np.int32([3, 1]), fed=5, num_heads=2),
+    case("MultiHeadAttention", X, SKIP, -X, None, np.int32(SCORES[0] > -1), SCORES[:1], fed=6, num_heads=2),
+    case("MultiHeadAttention", X, *PAST, random(24), fed=3, num_heads=2),
+    case("MultiHeadAttention", X, SKIP, -X, None, None, None, *PAST, fed=8, outputs=3, num_heads=2, unidirectional=1),
+    case("RotaryEmbedding", random(2, 5, 32), np.int64(IDS), COS, SIN, fed=2),
+    case("RotaryEmbedding", random(2, 3, 5, 16), np.int64([4]), COS, SIN, fed=2, interleaved=1),
+    case("RotaryEmbedding", random(2, 5, 40), np.int64(IDS), COS, SIN, fed=2, num_heads=2, rotary_embedding_dim=16),
+    grouped(5, 0, [4, 4], COS, SIN, do_rotary=1),
+    grouped(1, 6, [6, 3], COS, SIN, packed=True, do_rotary=1, rotary_interleaved=1),
+    grouped(3, 10, [6], local_window_size=2, softcap=2.0),
+    grouped(3, 4, [6], COS, SIN, np.int64([[7, 2, 9]]), random(1, 4, 3, 7), random(4), do_rotary=1),
+    grouped(4, 0, [3], COS, SIN, np.int64([[3, 4, 5, 6]]), do_rotary=1, smooth_softmax=1),
+    grouped(3, 2, [4], causal=0),
+]
+
+
+@pytest.mark.parametrize(("model", "feeds"), ATTENTION)
+def test_attention_ops_match_onnxruntime(model, feeds):
+    check(model, feeds)
+
+
+def test_packed_heads_mean_what_separate_ones_do():
+    """onnxruntime takes the packed forms only on a GPU."""
+    parts = X, SKIP, -X
+    packed = np.stack([each.reshape(2, 5, 2, 4) for each in parts], 3)
+    expected = reference(*microsoft("MultiHeadAttention", *parts, num_heads=2))
+    check(*microsoft("MultiHeadAttention", packed, num_heads=2), expected)
+    check(*microsoft("MultiHeadAttention", X, packed[:, :, :, 1:], num_heads=2), expected)
+
+
 @pytest.mark.parametrize(
     ("made", "error", "message"),
     [
@@ -54,6 +106,9 @@ def test_fused_ops_match_onnxruntime(model, feeds):
         (microsoft("QuickGelu", X, X), texelc.UnsupportedError, "has 2 inputs"),
         (microsoft("FusedGemm", X[0], X[0].T, activation="Affine"), texelc.UnsupportedError, "activation Affine"),
         (microsoft("SkipLayerNormalization", X, None, GAMMA), texelc.ModelError, "the input skip is missing"),
+        (microsoft("Attention", X, *WEIGHTS), texelc.ModelError, "the attribute num_heads is missing"),
+        (microsoft("Attention", X, *WEIGHTS, num_heads=2, do_rotary=1), texelc.UnsupportedError, "do_rotary"),
+        (grouped(1, 2, [2], *[None] * 5, BIAS).values, texelc.UnsupportedError, "the input k_scale"),
     ],
 )
 def test_what_is_lacking_is_named(made, error, message):

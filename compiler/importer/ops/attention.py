@@ -7,14 +7,14 @@ from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
-from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, widened
+from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape
 from texelc.compiler.importer.ops.linear import multiply, swap_last
 from texelc.compiler.importer.ops.norms import softmax_along
 from texelc.compiler.importer.ops.reductions import keep_axes
 
 
-def _split_heads(x: Value, name: str, heads: int) -> Value:
-    """As `[batch, heads, length, depth]`."""
+def split_heads(x: Value, name: str, heads: int) -> Value:
+    """Returns `x` as `[batch, heads, length, depth]`."""
     check_rank(x, name, 3, 4)
     if len(x.shape) == 4:
         return x
@@ -23,8 +23,14 @@ def _split_heads(x: Value, name: str, heads: int) -> Value:
     return values.transpose(reshape(x, (batch, length, heads, width // heads)), (0, 2, 1, 3))
 
 
+def merge_heads(x: Value) -> Value:
+    """Undoes `split_heads`."""
+    batch, heads, length, depth = x.shape
+    return reshape(values.transpose(x, (0, 2, 1, 3)), (batch, length, heads * depth))
+
+
 def _mask_bias(mask: Value, keys: int, dtype: str, opset: int) -> Value:
-    """The mask as a number to add to each score. Keys past its end are hidden, but opset 23 broadcasts one key."""
+    """Returns a number to add to each score. Keys past the mask's end are hidden, but opset 23 broadcasts one key."""
     check_rank(mask, "attn_mask", 1, 4)
     check(mask.shape[-1] <= keys, f"attn_mask covers {mask.shape[-1]} keys, but there are {keys}")
     if dtype_of(mask) == "bool":
@@ -33,7 +39,7 @@ def _mask_bias(mask: Value, keys: int, dtype: str, opset: int) -> Value:
     return values.pad(cast(mask, dtype), [0] * rank, [*[0] * (rank - 1), hidden], -math.inf)
 
 
-def _position_bias(
+def position_bias(
     queries: int, keys: int, past: int, lengths: Value | None, left: int, right: int, dtype: str
 ) -> Value:
     """Hides keys that are padding, or more than `left` before or `right` after the query. -1 is no bound."""
@@ -68,6 +74,42 @@ def _zero_hidden_rows(x: Value, bias: Value | None) -> Value:
     return pointwise(lambda element, gone: select(gone, 0, element), x, keep_axes(hidden, bias, axes))
 
 
+def attend(
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value | None,
+    scale: float | None,
+    softcap: float = 0.0,
+    *,
+    may_hide_rows: bool = False,
+    stage: int | None = None,
+) -> list[Value]:
+    """Returns attention over `[batch, heads, length, depth]`, where several query heads may share one key head.
+
+    A second result is the `stage` of the scores, if one is asked for: scaled, capped, biased or normalised.
+    """
+    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
+    check(groups and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads")
+    dtype = dtype_of(query)
+    operands = [cast(each, s.wide(dtype)) for each in (query, key, value)]
+    if groups not in (1, heads):
+        operands = [_group_heads(each, groups) for each in operands]
+        bias = None if bias is None else _group_heads(bias, groups)
+
+    factor = 1 / math.sqrt(depth) if scale is None else scale
+    scores = pointwise(lambda x: x * factor, multiply(operands[0], swap_last(operands[1])))
+    capped = pointwise(lambda x: s.tanh(x / softcap) * softcap, scores) if softcap > 0 else scores
+    biased = capped if bias is None else pointwise(operator.add, capped, bias)
+    weights, hiding = softmax_along(biased, len(biased.shape) - 1), bias if may_hide_rows else None
+    y = cast(_zero_hidden_rows(multiply(weights, operands[2]), hiding), dtype)
+    results = [reshape(y, (batch, heads, queries, value.shape[3]))]
+    if stage is not None:
+        shown = _zero_hidden_rows(weights, hiding) if stage == 3 else [scores, capped, biased][stage]
+        results.append(reshape(cast(shown, dtype), (batch, heads, queries, keys)))
+    return results
+
+
 @op("Attention")
 def attention(
     q: Value,
@@ -92,37 +134,20 @@ def attention(
     """Softmax is never narrower than float32, whatever `softmax_precision` says."""
     check_choice("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
     check((past_key is None) == (past_value is None), "past_key and past_value must be given together")
-    query = _split_heads(q, "Q", q_num_heads)
-    key, value = _split_heads(k, "K", kv_num_heads), _split_heads(v, "V", kv_num_heads)
+    query = split_heads(q, "Q", q_num_heads)
+    key, value = split_heads(k, "K", kv_num_heads), split_heads(v, "V", kv_num_heads)
     new_keys = key.shape[2]
     if past_key is not None and past_value is not None:
         key, value = values.concat([past_key, key], 2), values.concat([past_value, value], 2)
-    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
-    check(groups and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads")
-    dtype = s.wide(dtype_of(q))
+    batch, queries, keys, dtype = query.shape[0], query.shape[2], key.shape[2], s.wide(dtype_of(q))
 
     bias = None if mask is None else _mask_bias(mask, keys, dtype, site.opset)
     right = 0 if is_causal else right_window_size
     if lengths is not None:
         check_shape(lengths, "nonpad_kv_seqlen", [batch])
     if lengths is not None or max(left_window_size, right) >= 0:
-        placed = _position_bias(queries, keys, keys - new_keys, lengths, left_window_size, right, dtype)
+        placed = position_bias(queries, keys, keys - new_keys, lengths, left_window_size, right, dtype)
         bias = placed if bias is None else pointwise(operator.add, bias, placed)
-    operands = [widened(query), widened(key), cast(value, dtype)]
-    if groups not in (1, heads):
-        operands = [_group_heads(each, groups) for each in operands]
-        bias = None if bias is None else _group_heads(bias, groups)
-
-    factor = 1 / math.sqrt(depth) if scale is None else scale
-    scores = pointwise(lambda x: x * factor, multiply(operands[0], swap_last(operands[1])))
-    capped = pointwise(lambda x: s.tanh(x / softcap) * softcap, scores) if softcap > 0 else scores
-    biased = capped if bias is None else pointwise(operator.add, capped, bias)
-    weights = softmax_along(biased, len(biased.shape) - 1)
-    y = cast(_zero_hidden_rows(multiply(weights, operands[2]), bias), dtype_of(q))
-    y = reshape(y, (batch, heads, queries, value.shape[3]))
-    if len(q.shape) == 3:
-        y = reshape(values.transpose(y, (0, 2, 1, 3)), (batch, queries, heads * value.shape[3]))
-    if not site.wants(3):
-        return [y, key, value]
-    stage = [scores, capped, biased, _zero_hidden_rows(weights, bias)][qk_matmul_output_mode]
-    return [y, key, value, reshape(cast(stage, dtype_of(q)), (batch, heads, queries, keys))]
+    stage = qk_matmul_output_mode if site.wants(3) else None
+    y, *shown = attend(query, key, value, bias, scale, softcap, may_hide_rows=True, stage=stage)
+    return [merge_heads(y) if len(q.shape) == 3 else y, key, value, *shown]

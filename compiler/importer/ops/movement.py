@@ -74,6 +74,8 @@ def slice_(x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: 
 def tile(x: Value, repeats: Value) -> Value:
     counts = numbers(repeats)
     check(len(counts) == len(x.shape), f"the repeats {counts} do not fit the shape {list(x.shape)}")
+    if min(counts, default=0) > 0 and all(count == 1 or size == 1 for size, count in zip(x.shape, counts, strict=True)):
+        return values.expand(x, counts)
 
     def body(coords: list[Scalar], read: Reader) -> Scalar:
         return read(*(coord % size for coord, size in zip(coords, x.shape, strict=True)))
