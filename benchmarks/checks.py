@@ -15,7 +15,7 @@ COSINE_TOLERANCE = 1e-2
 HOST_THREADS = min(os.cpu_count() or 1, 16)
 
 
-def session(file: Path, threads: int) -> onnxruntime.InferenceSession:
+def session(file: Path | bytes, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3

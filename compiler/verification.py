@@ -14,6 +14,7 @@ from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.mem import ROOM
+from texelc.dialects.nn import GUARDED
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
@@ -121,6 +122,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
     "texelc.family": (_Rule(_LAUNCH, str),),
+    GUARDED: (_Rule("nn.attention", bool),),
     ROOM: (_Rule(("mem.view",), Size, _count),),
     "texelc.flops": (_Rule(_LAUNCH, Size, _count),),
     "texelc.traffic": (_Rule(_LAUNCH, Size, _count),),

@@ -329,8 +329,14 @@ class MergeOp(Dialect.Operation, name="merge", traits=[ext.Pure]):
             yield "needs a run of two equal halves"
 
 
+GUARDED = "texelc.guarded"
+
+
 class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
-    """`softmax(scale · query · keyᵀ + bias) · value` on `[*batch, length, depth]`, with broadcast batches."""
+    """`softmax(scale · query · keyᵀ + bias) · value` on `[*batch, length, depth]`, with broadcast batches.
+
+    With the attribute `GUARDED`, a query whose weights are NaN, as when it sees no key, gives zeros.
+    """
 
     query: Operand
     key: Operand

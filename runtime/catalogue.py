@@ -220,6 +220,8 @@ class Catalogue:
                 map(fit.sizes, each.seen)
             )
             if is_served and not each.pinned and not is_free:
+                held = each.session.weights if each.session else {}
+                successor.inherited += [data for weight, data in held.items() if weight.key in weights]
                 self._remove(each)
 
     def _none_fits(self, request: Request, values: Values) -> InputError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from texelc.runtime.execute.session import Session
+from texelc.runtime.execute.workspace import Held
 from texelc.runtime.format import feeds, general, layouts
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.plan import Plan, Port, PortLayout, Program, Request
@@ -25,6 +26,8 @@ class Entry:
     """For a general plan, these are the values of its symbols for the shapes that it accepted last."""
     seen: list[Mapping[str, Shape]] = field(default_factory=list)
     """These are the shapes that it was made for, or that its predecessors were."""
+    inherited: list[Held] = field(default_factory=list)
+    """These weights of its predecessors stay on the device until its own session holds them."""
 
     @staticmethod
     def of(program: Program, pinned: bool = False) -> "Entry":

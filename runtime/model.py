@@ -200,7 +200,7 @@ class Model:
         if entry.session is None:
             workspace = self._open()
             workspace.check(entry.program.plan, entry.sizes)
-            entry.session = Session(entry.program, workspace, self._catalogue.progress)
+            entry.session, entry.inherited = Session(entry.program, workspace, self._catalogue.progress), []
         entry.session.resize(entry.sizes)
         return entry.session
 

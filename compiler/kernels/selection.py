@@ -5,6 +5,7 @@ from typing import Any
 
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.kernels.attention.decode import AttentionByQuery
 from texelc.compiler.kernels.attention.items import AttentionInItems
 from texelc.compiler.kernels.attention.lanes import AttentionInLanes
 from texelc.compiler.kernels.attention.matrix import AttentionInWarps
@@ -41,6 +42,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     MergeSummaries,
     SortRuns,
     MergeRuns,
+    AttentionByQuery,
     AttentionInWarps,
     AttentionInLanes,
     AttentionInTiles,

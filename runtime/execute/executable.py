@@ -16,7 +16,7 @@ from texelc.runtime.execute.open_launches import OpenLaunches, follows_sizes
 from texelc.runtime.execute.replay import Call, Replay
 from texelc.runtime.execute.workspace import Block, Workspace
 from texelc.runtime.format import general, steps
-from texelc.runtime.format.plan import Argument, HostCall, Input, Launch, Output, Plan, Program, Upload, Weight
+from texelc.runtime.format.plan import Argument, HostCall, Input, Launch, Output, Plan, Program, Texture, Upload, Weight
 from texelc.runtime.opencl import failures, invokers, vendors
 from texelc.runtime.sizes.dim import lower, upper
 from texelc.runtime.sizes.formulas import evaluator, substituted
@@ -74,7 +74,7 @@ class Executable:
         self._progress = progress
         self._kernels = [_Kernels(plan, steps.enqueued(plan), workspace, progress)]
         """The last of these has the unchained launches, once a trace has needed them."""
-        self._weights = {
+        self.weights = {
             weight: workspace.weight(weight, program.weights[weight.key])
             for weight in steps.arguments(plan)
             if isinstance(weight, Weight)
@@ -134,10 +134,11 @@ class Executable:
     def attach(self) -> Arguments:
         """Points every kernel at the workspace's present arenas and images, unless they do already."""
         if self._arguments is None:
-            arguments = Arguments(self, self._workspace, self._ports, self._weights, self._stretches)
+            arguments = Arguments(self, self._workspace, self._ports, self.weights, self._stretches)
             for kernels in self._kernels:
                 for argument in kernels.places:
-                    kernels.set(argument, arguments.value(argument))
+                    if (value := arguments.value(argument)) is not None or not self._is_image(argument):
+                        kernels.set(argument, value)
             for step in self.plan.steps:  # so that a run has no sub-buffer to make
                 if isinstance(step, Upload) and not self._goes_through_arena(step):
                     arguments.value(step.to)
@@ -145,6 +146,11 @@ class Executable:
                     arguments.value(argument)
             self._arguments = arguments
         return self._arguments
+
+    def _is_image(self, argument: Argument) -> bool:
+        """Tells whether an argument is a port that a kernel cannot be given as null, until `point_at` comes."""
+        ports = {Input: self.plan.inputs, Output: self.plan.outputs}.get(type(argument))
+        return ports is not None and isinstance(ports[argument.index].layout, Texture)  # type: ignore[union-attr]
 
     def detach(self) -> None:
         self._arguments = None

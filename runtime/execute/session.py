@@ -10,10 +10,10 @@ from texelc.runtime.build import programs
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.executable import HEADROOM, Executable, Observer
-from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.execute.workspace import Held, Workspace
 from texelc.runtime.format import general, steps
 from texelc.runtime.format.layouts import byte_range, image_for
-from texelc.runtime.format.plan import Input, Output, Port, Program, Strided, Texture
+from texelc.runtime.format.plan import Input, Output, Port, Program, Strided, Texture, Weight
 from texelc.runtime.opencl import images
 from texelc.runtime.opencl.buffers import allocate
 from texelc.runtime.sizes.dim import at
@@ -67,6 +67,10 @@ class Session:
         self._sizes: general.Sizes | None = None
         if not general.symbols_of(plan):
             self.resize({})
+
+    @property
+    def weights(self) -> dict[Weight, Held]:
+        return {weight: held for tier in self._tiers for weight, held in tier.weights.items()}
 
     def resize(self, sizes: general.Sizes) -> None:
         """Sets the values of the plan's symbols for the runs that follow."""

@@ -58,8 +58,12 @@ RADEON_MESA = gpu("AMD", 0x1002, 96, 2371, GLOBAL, RUSTICL)
 RADEON_CLVK = gpu("Unknown vendor", 0x1002, 96, 2371, LOCAL, "cl_khr_fp16 cl_arm_printf")
 IRIS_XE = gpu("Intel(R) Corporation", 0x8086, 96, 1300, LOCAL, "cl_khr_fp16 cl_intel_subgroups")
 IRIS_XE_MESA = gpu("Intel", 0x8086, 6, 1300, GLOBAL, RUSTICL)
-H100 = gpu("NVIDIA Corporation", 0x10DE, 132, 1980, LOCAL, CUDA, compute_capability_major_nv=9)
-V100 = gpu("NVIDIA Corporation", 0x10DE, 80, 1530, LOCAL, CUDA, compute_capability_major_nv=7)
+H100 = gpu(
+    "NVIDIA Corporation", 0x10DE, 132, 1980, LOCAL, CUDA, compute_capability_minor_nv=0, compute_capability_major_nv=9
+)
+V100 = gpu(
+    "NVIDIA Corporation", 0x10DE, 80, 1530, LOCAL, CUDA, compute_capability_minor_nv=0, compute_capability_major_nv=7
+)
 
 
 @pytest.fixture

@@ -62,7 +62,9 @@ def trials(problem, device, shape, memory, seeds):
 def main(shape, memory, *seeds):
     device, build = devices.select("oclgrind").device, programs.build
     programs.build = lambda context, on, kernel: build(context, on, replace(kernel, source=lane_by_lane(kernel.source)))
-    for problem in PROBLEMS.values():
+    for name, problem in PROBLEMS.items():
+        if (name, shape, memory) == ("top", "cpu8", "buffer"):
+            continue  # Oclgrind calls any comparison of long vectors uninitialised. The run with textures covers it.
         for trial in trials(problem, device, shape, memory, [None if s == "default" else int(s) for s in seeds]):
             outcome = trial.run(device, dirty=memory == "texture")
             print(trial.settings.schedule, flush=True)

@@ -12,7 +12,7 @@ import pytest
 from texelc.compiler.kernels.selection import SCHEDULES
 
 DRIVERS = glob.glob("/usr/lib*/oclgrind/liboclgrind-rt-icd.so") + glob.glob("/usr/local/lib*/liboclgrind-rt-icd.so")
-PORTABLE = {schedule.name for schedule in SCHEDULES} - {"matrix", "attention-matrix"}
+PORTABLE = {schedule.name for schedule in SCHEDULES} - {"matrix", "warpgroup", "attention-matrix"}
 """The simulator cannot run inline PTX."""
 
 pytestmark = pytest.mark.skipif(not DRIVERS, reason="oclgrind is not installed")

@@ -136,7 +136,7 @@ def _changed(program, lost_features, **changes):
 
 def emulated(program):
     """The same program for a device without the features `EMULATED`."""
-    kernels = tuple(replace(kernel, source=_portable(kernel.source)) for kernel in program.plan.kernels)
+    kernels = tuple(Kernel(kernel.name, _portable(kernel.source)) for kernel in program.plan.kernels)
     return _changed(program, EMULATED, kernels=kernels)
 
 

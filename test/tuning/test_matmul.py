@@ -1,4 +1,5 @@
 import numpy as np
+import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
 from support.counting import counting
@@ -65,3 +66,27 @@ def test_operands_that_do_not_fit_are_refused(device):
     ]:
         with pytest.raises(texelc.Error, match=message):
             texelc.matmul(*arguments, device=device, **keywords)
+
+
+def test_many_shapes_share_few_kernels(device):
+    queue, rng = cl.CommandQueue(devices.select(device).context), np.random.default_rng(0)
+    with counting() as calls:
+        for _ in range(200):
+            batch, (m, k, n) = rng.integers(1, 5, rng.integers(3)), (2 ** rng.uniform(0, 8, 3)).astype(int)
+            a, b = operands((*batch, m, k), (*batch[: rng.integers(2) * 2], k, n))
+            assert_product(texelc.matmul(a, b, device=queue), a, b)
+    assert calls.builds <= 20
+
+
+@pytest.mark.parametrize("flipped", ["", "a", "b", "ab"])
+def test_transposed_and_broadcast_views_of_new_shapes(device, flipped):
+    queue = devices.select(device)
+    for m, k, n in (5, 9, 3), (33, 2, 17), (1, 40, 7), (6, 6, 1):
+        hosts = operands((2, 1, m, k), (3, k, n))
+        views = [
+            cl_array.to_device(queue, x.mT.copy()).transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+            if name in flipped
+            else cl_array.to_device(queue, x)
+            for name, x in zip("ab", hosts, strict=True)
+        ]
+        assert_product(texelc.matmul(*views).get(), *hosts)

@@ -59,7 +59,11 @@ TILED = {"schedule": "tiled", "asynchronous": True}
         ("fp16", 2e-3, {"schedule": "matrix", "rows": 2, "columns": 2, "depth": 32, "buffers": 3}),
         ("fp16", 2e-3, {"schedule": "matrix", "group_rows": 2, "group_columns": 2, "split": 2}),
         ("fp16", 2e-3, {"schedule": "matrix", "columns": 3, "group_columns": 3, "depth": 32}),
-        ("fp16", 2e-3, {"schedule": "matrix", "columns": 2, "group_columns": 4, "depth": 64, "buffers": 3}),
+        (
+            "fp16",
+            2e-3,
+            {"schedule": "matrix", "columns": 2, "group_columns": 4, "group_rows": 2, "depth": 64, "buffers": 3},
+        ),
         ("fp16", 2e-3, {"schedule": "warpgroup", "columns": 2, "overlap": True}),
         ("fp16", 2e-3, {"schedule": "warpgroup", "rows": 2, "depth": 32, "buffers": 2}),
         ("fp16", 2e-3, {"schedule": "warpgroup", "group_rows": 2, "columns": 3, "depth": 128}),

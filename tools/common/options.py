@@ -50,7 +50,7 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
         "--shape",
         action="append",
         default=[],
-        type=_shape,
+        type=named_shape,
         metavar="NAME=1x3x224x224",
         help="the shape of an open input, whose sizes may be ranges such as 1..512 or 32..640:32; may be repeated",
     )
@@ -124,7 +124,7 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _shape(text: str) -> tuple[str, tuple[int | range, ...]]:
+def named_shape(text: str) -> tuple[str, tuple[int | range, ...]]:
     name, _, sizes = text.rpartition("=")
     size = r"([0-9]{1,18})(?: ?\.\. ?([0-9]{1,18})(?::([1-9][0-9]{0,17}))?)?"
     if not name or not re.fullmatch(rf"({size}( ?[xX×,] ?{size})*)?", sizes.strip("[]() ")):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from texelc.compiler.builder.control import clamp, holds
-from texelc.compiler.builder.index import Index, broadcast, unflatten, within
+from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, apply, constant, larger, select
 from texelc.compiler.kernels.base.fragments import HALVES
@@ -18,6 +18,7 @@ from texelc.compiler.kernels.contraction.prefetching import Tile
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.nn import GUARDED
 from texelc.dialects.types import shape_of
 
 exp = partial(apply, "math.exp")
@@ -31,6 +32,15 @@ def merge_peaks(peak: Val, other: Val, unit: float = 1) -> tuple[Val, Val, Val]:
     joint = larger(peak, other)
     own, theirs = (exp(each - joint if unit == 1 else (each - joint) * unit) for each in (peak, other))
     return joint, own, theirs
+
+
+def merge_states(size: int, state: list[Val], other: list[Val]) -> list[Val]:
+    """Joins the running softmaxes of two sets of keys. Each query has `size` values: its peak, and then its sums."""
+    merged = []
+    for at in range(0, len(state), size):
+        peak, fade, other_fade = merge_peaks(state[at], other[at])
+        merged += [peak, *(state[i] * fade + other[i] * other_fade for i in range(at + 1, at + size))]
+    return merged
 
 
 class Attention(Schedule[C]):
@@ -60,10 +70,12 @@ class Attention(Schedule[C]):
     def _coords(self, view: View, head: Index, row: Index, column: Index) -> list[Index]:
         return [*broadcast([*unflatten(head, self.shape[:-2]), row], view.shape[:-1]), column]
 
-    def read(self, kernel: Kernel, tensor: ir.Value, head: Index, row: Index, column: Index) -> Val:
-        """Returns elements of an operand, and zero past its last column."""
+    def read(
+        self, kernel: Kernel, tensor: ir.Value, head: Index, row: Index, column: Index, bounds: Bounds = ()
+    ) -> Val:
+        """Returns elements of an operand, and zero past its last column or outside `bounds`."""
         view = kernel.view(tensor)
-        return view.masked(self._coords(view, head, row, column), within([column], view.shape[-1:]))
+        return view.masked(self._coords(view, head, row, column), [*bounds, *within([column], view.shape[-1:])])
 
     def streamed(
         self,
@@ -97,6 +109,10 @@ class Attention(Schedule[C]):
         if self.anchor.bias is not None:
             score += self.bias(kernel, head, query, clamp(key, 0, keys - 1))
         return select(holds(inside), score, -math.inf) if (inside := within([key], [keys])) else score
+
+    def normalised(self, result: Val, factor: Val) -> Val:
+        """Returns a result times the factor that undoes its sum of weights. That is not finite if they are NaN."""
+        return select(factor < math.inf, result * factor, 0) if get(self.anchor, GUARDED, False) else result * factor
 
     def store(self, kernel: Kernel, head: Index, query: Index, column: Index, value: Val) -> None:
         kernel.store([*unflatten(head, self.shape[:-2]), query, column], value)

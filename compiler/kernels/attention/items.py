@@ -10,7 +10,7 @@ from texelc.compiler.builder.control import branch, clamp
 from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.values import Val, across_lanes, constant, larger, multiply_add
-from texelc.compiler.kernels.attention.common import Attention, exp, merge_peaks
+from texelc.compiler.kernels.attention.common import Attention, exp, merge_states
 from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
 
@@ -108,22 +108,19 @@ class AttentionInItems(Attention[ItemsConfig]):
                 updated += [peak, total, *result]
             return updated
 
-        def merge(state: list[Val], other: list[Val]) -> list[Val]:
-            merged = []
-            for at in range(0, len(state), per_query):
-                peak, fade, other_fade = merge_peaks(state[at], other[at])
-                merged += [peak, *(state[i] * fade + other[i] * other_fade for i in range(at + 1, at + per_query))]
-            return merged
-
         initial = [self.lowest(), constant(0, self.dtype), *[zero] * len(columns)] * config.queries
         blocks = ceil_div(keys, config.keys * config.split)
-        carried = self.summation(config.split).merged(blocks, initial, add_block, merge, 1, config.keys)
+        carried = self.summation(config.split).merged(
+            blocks, initial, add_block, partial(merge_states, per_query), 1, config.keys
+        )
         partials = []
         for at, row in enumerate(slots):
             peak, total, *result = carried[at * per_query : (at + 1) * per_query]
             fade = exp(peak - all_reduce(kernel, peak, larger, slot, part, config.split))
             scale = fade / all_reduce(kernel, total * fade, operator.add, slot, part, config.split)
-            partials += [(row, column, piece * scale) for column, piece in zip(columns, result, strict=True)]
+            partials += [
+                (row, column, self.normalised(piece, scale)) for column, piece in zip(columns, result, strict=True)
+            ]
 
         def finish(row: Index, column: Index, value: Val) -> None:
             self.store(kernel, head, tile * span + row, column, value)

@@ -157,7 +157,8 @@ class AttentionInLanes(Attention[LanesConfig]):
         def store_query(slot: Index) -> None:
             def store_vector(index: Index) -> None:
                 column = index * lanes + lane(lanes)
-                self.store(kernel, head, first_query + slot, column, result_t[column * span + slot] * scores[slot])
+                result = self.normalised(result_t[column * span + slot], scores[slot])
+                self.store(kernel, head, first_query + slot, column, result)
 
             repeat(ceil_div(width, lanes), store_vector, unroll=1)
 

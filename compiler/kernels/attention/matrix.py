@@ -280,6 +280,6 @@ class AttentionInWarps(Attention[WarpsConfig]):
                 fades = [exp((peak - joint) * unit) for peak in peaks]
                 results, sums = (list(map(operator.mul, each, fades)) for each in (results, sums))
             result, total = (functools.reduce(operator.add, each) for each in (results, sums))
-            self.store(kernel, head, top + row, column, result * (1 / total))
+            self.store(kernel, head, top + row, column, self.normalised(result, 1 / total))
 
         shares(config.span * vectors, item, store)

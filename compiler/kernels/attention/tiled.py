@@ -209,4 +209,4 @@ class AttentionInTiles(Attention[TeamsConfig]):
         state = pipeline.run(lambda count, turn: summation.merged(count, initial, turn, merge, 1, block), add_block)
         scale = 1 / over_team(operator.add, state[1])
         for (row, column), result in zip(itertools.product(range(config.rows), columns), state[2:], strict=True):
-            self.store(kernel, head, tile * config.span + rows[row], column, result * scale[row])
+            self.store(kernel, head, tile * config.span + rows[row], column, self.normalised(result, scale[row]))

@@ -198,9 +198,12 @@ class Staged(Contraction[S]):
             kernel.preload(kernel.place(self.product.output(place.batch, *self._nearest(place, spot))))
 
     def preload(self, kernel: Kernel, config: S, place: Place, spots: list[Spot]) -> None:
-        """Starts the loads of a short epilogue, whose latency the sum then hides."""
+        """Starts the loads of a short epilogue, whose latency the sum then hides.
+
+        Only NVIDIA's kernels do so. Intel's CPU runtime, on which portable ones are tried, may lose such values.
+        """
         stored = self._stored(config, place, spots)
-        if len(stored) * spots[0][1].lanes <= EARLY_RESULTS:
+        if len(stored) * spots[0][1].lanes <= EARLY_RESULTS and self.target.has("ptx_async_copy"):
             self._preload(kernel, place, stored)
 
     def finish(

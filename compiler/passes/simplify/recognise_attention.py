@@ -1,48 +1,159 @@
 """Recognises attention, so that its scores never reach memory.
 
-matmul(softmax(matmul(q, kᵀ) · s + bias), v)    ->    nn.attention(q, k, v, bias) {scale = s}
+    matmul(softmax(matmul(q, kᵀ) · s + bias), v)    ->    nn.attention(q, k, v, bias) {scale = s}
+
+Exporters put more between the two products: several biases, masks that select, casts, reshapes of the batch axes, and
+a guard that turns a row of NaN weights into zeros. All of these may come in any order.
 """
 
+from dataclasses import dataclass, field
+
+from texelc.compiler.builder.values import Val, constant, select
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import remark
-from texelc.compiler.ir.rewriting import has_one_user, operands_of, replacing, rewrite, unscaled
+from texelc.compiler.ir.rewriting import Term, arithmetic, operands_of, replacing, rewrite, same, uncast, unscaled
 from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.kernels.views.view import working_dtype
+from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import describe, shape_of
+from texelc.dialects.types import Shape, describe, dtype_of, shape_of
 
 MAX_DEPTH = 256
 """A work-item keeps a whole query and a whole result in private memory."""
+MAX_STEPS = 10
+HIDING = -1e30
+"""Adding a number below this to a score gives that number, so a mask that selects it is a bias."""
+_IS_NAN = 13, 14
+"""A float compares unequal to itself, or unordered with itself, only if it is NaN."""
+
+
+@dataclass(frozen=True)
+class _Bias:
+    """It is added to scores of some `shape`, times `factor`. A mask puts `factor` where it equals `hides`."""
+
+    value: ir.Value
+    shape: Shape
+    factor: float
+    hides: bool | None = None
+
+    def after(self, earlier: Tensor | None, scores: Shape, dtype: str) -> Tensor:
+        """Returns the bias that has the effect of an `earlier` one and then of this one."""
+        own = _with_batch(Tensor.of(self.value), self.shape, scores)
+        if earlier is None and self.hides is None and self.factor == 1:
+            return own
+
+        def element(value: Val, before: Val | None = None) -> Val:
+            if self.hides is None:
+                scaled = value.cast(dtype) if self.factor == 1 else value.cast(dtype) * self.factor
+                return scaled if before is None else before.cast(dtype) + scaled
+            sides = constant(self.factor, dtype), constant(0, dtype) if before is None else before.cast(dtype)
+            return select(value, *(sides if self.hides else sides[::-1]))
+
+        return tensors.pointwise(element, own, *filter(None, [earlier]), dtype=dtype)
+
+
+@dataclass
+class _Match:
+    passed: list[ir.OpView] = field(default_factory=list)
+    biases: list[_Bias] = field(default_factory=list)
+    scale: float = 1.0
+    is_guarded: bool = False
+
+
+def _with_batch(tensor: Tensor, old: Shape, new: Shape) -> Tensor:
+    """Turns a tensor that broadcasts to the batch axes of `old` into one that does to those of `new`."""
+    if old[:-2] == new[:-2] or all(size == 1 for size in tensor.shape[:-2]):
+        return tensor if len(tensor.shape) <= len(new) else tensors.reshape(tensor, tensor.shape[-2:])
+    whole = (*old[:-2], *tensor.shape[-2:])
+    spread = tensor if tensor.shape == whole else tensors.pointwise(lambda x: x, tensor, shape=whole)
+    return tensors.reshape(spread, (*new[:-2], *tensor.shape[-2:]))
+
+
+def _unchanged(value: ir.Value) -> ir.Value | None:
+    """Returns the operand of a cast or of a reshape of the batch axes."""
+    if (reshape := ops.producer(value, "nn.reshape")) is not None:
+        return reshape.input if shape_of(reshape.input)[-2:] == shape_of(value)[-2:] else None
+    source = next(iter(operands_of(value, "arith.extf") + operands_of(value, "arith.truncf")), [None])[0]
+    return source if _is_like(source, value) and "float64" not in (dtype_of(source), dtype_of(value)) else None
+
+
+def _is_like(term: Term, value: ir.Value) -> bool:
+    return isinstance(term, ir.Value) and shape_of(term) == shape_of(value)
+
+
+def _softmax_of(weights: ir.Value, match: _Match) -> ir.OpView | None:
+    for _ in range(MAX_STEPS):
+        match.passed.append(weights.owner)
+        if ops.name_of(weights.owner) == "nn.softmax":
+            is_plain = not get(weights.owner, "log") and get(weights.owner, "axis") == len(shape_of(weights)) - 1
+            return weights.owner if is_plain else None
+        if (source := _unchanged(weights)) is None:
+            test, zero, source = next(iter(operands_of(weights, "arith.select")), [None] * 3)
+            name, sides = arithmetic(test)
+            if name != "arith.cmpf" or not isinstance(zero, float) or zero or not _is_like(source, weights):
+                return None
+            if get(ops.yielded(test.owner).owner, "predicate") not in _IS_NAN:
+                return None
+            if not all(same(uncast(side), uncast(source)) for side in sides):
+                return None
+            match.passed.append(test.owner)
+            match.is_guarded = True
+        weights = source
+    return None
+
+
+def _product_of(scores: ir.Value, match: _Match, steps: int = MAX_STEPS) -> _Match | None:
+    """Follows the scores back to their product, which is the last op that the result has passed."""
+    passed, shape = list(match.passed), shape_of(scores)
+    scores, factor = unscaled(scores, passed)
+    passed, scale = [*passed, scores.owner], match.scale * factor
+    if ops.name_of(scores.owner) == "nn.matmul":
+        return _Match(passed, match.biases, scale, match.is_guarded)
+    ways: list[tuple[Term, list[_Bias]]] = [(_unchanged(scores), [])]
+    for source, bias in operands_of(scores, "arith.addf"):
+        if _is_like(source, scores) and isinstance(bias, ir.Value):
+            ways.append((source, [_Bias(bias, shape, scale)]))
+    for mask, *sides in operands_of(scores, "arith.select"):
+        for hides, (number, source) in (True, sides), (False, sides[::-1]):
+            if isinstance(number, float) and number * scale <= HIDING and _is_like(source, scores):
+                ways += [(source, [_Bias(mask, shape, number * scale, hides)])] * isinstance(mask, ir.Value)
+    for source, biases in ways if steps else ():
+        further = _Match(passed, match.biases + biases, scale, match.is_guarded)
+        if source is not None and (found := _product_of(source, further, steps - 1)):
+            return found
+    return None
 
 
 def _recognise(op: ir.OpView) -> Tensor | None:
-    softmax = ops.producer(op.lhs, "nn.softmax") if ops.name_of(op) == "nn.matmul" else None
-    if softmax is None or get(softmax, "log") or get(softmax, "axis") != len(shape_of(op.lhs)) - 1:
+    softmax = _softmax_of(op.lhs, weights := _Match()) if ops.name_of(op) == "nn.matmul" else None
+    if softmax is None or (match := _product_of(softmax.input, weights)) is None:
         return None
-    readings = [(softmax.input, None), *operands_of(softmax.input, "arith.addf")]
-    for scaled, bias in readings:
-        if isinstance(scaled, float) or isinstance(bias, float):
-            continue
-        matched = [softmax] if bias is None else [softmax, softmax.input.owner]
-        scores, scale = unscaled(scaled, matched)
-        first = ops.producer(scores, "nn.matmul")
-        if first is None or shape_of(scores) != shape_of(softmax.input):
-            continue
-        matched.append(first)
-        if not all(has_one_user(part.result) for part in matched):
-            remark(softmax, "not fused into attention: something else reads the scores")
-            return None
-        if max(shape_of(first.lhs)[-1], shape_of(op.rhs)[-1]) > MAX_DEPTH:
-            remark(softmax, f"not fused into attention: a head is deeper than {MAX_DEPTH}")
-            return None
-        (query, query_scale), (key, key_scale) = unscaled(first.lhs, matched), unscaled(first.rhs, matched)
-        rank = len(shape_of(key))
-        with replacing(op, matched[::-1]):
-            keys = tensors.transpose(Tensor.of(key), (*range(rank - 2), rank - 1, rank - 2))
-            operands = [Tensor.of(query), keys, Tensor.of(op.rhs), None if bias is None else Tensor.of(bias)]
-            scale *= query_scale * key_scale
-            return tensors.build("nn.attention", *describe(op.result.type), operands, scale=scale)
-    return None
+    first, inside = match.passed[-1], {*match.passed, op}
+    if any(user not in inside for part in match.passed for user in ops.users(part.result)) or op.rhs.owner in inside:
+        remark(softmax, "not fused into attention: something else reads the scores")
+        return None
+    if max(shape_of(first.lhs)[-1], shape_of(op.rhs)[-1]) > MAX_DEPTH:
+        remark(softmax, f"not fused into attention: a head is deeper than {MAX_DEPTH}")
+        return None
+    scores, (result, dtype) = shape_of(first.result), describe(op.result.type)
+    is_regrouped = scores != shape_of(op.lhs)
+    wide, is_mixed = working_dtype(dtype), working_dtype(dtype_of(first.lhs)) != working_dtype(dtype)
+    if is_mixed or (is_regrouped and result[:-2] != shape_of(op.lhs)[:-2]):
+        remark(softmax, "not fused into attention: its two products differ in type or in their batches")
+        return None
+    (query, query_scale), (key, key_scale) = unscaled(first.lhs, match.passed), unscaled(first.rhs, match.passed)
+    rank = len(shape_of(key))
+    with replacing(op, match.passed[::-1]):
+        keys = tensors.transpose(Tensor.of(key), (*range(rank - 2), rank - 1, rank - 2))
+        values = _with_batch(Tensor.of(op.rhs), result, scores) if is_regrouped else Tensor.of(op.rhs)
+        bias = None
+        for each in reversed(match.biases):
+            bias = each.after(bias, scores, wide)
+        operands = [Tensor.of(query), keys, values, bias]
+        shape = (*scores[:-1], result[-1]) if is_regrouped else result
+        scale, guard = match.scale * query_scale * key_scale, {nn.GUARDED: True} if match.is_guarded else {}
+        return tensors.reshape(tensors.build("nn.attention", shape, dtype, operands, scale=scale, **guard), result)
 
 
 def run(module: ir.Module) -> None:

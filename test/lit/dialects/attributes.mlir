@@ -247,3 +247,24 @@ func.func @f(%n: index) {
 func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
   return %x : tensor<?xf32>
 }
+
+// -----
+
+// expected-error @below {{texelc.generality}}
+module attributes {texelc.generality = "banana"} {
+}
+
+// -----
+
+func.func @f() {
+  %arena = "mem.arena"() : () -> memref<64xi8>
+  // expected-error @below {{must not be negative}}
+  %0 = "mem.view"(%arena) {texelc.room = -4, offset = 0, pitch = 0} : (memref<64xi8>) -> memref<4xf32>
+  return
+}
+
+// -----
+
+// expected-error @below {{texelc.guarded belongs on 'nn.attention'}}
+module attributes {texelc.guarded = true} {
+}

@@ -18,6 +18,7 @@ _THEMES = (
     "conv conv conv depthwise depthwise pool activation activation binary binary batch_norm residual_block "
     "padded_conv grouped_conv concat clip global_pool partial_function resize",
     "matmul matmul sibling_matmuls softmax norm spelled_out_norm spelled_out_gelu spelled_out_attention "
+    "exported_attention "
     "binary binary activation transpose reshape reduce gather",
     "transpose transpose reshape reshape slice_ pad concat split tile expand binary function conv matmul pool reduce",
     " ".join(FAMILIES),

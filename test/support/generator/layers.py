@@ -185,6 +185,24 @@ def attention(b):
     b.op("Attention", query, key, value, mask, is_causal=int(mask is None and b.chance(0.5)))
 
 
+def exported_attention(b):
+    """As exporters spell it out, with several biases, reshapes and a guard against NaN."""
+    query = b.pick(4, 4)
+    (batch, heads, length, depth), keys = query.shape, b.size()
+    x = b.op("MatMul", query, b.input([batch, b.choice(1, heads), depth, keys]))
+    for step in b.rng.sample(["scale", "bias", "row", "reshape"], b.integer(0, 4)):
+        if step == "scale":
+            x = b.op("Mul", x, b.number(np.float32(0.3)))
+        elif step == "reshape":
+            x = b.op("Reshape", x, b.parameter([batch * heads, length, keys]))
+        else:
+            x = b.op("Add", x, b.input(list(x.shape[-3:]) if step == "bias" else [keys]))
+    x = b.op("Softmax", x)
+    if b.chance(0.5):
+        x = b.op("Where", b.op("IsNaN", x), b.number(np.float32(0)), x)
+    b.op("MatMul", x, b.input([*x.shape[:-2], keys, b.size()]))
+
+
 def reduce(b):
     x = b.pick(1)
     kind = b.choice("Sum", "Mean", "Max", "Min", "Sum", "Mean", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
