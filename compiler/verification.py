@@ -123,7 +123,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
     "texelc.family": (_Rule(_LAUNCH, str),),
     GUARDED: (_Rule("nn.attention", bool),),
-    ROOM: (_Rule(("mem.view",), Size, _count),),
+    ROOM: (_Rule("mem.view", Size, _count),),
     "texelc.flops": (_Rule(_LAUNCH, Size, _count),),
     "texelc.traffic": (_Rule(_LAUNCH, Size, _count),),
     "ocl.aliased": (_Rule(_KERNEL, bool), _Rule(_FUNCTION, bool)),

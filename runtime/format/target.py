@@ -7,7 +7,7 @@ Kind = Literal["cpu", "desktop", "mobile"]
 
 FEATURES = {
     "arena_offsets": "Kernels take an arena and an offset, since sub-buffers make the driver's launches slow.",
-    "fp16": "Kernels multiply in half precision. They fall back to floats on a device without `cl_khr_fp16`.",
+    "fp16": "The device can compute in half precision. No kernel relies on that: they only store halves.",
     "fp64": "Kernels can compute in double precision.",
     "image_from_buffer": "An image can lie over a buffer.",
     "prefetch": "A hint can fetch memory into the cache early.",
