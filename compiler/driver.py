@@ -78,9 +78,11 @@ class Compiler:
         tuning: str | os.PathLike[str] | None = None,
         keep_fp32: Sequence[str] = (),
         outputs: Sequence[str] | None = None,
+        state: str | Mapping[str, str] | None = None,
+        last_position: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        self._source = Source(source, outputs)
+        self._source = Source(source, outputs, state, last_position, options.get("precision") == "fp16")
         self.options = Options(keep_fp32=_known_nodes(keep_fp32, self._source), **options)
         self.target, self._tuning = target, tuning
         self._custom = CustomOps(custom_ops, target)

@@ -8,7 +8,7 @@ from typing import Any
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.dispatch import CONSTANTS, STRIPE, TIED, Dispatch, Stripe, Tie
-from texelc.compiler.ir.module import GENERALITY, Generality, Interface, StoredPort, StoredRecord, body_of
+from texelc.compiler.ir.module import GENERALITY, STATE, Generality, Interface, StoredPort, StoredRecord, body_of
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
@@ -18,6 +18,7 @@ from texelc.dialects.nn import GUARDED
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
+from texelc.runtime.format.plan import Carried
 from texelc.runtime.format.profiles import check_target
 from texelc.runtime.format.schema import Invalid, decode_as
 from texelc.runtime.format.target import Target
@@ -112,6 +113,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.regions": (_Rule(_MODULE, int, _count),),
     "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
+    STATE: (_Rule(_FUNCTION, tuple[Carried, ...]),),
     "texelc.region": (_Rule(_FUNCTION, bool), _Rule(_CALL, int, _count)),
     "texelc.config": (_Rule(_FUNCTION, Mapping[str, Any], _config),),
     CONSTANTS: (_Rule(_FUNCTION, tuple[int, ...], _memories),),

@@ -1,6 +1,6 @@
 """The `nn` dialect: the tensor ops that have a fast schedule, and weights by name.
 
-Shapes are static and in ONNX's logical order. Biases, scales and activations are separate `linalg` ops.
+Shapes are in ONNX's logical order. Biases, scales and activations are separate `linalg` ops.
 """
 
 from collections.abc import Sequence
@@ -379,6 +379,27 @@ class ScatterOp(Dialect.Operation, name="scatter", traits=[ext.Pure]):
             yield "needs an input, updates and result of one element type"
         if shape_of(self.positions) != shape_of(self.updates) or dtype_of(self.positions) != "int32":
             yield "needs one i32 position for each update"
+
+
+class WriteRowsOp(Dialect.Operation, name="write_rows", traits=[ext.Pure]):
+    """Writes `rows` into a `state` along `axis`, from the row in `starts`. That has one i32, or one for each of axis 0.
+
+    The result must be an output that runs in place. Its other rows are what the caller's memory holds.
+    """
+
+    rows: Operand
+    starts: Operand
+    axis: ir.IntegerAttr
+    state: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        rows, result, axis = shape_of(self.rows), shape_of(self.output), get(self, "axis")
+        if not 0 <= axis < len(rows) or rows[:axis] + rows[axis + 1 :] != result[:axis] + result[axis + 1 :]:
+            yield f"cannot write {rows} into {result} along axis {axis}"
+        if dtype_of(self.starts) != "int32" or shape_of(self.starts) not in ((1,), rows[:1]):
+            yield "needs one i32 start, or one for each index of the first axis"
 
 
 class ExpressionOp(Dialect.Operation, name="expression", traits=[ext.Pure]):

@@ -130,9 +130,22 @@ class Catalogue:
                 return self.touch(entry)
         feeds.check_shapes(self.signature, shapes)
         request = Request(dict(shapes), {}, laid_out)
+        self._check_rows(shapes)
         if self._compiler is None:
             raise self._none_fits(request, values)
         return self._add((None if exact else self._general(request, values)) or self._exact(request, values))
+
+    def _check_rows(self, shapes: Mapping[str, Shape]) -> None:
+        """A cache that was given a range grows no further. Call it when no plan fits."""
+        pinned = [each for each in self.entries if each.pinned and each.is_general]
+        for cache in (each for each in self.signature.state if each.grows and pinned):
+            rows, axis = shapes[cache.input][cache.axis or 0], cache.axis or 0
+            most = max(upper(each.request.shapes[cache.input][axis]) for each in pinned)
+            if rows > most:
+                raise InputError(
+                    f'the state is full: "{cache.input}" holds {rows} rows, and the model was compiled for up to '
+                    f"{most}. Reset or truncate the state, or compile for a longer range"
+                )
 
     def _add(self, entry: Entry) -> Entry:
         self.entries.append(self.touch(entry))
@@ -191,16 +204,19 @@ class Catalogue:
         kin = [each for each in self.entries if each.has_values(values) and each.seen]
         kin = [each for each in kin if {name: len(shape) for name, shape in each.seen[0].items()} == ranks]
         seen = [shapes for each in kin for shapes in each.seen if shapes != request.shapes]
-        if not seen or not request.layouts.keys() <= self.declared.keys():
+        decodes = any(each.grows for each in self.signature.state)
+        if not (seen or decodes) or not request.layouts.keys() <= self.declared.keys():
             return None
         deciding = {name: value for each in kin for name, value in each.request.values.items()}
-        request_in_general = Request(request.shapes, deciding, self.declared)  # type: ignore[arg-type]
+        request_in_general = Request(request.shapes, {**deciding, **request.values}, self.declared)  # type: ignore[arg-type]
         for asked in ranges.generous(self.signature, seen, request_in_general):
             if self._attempts >= GENERAL_ATTEMPTS:
                 break
             try:
                 entry = Entry.of(compiler.specialise(asked, self.progress))
-            except (NotGeneral, NeedsValue) as error:
+            except NeedsValue as need:
+                return self._general(_with_values(request, need.names, values), values)
+            except NotGeneral as error:
                 _log.info("remark: no general plan serves %s: %s", show_request(asked), error)
             else:
                 if fits(entry):

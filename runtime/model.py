@@ -1,7 +1,8 @@
 """`Model` is a compiled model, as the caller sees it."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from texelc.runtime import caller_memory
 from texelc.runtime.binding import Binding, copies_needed
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
-from texelc.runtime.common.errors import DeviceError, InputError
+from texelc.runtime.common.errors import DeviceError, InputError, UnsupportedError
 from texelc.runtime.common.files import PathLike
 from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.entries import Entry
@@ -22,6 +23,7 @@ from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.plan import Declared, Metadata
 from texelc.runtime.format.statistics import statistics
 from texelc.runtime.opencl import devices, failures, host_memory
+from texelc.runtime.state import State
 
 Feeds = Mapping[str, np.typing.ArrayLike]
 
@@ -33,6 +35,7 @@ class Model:
         self, catalogue: Catalogue, device: devices.DeviceChoice = None, memory_budget: int | None = None
     ) -> None:
         self._catalogue = catalogue
+        self._given = catalogue.signature.without_state()
         self._device = device
         self._memory_budget = memory_budget
         self._workspace: Workspace | None = None
@@ -43,12 +46,12 @@ class Model:
 
     @property
     def inputs(self) -> tuple[Declared, ...]:
-        """The name, type and shape of each input, as the ONNX model declares them."""
-        return self._catalogue.signature.inputs
+        """The name, type and shape of each input, as the ONNX model declares them. Those of the state are left out."""
+        return self._given.inputs
 
     @property
     def outputs(self) -> tuple[Declared, ...]:
-        return self._catalogue.signature.outputs
+        return self._given.outputs
 
     @property
     def metadata(self) -> Metadata:
@@ -56,32 +59,66 @@ class Model:
         return self._catalogue.signature.metadata or Metadata()
 
     @property
+    def has_state(self) -> bool:
+        """Whether `run` needs a state from `new_state`."""
+        return bool(self._catalogue.signature.state)
+
+    @property
     def queue(self) -> cl.CommandQueue:
         """The queue that the model runs on. Memory to bind belongs in its context."""
         with self._lock:
             return self._open().queue
 
-    def run(self, inputs: Feeds) -> dict[str, np.ndarray]:
+    def new_state(self) -> State:
+        """Returns empty caches and zero recurrent state. One model serves any number of states."""
+        if not self.has_state:
+            raise InputError('the model has no state: compile it with state="auto", or with pairs of names')
+        return State(self._catalogue.signature, self._lock)
+
+    def run(self, inputs: Feeds, state: State | None = None) -> dict[str, np.ndarray]:
         """Runs the model on host arrays, and returns new ones in the order of the graph's outputs."""
-        arrays = feeds.as_arrays(self._catalogue.signature, inputs)
+        with self._running(inputs, state) as (session, arrays):
+            results = session.run(arrays)
+            if state is not None:
+                state._commit()
+            return results
+
+    def profile(self, inputs: Feeds, runs: int = 1, state: State | None = None) -> list[list[Timing]]:
+        """Runs the model `runs` times after a warm-up, and returns the time of each launch of each run.
+
+        Each run starts from the same `state`, which does not advance.
+        """
+        if not is_count(runs):
+            raise InputError(f"runs must be a count, not {runs!r}")
+        with self._running(inputs, state) as (session, arrays):
+            return session.profile(arrays, runs)
+
+    @contextmanager
+    def _running(self, inputs: Feeds, state: State | None) -> Iterator[tuple[Session, dict[str, np.ndarray]]]:
+        """Holds the lock, and gives a session that is ready for these inputs."""
+        self._check_state(state)
+        arrays = feeds.as_arrays(self._given, inputs)
         with self._lock:
-            entry = self._entry(arrays)
+            self._check_open()
+            forks.check_driver()
+            shapes = {name: array.shape for name, array in arrays.items()}
+            if state is not None:
+                shapes = state._shapes(shapes, [each.request.shapes for each in self._catalogue.entries if each.pinned])
+            entry = self._catalogue.any_layout(shapes, arrays)
             try:
-                return self._session(entry).run(arrays)
+                session, budget = self._session(entry), self._memory_budget
+                if state is not None:
+                    room = None if budget is None else budget - session.activation_bytes
+                    session.lend(state._lend(entry.program.plan, entry.sizes, shapes, self._open(), room))
+                yield session, arrays
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
 
-    def profile(self, inputs: Feeds, runs: int = 1) -> list[list[Timing]]:
-        """Runs the model `runs` times after a warm-up, and returns the time of each launch of each run."""
-        if not is_count(runs):
-            raise InputError(f"runs must be a count, not {runs!r}")
-        arrays = feeds.as_arrays(self._catalogue.signature, inputs)
-        with self._lock:
-            entry = self._entry(arrays)
-            try:
-                return self._session(entry).profile(arrays, runs)
-            except (cl.Error, MemoryError) as error:
-                raise self._recover(entry, error) from None
+    def _check_state(self, state: State | None) -> None:
+        if state is None and self.has_state:
+            raise InputError("the model has state: pass state=model.new_state() to run")
+        if state is not None and not (isinstance(state, State) and state._lock is self._lock):
+            raise InputError(f"state must come from this model's new_state(), but is {state!r:.80}")
 
     def specialise(self, inputs: Feeds, *, shapes: Mapping[str, Sequence[int | range]] | None = None) -> None:
         """Compiles for inputs like these, and keeps the plan for `save`. It needs no device.
@@ -103,6 +140,8 @@ class Model:
         Each value is a `pyopencl.array.Array`, a `cl.Buffer`, a `cl.Image`, a `texelc.View` or a numpy
         array. Without `allow_copies`, a numpy array that the device cannot use in place is an error.
         """
+        if self.has_state:
+            raise UnsupportedError("a model with state cannot be bound: use run")
         with self._lock, failures.driver_errors():
             workspace = self._open()
             queue, alignment = workspace.queue, workspace.target.alignment
@@ -191,16 +230,12 @@ class Model:
             self._workspace = Workspace(devices.select(self._device), self._memory_budget)
         return self._workspace
 
-    def _entry(self, arrays: Mapping[str, np.ndarray]) -> Entry:
-        self._check_open()
-        forks.check_driver()
-        return self._catalogue.any_layout({name: array.shape for name, array in arrays.items()}, arrays)
-
     def _session(self, entry: Entry) -> Session:
         if entry.session is None:
             workspace = self._open()
             workspace.check(entry.program.plan, entry.sizes)
-            entry.session, entry.inherited = Session(entry.program, workspace, self._catalogue.progress), []
+            entry.session = Session(entry.program, workspace, self._catalogue.progress, self._catalogue.signature.state)
+            entry.inherited = []
         entry.session.resize(entry.sizes)
         return entry.session
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from onnx import helper
 
 from texelc.compiler.importer import assumptions, shape_arithmetic
@@ -14,20 +13,22 @@ from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.known import is_computed
 from texelc.compiler.importer.lowering.registry import Lowering, NotConstant, Site, check
 from texelc.compiler.importer.lowering.values import Value, dtype_of
+from texelc.compiler.importer.ports import Ports
 from texelc.compiler.importer.reading import limits
 from texelc.compiler.importer.reading.files import TensorReader
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, Reference, blaming
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, Schema
 from texelc.compiler.importer.reading.source import Source
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.module import MAIN, body_of, create_function, create_return, set_ports, update_signature
+from texelc.compiler.ir.module import MAIN, STATE, body_of, create_function, create_return, set_ports, update_signature
+from texelc.compiler.ir.rewriting import erase_unused
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.ir.weights import WeightStore
+from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, describe, tensor_type
-from texelc.runtime.common.errors import InputError, ModelError, UnsupportedError
-from texelc.runtime.format import layouts
-from texelc.runtime.format.plan import Declared, NeedsValue, Port, PortLayout, Request
+from texelc.runtime.common.errors import ModelError, UnsupportedError
+from texelc.runtime.format.plan import NeedsValue, Request
 from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, lower, symbols_in
 
 _SHAPE_ARITHMETIC = frozenset(
@@ -44,25 +45,21 @@ _DECODERS = frozenset(("Cast", "CastLike", "DequantizeLinear"))
 def import_model(source: Source, request: Request, store: WeightStore, extras: Extras | None = None) -> ir.Module:
     """Raises NeedsValue if `request` lacks the value of an input that decides a shape or a branch."""
     check_supported(source, extras or {})
-    inputs = [
-        _input_port(declared, request)
-        for declared in source.signature.inputs
-        if declared.name in request.shapes or not declared.optional
-    ]
-    module = ir.Module.create()
+    ports, module = Ports(source, request), ir.Module.create()
     with ir.InsertionPoint(module.body):
-        main = create_function(MAIN, [tensor_type(port.shape, port.dtype) for port in inputs])
-    importer = _Importer(source, extras or {})
+        main = create_function(MAIN, [tensor_type(port.shape, port.dtype) for port in ports.inputs])
     budget = limits.FOLDING_BUDGET + 4 * source.weight_elements
     with ir.InsertionPoint(body_of(main)), values.importing(store, budget):
-        arguments = zip(inputs, body_of(main).arguments, strict=True)
-        feeds = {port.name: importer.feed(port, argument) for port, argument in arguments}
-        results = [values.tensor(result) for result in importer.run(source.graph, feeds, _Scope({}, {}))]
-        create_return([result.value for result in results])
-    update_signature(main, [result.value.type for result in results])
-    outputs = zip(source.signature.outputs, results, strict=True)
+        results = _Importer(source, extras or {}, ports).run_main(ports.feeds(list(body_of(main).arguments)))
+        outputs, returned = zip(*map(ports.output, source.declared.outputs, results), strict=True)
+        create_return([each.value for each in returned])
+    update_signature(main, [each.value.type for each in returned])
+    if source.state:  # The widened copy of a cache that is only appended to may be empty.
+        erase_unused(body_of(main))
     _require_elements(main)
-    set_ports(main, inputs, [_output_port(declared, result, request) for declared, result in outputs])
+    set_ports(main, ports.inputs, outputs)
+    if source.state:
+        put(main, STATE, source.signature.state)
     return module
 
 
@@ -80,26 +77,6 @@ def _is_small(tensor: Tensor) -> bool:
     return not is_open(*tensor.shape) and values.size_of(tensor) <= limits.MAX_PINNED
 
 
-def _layout(name: str, shape: Shape, dtype: str, request: Request) -> PortLayout | None:
-    return layouts.resolve(request.layouts.get(name), name, shape, dtype)
-
-
-def _input_port(declared: Declared, request: Request) -> Port:
-    name = declared.name
-    if name not in request.shapes:
-        raise InputError(f'the shape of the input "{name}" is not given')
-    with blaming("the input", name):
-        shape, dtype = limits.checked_shape(request.shapes[name]), values.supported(declared.dtype)
-    pinned = tuple(np.asarray(request.values[name]).reshape(-1).tolist()) if name in request.values else None
-    return Port(name, dtype, shape, _layout(name, shape, dtype, request), pinned)
-
-
-def _output_port(declared: Declared, result: Tensor, request: Request) -> Port:
-    if declared.dtype not in ("", result.dtype):
-        raise ModelError(f'the output "{declared.name}" is declared as {declared.dtype}, but is {result.dtype}')
-    return Port(declared.name, result.dtype, result.shape, _layout(declared.name, result.shape, result.dtype, request))
-
-
 @dataclass(frozen=True)
 class _Scope:
     values: Mapping[str, Any]
@@ -115,21 +92,17 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, source: Source, extras: Extras) -> None:
-        self._source, self._extras = source, extras
+    def __init__(self, source: Source, extras: Extras, ports: Ports) -> None:
+        self._source, self._extras, self._ports = source, extras, ports
         self._nodes = 0
         self._origins: dict[Tensor, frozenset[str]] = {}
         """For a tensor that would fold if some inputs' values were known, those inputs."""
 
-    def feed(self, port: Port, argument: ir.Value) -> Value:
-        if not all(port.shape):
-            return values.full(port.shape, 0, port.dtype)
-        if port.value is not None:
-            return np.array(port.value, port.dtype).reshape(port.shape)
-        tensor = Tensor(argument, port.shape, port.dtype)
-        if _is_small(tensor):
-            self._origins[tensor] = frozenset([port.name])
-        return tensor
+    def run_main(self, feeds: Mapping[str, Value]) -> list[Any]:
+        for name, value in feeds.items():
+            if isinstance(value, Tensor) and _is_small(value) and name not in self._source.state:
+                self._origins[value] = frozenset([name])
+        return self.run(self._source.graph, feeds, _Scope({}, {}))
 
     def run(self, graph: Graph, feeds: Mapping[str, Value | None], outer: _Scope) -> list[Any]:
         limits.check_nesting(outer.depth)
@@ -140,7 +113,8 @@ class _Importer:
         for node in graph.nodes:
             name = scope.alias or scope.prefix + node.name
             with blaming(node.op_type, node.name), ir.Location.name(name):
-                results = self._results(node, [known[each] for each in node.inputs], scope, name)
+                operands = self._ports.operands(node, [known[each] for each in node.inputs])
+                results = self._results(node, operands, scope, name)
                 check(not any(node.outputs[len(results) :]), f"gives {len(results)} outputs here, not more")
                 known.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])
         return [known[name] for name in graph.outputs]

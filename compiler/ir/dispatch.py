@@ -4,6 +4,7 @@ Once memory is explicit, it has a signature: the memrefs that it reads, then any
 it writes, and last some integers.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -144,7 +145,8 @@ class Dispatch:
     @property
     def text(self) -> str:
         """The function without its name and locations: equal texts make equal kernels."""
-        return self.function.operation.get_asm(use_local_scope=True, assume_verified=True).partition("(")[2]
+        text = self.function.operation.get_asm(use_local_scope=True, assume_verified=True).partition("(")[2]
+        return re.sub(r"\bstate = \d+", "", text)  # That number only keeps CSE from merging two caches.
 
     @property
     def has_loops(self) -> bool:

@@ -12,7 +12,7 @@ from texelc.dialects.bindings import ir
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.format import schema
 from texelc.runtime.format.layouts import Layout
-from texelc.runtime.format.plan import Port, PortLayout, Signature, Strided, Texture
+from texelc.runtime.format.plan import Carried, Port, PortLayout, Signature, Strided, Texture
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import NotGeneral, Size, is_open, lower, symbol, upper
 
@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 MAIN = "main"
 GENERALITY = "texelc.generality"
+STATE = "texelc.state"
+"""This attribute of `@main` lists the inputs and outputs that are `Carried`."""
 
 
 def _record(cls: type[T], fields: dict[str, Any], where: str) -> T:
@@ -96,6 +98,10 @@ def set_interface(module: ir.Module, interface: Interface) -> None:
 def interface_of(module: ir.Module) -> Interface | None:
     fields = get(module.operation, "texelc.interface")
     return None if fields is None else _record(Interface, fields, "texelc.interface")
+
+
+def state_of(main: ir.OpView) -> list[Carried]:
+    return [_record(Carried, fields, STATE) for fields in get(main, STATE, ())]
 
 
 def records_of(module: ir.Module) -> list[StoredRecord]:
@@ -186,6 +192,7 @@ class StoredPort:
     strided: Strided | None = None
     texture: Texture | None = None
     value: tuple[float, ...] | None = None
+    in_place: bool = False
 
 
 def set_ports(main: ir.OpView, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
@@ -194,7 +201,7 @@ def set_ports(main: ir.OpView, inputs: Sequence[Port], outputs: Sequence[Port]) 
     def stored(port: Port) -> StoredPort:
         layout = port.layout
         strided, texture = (layout, None) if isinstance(layout, Strided) else (None, layout)
-        return StoredPort(port.name, port.dtype, strided, texture, port.value)
+        return StoredPort(port.name, port.dtype, strided, texture, port.value, port.in_place)
 
     put(main, "texelc.inputs", [stored(port) for port in inputs])
     put(main, "texelc.outputs", [stored(port) for port in outputs])
@@ -213,5 +220,7 @@ def ports_of(main: ir.OpView, side: str, types: Sequence[tuple[tuple[int, ...], 
             layout = _record(Strided, fields["strided"], f"texelc.{side}")
         elif "texture" in fields:
             layout = _record(Texture, fields["texture"], f"texelc.{side}")
-        ports.append(Port(fields["name"], fields["dtype"], shape, layout, fields.get("value")))
+        ports.append(
+            Port(fields["name"], fields["dtype"], shape, layout, fields.get("value"), fields.get("in_place", False))
+        )
     return ports

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from math import prod
 
 from texelc.compiler.builder.control import narrow, repeat, when
-from texelc.compiler.builder.index import Index, lane, unflatten, within
+from texelc.compiler.builder.index import Bounds, Coords, Index, lane, unflatten, variable, within
 from texelc.compiler.builder.rounding import ceil_div, powers
+from texelc.compiler.builder.values import maximum, minimum
+from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.dialects.attributes import get
+from texelc.dialects.types import shape_of
+from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import is_open, upper
 
 
@@ -47,6 +52,9 @@ class Map(Schedule[MapConfig]):
         is_dense = layout.block == 1 and not layout.strides and not self.dispatch.stripe
         return is_dense and not is_open(size) and size % vector != 0 and size < 4 * vector
 
+    def _store(self, kernel: Kernel, coords: Coords, bounds: Bounds) -> None:
+        kernel.store(kernel.place(coords), bounds=bounds)
+
     def build(self, kernel: Kernel, config: MapConfig) -> None:
         axes, vector = self._axes(), config.vector
         sizes = [self.shape[axis] for axis in axes]
@@ -60,7 +68,32 @@ class Map(Schedule[MapConfig]):
                 last = last * vector + lane(vector)
                 stored = unflatten(last, sizes) if is_flat else [*outer, last]
                 coords = [stored[axes.index(axis)] for axis in range(len(axes))]
-                kernel.store(kernel.place(coords), bounds=within([last], [prod(sizes)]) if is_flat else ())
+                self._store(kernel, coords, within([last], [prod(sizes)]) if is_flat else ())
 
         with kernel.each(ceil_div(count, config.repeat), config.items) as work:
             repeat(min(config.repeat, upper(count)), lambda turn: compute(work * config.repeat + turn))
+
+
+class WriteRows(Map):
+    """It runs over the new rows of a state alone."""
+
+    name = "write-rows"
+    kinds = ("write_rows",)
+
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        super().__init__(dispatch, target)
+        self.shape = shape_of(self.anchor.rows)
+
+    def vectors(self) -> list[int]:
+        return super().vectors() if self._axes()[-1] else [1]  # each index of axis 0 may have its own start
+
+    def _is_flat(self, vector: int) -> bool:
+        return False
+
+    def _store(self, kernel: Kernel, coords: Coords, bounds: Bounds) -> None:
+        rows, starts = map(kernel.view, self.anchor.operands)
+        axis, placed = get(self.anchor, "axis"), list(coords)
+        length = upper(shape_of(self.anchor.result)[axis])
+        start = starts.load([coords[0] if upper(starts.shape[0]) > 1 else Index()])
+        placed[axis] += variable(minimum(maximum(start, -length), length).cast("index"), -length, length)
+        kernel.store(placed, rows.load(coords), within(coords, self.shape))

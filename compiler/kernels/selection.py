@@ -16,7 +16,7 @@ from texelc.compiler.kernels.contraction.matrix import Matrix
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
 from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
-from texelc.compiler.kernels.map import Map
+from texelc.compiler.kernels.map import Map, WriteRows
 from texelc.compiler.kernels.rows import Normalise, Reduce
 from texelc.compiler.kernels.scatter import Scatter
 from texelc.compiler.kernels.sort import MergeRuns, SortRuns
@@ -48,6 +48,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     AttentionInTiles,
     AttentionInItems,
     Scatter,
+    WriteRows,
     Map,
 )
 

@@ -142,6 +142,12 @@ def _without(target: Target, feature: str) -> Target:
     return replace(target, features=tuple(each for each in target.features if each != feature))
 
 
+def bandwidth_gbs(queue: cl.CommandQueue) -> float:
+    """Returns the rate at which a copy on the device reads and writes."""
+    with failures.driver_errors():
+        return float(f"{_Prober(queue, description.describe(queue.device)).bandwidth_gbs():.3g}")
+
+
 def measure(queue: cl.CommandQueue) -> Measured:
     """Measures the queue's device in a few seconds. An optional ability that fails its check is left out."""
     target = description.describe(queue.device)

@@ -1,6 +1,6 @@
 """Runs a plan on numpy arrays, through device memory of its own for the inputs and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,10 +10,10 @@ from texelc.runtime.build import programs
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.executable import HEADROOM, Executable, Observer
-from texelc.runtime.execute.workspace import Held, Workspace
+from texelc.runtime.execute.workspace import Held, Workspace, activation_bytes
 from texelc.runtime.format import general, steps
 from texelc.runtime.format.layouts import byte_range, image_for
-from texelc.runtime.format.plan import Input, Output, Port, Program, Strided, Texture, Weight
+from texelc.runtime.format.plan import Carried, Input, Output, Port, Program, Strided, Texture, Weight
 from texelc.runtime.opencl import images
 from texelc.runtime.opencl.buffers import allocate
 from texelc.runtime.sizes.dim import at
@@ -47,8 +47,13 @@ def _has_room(memory: Memory, port: Port) -> bool:
 
 
 class Session:
-    def __init__(self, program: Program, workspace: Workspace, progress: Progress | None) -> None:
-        """It builds the kernels of every tier, so that no later size has to wait for the driver."""
+    def __init__(
+        self, program: Program, workspace: Workspace, progress: Progress | None, state: Sequence[Carried] = ()
+    ) -> None:
+        """It builds the kernels of every tier, so that no later size has to wait for the driver.
+
+        The memory of the ports in `state` comes from `lend`.
+        """
         self._plan, self._queue = plan, queue = program.plan, workspace.queue
         self._largest = workspace.target.max_allocation
         tiers = [general.with_ports(plan, tier) for tier in general.tiers_of(plan)]
@@ -59,9 +64,11 @@ class Session:
         self._tiers = [Executable(replace(program, plan=tier), workspace, *empty, progress) for tier in tiers]
         self._executable = self._tiers[0]
         used = {argument for tier in tiers for argument in steps.arguments(tier)}
+        inputs, outputs = {each.input for each in state}, {each.output for each in state}
+        self._lent: dict[Input | Output, Memory] = {}
         self._ports: dict[Input | Output, Port] = {
-            **{Input(index): port for index, port in enumerate(plan.inputs) if Input(index) in used},
-            **{Output(index): port for index, port in enumerate(plan.outputs)},
+            **{Input(n): port for n, port in enumerate(plan.inputs) if Input(n) in used and port.name not in inputs},
+            **{Output(n): port for n, port in enumerate(plan.outputs) if port.name not in outputs},
         }
         self._memory: dict[Input | Output, Memory] = dict.fromkeys(self._ports)
         self._sizes: general.Sizes | None = None
@@ -88,6 +95,19 @@ class Session:
             self._executable = self._tiers[general.tier_at(self._plan, sizes)]
             self._executable.resize(sizes)
         self._sizes = sizes
+
+    def lend(self, memories: Mapping[Input | Output, Memory]) -> None:
+        """Points the ports of the state at some memory."""
+        for place, memory in memories.items():
+            if self._lent.get(place) is not memory:
+                self._lent[place] = memory
+                for tier in self._tiers:
+                    tier.point_at(place, memory)
+
+    @property
+    def activation_bytes(self) -> int:
+        """Its arenas and images take so much at the present sizes."""
+        return sum(map(activation_bytes, self._executable.blocks))
 
     def _grow(self, place: Input | Output, port: Port) -> None:
         if self._memory[place] is None or isinstance(port.layout, Texture):

@@ -117,10 +117,7 @@ class Workspace:
 
     def _affords(self, blocks: Iterable[Block]) -> bool:
         """Plans that each keep to the limits may exceed them together. Then they take turns."""
-        sizes = [
-            image_bytes(block) if isinstance(block, ImageSpec) else 0 if block.holds_weights else block.size
-            for block in blocks
-        ]
+        sizes = list(map(activation_bytes, blocks))
         within_budget = self._budget is None or sum(sizes) <= self._budget
         return within_budget and max(sizes) <= self.target.max_allocation
 
@@ -141,6 +138,10 @@ class Workspace:
         self._evict()
         self._blocks.clear()
         self._memory.clear()
+
+
+def activation_bytes(block: Block) -> int:
+    return image_bytes(block) if isinstance(block, ImageSpec) else 0 if block.holds_weights else block.size
 
 
 def _slots(blocks: Iterable[Block]) -> dict[Slot, Block]:

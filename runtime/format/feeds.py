@@ -9,7 +9,7 @@ import numpy as np
 
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format.layouts import Shape, is_count
-from texelc.runtime.format.plan import Declared, Port, Signature
+from texelc.runtime.format.plan import Carried, Declared, Port, Signature
 from texelc.runtime.sizes.dim import Dim, is_open
 from texelc.runtime.sizes.formulas import parse
 
@@ -151,3 +151,25 @@ def complete_shapes(signature: Signature, given: Any, also: Collection[str] = ()
             raise InputError(f'input "{declared.name}" is {form}: give its shape')
         complete[declared.name] = shape
     return complete
+
+
+def first_shape(
+    signature: Signature, carried: Carried, given: Mapping[str, Shape], planned: Sequence[Mapping[str, Shape]] = ()
+) -> Shape:
+    """Returns the shape with which an input of the state starts, beside other inputs of the `given` shapes.
+
+    An open size is that of another input with its name, or else the one that it has in the `planned` shapes. A size
+    without a name is taken for the batch, if that of the first input is open.
+    """
+    inputs, symbols = {each.name: each for each in signature.inputs}, check_shapes(signature, given)
+    first = next((each for each in signature.inputs if each.name in given and each.shape), None)
+    batch = given[first.name][0] if first and first.shape and not isinstance(first.shape[0], int) else None
+    declared, shape = inputs[carried.input].shape or (), []
+    for axis, size in enumerate(declared):
+        sizes = [0 if axis == carried.axis else None, _named_size(size, symbols) if isinstance(size, str) else size]
+        sizes += [each[carried.input][axis] for each in planned if not is_open(each[carried.input][axis])]
+        sizes += [batch if size is None or "batch" in str(size).lower() else None]
+        if (found := next((each for each in sizes if each is not None), None)) is None:
+            raise InputError(f'the state "{carried.input}" is {show_shape(declared)}: give its shape in shapes=')
+        shape.append(found)
+    return tuple(shape)

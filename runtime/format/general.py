@@ -44,7 +44,7 @@ def meets_guards(tier: Plan, sizes: Sizes) -> bool:
 def port_at(port: Port, sizes: Sizes) -> Port:
     shape = tuple([at(size, sizes) for size in port.shape])
     layout = port.layout and layouts.resolve(substituted(port.layout, sizes), port.name, shape, port.dtype)
-    return Port(port.name, port.dtype, shape, layout, port.value)
+    return Port(port.name, port.dtype, shape, layout, port.value, port.in_place)
 
 
 def with_ports(plan: Plan, tier: Plan) -> Plan:

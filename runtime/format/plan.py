@@ -48,6 +48,8 @@ class Port:
     """None for a dense buffer in row-major order."""
     value: tuple[float, ...] | None = None
     """For an input that decides a shape or a branch, the flattened value that the plan was compiled for."""
+    in_place: bool = False
+    """This output of a state must get the memory of its input, since the plan writes only the rows that change."""
 
 
 @dataclass(frozen=True)
@@ -298,10 +300,34 @@ class Metadata:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """An input that gets what an output held after the run before. An empty output leaves it as it was."""
+
+    input: str
+    output: str
+    axis: int | None = None
+    """It starts with no rows along this axis. Without one, it starts as zeros."""
+    grows: bool = False
+    """Each run adds rows along `axis`. That axis is stored outermost, so no row ever moves."""
+    recurs: bool = False
+    """It is computed from earlier state in some other way, so it cannot be taken back."""
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
     metadata: Metadata | None = field(default=None, compare=False)
+    state: tuple[Carried, ...] = ()
+
+    def without_state(self) -> "Signature":
+        """Returns the inputs and outputs that the caller deals with."""
+        inputs, outputs = {each.input for each in self.state}, {each.output for each in self.state}
+        return Signature(
+            tuple(each for each in self.inputs if each.name not in inputs),
+            tuple(each for each in self.outputs if each.name not in outputs),
+            self.metadata,
+        )
 
 
 class NeedsValue(Exception):

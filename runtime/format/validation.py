@@ -100,6 +100,12 @@ def _check_signature(plan: Plan, signature: Signature) -> None:
         "its inputs and outputs are not the model's",
     )
     feeds.check_complete(signature, shapes)
+    results = {port.name: port for port in plan.outputs}
+    for pair in signature.state:
+        is_pair = pair.input in shapes and pair.output in results and results[pair.output].dtype == types[pair.input]
+        _require(is_pair, f'the state "{pair.input}" is no input and output of one type')
+        has_axis = not pair.grows if pair.axis is None else 0 <= pair.axis < len(shapes[pair.input])
+        _require(has_axis, f'the state "{pair.input}" lacks its axis')
     feeds.check_shapes(signature, shapes)
     for port in (*plan.inputs, *plan.outputs):
         _check_port(port)

@@ -21,6 +21,7 @@ from texelc.runtime.format.layouts import Padded
 from texelc.runtime.format.plan import Strided, Texture
 from texelc.runtime.model import Model, load
 from texelc.runtime.opencl import drivers as _drivers
+from texelc.runtime.state import State
 from texelc.session import InferenceSession
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Padded",
     "PointwiseOp",
     "PythonOp",
+    "State",
     "Strided",
     "Texture",
     "UnsupportedError",

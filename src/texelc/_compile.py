@@ -53,6 +53,8 @@ def compile(
     keep_fp32: Sequence[str] = (),
     quantize: Literal["int8", "int4"] | None = None,
     outputs: Sequence[str] | None = None,
+    state: Literal["auto"] | Mapping[str, str] | None = None,
+    last_position: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Model:
     """Compiles an ONNX model: at once for `shapes` or a model of fixed shapes, and else on first use.
@@ -74,6 +76,9 @@ def compile(
         keep_fp32: The names of ONNX nodes that `precision="fp16"` and `quantize` leave alone.
         quantize: The type in which to store the float weights of products and embedding tables.
         outputs: The names of tensors to return in place of the model's outputs. The graph is cut there.
+        state: The inputs that stay on the device, each with the output that gives its next value. "auto" pairs each
+            past with its present.
+        last_position: The outputs of which only the last index of axis 1 is wanted, such as a prompt's logits.
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
     check_progress(progress)
@@ -92,6 +97,8 @@ def compile(
         keep_fp32=keep_fp32,
         quantize=quantize,
         outputs=outputs,
+        state=state,
+        last_position=last_position,
     )
     signature = compiler.signature
     catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=progress)
@@ -136,7 +143,8 @@ def chosen_target(target: PathLike | Target | None, device: devices.DeviceChoice
 def checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None) -> dict[str, Layout]:
     if layouts is None:
         return {}
-    feeds.check_known(layouts, (*signature.inputs, *signature.outputs), "port")
+    given = signature.without_state()
+    feeds.check_known(layouts, (*given.inputs, *given.outputs), "port")
     for name, layout in layouts.items():
         if not isinstance(layout, Layout):
             raise OptionError(f'the layout of "{name}" must be a Strided, Padded or Texture, not {layout!r}')

@@ -9,12 +9,16 @@ import re
 import sys
 from dataclasses import replace
 
+import numpy as np
 from support.generator.builder import Builder
-from support.generator.settings import Settings
+from support.generator.settings import RandomCompiler, Settings
 from support.generator.trial import RIGHT, Trial
+from support.onnx_graphs import parsed
 
 import texelc
 from texelc.runtime.build import programs
+from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.model import Model
 from texelc.runtime.opencl import devices
 
 PROBLEMS = {
@@ -59,9 +63,25 @@ def trials(problem, device, shape, memory, seeds):
         yield Trial(graph, Settings(shape, memory, layouts=layouts, configs=seed, schedule=name))
 
 
+def append_to_a_cache(device, shape):
+    source = parsed(
+        """g (float[1, 3, n, 7] x, float[1, 3, p, 7] past) => (y, float[1, 3, q, 7] present) {
+            present = Concat<axis = 2>(past, x)
+            y = Neg(present)
+        }"""
+    )
+    compiler, x = RandomCompiler(source, device, Settings(shape), state="auto"), np.ones((1, 3, 5, 7), np.float32)
+    model = Model(Catalogue(compiler.signature, compiler), device)
+    state = model.new_state()
+    for rows in 5, 10:
+        np.testing.assert_array_equal(model.run({"x": x}, state=state)["y"], np.full((1, 3, rows, 7), -1))
+    print(*{config["schedule"] for config in compiler.chosen}, sep="\n", flush=True)
+
+
 def main(shape, memory, *seeds):
     device, build = devices.select("oclgrind").device, programs.build
     programs.build = lambda context, on, kernel: build(context, on, replace(kernel, source=lane_by_lane(kernel.source)))
+    append_to_a_cache(device, shape)
     for name, problem in PROBLEMS.items():
         if (name, shape, memory) == ("top", "cpu8", "buffer"):
             continue  # Oclgrind calls any comparison of long vectors uninitialised. The run with textures covers it.

@@ -7,18 +7,11 @@ import onnx
 import pyopencl.array as cl_array
 import pytest
 from support.counting import counting
-from support.onnx_graphs import random, reference
+from support.onnx_graphs import parsed, random, reference
 
 import texelc
 from texelc.runtime.format import artifact
 from texelc.tools.cli import main
-
-
-def parsed(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21, "mine" : 1]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
-    return model
-
 
 TEXT = parsed(
     """g (float[batch, length, 16] x) => (float[batch, 16] y) {

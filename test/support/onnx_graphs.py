@@ -37,6 +37,14 @@ def graph(body, feeds, outputs="y", opset=21, **constants):
     return _model(nodes, feeds, outputs.split(), constants, opset)
 
 
+def parsed(text, opset=21, **weights):
+    """A model of a whole graph in ONNX's text syntax."""
+    header = f'<ir_version: {_IR_VERSION}, opset_import: ["" : {opset}, "com.microsoft" : 1, "mine" : 1]>'
+    model = onnx.parser.parse_model(header + text)
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
+    return model
+
+
 def single(op_type, *operands, opset=21, outputs=1, fed=1, **attributes):
     """A model of one node, and its feeds: the first `fed` operands. The rest are constants, or None.
 

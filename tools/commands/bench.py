@@ -4,7 +4,7 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +12,10 @@ import numpy as np
 
 import texelc
 from texelc.runtime.common.files import replacing
+from texelc.runtime.execute import measuring
 from texelc.runtime.execute.session import Timing
 from texelc.runtime.opencl import devices
-from texelc.tools.common import arrays, options
+from texelc.tools.common import arrays, decoding, options
 from texelc.tools.common.terminal import print_table, printable, show_progress
 
 _SECONDS = 2.0
@@ -34,8 +35,13 @@ def execute(args: argparse.Namespace) -> int:
     options.spare_model(args, args.trace)
     with options.open_model(args) as model:
         inputs = arrays.inputs_for(model, args)
-        latencies = _latencies(model, inputs, args.runs)
-        runs = model.profile(inputs, min(len(latencies), _PROFILED_RUNS))
+        state, rates = model.new_state() if model.has_state else None, ""
+        model.run(inputs, state)
+        if state is not None and state.length and decoding.TOKENS in inputs:
+            inputs, latencies, rates = _decode(model, state, inputs, args.runs)
+        else:
+            latencies = _latencies(lambda: model.run(inputs, state), args.runs)
+        runs = model.profile(inputs, min(len(latencies), _PROFILED_RUNS), state)
         device, summary = devices.label(model.queue.device), options.summary(model)
         unchained = f", as {len(runs[0])} unchained launches" if len(runs[0]) > model.stats()["launches"] else ""
     if args.trace is not None:
@@ -50,16 +56,40 @@ def execute(args: argparse.Namespace) -> int:
         f"latency: {median:.3f} ms with transfers "
         f"(median of {len(latencies)} runs; fastest {fastest:.3f}, 90th percentile {slow:.3f})"
     )
+    print(rates, end="")
     return 0
 
 
-def _latencies(model: texelc.Model, inputs: Mapping[str, np.ndarray], runs: int | None) -> list[float]:
+def _decode(
+    model: texelc.Model, state: texelc.State, prompt: Mapping[str, np.ndarray], runs: int | None
+) -> tuple[dict[str, np.ndarray], list[float], str]:
+    """Returns the inputs of the token after a prompt, its latencies, and the lines that give both rates."""
+    length, step = state.length, decoding.after(state.length, prompt, 1)
+
+    def run(inputs: Mapping[str, np.ndarray], held: int) -> None:
+        state.truncate(held)
+        model.run(inputs, state)
+
+    whole = statistics.median(_latencies(lambda: run(prompt, 0), _FEWEST_RUNS))
+    latencies = _latencies(lambda: run(step, length), runs)
+    state.truncate(length)
+    each, moved = statistics.median(latencies), sum(launch.traffic for launch in model.profile(step, 1, state)[0])
+    bandwidth = measuring.bandwidth_gbs(model.queue)
+    lines = (
+        f"prompt: {length / whole:.1f} tokens a second, over {length} tokens\n"
+        f"decode: {1 / each:.1f} tokens a second; its tensors pass at {moved / each * 1e-9:.1f} GB/s, "
+        f"{moved / each * 1e-9 / bandwidth:.0%} of the {bandwidth:g} GB/s of a copy\n"
+    )
+    return step, latencies, lines
+
+
+def _latencies(run: Callable[[], object], runs: int | None) -> list[float]:
     def timed() -> float:
         start = time.perf_counter()
-        model.run(inputs)
+        run()
         return time.perf_counter() - start
 
-    model.run(inputs)
+    run()
     warm = timed()
     runs = runs or min(max(round(_SECONDS / warm), _FEWEST_RUNS), _MOST_RUNS)
     latencies = []

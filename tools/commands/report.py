@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
+    options.require_whole_outputs(args, "a report")
     output = options.output_path(args, ".html")
     with importing_compiler():
         from texelc.tools.diagnosis.dissection import Specimen

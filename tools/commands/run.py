@@ -24,10 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if args.check and args.reference is None and options.is_artifact(args.model):
         raise OptionError("an artifact does not hold its ONNX model: name that with --reference")
+    if args.check or args.reference:
+        options.require_whole_outputs(args, "a check")
     options.spare_model(args, args.output)
     with options.open_model(args) as model:
         inputs = arrays.inputs_for(model, args)
-        outputs = model.run(inputs)
+        outputs = model.run(inputs, model.new_state() if model.has_state else None)
         precision = model.stats()["precision"]
     if args.output is not None:
         arrays.write_outputs(args.output, outputs)

@@ -19,7 +19,7 @@ from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import MAX_ELEMENTS, Shape
 from texelc.runtime.format.plan import Declared, Signature
 from texelc.runtime.sizes.dim import is_open
-from texelc.tools.common import options, pictures
+from texelc.tools.common import decoding, options, pictures
 from texelc.tools.common.terminal import note
 
 
@@ -41,7 +41,8 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
     """Returns the inputs that have files, and seeded data for the rest."""
     signature = Signature(model.inputs, model.outputs)
     is_saved = options.is_artifact(args.model)
-    arrays = read_inputs(model.inputs, args, model.stats()["inputs"] if is_saved else None)
+    compiled_for = model.stats()["inputs"] if is_saved and not model.has_state else {}
+    arrays = read_inputs(model.inputs, args, compiled_for)
     feeds.check_known(arrays, model.inputs, "input")
     shapes, *others = options.shape_sets(args.shape) or [{}]
     if others:
@@ -51,15 +52,19 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
             model.specialise({}, shapes=fill_open_sizes(signature, shapes))
         shapes = {name: _middle(name, shape) for name, shape in shapes.items() if name not in arrays}
     shapes = feeds.with_shapes_of(arrays, shapes)
-    if not shapes and is_saved:
-        shapes = model.stats()["inputs"]
+    shapes = shapes or compiled_for
+    decodes = model.has_state and any(each.name == decoding.TOKENS for each in model.inputs)
+    if decodes and decoding.TOKENS in shapes:
+        shapes = {
+            each.name: shapes[decoding.TOKENS] for each in model.inputs if each.name in decoding.FOLLOWERS
+        } | shapes
     shapes = feeds.complete_shapes(signature, fill_open_sizes(signature, shapes))
     random = np.random.default_rng(args.seed)
-    return {
-        each.name: arrays[each.name] if each.name in arrays else _seeded(random, each, shapes[each.name])
-        for each in model.inputs
-        if each.name in shapes
-    }
+    missing = (each for each in model.inputs if each.name in shapes and each.name not in arrays)
+    inputs = {each.name: _seeded(random, each, shapes[each.name]) for each in missing} | arrays
+    if decodes and inputs[decoding.TOKENS].ndim == 2:
+        inputs = decoding.after(0, inputs, inputs[decoding.TOKENS].shape[1]) | arrays
+    return {each.name: inputs[each.name] for each in model.inputs if each.name in inputs}
 
 
 def _middle(name: str, shape: Sequence[int | range]) -> Shape:

@@ -31,6 +31,8 @@ _COMPILE_OPTIONS = (
     "outputs",
     "layouts",
     "quantize",
+    "state",
+    "last_position",
 )
 """Each is the destination of a flag and a keyword of `texelc.compile`."""
 
@@ -73,6 +75,12 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--output", action="append", dest="outputs", metavar="NAME", help="cut the graph at a tensor; may be repeated"
+    )
+    group.add_argument(
+        "--state", action="append", metavar="auto|INPUT=OUTPUT", help="keep inputs on the device; may be repeated"
+    )
+    group.add_argument(
+        "--last-position", action="append", metavar="NAME", help="an output of which only the last position is wanted"
     )
     group.add_argument(
         "--layout",
@@ -199,11 +207,26 @@ def _custom_ops_in(path: Path) -> list[CustomOp]:
     return list(ops.values())
 
 
+def _state(flags: Sequence[str]) -> str | dict[str, str]:
+    if list(flags) == ["auto"]:
+        return "auto"
+    if lone := [text for text in flags if "=" not in text]:
+        raise OptionError(f'--state takes "auto" alone, or pairs such as h=hn, not "{lone[0]}"')
+    return dict(text.split("=", 1) for text in flags)
+
+
+def require_whole_outputs(args: argparse.Namespace, purpose: str) -> None:
+    if args.state or args.last_position:
+        raise OptionError(f"{purpose} needs all inputs and outputs: leave out --state and --last-position")
+
+
 def compile_options(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the keywords for `texelc.compile` that the flags set."""
     given = {name: getattr(args, name) for name in _COMPILE_OPTIONS if getattr(args, name) is not None}
     if args.custom_ops:
         given["custom_ops"] = [op for path in args.custom_ops for op in _custom_ops_in(path)]
+    if args.state:
+        given["state"] = _state(args.state)
     return given | ({"layouts": dict(args.layouts)} if args.layouts else {})
 
 

@@ -3,8 +3,8 @@
 import math
 import operator
 
+from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
-from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape
@@ -138,7 +138,7 @@ def attention(
     key, value = split_heads(k, "K", kv_num_heads), split_heads(v, "V", kv_num_heads)
     new_keys = key.shape[2]
     if past_key is not None and past_value is not None:
-        key, value = values.concat([past_key, key], 2), values.concat([past_value, value], 2)
+        key, value = caches.concat([past_key, key], 2), caches.concat([past_value, value], 2)
     batch, queries, keys, dtype = query.shape[0], query.shape[2], key.shape[2], s.wide(dtype_of(q))
 
     bias = None if mask is None else _mask_bias(mask, keys, dtype, site.opset)

@@ -5,8 +5,8 @@ import math
 import operator
 from collections.abc import Sequence
 
+from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
-from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Site, check, check_rank, check_shape, number, op, refuse
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, size_of
@@ -56,7 +56,7 @@ def _attend_with_past(
     query, key, value = heads
     earlier = past[0].shape[2] if past else 0
     if past:
-        key, value = values.concat([past[0], key], 2), values.concat([past[1], value], 2)
+        key, value = caches.concat([past[0], key], 2), caches.concat([past[1], value], 2)
     queries, keys = query.shape[2], key.shape[2]
     padding = _padding_bias(mask[0], mask[1], (query.shape[0], queries, keys), mask[2])
     future = position_bias(queries, keys, earlier, None, -1, 0, "float32") if causal else None
@@ -256,6 +256,8 @@ def _appended(past: Value | None, new: Value, starts: Value, capacity: int) -> V
     if past is None or not size_of(past):
         return values.pad(new, [0] * 4, [0, 0, capacity - length, 0], 0)
     check_shape(past, "the past", (batch, heads, past.shape[2], depth))
+    if isinstance(past, caches.Cache) and past.takes(2, capacity):
+        return past.write_rows(new, 2, starts, capacity)
 
     def body(at: list[Scalar], read_past: Reader, read_new: Reader, read_start: Reader) -> Scalar:
         row = at[2] - read_start(at[0])

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.caches import Cache
 from texelc.compiler.importer.lowering.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
-from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, replaced, reshape
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, replaced, reshape
 from texelc.dialects.types import is_float, is_unsigned
 
 
@@ -121,6 +122,8 @@ def tensor_scatter(
     check_shape(update, "update", replaced(cache.shape, axis, min(size, length)))
     starts = values.full(cache.shape[:1], 0, "int64") if write_indices is None else write_indices
     check_shape(starts, "write_indices", cache.shape[:1])
+    if isinstance(cache, Cache) and mode == "linear" and axis and length:
+        return cache.write_rows(update, axis, pointwise(lambda at: s.clip(at, -size, size), starts), size)
 
     def body(at: list[Scalar], read: Reader, read_update: Reader, read_start: Reader) -> Scalar:
         offset = at[axis] - read_start(at[0])

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
-from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import (
     Ints,
     Site,
@@ -34,7 +34,7 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 def concat(*parts: Value, axis: int) -> Value:
     # Exporters join tensors with an empty one of any shape, such as a cache before its first step.
     filled = [part for part in parts if size_of(part)] or parts
-    return values.concat(filled, axis_of(axis, len(filled[0].shape)))
+    return caches.concat(filled, axis_of(axis, len(filled[0].shape)))
 
 
 @op("Split")

@@ -3,10 +3,12 @@
 import difflib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
+from texelc.compiler.importer.reading.decoders import find_last_positions, find_state, with_state
 from texelc.compiler.importer.reading.files import TensorReader, dtype_name, parse_model, read_model, text
 from texelc.compiler.importer.reading.limits import MAX_STEPS, check_nesting, check_nodes
 from texelc.compiler.importer.reading.memo import Memo
@@ -23,9 +25,17 @@ class Source:
     """A source holds no reference to the protobuf, so the caller may change or drop that.
 
     With `outputs`, the graph is cut at those tensors: the nodes that they do not depend on are left out.
+    `state` and `last_position` are the options of `texelc.compile`, and caches are stored `in_halves` if asked.
     """
 
-    def __init__(self, model: Model, outputs: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        outputs: Sequence[str] | None = None,
+        state: object = None,
+        last_position: object = (),
+        in_halves: bool = False,
+    ) -> None:
         path = Path(model) if isinstance(model, str | os.PathLike) else None
         proto = read_model(path) if path else _as_proto(model)
         _check_opset(proto)
@@ -50,17 +60,27 @@ class Source:
         lacks = [_lack(port, "input", text(port.name) in optional) for port in inputs]
         self.unsupported_ports = list(filter(None, [*lacks, *(_lack(port, "output") for port in results)]))
         """A sentence for each input or output whose type is not supported. The refusal lists them with the ops."""
-        self.signature = Signature(
+        self.declared = Signature(
             tuple(_declare(port, "input", text(port.name) in optional) for port in inputs),
             tuple(_declare(port, "output") for port in results),
             _metadata(proto),
         )
-        if not self.signature.outputs:
+        if not self.declared.outputs:
             raise ModelError("the model has no outputs")
+        self.state = find_state(self.graph, self.declared, state)
+        self.last_outputs, self.last_products = find_last_positions(self.graph, last_position)
+        signature = with_state(self.declared, [use.carried for use in self.state.values()], in_halves)
+        self.signature = replace(signature, outputs=tuple(map(self._shortened, signature.outputs)))
+        """This is what the plans take and give."""
         self.weight_elements = tensors.elements
         self.data_files = tensors.data_files
         """These are the files beside the model that hold its tensors."""
         self.folded = Memo()
+
+    def _shortened(self, output: Declared) -> Declared:
+        if output.name not in self.last_outputs or not output.shape:
+            return output
+        return replace(output, shape=tuple(1 if axis == 1 else size for axis, size in enumerate(output.shape)))
 
     def function_of(self, node: Node) -> Graph | None:
         """The model's own definition of a node's op."""

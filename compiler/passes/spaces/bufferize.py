@@ -19,6 +19,7 @@ from texelc.compiler.ir.module import (
     main_of,
     ports_of,
     set_ports,
+    state_of,
     update_signature,
 )
 from texelc.compiler.ir.rewriting import erase_unused
@@ -35,7 +36,7 @@ def _dense(tensor: ir.Value) -> ir.Type:
     return mem.memref_type(*describe(tensor.type), Layout())
 
 
-def _port_type(port: Port) -> ir.Type:
+def _port_type(port: Port, outermost: int) -> ir.Type:
     shape, size = port.shape, itemsize(port.dtype)
     if isinstance(port.layout, Strided):
         strides = tuple(stride // size for stride in port.layout.strides)
@@ -44,7 +45,8 @@ def _port_type(port: Port) -> ir.Type:
     if isinstance(port.layout, Texture):
         axis, width = texel_axis(shape), image_for(shape, port.layout.dtype).width
         return mem.memref_type(shape, port.layout.dtype, Layout("texture", axis=axis, block=TEXEL, width=width))
-    return mem.memref_type(shape, port.dtype, Layout())
+    order = (outermost, *(axis for axis in range(len(shape)) if axis != outermost))
+    return mem.memref_type(shape, port.dtype, Layout(order=order if outermost and all(shape) else ()))
 
 
 def _scratch(function: ir.OpView) -> list[ir.Value]:
@@ -79,7 +81,10 @@ def run(module: ir.Module) -> None:
     outputs = ports_of(main, "outputs", [describe(value.type) for value in results])
     set_ports(main, inputs, outputs)
     ports = zip(arguments + results, inputs + outputs, strict=True)
-    memories = {value: body.add_argument(_port_type(port), main.location) for value, port in ports}
+    growing = {name: each.axis for each in state_of(main) if each.grows for name in (each.input, each.output)}
+    memories = {
+        value: body.add_argument(_port_type(port, growing.get(port.name) or 0), main.location) for value, port in ports
+    }
     for call in calls:
         with ir.InsertionPoint(call), call.location:
             operands = [mem.PackOp(v, _dense(v)).output if nn.is_constant(v) else memories[v] for v in call.operands]

@@ -268,3 +268,10 @@ func.func @f() {
 // expected-error @below {{texelc.guarded belongs on 'nn.attention'}}
 module attributes {texelc.guarded = true} {
 }
+
+// -----
+
+// expected-error @below {{lacks the field 'output'}}
+func.func @f() attributes {texelc.state = [{input = "past"}]} {
+  return
+}

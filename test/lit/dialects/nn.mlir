@@ -176,3 +176,11 @@ func.func @main(%a: tensor<8xf32>, %b: tensor<3xi32>, %c: tensor<2xf32>) {
   %0 = "nn.scatter"(%a, %b, %c) {kind = "set"} : (tensor<8xf32>, tensor<3xi32>, tensor<2xf32>) -> tensor<8xf32>
   return
 }
+
+// -----
+
+func.func @main(%rows: tensor<2x3xf32>, %starts: tensor<1xi32>) {
+  // expected-error @below {{cannot write (2, 3) into (9, 4) along axis 0}}
+  %0 = "nn.write_rows"(%rows, %starts) {axis = 0, state = 0} : (tensor<2x3xf32>, tensor<1xi32>) -> tensor<9x4xf32>
+  return
+}

@@ -1,0 +1,193 @@
+"""`State` is what a model remembers from one run to the next. It stays on the device."""
+
+import functools
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+import pyopencl as cl
+
+from texelc.runtime.common import forks
+from texelc.runtime.common.byte_counts import format_size
+from texelc.runtime.common.errors import InputError, ModelError, OptionError
+from texelc.runtime.execute.arguments import Memory
+from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format import feeds
+from texelc.runtime.format.layouts import Shape, is_count
+from texelc.runtime.format.plan import Carried, Declared, Input, Output, Plan, Signature
+from texelc.runtime.opencl.buffers import allocate
+from texelc.runtime.sizes.dim import at
+
+LEAST_ROWS = 256
+"""A cache starts with room for so many rows, and doubles when it is full."""
+
+
+@dataclass
+class _Slot:
+    """This holds one input of the state."""
+
+    carried: Carried
+    declared: Declared
+    shape: Shape | None = None
+    """It is None until a run has succeeded, since other inputs decide sizes such as the batch."""
+    memory: Memory = None
+    spare: Memory = None
+    """A plan that does not work in place writes here, and the two then change places."""
+
+    def bytes_for(self, shape: Shape) -> int:
+        return math.prod(shape) * np.dtype(self.declared.dtype).itemsize
+
+
+def _size(memory: Memory) -> int:
+    return 0 if memory is None else memory.size
+
+
+@dataclass
+class _Change:
+    """This is what one run does to a slot."""
+
+    slot: _Slot
+    before: Shape
+    after: Shape
+    in_place: bool
+
+    def __post_init__(self) -> None:
+        carried = self.slot.carried
+        kept = [[n for axis, n in enumerate(shape) if axis != carried.axis] for shape in (self.before, self.after)]
+        if kept[0] != kept[1] and all(self.after):
+            raise ModelError(
+                f'"{carried.output}" is {list(self.after)}, so it cannot be the next value of "{carried.input}", '
+                f"which is {list(self.before)}"
+            )
+        self.swaps = all(self.after) and all(self.before) and not self.in_place
+
+    @property
+    def rows(self) -> int:
+        return self.after[self.slot.carried.axis or 0] if self.slot.carried.grows and all(self.after) else 0
+
+    def needs(self) -> tuple[int, int]:
+        """Returns the bytes that the slot's memory and its spare must have."""
+        before, after = self.slot.bytes_for(self.before), self.slot.bytes_for(self.after)
+        return (before, after) if self.swaps else (max(before, after), 0)
+
+    def fits(self) -> bool:
+        own, spare = self.needs()
+        return own <= _size(self.slot.memory) and spare <= _size(self.slot.spare)
+
+
+class State:
+    """It comes from `Model.new_state`. A run that fails leaves it as it was."""
+
+    def __init__(self, signature: Signature, lock: threading.RLock) -> None:
+        declared = {each.name: each for each in signature.inputs}
+        self._slots = [_Slot(each, declared[each.input]) for each in signature.state]
+        self._signature, self._lock = signature, lock
+        self._changes: list[_Change] = []
+        forks.never_free_in_child(self)
+
+    @property
+    def length(self) -> int:
+        """The rows that its caches hold: for a decoder, the tokens so far."""
+        caches = (each for each in self._slots if each.carried.grows)
+        return max((each.shape[each.carried.axis or 0] for each in caches if each.shape), default=0)
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it holds."""
+        return sum(_size(slot.memory) + _size(slot.spare) for slot in self._slots)
+
+    def reset(self) -> None:
+        """Makes it as new. It keeps its memory for the next use."""
+        with self._lock:
+            for slot in self._slots:
+                slot.shape = None
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` rows of each cache, as when tokens are taken back."""
+        with self._lock:
+            if not is_count(length) or length > self.length:
+                raise InputError(f"cannot truncate the state to {length!r} rows: it holds {self.length}")
+            for slot in self._slots:
+                if slot.carried.recurs and slot.shape is not None:
+                    raise InputError(f'"{slot.carried.input}" keeps no earlier values, so the state can only be reset')
+            for slot in self._slots:
+                if slot.carried.grows and slot.shape:
+                    sizes = enumerate(slot.shape)
+                    slot.shape = tuple(min(n, int(length)) if axis == slot.carried.axis else n for axis, n in sizes)
+
+    def __reduce__(self) -> NoReturn:
+        forks.refuse_pickling("a state")
+
+    def __repr__(self) -> str:
+        return f"<texelc.State of {len(self._slots)} tensors, with {self.length} rows>"
+
+    # The rest is for `Model`, which holds the lock.
+
+    def _shapes(self, given: Mapping[str, Shape], planned: Sequence[Mapping[str, Shape]]) -> dict[str, Shape]:
+        """Returns the shapes of all inputs. `planned` are those of the model's plans."""
+        held = {slot.carried.input: slot.shape for slot in self._slots if slot.shape is not None}
+        for slot in self._slots if len(held) < len(self._slots) else ():
+            if slot.shape is None:
+                held[slot.carried.input] = feeds.first_shape(self._signature, slot.carried, given, planned)
+        return {**given, **held}
+
+    def _lend(
+        self, plan: Plan, sizes: Mapping[str, int], shapes: Mapping[str, Shape], workspace: Workspace, room: int | None
+    ) -> dict[Input | Output, Memory]:
+        """Returns the memory of each of its ports for one run. In all, the state may take `room` bytes."""
+        inputs, outputs = ({port.name: n for n, port in enumerate(side)} for side in (plan.inputs, plan.outputs))
+        shape_of = functools.cache(lambda formulas: tuple([at(size, sizes) for size in formulas]))
+        self._changes = []
+        for slot in self._slots:
+            port = plan.outputs[outputs[slot.carried.output]]
+            self._changes.append(_Change(slot, shapes[slot.carried.input], shape_of(port.shape), port.in_place))
+        if not all(change.fits() for change in self._changes) or (room is not None and self.nbytes > room):
+            self._grow(workspace, room)
+        lent: dict[Input | Output, Memory] = {}
+        for change in self._changes:
+            slot = change.slot
+            if slot.shape is None and slot.memory is not None:
+                cl.enqueue_fill_buffer(workspace.queue, slot.memory, np.uint8(0), 0, slot.memory.size)
+            lent[Input(inputs[slot.carried.input])] = slot.memory
+            lent[Output(outputs[slot.carried.output])] = slot.spare if change.swaps else slot.memory
+        return lent
+
+    def _grow(self, workspace: Workspace, room: int | None) -> None:
+        """Gives each slot what it needs, and each cache room for more rows as far as the budget allows."""
+        needs = [change.needs() for change in self._changes]
+        least = sum(map(sum, needs))
+        if room is not None and least > room:
+            raise OptionError(
+                f"the state needs {format_size(least)} for this run, and memory_budget leaves it "
+                f"{format_size(max(0, room))}: reset or truncate the state, or raise the budget"
+            )
+        most = math.inf if room is None else room / least
+        for change, (own, spare) in zip(self._changes, needs, strict=True):
+            slot, rows = change.slot, change.rows
+            factor = min(most, max(2, LEAST_ROWS / rows)) if slot.carried.grows and rows else 1
+            if _size(slot.memory) < own or _size(slot.memory) > own * most:
+                size = max(own, min(int(own * factor), workspace.target.max_allocation))
+                slot.memory = _moved(workspace.queue, slot.memory, slot.bytes_for(slot.shape or (0,)), size)
+            if _size(slot.spare) < spare or _size(slot.spare) > spare * most:
+                slot.spare = _moved(workspace.queue, None, 0, spare)
+
+    def _commit(self) -> None:
+        """Takes on the results of the run that `_lend` was for."""
+        for change in self._changes:
+            slot = change.slot
+            slot.shape = change.after if all(change.after) else change.before
+            if change.swaps:
+                slot.memory, slot.spare = slot.spare, slot.memory
+
+
+def _moved(queue: cl.CommandQueue, old: Memory, used: int, size: int) -> Memory:
+    """Returns new memory that starts with the `used` bytes of the old. The rest is zero, since masked rows are read."""
+    if (new := allocate(queue.context, size)) is not None:
+        cl.enqueue_fill_buffer(queue, new, np.uint8(0), 0, size)
+        if used:
+            cl.enqueue_copy(queue, new, old, byte_count=used)
+        queue.finish()  # A driver may report a lack of memory only now, while the old one is still there.
+    return new
