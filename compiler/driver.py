@@ -167,7 +167,9 @@ class Compiler:
         self, request: Request, progress: Progress | None = None, warn: Callable[[str], object] = warnings.warn
     ) -> list[Program]:
         """Returns plans for all sizes of a request at which the model is valid. One is enough for most models."""
-        waiting, programs, failures = [request], [], []
+        waiting = [request]
+        programs: list[Program] = []
+        failures: list[tuple[Request, ModelError]] = []
         while waiting:
             if len(programs) + len(failures) >= MAX_PIECES:
                 raise NotGeneral(f"the graph changes in over {MAX_PIECES} ways across these ranges: narrow them")

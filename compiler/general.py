@@ -61,7 +61,7 @@ def typical_sizes(module: ir.Module, work: Size) -> list[Sizes]:
     step, count = _LADDERS.get(target_of(module).kind, _LADDER)
     least, most, usual = max(1, lower(work)), upper(work), at(work, generality.typical)
     if generality.serves_all:
-        step, usual = max(step, (most / least) ** (1 / count)), math.sqrt(least * most)
+        step, usual = max(step, (most / least) ** (1 / count)), math.isqrt(least * most)
     # The least sizes are often one row, which has its own kernels. So the ladder may leave them to a tier apart.
     levels = [usual * step ** (rung - count // 2) for rung in range(count)]
     levels = [level for level in levels if least * math.sqrt(step) < level <= most] or [usual]

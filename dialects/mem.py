@@ -4,7 +4,7 @@ Allocations declare no effects on purpose. Were they pure, CSE would merge two o
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -236,3 +236,8 @@ class PrefetchOp(Dialect.Operation, name="prefetch"):
     def verify_invariants(self) -> Complaints:
         if not isinstance(self.source.owner, PackOp) or self.source.type != self.to.type:
             yield "needs a packed constant and memory of the same type"
+
+
+def streamed_arenas(steps: Iterable[ir.OpView]) -> set[ir.Value]:
+    """Returns the arenas that receive weights from the host."""
+    return {op.to.owner.arena for op in steps if op.operation.name == "mem.prefetch"}

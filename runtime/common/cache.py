@@ -7,6 +7,7 @@ A cache that cannot be read or written costs time, and is never an error.
 import hashlib
 import os
 import re
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +26,7 @@ _SHARE_KEPT = 0.9
 """An eviction frees a tenth of the limit, so that the next few writes need none."""
 _LEDGER = "texelc.ledger"
 """This file lists the sizes of the entries written, as 64-bit integers, so that a write need not list the folders."""
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = 4
 
 
 def cache_directory() -> Path:
@@ -71,26 +72,31 @@ def store(path: Path, write: Callable[[Path], None]) -> None:
             _evict(limit, newest=path)
 
 
+def _checksum(content: bytes | memoryview) -> bytes:
+    """It starts from 1, so that a file of zeros fails. SHA-256 would take a large part of the time to start."""
+    return zlib.crc32(content, 1).to_bytes(_CHECKSUM_BYTES, "little")
+
+
 def read_entry(path: Path) -> memoryview | None:
     """Returns what `write_entry` stored, or None if the entry is missing or damaged."""
     try:
         entry = memoryview(path.read_bytes())
     except OSError:
         return None
-    digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    if hashlib.sha256(content).digest() != digest:
+    checksum, content = entry[-_CHECKSUM_BYTES:], entry[:-_CHECKSUM_BYTES]
+    if _checksum(content) != checksum:
         return None
     mark_used(path)
     return content
 
 
 def write_entry(path: Path, content: bytes | memoryview) -> None:
-    """Stores some bytes after their digest, which lets `read_entry` notice damage."""
+    """Stores some bytes with their checksum, which lets `read_entry` notice damage."""
 
     def write(path: Path) -> None:
         with replacing(path, durable=False, tidy=False) as file:
-            file.write(hashlib.sha256(content).digest())
             file.write(content)
+            file.write(_checksum(content))
 
     store(path, write)
 

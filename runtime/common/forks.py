@@ -59,6 +59,14 @@ def refuse_pickling(what: str) -> NoReturn:
     )
 
 
+def _exit_before_the_driver() -> None:
+    """Ends the process as soon as Python has, since a driver's exit handlers may wait for its threads too."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # Handlers run newest first, and this kind gets the exit status.
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 def _after_fork() -> None:
     global _driver_inherited
     _driver_inherited = _driver_started
@@ -70,6 +78,7 @@ def _after_fork() -> None:
     if _driver_inherited:
         for owner in _owners:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))  # A list of them would be cleared at exit.
+        _exit_before_the_driver()
 
 
 if sys.platform != "win32":

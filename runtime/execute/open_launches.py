@@ -43,7 +43,7 @@ class OpenLaunches:
             if (values := evaluate(sizes)) != self._present.get(evaluate):
                 data = packer.pack(*values)
                 for kernel, index in places:
-                    kernel.set_arg(index, data)
+                    kernel._set_arg_buf(index, data)  # `set_arg` would first try other types, 70 times as slowly
                 self._present[evaluate] = values
         for evaluate, numbers in self._grids:
             if (grid := evaluate(sizes)) != self._present.get(evaluate):

@@ -77,7 +77,7 @@ class Fit:
             for axis, size in enumerate(port.shape):
                 match size.terms if isinstance(size, Dim) else ():
                     case (((Symbol() as each,), step), *rest) if step > 0 and not any(atoms for atoms, _ in rest):
-                        self._sources.setdefault(each, (port.name, axis, step, size.at({each.name: 0})))
+                        self._sources.setdefault(each, (port.name, axis, step, at(size, {each.name: 0})))
         if unknown := set(symbols_of(plan)) - self._sources.keys():
             raise Invalid(f"its plan is invalid: no input gives the size {unknown.pop().name}")
         self._shapes: dict[Shape, list[str]] = {}

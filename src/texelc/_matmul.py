@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 CACHED_SHAPES = 256
 
-_PORTS = Input(0), Input(1), Output(0)
+_PORTS: tuple[Input | Output, ...] = Input(0), Input(1), Output(0)
 
 _lock = threading.Lock()
 

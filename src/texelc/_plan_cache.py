@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -83,6 +84,16 @@ def _bytes_of(source: Any) -> bytes:
     raise ValueError
 
 
+def _digest(data: bytes, stamp: tuple[int, ...] | None) -> str:
+    """Returns the SHA-256 of a model. That of a file is kept, since its stamp and CRC are much quicker to find."""
+    if stamp is None:
+        return hashlib.sha256(data).hexdigest()
+    key = repr(("digest", stamp, zlib.crc32(data)))
+    if (digest := _read(str, key)) is None:
+        _write(key, digest := _digest(data, None))
+    return digest
+
+
 def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tuning: Path | None) -> Any:
     """Returns a compiler for a model. `start` makes the real one, and `settings` holds all that it was told."""
     try:
@@ -90,7 +101,7 @@ def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tu
         data = _bytes_of(source)
     except (OSError, ValueError):
         return start(source)  # It names the fault.
-    key = repr((_compiler_version(), hashlib.sha256(data).hexdigest(), settings))
+    key = repr((_compiler_version(), _digest(data, stamp), settings))
     if signature := _read(Signature, key):
         waiting = [data]  # The bytes are dropped once the real compiler has read them.
         return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning)

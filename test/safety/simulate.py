@@ -10,6 +10,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 from support.generator.builder import Builder
 from support.generator.settings import RandomCompiler, Settings
 from support.generator.trial import RIGHT, Trial
@@ -67,20 +68,29 @@ def append_to_a_cache(device, shape):
     source = parsed(
         """g (float[1, 3, n, 7] x, float[1, 3, p, 7] past) => (y, float[1, 3, q, 7] present) {
             present = Concat<axis = 2>(past, x)
-            y = Neg(present)
+            y = Add(present, present)
         }"""
     )
-    compiler, x = RandomCompiler(source, device, Settings(shape), state="auto"), np.ones((1, 3, 5, 7), np.float32)
+    compiler, x = (
+        RandomCompiler(source, device, Settings(shape, schedule="write-rows"), state="auto"),
+        np.ones((1, 3, 5, 7), np.float32),
+    )
     model = Model(Catalogue(compiler.signature, compiler), device)
     state = model.new_state()
     for rows in 5, 10:
-        np.testing.assert_array_equal(model.run({"x": x}, state=state)["y"], np.full((1, 3, rows, 7), -1))
+        np.testing.assert_array_equal(model.run({"x": x}, state=state)["y"], np.full((1, 3, rows, 7), 2))
     print(*{config["schedule"] for config in compiler.chosen}, sep="\n", flush=True)
+
+
+def fill_by_writing(queue, memory, pattern, offset, size):
+    """Oclgrind calls a filled buffer uninitialised, even where a kernel has written since."""
+    return cl.enqueue_copy(queue, memory, np.resize(pattern, size // pattern.nbytes), dst_offset=offset)
 
 
 def main(shape, memory, *seeds):
     device, build = devices.select("oclgrind").device, programs.build
     programs.build = lambda context, on, kernel: build(context, on, replace(kernel, source=lane_by_lane(kernel.source)))
+    cl.enqueue_fill_buffer = fill_by_writing
     append_to_a_cache(device, shape)
     for name, problem in PROBLEMS.items():
         if (name, shape, memory) == ("top", "cpu8", "buffer"):

@@ -111,6 +111,7 @@ def counting() -> Iterator[Calls]:
         watch(cl.Buffer, "get_sub_region", increment("views"))
         watch(cl._cl._Program, "_build", increment("builds"))
         watch(cl.Kernel, "set_arg", increment("arguments"))
+        watch(cl.Kernel, "_set_arg_buf", increment("arguments"))
         patch.setattr(cl, "Buffer", CountedBuffer)
         # On a GPU, launches would go round pyopencl.
         unset = property(lambda _: None, lambda replay, value: vars(replay).update(_enqueue=value))

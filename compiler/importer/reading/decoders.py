@@ -130,8 +130,10 @@ def _final_products(graph: Graph, name: str) -> Iterator[Node]:
             continue
         if node.op_type in _PRODUCTS:
             yield node
-        elif node.op_type == "Cast" or (node.op_type == "Add" and (bias := _bias(inner, node)) is not None):
-            yield from _final_products(inner, node.inputs[0 if node.op_type == "Cast" else 1 - bias])
+        elif node.op_type == "Cast":
+            yield from _final_products(inner, node.inputs[0])
+        elif node.op_type == "Add" and (bias := _bias(inner, node)) is not None:
+            yield from _final_products(inner, node.inputs[1 - bias])
 
 
 def _bias(graph: Graph, node: Node) -> int | None:

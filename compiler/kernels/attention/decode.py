@@ -13,6 +13,7 @@ from functools import cached_property
 from texelc.compiler.builder.control import clamp, repeat
 from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
+from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, across_lanes, constant, larger, multiply_add
 from texelc.compiler.ir import ops
 from texelc.compiler.kernels.attention.common import Attention, exp, merge_states
@@ -162,7 +163,7 @@ class AttentionByQuery(Attention[DecodeConfig]):
         initial = [self.lowest(), constant(0, self.dtype), *[zero] * len(columns)] * config.heads
         merge = functools.partial(merge_states, per_head)
         steps = ceil_div(keys, config.block)
-        carried = self.summation(config.slices).merged(steps, initial, add_block, merge, 1, config.keys)
+        carried = Summation().merged(steps, initial, add_block, merge, 1, config.keys)
         partials = []
         for number in range(config.heads):
             peak, total, *results = carried[number * per_head : (number + 1) * per_head]

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from texelc.compiler.builder.control import branch, clamp, holds
 from texelc.compiler.builder.index import Index, as_index, lane, unflatten, within
@@ -150,8 +151,8 @@ class AttentionInWarps(Attention[WarpsConfig]):
         return self._groups(config) / self._resident(config) * self.pace(config, 0).of(self._resident(config))
 
     def promising(self) -> Sequence[WarpsConfig]:
-        choices = self.choices()
-        configs = (WarpsConfig(*values) for values in itertools.product(*{**choices, "buffers": [2, 3]}.values()))
+        choices: dict[str, Sequence[Any]] = {**self.choices(), "buffers": [2, 3]}
+        configs = itertools.starmap(WarpsConfig, itertools.product(*choices.values()))
         useful = (each for each in configs if each.block < self.sizes[2] + FRAGMENT * each.split)
         return list(itertools.islice(filter(self.is_valid, sorted(useful, key=self._estimate)), 16))
 

@@ -59,8 +59,8 @@ class _Share(NamedTuple):
 
     def source(self, step: Index) -> tuple[ir.Value, Index, list[Index]] | None:
         """Returns the buffer, offset and bounds of the vector, if it lies there as local memory wants it."""
-        coords, bounds = self.tile.access(step, self.outer, self.inner)
-        view, coords = origin(self.tile.view, coords)
+        place, bounds = self.tile.access(step, self.outer, self.inner)
+        view, coords = origin(self.tile.view, place)
         if not isinstance(view, Stored) or view.layout.is_texture:
             return None
         offset, bounds = view.offset(coords), [*bounds, *view.bounds(coords)]

@@ -132,7 +132,7 @@ def _check_calls(flow: Dataflow) -> None:
 
 
 def _check_budgets(flow: Dataflow, body: list[ir.OpView], options: Options) -> None:
-    streamed = {op.to.owner.arena for op in body if isinstance(op, mem.PrefetchOp)}
+    streamed = mem.streamed_arenas(body)
     homes = {op.output for op in body if isinstance(op, mem.ArenaOp | mem.ImageOp)}
     packs = (value for call in flow.calls for value in call.operands if isinstance(value.owner, mem.PackOp))
     resident = {(pack.owner.input, pack.type): pack for pack in packs} if options.weight_budget is not None else {}

@@ -33,8 +33,8 @@ from texelc.dialects.layout import Layout
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.sizes.dim import Size, at, is_open, symbols_in, upper
 
-SCALED_BYTES = 64 << 10
-"""The largest temporary of an arena is packed at about this size."""
+SCALED_UNITS = 64
+"""The largest temporary of an arena is packed at about so many times the target's alignment."""
 
 
 def _growth(size: Size) -> frozenset[tuple[str, int]]:
@@ -47,7 +47,7 @@ def _growth(size: Size) -> frozenset[tuple[str, int]]:
 
 def _scaled(module: ir.Module, blocks: list[Block]) -> tuple[list[Block], Size]:
     """Returns the blocks at a small scale, and the stretch that gives each of them room."""
-    scale = max(1, max(upper(block.size) for block in blocks) // SCALED_BYTES)
+    scale = max(1, max(upper(block.size) for block in blocks) // (SCALED_UNITS * target_of(module).alignment))
     scaled = [replace(block, size=aligned(ceil_div(upper(block.size), scale), block.alignment)) for block in blocks]
     stretch = new_stretch(module, (ceil_div(big.size, small.size) for big, small in zip(blocks, scaled, strict=True)))
     return scaled, stretch
@@ -76,7 +76,7 @@ def _place(module: ir.Module, ranges: list[LiveRange]) -> None:
 def _require_room(module: ir.Module) -> None:
     """No cascade can shrink a general plan, so it serves only the sizes that keep to the limits."""
     limit, budget, body = target_of(module).max_allocation, options_of(module).memory_budget, body_of(main_of(module))
-    streamed = {op.to.owner.arena for op in body.operations if isinstance(op, mem.PrefetchOp)}
+    streamed = mem.streamed_arenas(body.operations)
     homes = [op.output for op in body.operations if isinstance(op, mem.ArenaOp | mem.ImageOp)]
     for size in map(mem.size_of, homes):
         complaint = f"it needs {format_size(upper(size))} at once, and the target allocates {format_size(limit)}"
