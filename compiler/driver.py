@@ -1,22 +1,24 @@
 """Compiles one ONNX model for one target, at whatever shapes it is asked for."""
 
 import difflib
+import logging
 import math
 import os
 import warnings
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
 
 from texelc.compiler import general
 from texelc.compiler.emit.program import emit_program
-from texelc.compiler.importer.assumptions import Settling, symbols_of
+from texelc.compiler.importer.assumptions import Settling, symbols_of, with_example
 from texelc.compiler.importer.coverage import check_supported
 from texelc.compiler.importer.custom import CustomOps
-from texelc.compiler.importer.graph import import_model
+from texelc.compiler.importer.graph import InParts, import_model
+from texelc.compiler.importer.lowering import flow
+from texelc.compiler.importer.lowering.flow import FlowBuilder
 from texelc.compiler.importer.reading.source import Source
 from texelc.compiler.ir.module import GENERALITY, Generality, describe_compilation, is_general
 from texelc.compiler.ir.options import Options
@@ -27,14 +29,14 @@ from texelc.compiler.tuning.tasks import Task, collect_tasks
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
-from texelc.runtime.common.errors import InputError, ModelError, OptionError
+from texelc.runtime.common.errors import InputError, ModelError, OptionError, UnsupportedError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.feeds import quoted, show_shape
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import NeedsValue, Program, Request
+from texelc.runtime.format.plan import NeedsValue, Plan, Program, Request
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import NotGeneral, Size, at
+from texelc.runtime.sizes.dim import NotGeneral, Size, at, symbol
 from texelc.runtime.sizes.formulas import dims_in, substituted
 
 Shapes = Mapping[str, Shape]
@@ -42,6 +44,12 @@ Shapes = Mapping[str, Shape]
 MAX_PIECES = 8
 """A range is cut into at most so many plans, where a branch or a limit in the graph depends on the size."""
 _CONFIGURE = between("configure")[:1]
+IN_PARTS = (
+    "a size, a branch or a loop of the model is decided during a run, so it is compiled in several parts, and this "
+    "tool takes only one: cut the graph before that point with --output"
+)
+
+_log = logging.getLogger("texelc")
 
 
 def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | None = None) -> None:
@@ -68,6 +76,12 @@ def _known_nodes(names: Iterable[str], source: Source) -> tuple[str, ...]:
     return listed
 
 
+def _joined(plan: Plan, programs: Sequence[Program]) -> Program:
+    """Returns a plan with the weights and functions of the programs that it is made of."""
+    weights = {key: evaluate for each in programs for key, evaluate in each.weights.items()}
+    return Program(plan, weights, {key: function for each in programs for key, function in each.functions.items()})
+
+
 class Compiler:
     def __init__(
         self,
@@ -91,29 +105,50 @@ class Compiler:
 
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
         """Returns the module before any pass, and its weights. Call it inside `mlir_context`."""
-        return self._import(Settling(request))
+        imported, store = self._import(Settling(request))
+        if isinstance(imported, InParts):
+            raise UnsupportedError(IN_PARTS)
+        return imported, store
 
-    def _import(self, settling: Settling) -> tuple[ir.Module, WeightStore]:
-        def attempt(request: Request) -> tuple[ir.Module, WeightStore]:
+    def _import(self, settling: Settling) -> tuple[ir.Module | InParts, WeightStore]:
+        options = self.options
+        # A budget covers one list of steps.
+        unrolls = options.optimize == "size" or (options.memory_budget, options.weight_budget) != (None, None)
+
+        def attempt(request: Request) -> tuple[ir.Module | InParts, WeightStore, FlowBuilder]:
             store = WeightStore()
             self._custom.functions.clear()
-            return import_model(self._source, request, store, self._custom.lowerings), store
+            return import_model(self._source, request, store, self._custom.lowerings, unrolls), store, flow.current()
 
-        module, store = settling.run(attempt)
+        imported, store, builder = settling.run(attempt)
+        request = settling.request
+        if not isinstance(imported, InParts):
+            generality = Generality(dict(request.example), request.guards, settling.is_asked_for)
+            self._describe(imported, generality if symbols_of(request) else None)
+            return imported, store
+        if options.weight_budget is not None:
+            raise OptionError("weight_budget cannot be met where a size or a branch depends on data")
+        for part in imported.parts:
+            typical = {each.name: builder.example[each.name] for each in part.symbols}
+            serves_all = settling.is_asked_for and builder.sources.keys().isdisjoint(typical)
+            self._describe(part.module, Generality(typical, (), serves_all) if typical else None)
+        plan = replace(imported.plan, guards=request.guards, target=self.target.name, precision=options.precision)
+        return replace(imported, plan=plan), store
+
+    def _describe(self, module: ir.Module, generality: Generality | None) -> None:
         describe_compilation(module, self.target, self.options)
-        if symbols_of(request := settling.request):
-            put(module.operation, GENERALITY, Generality(dict(request.example), request.guards, settling.is_asked_for))
+        if generality is not None:
+            put(module.operation, GENERALITY, generality)
         if self._tuning is not None:
             put(module.operation, "texelc.records", Records.read(self._tuning).for_target(self.target))
         module.operation.verify()
-        return module, store
 
-    def _before_configure(self, shapes: Shapes, inputs: Mapping[str, np.ndarray]) -> tuple[ir.Module, Shapes]:
-        """Returns the module as `configure` gets it, and the shapes as the import has settled them."""
+    def _before_configure(self, shapes: Shapes, inputs: Mapping[str, np.ndarray]) -> tuple[list[ir.Module], Shapes]:
+        """Returns the modules as `configure` gets them, and the shapes as the import has settled them."""
         values: dict[str, np.ndarray] = {}
         while True:
             try:
-                module, _ = self._import(settling := Settling(Request(shapes, values)))
+                imported, _ = self._import(settling := Settling(Request(shapes, values)))
                 break
             except NeedsValue as needed:
                 if missing := [name for name in needed.names if name not in inputs]:
@@ -121,14 +156,17 @@ class Compiler:
                         f"give the value of {quoted(missing)}, which decides a shape or a branch"
                     ) from None
                 values |= {name: inputs[name] for name in needed.names}
-        run_passes(module, between(stop="configure"))
-        return module, settling.request.shapes
+        modules = [part.module for part in imported.parts] if isinstance(imported, InParts) else [imported]
+        for module in modules:
+            run_passes(module, between(stop="configure"))
+        return modules, settling.request.shapes
 
     def tasks(self, shapes: Sequence[Mapping[str, Shape]], inputs: Mapping[str, np.ndarray]) -> list[Task]:
         """Returns the distinct problems of the model at some sets of shapes, for the tuner."""
         with mlir_context():
             exact = [each for given in shapes for each in self._shapes_of_tiers(given, inputs)]
-            modules = [self._before_configure(each, inputs)[0] for each in exact]
+            every = (module for each in exact for module in self._before_configure(each, inputs)[0])
+            modules = [module for module in every if not is_general(module)]
             for module in modules:
                 self.configure(module)
             return collect_tasks(modules)
@@ -137,8 +175,11 @@ class Compiler:
         """A tier of a general plan takes the records of the exact problems at its typical sizes."""
         if not any(dims_in(shapes)):
             return [shapes]
-        module, settled = self._before_configure(shapes, inputs)
-        return [substituted(settled, sizes) for sizes in general.typical_sizes(module, general.work_of(module))]
+        modules, settled = self._before_configure(shapes, inputs)
+        example = with_example(Request(settled))
+        tiers = (sizes for each in modules for sizes in general.typical_sizes(each, general.work_of(each)))
+        found = [substituted(settled, {**(example.example if example else {}), **sizes}) for sizes in tiers]
+        return [each for number, each in enumerate(found) if each not in found[:number]]
 
     def configure(self, module: ir.Module) -> None:
         """Gives each dispatch its config."""
@@ -153,12 +194,18 @@ class Compiler:
     def specialise(self, request: Request, progress: Progress | None = None) -> Program:
         """Returns the plan for exact shapes, or the general one that serves the request's example."""
         try:
-            return self._compile(Settling(request), progress)
+            return self._compile(settling := Settling(request), progress)
         except Exception as error:
-            # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
-            if not request.example or isinstance(error, NeedsValue):
+            if isinstance(error, NeedsValue):
                 raise
-            raise NotGeneral(str(error)) from error
+            if (
+                request.example
+            ):  # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
+                raise NotGeneral(str(error)) from error
+            if not settling.has_computed_sizes or not isinstance(error, NotGeneral | ModelError):
+                raise
+            _log.info("remark: each plan serves only one value of the numbers that the model computes: %s", error)
+        return self.specialise(replace(request, computed={}, pins_computed=True), progress)
 
     def remembered(self) -> Sequence[Program]:
         return ()
@@ -188,18 +235,25 @@ class Compiler:
 
     def _compile(self, settling: Settling, progress: Progress | None) -> Program:
         with mlir_context():
-            module, store = self._import(settling)
-            if not is_general(module):
-                self.lower(module, progress)
-                return self.emit(module, store)
-            programs = []
-            for tier, surplus in self._tiers(module, progress):
-                run_passes(tier, between("configure")[1:], progress)
-                program = self.emit(tier, store)
-                programs.append(replace(program, plan=replace(program.plan, surplus=surplus)))
+            imported, store = self._import(settling)
+            if not isinstance(imported, InParts):
+                return self._program(imported, store, progress)
+            programs = [self._program(part.module, store, progress) for part in imported.parts]
+        symbols = ([symbol(*astuple(each)) for each in part.symbols] for part in imported.parts)
+        parts = tuple(replace(each.plan, symbols=tuple(own)) for each, own in zip(programs, symbols, strict=True))
+        return _joined(replace(imported.plan, parts=parts), programs)
+
+    def _program(self, module: ir.Module, store: WeightStore, progress: Progress | None) -> Program:
+        if not is_general(module):
+            self.lower(module, progress)
+            return self.emit(module, store)
+        programs = []
+        for tier, surplus in self._tiers(module, progress):
+            run_passes(tier, between("configure")[1:], progress)
+            program = self.emit(tier, store)
+            programs.append(replace(program, plan=replace(program.plan, surplus=surplus)))
         first, *others = (program.plan for program in programs)
-        plan = replace(first, tiers=tuple(replace(tier, inputs=(), outputs=()) for tier in others))
-        return replace(programs[0], plan=plan, weights=dict(ChainMap(*(dict(each.weights) for each in programs))))
+        return _joined(replace(first, tiers=tuple(replace(tier, inputs=(), outputs=()) for tier in others)), programs)
 
     def _tiers(self, module: ir.Module, progress: Progress | None) -> list[tuple[ir.Module, Size]]:
         """Returns a configured module for each tier, with the formula that says where it takes over."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.driver import IN_PARTS, Compiler, run_passes
 from texelc.compiler.emit.arguments import Places
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
@@ -20,6 +20,7 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, describe
+from texelc.runtime.common.errors import UnsupportedError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.format.plan import Argument, Program, Request
 
@@ -151,5 +152,7 @@ class ExplainingCompiler(Compiler):
     def specialise(self, request: Request, progress: Progress | None = None) -> Program:
         with collecting_remarks() as remarks:
             program = super().specialise(request, progress)
+        if program.plan.flow:
+            raise UnsupportedError(IN_PARTS)
         self.explanation = Explanation(program, *self._found, remarks)
         return program

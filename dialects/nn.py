@@ -329,6 +329,35 @@ class MergeOp(Dialect.Operation, name="merge", traits=[ext.Pure]):
             yield "needs a run of two equal halves"
 
 
+class SuppressOp(Dialect.Operation, name="suppress", traits=[ext.Pure]):
+    """Marks with 1 the boxes of each row that overlap no earlier marked one by more than `threshold`.
+
+    `boxes` is `[rows, 4, count]`, with the lower edges before the upper ones. Only the first `candidates` of each row
+    take part, and at most `limit` are marked. An overlap is the area that two boxes share over the area of both.
+    """
+
+    boxes: Operand
+    candidates: Operand
+    limit: Operand
+    threshold: Operand
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        shape = shape_of(self.output)
+        wanted = [(*shape[:1], 4, *shape[1:]), shape[:1], (1,), (1,)]
+        if len(shape) != 2 or list(map(shape_of, self.operands)) != wanted:
+            yield "needs boxes of [rows, 4, count] for a result of [rows, count], a number for each row, and two more"
+        if [dtype_of(each) for each in (*self.operands, self.output)] != [
+            "float32",
+            "int32",
+            "int32",
+            "float32",
+            "int32",
+        ]:
+            yield "needs f32 boxes and threshold, and i32 for the rest"
+
+
 GUARDED = "texelc.guarded"
 
 

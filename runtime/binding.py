@@ -14,11 +14,13 @@ from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
-from texelc.runtime.execute.executable import Executable
+from texelc.runtime.execute.flow import Flow, runner_of
 from texelc.runtime.execute.session import port_memory
+from texelc.runtime.execute.tiers import Tiers
 from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format.general import Sizes
 from texelc.runtime.format.layouts import byte_range
-from texelc.runtime.format.plan import Port, Program
+from texelc.runtime.format.plan import Input, Output, Port, Program
 from texelc.runtime.opencl import failures, host_memory
 from texelc.runtime.opencl.events import enqueue_wait
 from texelc.runtime.opencl.sub_buffers import SubBuffers
@@ -44,6 +46,7 @@ class Binding:
     def __init__(
         self,
         program: Program,
+        sizes: Sizes,
         workspace: Workspace,
         lock: threading.RLock,
         tensors: Sequence[Borrowed],
@@ -62,7 +65,12 @@ class Binding:
         bound = {(tensor.name, tensor.output): tensor for tensor in tensors}
         inputs = [self._memory(port, bound.get((port.name, False))) for port in program.plan.inputs]
         outputs = [self._memory(port, bound.get((port.name, True))) for port in program.plan.outputs]
-        self._executable: Executable | None = Executable(program, workspace, inputs, outputs, progress)
+        self._executable: Tiers | Flow | None = runner_of(program, workspace, progress)
+        self._executable.resize(sizes)
+        for side, memories in (Input, inputs), (Output, outputs):
+            for index, memory in enumerate(memories):
+                if memory is not None:
+                    self._executable.point_at(side(index), memory)
 
     def _memory(self, port: Port, tensor: Borrowed | None) -> Memory:
         """What the kernels get for a port. An output that the caller does not want goes to private memory."""
@@ -105,7 +113,7 @@ class Binding:
                 raise InputError("an event in wait_for belongs to another OpenCL context")
         return events
 
-    def _enqueue(self, executable: Executable, awaited: list[cl.Event]) -> cl.Event:
+    def _enqueue(self, executable: Tiers | Flow, awaited: list[cl.Event]) -> cl.Event:
         queue = self._queue
         # A pyopencl array lists the events that may still be writing it.
         enqueue_wait(queue, awaited + [event for array in self._read + self._written for event in array.events])

@@ -9,7 +9,9 @@ from typing import Protocol, TypeVar, cast, runtime_checkable
 from texelc.runtime.common.errors import InputError, UnsupportedError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.entries import Entry, Values, show_request
+from texelc.runtime.execute.flow import Miss
 from texelc.runtime.format import feeds, general, layouts, ranges
+from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.layouts import Layout, Shape
 from texelc.runtime.format.plan import NeedsValue, Port, PortLayout, Program, Request, Signature
 from texelc.runtime.sizes.dim import NotGeneral, lower, upper
@@ -21,6 +23,8 @@ CAPACITY = 64
 GENERAL_ATTEMPTS = 12
 """A model tries so often to make a general plan unasked. One failure counts as `FAILURE` attempts."""
 FAILURE = 3
+MAX_MISSES = 64
+"""One run compiles at most so many plans for the numbers that it computes."""
 _LISTED = 8
 
 T = TypeVar("T")
@@ -134,6 +138,43 @@ class Catalogue:
         if self._compiler is None:
             raise self._none_fits(request, values)
         return self._add((None if exact else self._general(request, values)) or self._exact(request, values))
+
+    def after_misses(self, misses: Sequence[tuple[Entry, Miss]], shapes: Mapping[str, Shape], values: Values) -> Entry:
+        """Returns the next plan to try in a run whose computed numbers some plans did not serve.
+
+        That is one that it has not tried, or a new one that is general in those numbers. If that misses in the same
+        place, or cannot be made, the numbers are pinned: each plan then gets further than the one before.
+        """
+        (entry, miss), tried = misses[-1], [each for each, _ in misses]
+        if is_probe(entry.program.plan.flow) and self._compiler is not None:
+            self._remove(entry)
+        for other in self._fitting(shapes, values):
+            if other not in tried and other.layouts == entry.layouts:
+                return self.touch(other)
+        if self._compiler is None:
+            raise InputError(f"{miss}: run the ONNX model on such inputs, and save it again")
+        made = [each.origin for by, each in misses if by.request.computed]
+        if len(made) > MAX_MISSES:
+            raise UnsupportedError(f"{miss}, and the model needs a plan of its own for over {MAX_MISSES} such numbers")
+        request = Request(dict(shapes), entry.request.values, entry.layouts, computed=miss.computed)
+        if entry.program.plan.pins_computed:
+            request = replace(request, pins_computed=True)
+        elif made.count(miss.origin) > 1:
+            request = replace(request, computed={}, pins_computed=True)
+        elif entry.is_general:
+            shapes_of_plan = {port.name: port.shape for port in entry.program.plan.inputs}
+            opened = replace(request, shapes=shapes_of_plan, layouts=self.declared, example=entry.sizes)  # type: ignore[arg-type]
+            with suppress(NotGeneral):
+                if (wider := Entry.of(self._compiler.specialise(opened, self.progress))).accepts(shapes, values):
+                    wider.request = replace(wider.request, computed=miss.computed)
+                    return self._add_first(wider, entry)
+        return self._add_first(self._exact(request, values), entry)
+
+    def _add_first(self, entry: Entry, missed: Entry) -> Entry:
+        """Adds a plan that is tried before the others, and kept for `save` if the one that missed was."""
+        entry.pinned, entry.seen = missed.pinned and not entry.program.plan.pins_computed, missed.seen
+        self.entries.insert(0, self.entries.pop(self.entries.index(self._add(entry))))
+        return entry
 
     def _check_rows(self, shapes: Mapping[str, Shape]) -> None:
         """A cache that was given a range grows no further. Call it when no plan fits."""

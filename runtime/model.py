@@ -1,9 +1,8 @@
 """`Model` is a compiled model, as the caller sees it."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -15,7 +14,8 @@ from texelc.runtime.common import forks
 from texelc.runtime.common.errors import DeviceError, InputError, UnsupportedError
 from texelc.runtime.common.files import PathLike
 from texelc.runtime.common.progress import Progress, check_progress
-from texelc.runtime.entries import Entry
+from texelc.runtime.entries import Entry, Values
+from texelc.runtime.execute.flow import Miss
 from texelc.runtime.execute.session import Session, Timing
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import artifact, feeds, ranges
@@ -26,6 +26,7 @@ from texelc.runtime.opencl import devices, failures, host_memory
 from texelc.runtime.state import State
 
 Feeds = Mapping[str, np.typing.ArrayLike]
+T = TypeVar("T")
 
 
 class Model:
@@ -77,11 +78,14 @@ class Model:
 
     def run(self, inputs: Feeds, state: State | None = None) -> dict[str, np.ndarray]:
         """Runs the model on host arrays, and returns new ones in the order of the graph's outputs."""
-        with self._running(inputs, state) as (session, arrays):
+
+        def work(session: Session, arrays: Values) -> dict[str, np.ndarray]:
             results = session.run(arrays)
             if state is not None:
                 state._commit()
             return results
+
+        return self._running(inputs, state, work)
 
     def profile(self, inputs: Feeds, runs: int = 1, state: State | None = None) -> list[list[Timing]]:
         """Runs the model `runs` times after a warm-up, and returns the time of each launch of each run.
@@ -90,12 +94,10 @@ class Model:
         """
         if not is_count(runs):
             raise InputError(f"runs must be a count, not {runs!r}")
-        with self._running(inputs, state) as (session, arrays):
-            return session.profile(arrays, runs)
+        return self._running(inputs, state, lambda session, arrays: session.profile(arrays, runs))
 
-    @contextmanager
-    def _running(self, inputs: Feeds, state: State | None) -> Iterator[tuple[Session, dict[str, np.ndarray]]]:
-        """Holds the lock, and gives a session that is ready for these inputs."""
+    def _running(self, inputs: Feeds, state: State | None, work: Callable[[Session, Values], T]) -> T:
+        """Holds the lock, and calls `work` with a session that is ready for these inputs: with another if it misses."""
         self._check_state(state)
         arrays = feeds.as_arrays(self._given, inputs)
         with self._lock:
@@ -105,14 +107,19 @@ class Model:
             if state is not None:
                 shapes = state._shapes(shapes, [each.request.shapes for each in self._catalogue.entries if each.pinned])
             entry = self._catalogue.any_layout(shapes, arrays)
-            try:
-                session, budget = self._session(entry), self._memory_budget
-                if state is not None:
-                    room = None if budget is None else budget - session.activation_bytes
-                    session.lend(state._lend(entry.program.plan, entry.sizes, shapes, self._open(), room))
-                yield session, arrays
-            except (cl.Error, MemoryError) as error:
-                raise self._recover(entry, error) from None
+            misses: list[tuple[Entry, Miss]] = []
+            while True:
+                try:
+                    session, budget = self._session(entry), self._memory_budget
+                    if state is not None:
+                        room = None if budget is None else budget - session.activation_bytes
+                        session.lend(state._lend(entry.program.plan, entry.sizes, shapes, self._open(), room))
+                    return work(session, arrays)
+                except Miss as miss:
+                    misses.append((entry, miss))
+                except (cl.Error, MemoryError) as error:
+                    raise self._recover(entry, error) from None
+                entry = self._catalogue.after_misses(misses, shapes, arrays)
 
     def _check_state(self, state: State | None) -> None:
         if state is None and self.has_state:
@@ -146,14 +153,22 @@ class Model:
             workspace = self._open()
             queue, alignment = workspace.queue, workspace.target.alignment
             entry, tensors = caller_memory.match(self._catalogue, queue, alignment, inputs, outputs)
-            program = entry.exact()
+            program = entry.to_bind()
             if not allow_copies and (copies := copies_needed(queue.device, program, tensors)):
                 reasons = "; ".join(f'"{name}": {reason}' for name, reason in copies.items())
                 raise InputError(f"allow_copies is off, but every run would copy {reasons}")
-            workspace.check(program.plan)
+            workspace.check(program.plan, entry.sizes)
             progress = self._catalogue.progress
             try:
-                binding = Binding(program, workspace, self._lock, tensors, (inputs, outputs), progress)
+                binding = Binding(
+                    program,
+                    entry.sizes if program.plan.flow else {},
+                    workspace,
+                    self._lock,
+                    tensors,
+                    (inputs, outputs),
+                    progress,
+                )
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
             self._bindings.add(binding)

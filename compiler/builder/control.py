@@ -154,8 +154,8 @@ def clamp(index: Index, low: Size, high: Size) -> Index:
 
     def build() -> Index:
         value = as_val(index)
-        value = value if is_above else maximum(value, low)
         value = value if is_below else minimum(value, high)
+        value = value if is_above and lower(high - low) >= 0 else maximum(value, low)  # An empty range gives `low`.
         keeps_least = is_above and lower(high - index.least) >= 0
         keeps_most = is_below and lower(index.most - low) >= 0
         return variable(value, index.least if keeps_least else low, index.most if keeps_most else high)

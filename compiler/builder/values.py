@@ -16,7 +16,7 @@ from texelc.compiler.builder.index import Atom, Index
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, describe, is_float, is_unsigned, value_type
-from texelc.runtime.sizes.dim import Dim, Quotient, Symbol, text_of
+from texelc.runtime.sizes.dim import Dim, Quotient, Size, Symbol, lower, text_of
 
 T = TypeVar("T")
 
@@ -231,6 +231,11 @@ def as_val(operand: Operand, dtype: str = "index") -> Val:
     return _index_value(operand).cast(dtype) if isinstance(operand, Index) else constant(operand, dtype)
 
 
+def _nonzero(divisor: Size) -> Operand:
+    """The length of an empty axis counts as 1. Nothing uses such a quotient, but a driver may trap on it."""
+    return divisor if lower(divisor) > 0 else maximum(as_val(divisor), 1)
+
+
 def _size_value(size: Dim) -> Val:
     if (symbols := recall(_SYMBOLS)) is None:
         return once(size.text, lambda: create("size.value", "index", 1, [], value=to_attribute(size)))
@@ -238,7 +243,7 @@ def _size_value(size: Dim) -> Val:
     def atom_value(atom: Symbol | Quotient) -> Val:
         if isinstance(atom, Symbol):
             return symbols[atom]
-        return once(atom.text, lambda: apply("arith.divui", atom.dividend, atom.divisor))
+        return once(atom.text, lambda: apply("arith.divui", atom.dividend, _nonzero(atom.divisor)))
 
     def term_value(atoms: Sequence[Symbol | Quotient], factor: int) -> Val:
         factors = [*map(atom_value, atoms), *([as_val(factor)] if factor != 1 or not atoms else [])]
@@ -273,12 +278,14 @@ def _atom_value(atom: Atom) -> Val:
     if atom.kind == "var":
         return as_val(atom.source)
     if not isinstance(atom.divisor, Dim) or recall(_SYMBOLS) is None:
-        return apply("arith.divui" if atom.kind == "div" else "arith.remui", as_val(atom.source), atom.divisor)
+        return apply(
+            "arith.divui" if atom.kind == "div" else "arith.remui", as_val(atom.source), _nonzero(atom.divisor)
+        )
 
     def divide() -> Val:
         """A driver does not move a division by a variable out of a loop, since it might trap."""
         key = "quotient", atom.source.key, text_of(atom.divisor)
-        quotient = once(key, lambda: apply("arith.divui", as_val(atom.source), atom.divisor))
+        quotient = once(key, lambda: apply("arith.divui", as_val(atom.source), _nonzero(atom.divisor)))
         if atom.kind == "div":
             return quotient
         return once((*key, "rest"), lambda: as_val(atom.source) - quotient * atom.divisor)

@@ -105,7 +105,10 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     inputs = len(get(main, "texelc.inputs", ()))
     places, generality = Places(main, store), generality_of(module)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
-    numbers = {name: number for number, name in enumerate(printed)}
+    kernels = {name: plan_kernel(functions[name], printed[name].source) for name in printed}
+    # Kernels that differ only in the names of their symbols print alike.
+    distinct = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels.values()))}
+    numbers = {name: distinct[kernel] for name, kernel in kernels.items()}
     steps = tuple(_steps(main, places, functions, numbers))
     features = {feature for kernel in printed.values() for feature in kernel.features}
     if "ptx_chains" in features:
@@ -119,7 +122,7 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     result = plan.Plan(
         inputs=tuple(ports_of(main, "inputs", types[:inputs])),
         outputs=tuple(ports_of(main, "outputs", types[inputs:])),
-        kernels=tuple(plan_kernel(functions[name], printed[name].source) for name in printed),
+        kernels=tuple(distinct),
         steps=steps,
         arenas=tuple(plan.Arena(mem.size_of(arena), number in streamed) for arena, number in places.arenas.items()),
         images=tuple(plan.ImageSpec(width, height, dtype) for (height, width, _), dtype in images),

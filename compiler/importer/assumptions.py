@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from texelc.compiler.importer.lowering.flow import FlowBuilder, Guesses, recording
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 from texelc.runtime.format.plan import Request
 from texelc.runtime.sizes.dim import (
@@ -39,6 +40,8 @@ MAX_IMPORTS = 200
 MAX_MULTIPLE = 256
 """A graph may need a size to be a multiple of a number up to this."""
 _DRAWS = 2000
+GUESSES = 64, 1, 4096
+"""An import takes a computed size that no run has seen to be one of these: the first at which the graph is valid."""
 
 
 def symbols_of(request: Request) -> list[Symbol]:
@@ -48,8 +51,8 @@ def symbols_of(request: Request) -> list[Symbol]:
 class _Judge:
     """Answers by example, and notes what each answer assumes."""
 
-    def __init__(self, example: Mapping[str, int]) -> None:
-        self.example = example
+    def __init__(self, example: Mapping[str, int], builder: FlowBuilder | None = None) -> None:
+        self.example, self._builder = example, builder
         self.ranges: dict[Symbol, tuple[int, int]] = {}
         """The symbols that an answer holds for only a part of the range of."""
         self.guards: dict[Dim, None] = {}
@@ -71,14 +74,25 @@ class _Judge:
         def fails(low: int, high: int) -> bool:
             return lower(fact.at({each.name: symbol(each.name, low, high)})) < 0
 
-        if not others and not fails(each.low, value):
+        builder = self._builder if self._builder and self._builder.is_computed(fact) else None
+        if builder and not builder.is_local(each):
+            builder.require(fact)
+        elif not others and not fails(each.low, value):
             above = bisect_left(range(value, each.high + 1), True, key=lambda high: fails(each.low, high))
             self._narrow(each, each.low, value + above - 1)
         elif not others and not fails(value, each.high):
             below = bisect_left(range(each.low, value + 1), True, key=lambda low: not fails(low, each.high))
             self._narrow(each, each.low + below, each.high)
+        elif builder:
+            builder.require(fact)
         else:
             self.guards[fact] = None
+
+    def extreme(self, lhs: Size, rhs: Size, greatest: bool) -> Size | None:
+        if self._builder is None or not self._builder.is_computed(lhs, rhs):
+            return None
+        with judging(None):
+            return self._builder.extreme(lhs, rhs, greatest)
 
     def _narrow(self, each: Symbol, low: int, high: int) -> None:
         before = self.ranges.get(each, (low, high))
@@ -94,9 +108,9 @@ class _Judge:
 _current: ContextVar[_Judge | None] = ContextVar("import's judge", default=None)
 
 
-def start_node() -> None:
-    if judge := _current.get():
-        judge.differences.clear()
+def differences() -> list[tuple[Dim, Size]]:
+    """Returns the list of the formulas that the present node has found to differ."""
+    return judge.differences if (judge := _current.get()) else []
 
 
 @contextmanager
@@ -116,6 +130,8 @@ class Settling:
 
     request: Request
     rest: list[Request] = field(default_factory=list)
+    has_computed_sizes: bool = False
+    """Symbols stand for some numbers that the model computes. Pinning those may succeed where this fails."""
 
     def __post_init__(self) -> None:
         self.is_asked_for = not self.request.example
@@ -124,20 +140,27 @@ class Settling:
 
     def run(self, attempt: Callable[[Request], T]) -> T:
         """Returns what `attempt` makes of the settled request, which is then `self.request`."""
-        if not symbols_of(self.request):
-            return attempt(self.request)
+        guesses = [Guesses(size) for size in GUESSES]
         for _ in range(MAX_IMPORTS):
-            judge = _Judge(self.request.example)
-            token = _current.set(judge)
+            builder = FlowBuilder(self.request, guesses[0])
+            token = _current.set(judge := _Judge(builder.example, builder))
             try:
-                with judging(judge):
+                with judging(judge), recording(builder):
                     result = attempt(self.request)
             except (ModelError, UnsupportedError):
-                if not self._narrow(judge) and not self._relate(judge):
+                self.has_computed_sizes = bool(builder.sources)
+                if self._narrow(judge, builder) or self._relate(judge, builder):
+                    continue
+                if not builder.sources or len(guesses) == 1:
                     self._guard(judge)
                     raise
+                del guesses[0]
             else:
-                if not self._narrow(judge):
+                self.has_computed_sizes = bool(builder.sources)
+                computed = {each: bounds for each, bounds in judge.ranges.items() if each.name in builder.sources}
+                for each, bounds in computed.items():
+                    builder.narrow(each, *bounds)
+                if not self._narrow(judge, builder) and not computed:
                     self._guard(judge)
                     return result
             finally:
@@ -150,13 +173,14 @@ class Settling:
         names = {each.name for each in symbols_of(request)}
         self.request = replace(request, guards=kept, example={name: example[name] for name in names})
 
-    def _narrow(self, judge: _Judge) -> bool:
-        for each, (low, high) in judge.ranges.items():
+    def _narrow(self, judge: _Judge, builder: FlowBuilder) -> bool:
+        ranges = {each: bounds for each, bounds in judge.ranges.items() if each.name not in builder.sources}
+        for each, (low, high) in ranges.items():
             for first, last in (each.low, low - 1), (high + 1, each.high):
                 if first <= last:
                     self._leave(substituted(self.request, {each.name: symbol(each.name, first, last)}))
             self._substitute({each.name: symbol(each.name, low, high)}, self.request.example)
-        return bool(judge.ranges)
+        return bool(ranges)
 
     def _guard(self, judge: _Judge) -> None:
         for fact in judge.guards:
@@ -168,9 +192,9 @@ class Settling:
         if self.is_asked_for and with_example(part):
             self.rest.append(replace(part, example={}))
 
-    def _relate(self, judge: _Judge) -> bool:
+    def _relate(self, judge: _Judge, builder: FlowBuilder) -> bool:
         """Makes equal the two formulas that most likely failed a node: the last, unless it only looked for 0 or 1."""
-        latest_first = judge.differences[::-1]
+        latest_first = [pair for pair in judge.differences[::-1] if not builder.is_computed(*pair)]
         pairs = sorted(latest_first, key=lambda pair: upper(pair[1]) <= 1)
         for difference in (lhs - rhs for lhs, rhs in pairs):
             if not isinstance(difference, Dim) or not difference.low <= 0 <= difference.high:

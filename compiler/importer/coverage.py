@@ -20,7 +20,6 @@ from texelc.runtime.common.errors import ModelError, UnsupportedError
 Extras = Mapping[tuple[str, str], Lowering]
 """Lowerings for one compilation, by domain and op type. They come before all others."""
 
-_DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 _UNOFFICIAL = {"LayerNormalization", "SimplifiedLayerNormalization"}
 """onnxruntime's tools write these into the standard domain at any opset."""
 _NAMES_SHOWN = 5
@@ -67,8 +66,6 @@ def _describe(node: Node) -> str:
     name = _full_name(node)
     if _is_outdated(node):
         return f"{name} of opset {node.opset} (convert the model to opset {schemas.OLDEST_OPSET} or later)"
-    if name in _DATA_DEPENDENT:
-        return f"{name} (the shape of its result depends on computed data)"
     return name if node.schema or node.domain else f"{name} (not an op of opset {node.opset})"
 
 

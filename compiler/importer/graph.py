@@ -9,8 +9,8 @@ from onnx import helper
 
 from texelc.compiler.importer import assumptions, shape_arithmetic
 from texelc.compiler.importer.coverage import Extras, built_in_lowering, check_signature, check_supported, keywords_of
-from texelc.compiler.importer.lowering import values
-from texelc.compiler.importer.lowering.known import is_computed
+from texelc.compiler.importer.deciding import Decider, is_small, reconciled
+from texelc.compiler.importer.lowering import flow, values
 from texelc.compiler.importer.lowering.registry import Lowering, NotConstant, Site, check
 from texelc.compiler.importer.lowering.values import Value, dtype_of
 from texelc.compiler.importer.ports import Ports
@@ -19,8 +19,18 @@ from texelc.compiler.importer.reading.files import TensorReader
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, Reference, blaming
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, Schema
 from texelc.compiler.importer.reading.source import Source
+from texelc.compiler.importer.splitting import Part, Splitter
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.module import MAIN, STATE, body_of, create_function, create_return, set_ports, update_signature
+from texelc.compiler.ir.module import (
+    MAIN,
+    STATE,
+    body_of,
+    create_function,
+    create_return,
+    main_of,
+    set_ports,
+    update_signature,
+)
 from texelc.compiler.ir.rewriting import erase_unused
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.ir.weights import WeightStore
@@ -28,53 +38,97 @@ from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, describe, tensor_type
 from texelc.runtime.common.errors import ModelError, UnsupportedError
-from texelc.runtime.format.plan import NeedsValue, Request
-from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, lower, symbols_in
-
-_SHAPE_ARITHMETIC = frozenset(
-    """Abs Add And Cast CastLike Ceil Clip Concat Div Equal Expand Flatten Floor Gather Greater GreaterOrEqual
-    Less LessOrEqual Max Min Mod Mul Neg Not Or Pad Pow Reciprocal ReduceProd Relu Reshape Round Slice Split
-    Sqrt Squeeze Sub Tile Transpose Unsqueeze Where Xor""".split()  # noqa: SIM905
-)
-"""An input may decide a shape through these ops. Any other makes computed data of it."""
+from texelc.runtime.format.plan import Plan, Port, Request
+from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, judging, lower, symbols_in
 
 _DECODERS = frozenset(("Cast", "CastLike", "DequantizeLinear"))
 """These ops also take constants of types that no kernel has, such as int4 or bfloat16."""
 
 
-def import_model(source: Source, request: Request, store: WeightStore, extras: Extras | None = None) -> ir.Module:
-    """Raises NeedsValue if `request` lacks the value of an input that decides a shape or a branch."""
+MAX_RECONCILED = 8
+"""A node is tried again so often with one computed size in place of another."""
+
+
+@dataclass(frozen=True)
+class InParts:
+    """An import in which a size or a branch depends on data."""
+
+    plan: Plan
+    """It has the ports and the flow, and lacks the parts."""
+    parts: list[Part]
+
+
+def import_model(
+    source: Source, request: Request, store: WeightStore, extras: Extras | None = None, unrolls: bool = False
+) -> ir.Module | InParts:
+    """Raises NeedsValue if `request` lacks the value of an input that decides a shape or a branch.
+
+    If it `unrolls`, a loop of many turns is spelled out like a short one.
+    """
     check_supported(source, extras or {})
-    ports, module = Ports(source, request), ir.Module.create()
+    ports, module, builder = Ports(source, request), ir.Module.create(), flow.current()
     with ir.InsertionPoint(module.body):
         main = create_function(MAIN, [tensor_type(port.shape, port.dtype) for port in ports.inputs])
+    builder.start(main, len(source.declared.outputs))
     budget = limits.FOLDING_BUDGET + 4 * source.weight_elements
     with ir.InsertionPoint(body_of(main)), values.importing(store, budget):
-        results = _Importer(source, extras or {}, ports).run_main(ports.feeds(list(body_of(main).arguments)))
-        outputs, returned = zip(*map(ports.output, source.declared.outputs, results), strict=True)
+        importer = _Importer(source, extras or {}, ports, unrolls or builder.is_pinned)
+        try:
+            results = importer.run_main(ports.feeds(list(body_of(main).arguments)))
+            outputs, returned = zip(*map(ports.output, source.declared.outputs, results), strict=True)
+        except flow.Probing:
+            outputs = tuple(Port(each.name, each.dtype or "float32", (0,)) for each in source.signature.outputs)
+            returned = ()
+        if builder.main.events:
+            return _in_parts(source, ports.inputs, outputs, returned)
         create_return([each.value for each in returned])
+    for function in reversed(builder.functions):
+        function.erase()
     update_signature(main, [each.value.type for each in returned])
-    if source.state:  # The widened copy of a cache that is only appended to may be empty.
-        erase_unused(body_of(main))
-    _require_elements(main)
+    _complete(source, main)
     set_ports(main, ports.inputs, outputs)
-    if source.state:
-        put(main, STATE, source.signature.state)
     return module
 
 
+def _complete(source: Source, main: ir.OpView) -> None:
+    if source.state:  # The widened copy of a cache that is only appended to may be empty.
+        erase_unused(body_of(main))
+        put(main, STATE, source.signature.state)
+    _require_elements(main)
+
+
+def _in_parts(source: Source, inputs: Sequence[Port], outputs: Sequence[Port], returned: Sequence[Tensor]) -> InParts:
+    builder, carried = flow.current(), {each.output for each in source.signature.state}
+    for port in outputs:
+        if port.name in carried and builder.is_computed(*port.shape):
+            raise UnsupportedError(f'the shape of "{port.name}" depends on data, so it cannot be state')
+    stores = [(tensor, slot) for slot, tensor in enumerate(returned, len(inputs)) if all(tensor.shape)]
+    builder.add(flow.Event(list, stores, is_last=True))
+    splitter = Splitter(builder, [*inputs, *outputs])
+    with judging(None):
+        actions = splitter.split(builder.main).actions
+    for part in splitter.parts:
+        _complete(source, main_of(part.module))
+    plan = Plan(tuple(inputs), tuple(outputs), (), (), flow=actions, pins_computed=builder.is_pinned)
+    return InParts(plan, splitter.parts)
+
+
 def _require_elements(main: ir.OpView) -> None:
-    """Assumes that no tensor is empty at only some sizes. An input that is only concatenated may be."""
+    """Assumes that no tensor is empty at only some sizes. An input that is only concatenated may be.
+
+    So may an axis whose size depends on data, since a detector often finds nothing.
+    """
     block = body_of(main)
     read = [each for each in block.arguments if any(ops.name_of(user) != "tensor.concat" for user in ops.users(each))]
     for type_ in {each.type for each in (*read, *(result for op in block.operations for result in op.results))}:
         for size in shape if all(shape := describe(type_)[0]) else ():
-            if lower(size) < 1 and holds(size - 1) and len(symbols_in([size])) > 1:
+            if (
+                lower(size) < 1
+                and not flow.current().is_computed(size)
+                and holds(size - 1)
+                and len(symbols_in([size])) > 1
+            ):
                 raise NotGeneral(f"an axis of {size} elements may be empty")
-
-
-def _is_small(tensor: Tensor) -> bool:
-    return not is_open(*tensor.shape) and values.size_of(tensor) <= limits.MAX_PINNED
 
 
 @dataclass(frozen=True)
@@ -92,16 +146,15 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, source: Source, extras: Extras, ports: Ports) -> None:
-        self._source, self._extras, self._ports = source, extras, ports
+    def __init__(self, source: Source, extras: Extras, ports: Ports, unrolls: bool) -> None:
+        self._source, self._extras, self._ports, self._unrolls = source, extras, ports, unrolls
         self._nodes = 0
-        self._origins: dict[Tensor, frozenset[str]] = {}
-        """For a tensor that would fold if some inputs' values were known, those inputs."""
+        self._decider = Decider()
 
     def run_main(self, feeds: Mapping[str, Value]) -> list[Any]:
         for name, value in feeds.items():
-            if isinstance(value, Tensor) and _is_small(value) and name not in self._source.state:
-                self._origins[value] = frozenset([name])
+            if isinstance(value, Tensor) and is_small(value) and name not in self._source.state:
+                self._decider.origins[value] = frozenset([name])
         return self.run(self._source.graph, feeds, _Scope({}, {}))
 
     def run(self, graph: Graph, feeds: Mapping[str, Value | None], outer: _Scope) -> list[Any]:
@@ -123,14 +176,35 @@ class _Importer:
         remembers = scope.depth == 0 and not node.subgraphs
         if remembers and (results := self._source.folded.recall(node, operands)):
             return results
-        assumptions.start_node()
-        lower = functools.partial(self._lower, node, scope=scope, name=name)
-        results = lower(operands) if node.domain else shape_arithmetic.fold(node.op_type, operands, lower)
+        results = self._settled(node, operands, scope, name)
         if remembers:
             self._source.folded.offer(node, operands, results)
-        if node.op_type in _SHAPE_ARITHMETIC and not node.domain:
-            self._trace_origins(operands[:1] if node.op_type == "CastLike" else operands, results)
+        if not node.domain:
+            self._decider.follow(node.op_type, operands, results)
         return results
+
+    def _settled(self, node: Node, operands: list[Any], scope: _Scope, name: str) -> Sequence[Any]:
+        """Lowers a node, and tries again with what the device computes of any operand that must be known."""
+        lower, reconciliations = functools.partial(self._lower, node, scope=scope, name=name), 0
+        while True:
+            flow.current().node = name
+            assumptions.differences().clear()
+            try:
+                return lower(operands) if node.domain else shape_arithmetic.fold(node.op_type, operands, lower)
+            except NotConstant as error:
+                self._decider.check_inputs(error.operands)
+                if not any(each is unknown for each in operands for unknown in error.operands):
+                    raise UnsupportedError("a shape or a branch depends on computed data here") from None
+                operands = [
+                    self._decider.decided(each) if any(each is unknown for unknown in error.operands) else each
+                    for each in operands
+                ]
+            except ModelError:
+                reconciliations += 1
+                can_retry = reconciliations <= MAX_RECONCILED and not node.subgraphs
+                if not can_retry or (changed := reconciled(operands, list(assumptions.differences()))) is None:
+                    raise
+                operands = changed
 
     def _lower(self, node: Node, operands: list[Any], scope: _Scope, name: str) -> Sequence[Any]:
         attributes = {
@@ -180,7 +254,8 @@ class _Importer:
             self._nodes += turns * (body if isinstance(body, int) else 1)
             limits.check_nodes(self._nodes)
 
-        return Site(node.opset, node.outputs, run, reserve, lambda: self._nodes)
+        most_unrolled = limits.MAX_STEPS if self._unrolls else limits.SHORT_LOOP
+        return Site(node.opset, node.outputs, run, reserve, lambda: self._nodes, self._decider.truth, most_unrolled)
 
     def _apply(self, lowering: Lowering, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Any]:
         keywords = keywords_of(lowering)
@@ -188,25 +263,11 @@ class _Importer:
             raise UnsupportedError(f"the attribute {min(unknown)} is not supported")
         try:
             results = lowering(*operands, **attributes)
-        except NotConstant as error:
-            if names := self._origin_of(error.operands):
-                raise NeedsValue(tuple(sorted(names))) from None
-            raise UnsupportedError("a shape or a branch depends on computed data, which is not supported") from None
         except (ValueError, LookupError, ArithmeticError, TypeError) as error:
             # The lowerings name the common faults. A model can be invalid in many more ways.
             shapes = ", ".join(f"{dtype_of(o)}{list(o.shape)}" for o in operands[:8] if o is not None)
             raise ModelError(f"is invalid with its attributes and the inputs ({shapes}): {error}") from error
         return results if isinstance(results, list | tuple) else [results]
-
-    def _origin_of(self, operands: Sequence[Any]) -> frozenset[str]:
-        origins = [self._origins.get(operand, frozenset()) for operand in operands if is_computed(operand)]
-        return frozenset().union(*origins) if all(origins) else frozenset()
-
-    def _trace_origins(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        if 0 < len(origin := self._origin_of(operands)) <= limits.MAX_PINNED:
-            for result in results:
-                if isinstance(result, Tensor) and _is_small(result):
-                    self._origins[result] = origin
 
 
 def _check_types(node: Node, schema: Schema, operands: Sequence[Value | None]) -> None:

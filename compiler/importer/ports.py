@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering import flow, values
 from texelc.compiler.importer.lowering.caches import Cache
 from texelc.compiler.importer.lowering.registry import check_rank
 from texelc.compiler.importer.lowering.values import Value
@@ -63,7 +63,8 @@ class Ports:
         """Returns a node's operands, with a `Cache` for each that it may write in place, and without unwanted rows."""
         operands = list(given)
         for number, (name, operand) in enumerate(zip(node.inputs, given, strict=True)):
-            if (use := self._source.state.get(name)) and node in use.writers and isinstance(operand, Tensor):
+            use = self._source.state.get(name) if len(flow.current().scopes) == 1 else None
+            if use and node in use.writers and isinstance(operand, Tensor):
                 axis = use.carried.axis if use.carried.grows else None
                 memory = list(self._source.state).index(name), self._stored[name], axis, self._written
                 operands[number] = Cache(operand.value, operand.shape, operand.dtype, *memory)

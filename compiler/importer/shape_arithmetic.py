@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from texelc.compiler.importer.lowering import flow
 from texelc.compiler.importer.lowering.known import Known, array_of, whole_numbers
 from texelc.compiler.importer.lowering.values import dtype_of
 from texelc.compiler.importer.reading.limits import MAX_PINNED
@@ -31,6 +32,13 @@ _EXACT_IN_FLOAT32 = 1 << 23
 
 class _Inexact(Exception):
     """No formula gives what the op would compute."""
+
+
+def _holds(fact: Size) -> bool:
+    """What depends on data may go either way in the next run, so the device is left to compute it."""
+    if lower(fact) < 0 <= upper(fact) and flow.current().is_computed(fact):
+        raise _Inexact
+    return holds(fact)
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ class _Test:
     expected: bool = True
 
     def __bool__(self) -> bool:
-        return all(map(holds, self.facts)) == self.expected
+        return all(map(_holds, self.facts)) == self.expected
 
     @property
     def is_open(self) -> bool:
@@ -92,13 +100,13 @@ def _excess(lhs: Any, rhs: Any) -> Size:
 
 
 def _truncated(top: Size, bottom: Size) -> Size:
-    if not holds(bottom - 1):
+    if not _holds(bottom - 1):
         raise _Inexact
-    return top // bottom if holds(top) else -(-top // bottom)
+    return top // bottom if _holds(top) else -(-top // bottom)
 
 
 def _remainder(lhs: Any, rhs: Any) -> Size:
-    if isinstance(lhs, _Ratio) or not holds(lhs):
+    if isinstance(lhs, _Ratio) or not _holds(lhs):
         raise _Inexact
     return lhs - _truncated(lhs, rhs) * rhs
 
@@ -140,6 +148,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Where": lambda condition, x, y: x if condition else y,
 }
 _ELEMENTWISE |= {"And": lambda x, y: bool(x and y), "Or": lambda x, y: bool(x or y)}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"ReduceProd": operator.mul, "ReduceSum": operator.add}
+_REDUCTIONS |= {"ReduceMax": _extreme(larger), "ReduceMin": _extreme(smaller)}
 
 
 def _cast(item: Any, dtype: str) -> Any:
@@ -188,14 +198,16 @@ def _moved(op_type: str, operands: list[Any], lower: Lower) -> list[tuple[np.nda
 
 def _folded(op_type: str, operands: list[Any], lower: Lower) -> list[tuple[np.ndarray, str]]:
     """Returns the elements and the type of each result."""
+    if op_type in ("ReduceMax", "ReduceMin") and dtype_of(operands[0]) == "bool":
+        raise _Inexact
     if op_type in _MOVES:
         return _moved(op_type, operands, lower)
     (like,) = lower([np.ones(each.shape, each.dtype) if isinstance(each, Known) else each for each in operands])
     dtype = dtype_of(like)
     if op_type in ("Cast", "CastLike"):
         items = _each(functools.partial(_cast, dtype=dtype), _items(operands[0]))
-    elif op_type == "ReduceProd" and like.size == 1 and not any(isinstance(each, Known) for each in operands[1:]):
-        items = array_of(functools.reduce(operator.mul, _items(operands[0]).flat)).reshape(like.shape)
+    elif op_type in _REDUCTIONS and like.size == 1 and not any(isinstance(each, Known) for each in operands[1:]):
+        items = array_of(functools.reduce(_REDUCTIONS[op_type], _items(operands[0]).flat)).reshape(like.shape)
     elif op_type in _ELEMENTWISE and like.size <= MAX_PINNED:
         items = _each(_ELEMENTWISE[op_type], *map(_items, operands))
     else:
@@ -225,7 +237,7 @@ def fold(op_type: str, operands: list[Any], lower: Lower) -> Sequence[Any]:
     is_small = all(
         isinstance(each, Known) or (isinstance(each, np.ndarray) and each.size <= MAX_PINNED) for each in given
     )
-    is_arithmetic = op_type in (*_MOVES, *_ELEMENTWISE, "Cast", "CastLike", "ReduceProd")
+    is_arithmetic = op_type in (*_MOVES, *_ELEMENTWISE, *_REDUCTIONS, "Cast", "CastLike")
     if not is_arithmetic or not is_small or not any(isinstance(each, Known) for each in given):
         return lower(operands)
     try:

@@ -14,7 +14,6 @@ from texelc.compiler.ir.module import body_of, is_general
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.size import is_size
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
 from texelc.runtime.sizes.dim import Symbol, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
@@ -99,15 +98,8 @@ class Dispatch:
         """Lists the symbols of its open sizes. Its kernel takes their values after the arguments of the signature."""
         if not is_general(self.function.operation.parent):
             return []
-        found: list[object] = []
-
-        def note(op: ir.Operation) -> ir.WalkResult:
-            found.extend(size for result in op.results for size in shape_of(result))
-            found.extend(get(op, name) for name in ("value", "length") if is_size(op, name))
-            return ir.WalkResult.ADVANCE
-
         with estimating(False):
-            self.function.operation.walk(note)
+            found = ops.sizes_in(self.function)
             memories = [each for each in self.arguments if isinstance(each.type, ir.MemRefType)]
             return symbols_in([*found, *dims_in([(shape_of(each), mem.layout_of(each)) for each in memories])])
 

@@ -12,9 +12,10 @@ from texelc.compiler.ir.traits import Traits
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
+from texelc.dialects.size import is_size
 from texelc.dialects.types import shape_of
 from texelc.runtime.common.errors import UnsupportedError
-from texelc.runtime.sizes.dim import upper
+from texelc.runtime.sizes.dim import Size, upper
 
 GENERIC = "linalg.generic"
 CUSTOM = "nn.custom"
@@ -49,6 +50,19 @@ def nested(op: ir.OpView) -> Iterator[ir.OpView]:
             for inner in block.operations:
                 yield inner
                 yield from nested(inner)
+
+
+def sizes_in(op: ir.OpView) -> list[Size]:
+    """Returns the sizes in the results and attributes of an op, and of all ops in it."""
+    found: list[Size] = []
+
+    def note(each: ir.Operation) -> ir.WalkResult:
+        found.extend(size for result in each.results for size in shape_of(result))
+        found.extend(get(each, name) for name in ("value", "length") if is_size(each, name))
+        return ir.WalkResult.ADVANCE
+
+    op.operation.walk(note)
+    return found
 
 
 def body_names(op: ir.OpView) -> list[str]:

@@ -143,7 +143,7 @@ def copy_op(op: ir.OpView, copies: dict[ir.Value, ir.Value]) -> ir.OpView:
     for reader in (op, *ops.nested(op)):
         for value in reader.operands:
             is_helper = ops.name_of(value.owner) in ("arith.constant", "tensor.empty")
-            if is_helper and value not in copies and value.owner.operation.parent == op.operation.parent:
+            if is_helper and value not in copies and value.owner.operation.parent.name == "func.func":
                 copies[value] = value.owner.clone().result
     clone = op.clone()
     for reader in (clone, *ops.nested(clone)):

@@ -35,6 +35,8 @@ class Traits:
     """It reads back what it has written, so its result is no texture and is not rounded to half."""
     gives_statistics: bool = False
     """Its result is a few numbers that stand for many, so it is no texture and is not rounded to half."""
+    compares: bool = False
+    """The least change in an operand may change its result by much, so those are not rounded to half."""
     rescales: bool = False
     """The size of its result says nothing of the size of its operands."""
     is_in_acl: bool = True
@@ -79,6 +81,7 @@ BY_NAME = {
     "nn.merge": Traits("merge", takes_epilogue=False, is_in_acl=False),
     "nn.attention": Traits("attention", channel_axis=-1, vector_operands=3, rescales=True, is_in_acl=False),
     "nn.scatter": Traits("scatter", takes_epilogue=False, updates_result=True),
+    "nn.suppress": Traits("suppress", takes_epilogue=False, updates_result=True, compares=True, is_in_acl=False),
     "nn.write_rows": Traits("write_rows", takes_epilogue=False, reads_once=True, is_in_acl=False),
     "nn.custom": Traits("custom", is_custom=True, takes_epilogue=False, is_in_acl=False),
 }

@@ -21,6 +21,7 @@ from texelc.compiler.kernels.rows import Normalise, Reduce
 from texelc.compiler.kernels.scatter import Scatter
 from texelc.compiler.kernels.sort import MergeRuns, SortRuns
 from texelc.compiler.kernels.summaries import MergeSummaries, Summarise
+from texelc.compiler.kernels.suppress import Suppress
 from texelc.compiler.kernels.window import Window
 from texelc.dialects.attributes import get, put
 from texelc.runtime.format.target import Target
@@ -48,6 +49,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     AttentionInTiles,
     AttentionInItems,
     Scatter,
+    Suppress,
     WriteRows,
     Map,
 )

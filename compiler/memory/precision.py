@@ -57,6 +57,8 @@ def _sources(op: ir.OpView, scalar: ir.OpView) -> Iterator[ir.Value]:
 
 def _delicate_inputs(op: ir.OpView) -> Iterator[tuple[ir.Value, str]]:
     """Yields each tensor in which the least change may change the result of `op` by much, with the reason."""
+    if ops.traits_of(op).compares:
+        yield from ((tensor, _USES["arith.cmpf"]) for tensor in op.operands)
     for scalar in ops.nested(op) if ops.name_of(op) == ops.GENERIC else ():
         name = ops.name_of(scalar)
         # An activation compares too, but only to join two curves. And rounding neither makes nor hides a NaN.

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import pyopencl as cl
 
@@ -27,6 +28,15 @@ Observer = Callable[[int, Arguments], None]
 
 HEADROOM = 1.5
 """Memory that has to grow for larger sizes grows by this much more, so that it seldom moves."""
+
+
+class Traced(NamedTuple):
+    """One launch that was enqueued, with the values of the symbols at that time."""
+
+    kernel: str
+    launch: Launch
+    sizes: general.Sizes
+    event: cl.Event
 
 
 class _Kernels:
@@ -166,14 +176,14 @@ class Executable:
         self.attach()
         return self._kernels[0].replay()
 
-    def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[cl.Event]:
-        """Starts one run on any queue of the context, with its uploads and host calls. Returns each launch's event."""
+    def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[Traced]:
+        """Starts one run on any queue of the context, with its uploads and host calls. Returns its launches."""
         calls = iter(self._stage_calls)
         arguments = self.attach()
         # pyopencl blocks when the event of an unfinished upload is dropped.
         while self._uploading and self._uploading[0].command_execution_status <= 0:
             self._uploading.popleft()
-        launches: list[cl.Event] = []
+        launches: list[tuple[Launch, cl.Event]] = []
         uploads: list[cl.Event] = []
         for number, step in enumerate(steps.unchained(self.plan)):
             if isinstance(step, Upload):
@@ -184,13 +194,15 @@ class Executable:
                 cl.enqueue_barrier(queue, wait_for=awaited)
                 memories = list(map(arguments.value, step.arguments))
                 host_calls.run(queue, substituted(step, self.sizes), self._functions[step.function], memories)
-            elif all(step.global_size):
-                launches.append(cl.enqueue_nd_range_kernel(queue, *next(calls), None, awaited))
+            elif all(step.global_size) and all((call := next(calls))[1]):
+                launches.append((step, cl.enqueue_nd_range_kernel(queue, *call, None, awaited)))
+            elif awaited:
+                cl.enqueue_barrier(queue, wait_for=awaited)
             if observer is not None:
                 observer(number, arguments)
         if uploads:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
-        return launches
+        return [Traced(self.plan.kernels[step.kernel].name, step, self.sizes, event) for step, event in launches]
 
     def _goes_through_arena(self, step: Upload) -> bool:
         """A driver that avoids sub-buffers can crash after a transfer to one, whatever target the plan is for."""

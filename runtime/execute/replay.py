@@ -36,23 +36,29 @@ class Replay:
             (handle, ctypes.c_void_p(kernel.int_ptr), len(grid), None, _sizes(grid), _sizes(group), 0, None, None)
             for kernel, grid, group in calls
         ]
+        self._busy: list[int] | None = None
+        """These calls have work to do. OpenCL 1.2 refuses an empty launch."""
 
     def regrid(self, numbers: Sequence[int], grid: tuple[int, ...]) -> None:
         """Gives some of the calls another global size."""
         for number in numbers:
-            kernel, _, group = self.calls[number]
+            kernel, old, group = self.calls[number]
             self.calls[number] = kernel, grid, group
             self._raw[number][4][:] = grid
+            if all(old) != all(grid):
+                self._busy = None
 
     def __call__(self) -> cl.Event | None:
-        if not self.calls:
+        if self._busy is None:
+            self._busy = [number for number, (_, grid, _) in enumerate(self.calls) if all(grid)]
+        if not self._busy:
             return None
-        queue, enqueue = self._queue, self._enqueue
-        for number, arguments in enumerate(self._raw[:-1]):
-            if enqueue is None or enqueue(*arguments):  # on a failure, pyopencl tries again and raises its error
+        queue, enqueue, raw = self._queue, self._enqueue, self._raw
+        for count, number in enumerate(self._busy[:-1]):
+            if enqueue is None or enqueue(*raw[number]):  # on a failure, pyopencl tries again and raises its error
                 cl.enqueue_nd_range_kernel(queue, *self.calls[number])
-            if number % FLUSH_EVERY == FIRST_FLUSH:
+            if count % FLUSH_EVERY == FIRST_FLUSH:
                 queue.flush()
-        event = cl.enqueue_nd_range_kernel(queue, *self.calls[-1])
+        event = cl.enqueue_nd_range_kernel(queue, *self.calls[self._busy[-1]])
         queue.flush()
         return event

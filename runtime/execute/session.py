@@ -1,22 +1,23 @@
 """Runs a plan on numpy arrays, through device memory of its own for the inputs and outputs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime.build import programs
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
-from texelc.runtime.execute.executable import HEADROOM, Executable, Observer
-from texelc.runtime.execute.workspace import Held, Workspace, activation_bytes
+from texelc.runtime.execute.executable import HEADROOM, Observer
+from texelc.runtime.execute.flow import Flow, runner_of
+from texelc.runtime.execute.workspace import Held, Workspace
 from texelc.runtime.format import general, steps
+from texelc.runtime.format.actions import Run, nested
 from texelc.runtime.format.layouts import byte_range, image_for
 from texelc.runtime.format.plan import Carried, Input, Output, Port, Program, Strided, Texture, Weight
 from texelc.runtime.opencl import images
 from texelc.runtime.opencl.buffers import allocate
-from texelc.runtime.sizes.dim import at
+from texelc.runtime.sizes.dim import at, symbols_in
 
 
 @dataclass(frozen=True)
@@ -50,50 +51,52 @@ class Session:
     def __init__(
         self, program: Program, workspace: Workspace, progress: Progress | None, state: Sequence[Carried] = ()
     ) -> None:
-        """It builds the kernels of every tier, so that no later size has to wait for the driver.
-
-        The memory of the ports in `state` comes from `lend`.
-        """
-        self._plan, self._queue = plan, queue = program.plan, workspace.queue
+        """The memory of the ports in `state` comes from `lend`."""
+        plan, self._queue = program.plan, workspace.queue
         self._largest = workspace.target.max_allocation
-        tiers = [general.with_ports(plan, tier) for tier in general.tiers_of(plan)]
-        if plan.tiers:
-            kernels = (tier.kernels[launch.kernel] for tier in tiers for launch in steps.enqueued(tier))
-            programs.build_all(queue, list(dict.fromkeys(kernels)), progress)
-        empty = [None] * len(plan.inputs), [None] * len(plan.outputs)
-        self._tiers = [Executable(replace(program, plan=tier), workspace, *empty, progress) for tier in tiers]
-        self._executable = self._tiers[0]
-        used = {argument for tier in tiers for argument in steps.arguments(tier)}
+        self._runner = runner_of(program, workspace, progress)
+        used = {argument for tier in general.tiers_of(plan) for argument in steps.arguments(tier)}
+        used |= {Input(slot) for each in nested(plan.flow) if isinstance(each, Run) for slot in each.inputs}
         inputs, outputs = {each.input for each in state}, {each.output for each in state}
         self._lent: dict[Input | Output, Memory] = {}
         self._ports: dict[Input | Output, Port] = {
             **{Input(n): port for n, port in enumerate(plan.inputs) if Input(n) in used and port.name not in inputs},
             **{Output(n): port for n, port in enumerate(plan.outputs) if port.name not in outputs},
         }
-        self._memory: dict[Input | Output, Memory] = dict.fromkeys(self._ports)
+        given = set(general.symbols_of(plan))
+        self._computed = {
+            key: port for key, port in self._ports.items() if not given.issuperset(symbols_in(port.shape))
+        }
+        """The sizes of these outputs depend on data, so the flow holds their memory."""
+        self._memory: dict[Input | Output, Memory] = dict.fromkeys(
+            key for key in self._ports if key not in self._computed
+        )
         self._sizes: general.Sizes | None = None
-        if not general.symbols_of(plan):
+        if not given:
             self.resize({})
 
     @property
     def weights(self) -> dict[Weight, Held]:
-        return {weight: held for tier in self._tiers for weight, held in tier.weights.items()}
+        return self._runner.weights
+
+    @property
+    def sizes(self) -> general.Sizes:
+        """The symbols had these values in the last run."""
+        return self._runner.sizes if isinstance(self._runner, Flow) else self._sizes or {}
 
     def resize(self, sizes: general.Sizes) -> None:
         """Sets the values of the plan's symbols for the runs that follow."""
         if sizes == self._sizes:
             return
         self._sizes = None
-        ports = {place: general.port_at(port, sizes) if sizes else port for place, port in self._ports.items()}
+        ports = {key: general.port_at(self._ports[key], sizes) if sizes else self._ports[key] for key in self._memory}
         for place, port in ports.items():
             if not _has_room(self._memory[place], port):
                 self._grow(place, port)
-        placed = [(isinstance(place, Input), ports[place], memory) for place, memory in self._memory.items()]
-        self._inputs = [(port, memory) for is_input, port, memory in placed if is_input and all(port.shape)]
-        self._outputs = [(port, memory) for is_input, port, memory in placed if not is_input]
-        if sizes:
-            self._executable = self._tiers[general.tier_at(self._plan, sizes)]
-            self._executable.resize(sizes)
+        placed = {place: (ports[place], memory) for place, memory in self._memory.items()}
+        self._inputs = [pair for place, pair in placed.items() if isinstance(place, Input) and all(pair[0].shape)]
+        self._outputs = {place: pair for place, pair in placed.items() if isinstance(place, Output)}
+        self._runner.resize(sizes)
         self._sizes = sizes
 
     def lend(self, memories: Mapping[Input | Output, Memory]) -> None:
@@ -101,13 +104,12 @@ class Session:
         for place, memory in memories.items():
             if self._lent.get(place) is not memory:
                 self._lent[place] = memory
-                for tier in self._tiers:
-                    tier.point_at(place, memory)
+                self._runner.point_at(place, memory)
 
     @property
     def activation_bytes(self) -> int:
         """Its arenas and images take so much at the present sizes."""
-        return sum(map(activation_bytes, self._executable.blocks))
+        return self._runner.activation_bytes
 
     def _grow(self, place: Input | Output, port: Port) -> None:
         if self._memory[place] is None or isinstance(port.layout, Texture):
@@ -116,19 +118,18 @@ class Session:
             size = byte_range(port)[1]
             memory = allocate(self._queue.context, max(size, min(int(size * HEADROOM), self._largest)))
         self._memory[place] = memory
-        for tier in self._tiers:
-            tier.point_at(place, memory)
+        self._runner.point_at(place, memory)
 
     def run(self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None) -> dict[str, np.ndarray]:
         queue = self._queue
         # Dropping the event of a transfer waits for it, so all are kept until the end.
         transfers = [_write(queue, port, memory, feeds[port.name]) for port, memory in self._inputs]
         if observer is None:
-            self._executable.enqueue()
+            self._runner.enqueue()
         else:
-            self._executable.trace(queue, observer)
+            self._runner.trace(queue, observer)
         results = {}
-        for port, memory in self._outputs:
+        for port, memory in self._results():
             if port.layout is None:
                 results[port.name] = array = np.empty(port.shape, port.dtype)
                 if array.size:
@@ -139,6 +140,16 @@ class Session:
             transfers[-1].wait()
         return results
 
+    def _results(self) -> Iterable[tuple[Port, Memory]]:
+        """Returns each output of the run that has just been enqueued, with its memory."""
+        if not isinstance(flow := self._runner, Flow):
+            return self._outputs.values()
+        return [
+            self._outputs.get(place) or (general.port_at(port, flow.sizes), flow.memory(place))
+            for place, port in self._ports.items()
+            if isinstance(place, Output)
+        ]
+
     def profile(self, feeds: Mapping[str, np.ndarray], runs: int) -> list[list[Timing]]:
         """Times every launch of each of several runs."""
         self.run(feeds)
@@ -148,21 +159,20 @@ class Session:
         return [self._time(queue) for _ in range(runs)]
 
     def _time(self, queue: cl.CommandQueue) -> list[Timing]:
-        plan = self._executable.plan
         try:
-            events = self._executable.trace(queue)
+            traced = self._runner.trace(queue)
         finally:
             queue.finish()
         return [
             Timing(
-                kernel=plan.kernels[launch.kernel].name,
+                kernel=kernel,
                 nodes=launch.nodes,
-                start=(event.profile.start - events[0].profile.start) * 1e-9,
+                start=(event.profile.start - traced[0].event.profile.start) * 1e-9,
                 seconds=(event.profile.end - event.profile.start) * 1e-9,
-                flops=at(launch.flops, self._executable.sizes),
-                traffic=at(launch.traffic, self._executable.sizes),
+                flops=at(launch.flops, sizes),
+                traffic=at(launch.traffic, sizes),
             )
-            for launch, event in zip(steps.launches(plan), events, strict=True)
+            for kernel, launch, sizes, event in traced
         ]
 
 

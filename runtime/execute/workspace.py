@@ -1,6 +1,7 @@
 """The device memory that the specialisations of one model share."""
 
 import functools
+import secrets
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -48,7 +49,9 @@ class Workspace:
         self.context = queue.context
         """Held here because Intel's runtime destroys a context that only a queue refers to."""
         self.target = description.describe(queue.device)
-        self._budget = memory_budget
+        self.budget = memory_budget
+        self.draws, self.entropy = 0, secrets.randbits(32)
+        """Random ops draw from these, in whichever plan they run."""
         self._blocks: dict[Slot, Block] = {}
         self._memory: dict[Slot, cl.MemoryObject | None] = {}
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
@@ -58,10 +61,14 @@ class Workspace:
     def upload_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self.context, self.queue.device)
 
+    @property
+    def activation_bytes(self) -> int:
+        return sum(map(activation_bytes, self._blocks.values()))
+
     def check(self, plan: Plan, sizes: general.Sizes | None = None) -> None:
         """Refuses a plan that needs more than the device has: at these sizes, or else even at its least."""
-        tiers = (general.with_ports(plan, tier) for tier in general.tiers_of(plan))
-        exact = (general.exact_at(tier, sizes or general.least_sizes(plan)) for tier in tiers)
+        tiers = general.leaves_of(plan)
+        exact = (general.exact_at(tier, {**general.least_sizes(tier), **(sizes or {})}) for tier in tiers)
         memory = self.queue.device.global_mem_size
         if missing := [need for tier in exact for need in requirements.lacking(tier, self.target, memory)]:
             needs = "".join(f"\n  {need}" for need in dict.fromkeys(missing))
@@ -118,7 +125,7 @@ class Workspace:
     def _affords(self, blocks: Iterable[Block]) -> bool:
         """Plans that each keep to the limits may exceed them together. Then they take turns."""
         sizes = list(map(activation_bytes, blocks))
-        within_budget = self._budget is None or sum(sizes) <= self._budget
+        within_budget = self.budget is None or sum(sizes) <= self.budget
         return within_budget and max(sizes) <= self.target.max_allocation
 
     def _create(self, block: Block) -> cl.MemoryObject | None:

@@ -15,7 +15,8 @@ import numpy as np
 from texelc.runtime.common.errors import ArtifactError, InputError
 from texelc.runtime.common.files import PathLike, as_path, replacing
 from texelc.runtime.format import feeds, migrations, schema, steps
-from texelc.runtime.format.general import tiers_of
+from texelc.runtime.format.actions import is_probe
+from texelc.runtime.format.general import leaves_of
 from texelc.runtime.format.layouts import Layout
 from texelc.runtime.format.plan import Kernel, Plan, Program, Signature, Weight
 from texelc.runtime.format.steps import weights_of
@@ -71,6 +72,10 @@ def write(
             f'cannot write "{path}": a Python function computes "{nodes[0]}", and an artifact holds only OpenCL. '
             "Write that op as a PointwiseOp or a KernelOp"
         )
+    if any(is_probe(program.plan.flow) for program in programs):
+        raise ArtifactError(
+            f'cannot write "{path}": its plan depends on numbers that it computes, so run it once first'
+        )
     sources: dict[str, str] = {}
     weights: dict[str, str] = {}
     checksums: dict[str, int] = {}
@@ -109,12 +114,13 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview, alignmen
 
 
 def _kernels(plan: Plan) -> list[Kernel]:
-    return [kernel for tier in tiers_of(plan) for kernel in tier.kernels]
+    return [kernel for tier in leaves_of(plan) for kernel in tier.kernels]
 
 
 def _with_sources(plan: Plan, sources: Mapping[str, str]) -> Plan:
     kernels = tuple(replace(each, source=sources[each.source]) for each in plan.kernels)
-    return replace(plan, kernels=kernels, tiers=tuple(_with_sources(tier, sources) for tier in plan.tiers))
+    tiers, parts = (tuple(_with_sources(each, sources) for each in inner) for inner in (plan.tiers, plan.parts))
+    return replace(plan, kernels=kernels, tiers=tiers, parts=parts)
 
 
 def read(path: PathLike) -> Contents:

@@ -19,12 +19,17 @@ Sizes = Mapping[str, int]
 
 
 def symbols_of(plan: Plan) -> list[Symbol]:
-    """Returns the symbols that the caller's memory decides. An exact plan has none."""
-    return symbols_in(dims_in(plan.inputs))
+    """Returns the symbols that the caller's memory decides, or the flow around a part. An exact plan has none."""
+    return symbols_in(dims_in((plan.inputs, plan.symbols)))
 
 
 def tiers_of(plan: Plan) -> tuple[Plan, ...]:
     return plan, *plan.tiers
+
+
+def leaves_of(plan: Plan) -> list[Plan]:
+    """Returns every tier of every part, with its ports: the plans that have steps."""
+    return [with_ports(part, tier) for part in plan.parts or (plan,) for tier in tiers_of(part)]
 
 
 def tier_at(plan: Plan, sizes: Sizes) -> int:
@@ -49,16 +54,21 @@ def port_at(port: Port, sizes: Sizes) -> Port:
 
 def with_ports(plan: Plan, tier: Plan) -> Plan:
     """Returns one tier of a plan as a plan of its own."""
-    return replace(tier, inputs=plan.inputs, outputs=plan.outputs, tiers=(), surplus=0) if plan.tiers else plan
+    if not plan.tiers:
+        return plan
+    return replace(tier, inputs=plan.inputs, outputs=plan.outputs, symbols=plan.symbols, tiers=(), surplus=0)
 
 
 def exact_at(plan: Plan, sizes: Sizes) -> Plan:
-    """Returns what a general plan does at these sizes, as an exact plan."""
-    if not sizes:
+    """Returns what a general plan does at these sizes, as an exact plan. Its parts take any other at its least."""
+    if not sizes and not plan.parts:
         return plan
     tier = tiers_of(plan)[tier_at(plan, sizes)]
     inputs, outputs = (tuple(port_at(port, sizes) for port in side) for side in (plan.inputs, plan.outputs))
-    bare = replace(tier, inputs=inputs, outputs=outputs, stretches={}, guards=(), tiers=(), surplus=0)
+    if plan.parts:
+        parts = tuple(exact_at(part, {**least_sizes(part), **sizes}) for part in plan.parts)
+        return replace(plan, inputs=inputs, outputs=outputs, parts=parts, guards=())
+    bare = replace(tier, inputs=inputs, outputs=outputs, stretches={}, guards=(), tiers=(), surplus=0, symbols=())
     return substituted(bare, stretched(tier, sizes))
 
 

@@ -1,6 +1,7 @@
 """A plan: all that the runtime needs to run a model. The compiler writes it.
 
 An exact plan is for one set of shapes. In a general plan, a `Size` may be a formula of the shapes of the inputs.
+Where a size or a branch depends on data, a plan has no steps of its own, but `parts` and a `flow` that runs them.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from texelc.runtime.format.actions import Action
 from texelc.runtime.format.schema import stored_as
 from texelc.runtime.sizes.dim import Size
 
@@ -249,6 +251,12 @@ class Plan:
     """The same plan with kernels that suit larger and larger sizes. They have no ports of their own."""
     surplus: Size = 0
     """A tier takes over from those before it where this is at least 0."""
+    parts: tuple["Plan", ...] = ()
+    flow: tuple[Action, ...] = ()
+    pins_computed: bool = False
+    """Its flow serves only one value of each number that it reads."""
+    symbols: tuple[Size, ...] = ()
+    """A part takes the values of these symbols from the flow."""
 
 
 @dataclass(frozen=True)
@@ -273,6 +281,10 @@ class Request:
     """If the shapes are open: the values of their symbols that the plan must serve. Without any, it must serve all."""
     guards: tuple[Size, ...] = ()
     """Only the sizes at which each of these is at least 0 are asked for."""
+    computed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The numbers that a run computed where they decide a size or a branch, by the `origin` of the action."""
+    pins_computed: bool = False
+    """The plan is for exactly those numbers. That is the last resort, where no symbol can stand for them."""
 
 
 @dataclass(frozen=True)

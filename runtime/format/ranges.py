@@ -13,6 +13,8 @@ from texelc.runtime.format.plan import Plan, Request, Signature
 from texelc.runtime.sizes.dim import Dim, Size, is_open, symbol, upper
 from texelc.runtime.sizes.formulas import dims_in
 
+COMPUTED = "computed"
+"""This starts the name of each symbol that depends on data."""
 GROWTH = 8
 """A plan that is made unasked serves sizes up to this many times the greatest so far."""
 LEAST_BOUNDS = 16, 512
@@ -53,7 +55,7 @@ def with_symbols(signature: Signature, shapes: Mapping[str, Any]) -> dict[str, A
             label = declared if isinstance(declared, str) else f"{name}_{axis}"
             label = re.sub(r"\W+", "_", label, flags=re.ASCII)[:40]
             label = f"_{label}" if label[0].isdigit() else label
-            while label in names or keyword.iskeyword(label) or label.startswith("stretch"):
+            while label in names or keyword.iskeyword(label) or label.startswith(("stretch", COMPUTED)):
                 label = f"_{label}"
             names.add(label)
             first, start = divmod(given.start, given.step)

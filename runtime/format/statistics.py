@@ -1,17 +1,48 @@
 """What a plan takes from a device: launches, memory and capabilities."""
 
+import itertools
 from typing import Any
 
-from texelc.runtime.format.layouts import image_bytes
+from texelc.runtime.format.actions import Run, nested
+from texelc.runtime.format.layouts import byte_range, image_bytes
 from texelc.runtime.format.plan import (
     ArenaImage,
     Plan,
     Weight,
 )
-from texelc.runtime.format.steps import arena_range, arguments, enqueued, host_calls, launches
+from texelc.runtime.format.steps import arena_range, arguments, enqueued, host_calls, launches, unchained
 
 
 def statistics(plan: Plan) -> dict[str, Any]:
+    """Describes an exact plan. Each part of one counts once, however often it runs."""
+    if not plan.parts:
+        return _of_steps(plan)
+    parts = list(map(_of_steps, plan.parts))
+    summed = {key: sum(part[key] for part in parts) for key in ("launches", "python_calls", "regions", "flops")}
+    weights = {each for part in plan.parts for each in arguments(part) if isinstance(each, Weight)}
+    usage: dict[str, list[int]] = {space: [] for part in parts for space in part["usage"]}
+    for part, (space, live) in itertools.product(plan.parts, usage.items()):
+        live += part.usage.get(space, [0] * len(unchained(part)))
+    return (
+        _of_steps(plan)
+        | summed
+        | {
+            "kernels": len({part.kernels[launch.kernel] for part in plan.parts for launch in enqueued(part)}),
+            "activation_bytes": max(part["activation_bytes"] for part in parts) + _bytes_between_parts(plan),
+            "weight_bytes": sum(weight.size for weight in weights),
+            "texture_bytes": max(part["texture_bytes"] for part in parts),
+            "usage": usage,
+        }
+    )
+
+
+def _bytes_between_parts(plan: Plan) -> int:
+    runs = (each for each in nested(plan.flow) if isinstance(each, Run))
+    ports = {slot: port for run in runs for slot, port in zip(run.outputs, plan.parts[run.part].outputs, strict=True)}
+    return sum(byte_range(port)[1] for slot, port in ports.items() if slot >= len(plan.inputs) + len(plan.outputs))
+
+
+def _of_steps(plan: Plan) -> dict[str, Any]:
     weights = [argument for argument in arguments(plan) if isinstance(argument, Weight)]
     pooled = sum(map(image_bytes, plan.images))
     return {

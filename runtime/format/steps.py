@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from texelc.runtime.format.general import tiers_of
+from texelc.runtime.format.general import leaves_of
 from texelc.runtime.format.plan import ArenaImage, Argument, Chain, HostCall, Launch, Plan, Slice, Step, Upload, Weight
 
 PlainStep = Launch | Upload | HostCall
@@ -38,7 +38,7 @@ def enqueued(plan: Plan) -> list[Launch]:
 
 
 def host_calls(plan: Plan) -> list[HostCall]:
-    return [step for step in plan.steps if isinstance(step, HostCall)]
+    return [step for part in plan.parts or (plan,) for step in part.steps if isinstance(step, HostCall)]
 
 
 def arguments(plan: Plan) -> list[Argument]:
@@ -51,7 +51,7 @@ def weights_of(plan: Plan) -> list[Weight]:
     """Returns each weight that a plan names, whether it is resident or streamed."""
     named = (
         each
-        for tier in tiers_of(plan)
+        for tier in leaves_of(plan)
         for step in every_step(tier)
         for each in ((step.weight,) if isinstance(step, Upload) else step.arguments)
     )

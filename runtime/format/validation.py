@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterator
+from dataclasses import astuple, replace
 
 import numpy as np
 
-from texelc.runtime.format import feeds, general, layouts
+from texelc.runtime.format import actions, feeds, general, layouts
 from texelc.runtime.format.plan import (
     ArenaImage,
     Argument,
@@ -27,7 +29,7 @@ from texelc.runtime.format.plan import (
 )
 from texelc.runtime.format.schema import Invalid
 from texelc.runtime.format.steps import arena_range, every_step
-from texelc.runtime.sizes.dim import symbols_in
+from texelc.runtime.sizes.dim import symbol, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
 from texelc.runtime.sizes.typical import middle
 
@@ -36,17 +38,30 @@ _DTYPES = {"bool", "float16", "float32", "float64"} | {
 }
 _MAX_RANK = 32
 _MAX_SIZE = 1 << 48
+_MAX_READ = 1 << 16
 
 
 def validate(plan: Plan, signature: Signature) -> None:
     """Raises `Invalid`, or `InputError` for a port that no caller could pass."""
-    if not general.symbols_of(plan):
-        _require(not plan.tiers and next(dims_in(plan), None) is None, "it has a size that no input gives")
-        return _validate_exact(plan, signature)
-    general.Fit(plan)
+    _require(not plan.symbols, "it has a size that no input gives")
+    if general.symbols_of(plan):
+        general.Fit(plan)
+    if plan.parts or plan.flow:
+        _check_flow(plan)
+        plan = replace(plan, parts=(), flow=(), symbols=tuple(dims_in(plan.outputs)))
+    for exact in _samples(plan):
+        _check_signature(exact, signature)
+        _check_steps(exact)
+
+
+def _samples(plan: Plan) -> Iterator[Plan]:
+    """Yields each tier as an exact plan, at its least sizes and in the middle of its ranges."""
     symbols = general.symbols_of(plan)
-    for tier in general.tiers_of(plan):
-        _require(tier is plan or not tier.tiers, "a tier has tiers")
+    if not symbols:
+        _require(not plan.tiers and next(dims_in(plan), None) is None, "it has a size that no input gives")
+        yield plan
+    for tier in general.tiers_of(plan) if symbols else ():
+        _require(tier is plan or not (tier.tiers or tier.parts), "a tier has tiers or parts")
         _require(all(tier.stretches.values()), "a stretch has no size")
         _require(set(symbols_in(dims_in((tier.stretches, tier.surplus)))) <= set(symbols), "it has an unknown size")
         tier = general.with_ports(plan, tier)
@@ -54,11 +69,38 @@ def validate(plan: Plan, signature: Signature) -> None:
             exact = general.exact_at(tier, sizes)
             _require(next(dims_in(exact), None) is None, "it has a size that no input gives")
             if general.meets_guards(tier, general.stretched(tier, sizes)):
-                _validate_exact(exact, signature)
+                yield exact
 
 
-def _validate_exact(plan: Plan, signature: Signature) -> None:
-    _check_signature(plan, signature)
+def _check_flow(plan: Plan) -> None:
+    """The sizes of the slots are checked as the flow runs."""
+    _require(not plan.steps and not plan.tiers, "it has parts as well as steps")
+    known = set(general.symbols_of(plan))
+    for action in actions.nested(plan.flow):
+        for target in actions.targets_of(action):
+            names = symbols_in([target])
+            _require(all(isinstance(target - symbol(*astuple(each)), int) for each in names), "it assigns to a formula")
+            known.update(names)
+        used: object = action.condition if isinstance(action, actions.Branch) else getattr(action, "conditions", action)
+        if isinstance(action, actions.Run):
+            _require(0 <= action.part < len(plan.parts), "it runs a part that is not there")
+            part = plan.parts[action.part]
+            counts = (len(action.inputs), len(action.outputs)), (len(part.inputs), len(part.outputs))
+            _require(counts[0] == counts[1], "a part does not get a slot for each port")
+            used = part.inputs, part.symbols
+        if isinstance(action, actions.Read):
+            _require(len(action.into) <= action.count <= _MAX_READ and action.count > 0, "it reads too much or nothing")
+        _require(known.issuperset(symbols_in(dims_in(used))), "it uses a size before that is known")
+    _require(known.issuperset(symbols_in(dims_in(plan.outputs))), "an output has a size that nothing gives")
+    for part in plan.parts:
+        _require(not part.parts and not part.flow, "a part has parts")
+        for exact in _samples(part):
+            _check_steps(exact)
+            for port in (*exact.inputs, *exact.outputs):
+                _check_port(port)
+
+
+def _check_steps(plan: Plan) -> None:
     for arena in plan.arenas:
         _require(0 <= arena.size < _MAX_SIZE, f"an arena has {arena.size} bytes")
     for image in plan.images:

@@ -7,7 +7,7 @@ Arithmetic gives a plain int wherever the result is constant, so code that is wr
 
 Three rules say what such code may assume.
 - `==` and `bool` compare formulas. Two that differ may still have the same value at some sizes.
-- `dim > 1` holds for any positive `Dim`: code takes the same path as for a long axis, and never broadcasts it.
+- `dim > 1` holds unless a `Dim` may be negative: code takes the same path as for a long axis, and never broadcasts it.
 - Any other comparison must follow from the bounds, or else is put to the `Judge`. If there is none, it raises
   `NotGeneral`, as does any conversion to a plain number.
 """
@@ -43,6 +43,9 @@ class Judge(Protocol):
     def are_equal(self, lhs: Dim, rhs: Size) -> bool:
         """Compares two different formulas."""
 
+    def extreme(self, lhs: Size, rhs: Size, greatest: bool) -> Size | None:
+        """Returns a size that stands for the greater or the lesser of two, or None to have them compared."""
+
 
 _judge: ContextVar[Judge | None] = ContextVar("judge", default=None)
 
@@ -71,7 +74,7 @@ class Symbol:
 
 @dataclass(frozen=True, eq=False)
 class Quotient:
-    """A dividend that is never negative over a positive divisor, rounded down."""
+    """A dividend that is never negative over a divisor, rounded down. A divisor of 0, an empty axis, counts as 1."""
 
     dividend: Size
     divisor: Size
@@ -135,7 +138,7 @@ class Dim(_Number):
         for atoms, product in self.terms:
             for atom in atoms:
                 if isinstance(atom, Quotient):
-                    product *= at(atom.dividend, values) // at(atom.divisor, values)
+                    product *= at(atom.dividend, values) // (at(atom.divisor, values) or 1)
                 else:
                     product *= values[atom.name] if atom.name in values else _of(atom)
             total += product
@@ -186,7 +189,7 @@ class Dim(_Number):
         return holds(self - math.ceil(other) if isinstance(other, float) else self - other)
 
     def __gt__(self, other: Any) -> bool:
-        if type(other) is int and other == 1 and self.low > 0:
+        if type(other) is int and other == 1 and self.low >= 0:
             return True
         return self >= (math.floor(other) if isinstance(other, float) else other) + 1
 
@@ -267,14 +270,23 @@ def holds(fact: Size) -> bool:
     return judge.holds(fact)
 
 
+def _extreme(lhs: Size, rhs: Size, greatest: bool) -> Size:
+    excess = lhs - rhs if greatest else rhs - lhs
+    if upper(excess) <= 0 or lower(excess) >= 0:
+        return rhs if upper(excess) <= 0 else lhs
+    if (judge := _judge.get()) is not None and (size := judge.extreme(lhs, rhs, greatest)) is not None:
+        return size
+    return lhs if holds(excess) else rhs
+
+
 def larger(lhs: Size, rhs: Size) -> Size:
     """Returns `max(lhs, rhs)`, without asking what happens where the two are equal."""
-    return rhs if lower(rhs - lhs) >= 0 or not holds(lhs - rhs) else lhs
+    return _extreme(lhs, rhs, True)
 
 
 def smaller(lhs: Size, rhs: Size) -> Size:
     """Returns `min(lhs, rhs)` in the same way."""
-    return -larger(-lhs, -rhs)
+    return _extreme(lhs, rhs, False)
 
 
 def divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
@@ -317,7 +329,7 @@ def _refuse(size: Dim, other: object) -> Any:
 
 
 def _positive(divisor: Any) -> Size:
-    if not holds(divisor - 1):
+    if not (isinstance(divisor, Dim) and divisor.low == 0) and not holds(divisor - 1):
         raise NotGeneral(f"it divides a size by {divisor}")
     return _plain(divisor)
 

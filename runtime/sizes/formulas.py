@@ -6,11 +6,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from texelc.runtime.sizes.dim import Dim, NotGeneral, Size, symbol
+from texelc.runtime.sizes.dim import Atom, Dim, NotGeneral, Size, Symbol, symbol
 
 T = TypeVar("T")
 
-_MAX_LENGTH = 4000
+_MAX_LENGTH = 20_000
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 
 
@@ -79,7 +79,19 @@ def substituted(value: T, sizes: Mapping[str, Size]) -> T:
     return visit(value)
 
 
+def spelled(size: Size, name: Callable[[Symbol], str], quotient: str) -> str:
+    """Writes a size as an expression of Python or C. `quotient` is the format of one, from its dividend and divisor."""
+
+    def atom_text(atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return name(atom)
+        return quotient.format(*(spelled(each, name, quotient) for each in (atom.dividend, atom.divisor)))
+
+    terms = size.terms if isinstance(size, Dim) else [((), size)]
+    return " + ".join("*".join([*[str(n)] * (n != 1 or not atoms), *map(atom_text, atoms)]) for atoms, n in terms)
+
+
 def evaluator(sizes: Iterable[Size]) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
     """Returns a quick function from the values of the symbols to those of some sizes. It runs at each new shape."""
-    code = compile(f"({''.join(f'{size!r},' for size in sizes)})", "<sizes>", "eval")
-    return lambda values: eval(code, {"__builtins__": {}}, values)  # A Dim prints only names, numbers and operators.
+    items = (spelled(size, lambda each: f"values[{each.name!r}]", "(({}) // ({} or 1))") for size in sizes)
+    return eval(f"lambda values: ({''.join(f'{item}, ' for item in items)})")  # It holds only numbers and lookups.

@@ -4,7 +4,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.entries import Entry
-from texelc.runtime.execute.executable import Executable
+from texelc.runtime.execute.tiers import Tiers
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import general
 from texelc.runtime.format.layouts import Shape
@@ -82,23 +81,18 @@ class _Product:
     """It runs one plan on memory that changes from call to call, and keeps no caller's memory alive."""
 
     def __init__(self, program: Program, workspace: Workspace) -> None:
-        self.plan = plan = program.plan
-        tiers = (replace(program, plan=general.with_ports(plan, tier)) for tier in general.tiers_of(plan))
-        self._tiers = [Executable(tier, workspace, [None, None], [None]) for tier in tiers]
-        self._executable, self._sizes = self._tiers[0], dict[str, int]()
+        self.plan, self._tiers = program.plan, Tiers(program, workspace)
         self.last_event: cl.Event | None = None
         forks.never_free_in_child(self)
 
     def enqueue(self, sizes: general.Sizes, buffers: Sequence[Any]) -> cl.Event | None:
-        if sizes != self._sizes:
-            self._executable = self._tiers[general.tier_at(self.plan, sizes)]
-            self._executable.resize(sizes)
-            self._sizes = dict(sizes)
+        self._tiers.resize(sizes)
+        executable = self._tiers.executable
         for port, buffer in zip(_PORTS, buffers, strict=True):
-            self._executable.point_at(port, buffer)
-        self.last_event = self._executable.enqueue()
+            executable.point_at(port, buffer)
+        self.last_event = executable.enqueue()
         for port in _PORTS:
-            self._executable.forget(port)
+            executable.forget(port)
         return self.last_event
 
 

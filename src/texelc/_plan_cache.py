@@ -194,6 +194,8 @@ class _Asked:
     values: Mapping[str, Port]
     layouts: Mapping[str, Layout]
     example: Mapping[str, int]
+    computed: Mapping[str, tuple[int, ...]]
+    pins_computed: bool
 
     @staticmethod
     def of(request: Request) -> "_Asked":
@@ -201,11 +203,11 @@ class _Asked:
             name: Port(name, value.dtype.name, value.shape, value=tuple(value.ravel().tolist()))
             for name, value in request.values.items()
         }
-        return _Asked(request.shapes, values, request.layouts, request.example)
+        return _Asked(request.shapes, values, request.layouts, request.example, request.computed, request.pins_computed)
 
     def request(self) -> Request:
         values = {name: np.array(port.value, port.dtype).reshape(port.shape) for name, port in self.values.items()}
-        return Request(self.shapes, values, self.layouts, self.example)  # type: ignore[arg-type]
+        return Request(self.shapes, values, self.layouts, self.example, (), self.computed, self.pins_computed)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from texelc.compiler.importer.reading.nodes import Graph
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.types import is_float
 from texelc.runtime.common.errors import ModelError, UnsupportedError
-from texelc.runtime.sizes.dim import NotGeneral
+from texelc.runtime.sizes.dim import NotGeneral, Size
 
 Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
@@ -55,6 +55,10 @@ class Site:
     """Refuses to unroll so many turns of a body, or of so many nodes, if that is past the limits."""
     lowered: Callable[[], int]
     """How many nodes the import has lowered so far."""
+    truth: Callable[[Value], Size]
+    """Gives 1 or 0 for a truth value, or a symbol for that if the device computes it."""
+    most_unrolled: int
+    """A loop of more turns is to be repeated by the host."""
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])

@@ -4,6 +4,8 @@ Each element becomes one 64-bit key, with its value above its index. So no two k
 index, and the kernels need to know nothing of element types or directions.
 """
 
+import math
+
 import numpy as np
 
 from texelc.compiler.builder.rounding import ceil_div, power_above
@@ -12,6 +14,7 @@ from texelc.compiler.importer.lowering.scalars import Scalar, extremes, select, 
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, reshape
 from texelc.compiler.ir import tensors
 from texelc.dialects.types import bits, is_float, is_unsigned
+from texelc.runtime.sizes.dim import is_open, upper
 
 RUN = 512
 """So many keys are sorted at once, in local memory or a core's first cache."""
@@ -37,13 +40,15 @@ def _least(keys: Value, count: int) -> Value:
     if count == 1:
         return reshape(values.reduce(keys, [1], "min"), (keys.shape[0], 1))
     runs, kept = values.tensor(keys), 0
-    while kept < runs.shape[1]:
+    while kept < upper(runs.shape[1]):
         rows, length = runs.shape
         # Where few keys are kept, sorting the survivors again takes fewer launches than merging them in pairs.
-        name, run = ("nn.sort", min(RUN, power_above(length))) if kept <= RUN // 4 else ("nn.merge", 2 * kept)
-        kept = min(count, run)
+        name, run = ("nn.sort", min(RUN, power_above(upper(length)))) if kept <= RUN // 4 else ("nn.merge", 2 * kept)
+        kept = min(upper(count), run)
         runs = tensors.build(name, (rows, ceil_div(length, run) * kept), "int64", [runs], run=run, keep=kept)
-    return runs
+    if not is_open(count, *runs.shape):
+        return runs
+    return indexed((runs.shape[0], count), "int64", lambda at, read: read(*at), runs)
 
 
 def _order(ordinals: Value, count: int) -> Value:
@@ -67,16 +72,16 @@ def picked(x: Value, axis: int, indices: Value) -> Value:
 def sorted_indices(x: Value, axis: int, count: int, descending: bool = False) -> Value:
     """Returns the int32 indices of the first `count` elements along `axis` in sorted order. The sort is stable."""
     shape, length = values.replaced(x.shape, axis, count), x.shape[axis]
-    if 0 in shape or length == 1:
+    if 0 in shape or upper(length) == 1:
         return values.full(shape, 0, "int32")
     last = [*values.replaced(range(len(shape)), axis), axis]
-    rows = reshape(values.transpose(x, last), (values.size_of(x) // length, length))
+    rows = reshape(values.transpose(x, last), (math.prod(values.replaced(x.shape, axis)), length))
     if bits(dtype_of(x)) < 64:
         indices = _order(pointwise(lambda element: _ordinal(element, descending), rows, dtype="int32"), count)
     else:  # a key has room for half of the value, so sort by the lower half and then by the upper
-        lower = pointwise(lambda element: _ordinal(element, descending) ^ 1 << 31, rows, dtype="int32")
-        upper = pointwise(lambda element: _ordinal(element, descending) >> 32, rows, dtype="int32")
-        by_lower = _order(lower, length)
-        indices = picked(by_lower, 1, _order(picked(upper, 1, by_lower), count))
+        low = pointwise(lambda element: _ordinal(element, descending) ^ 1 << 31, rows, dtype="int32")
+        high = pointwise(lambda element: _ordinal(element, descending) >> 32, rows, dtype="int32")
+        by_lower = _order(low, length)
+        indices = picked(by_lower, 1, _order(picked(high, 1, by_lower), count))
     moved = reshape(indices, [shape[each] for each in last])
     return values.transpose(moved, [last.index(each) for each in range(len(shape))])

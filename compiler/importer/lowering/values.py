@@ -18,7 +18,7 @@ import numpy as np
 from texelc.compiler.builder.index import Index
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val
-from texelc.compiler.importer.lowering import scalars
+from texelc.compiler.importer.lowering import flow, scalars
 from texelc.compiler.importer.lowering.scalars import Operand, Scalar, as_scalar
 from texelc.compiler.importer.reading.limits import MAX_FOLDED, MAX_PINNED, checked_shape
 from texelc.compiler.ir import tensors
@@ -248,6 +248,8 @@ def expand(value: Value, shape: Sequence[int]) -> Value:
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
     shape = checked_shape(shape)
+    if flow.current().is_computed(prod(shape) - size_of(value)):
+        return _reshape_if_equal(value, shape)
     if prod(shape) != size_of(value):
         raise ModelError(f"cannot reshape {list(value.shape)} to {list(shape)}")
     if shape == value.shape:
@@ -260,6 +262,16 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
         if value.flags.c_contiguous or constants(value.size, [value]):
             return value.reshape(shape)
     return tensors.reshape(tensor(value), shape)
+
+
+def _reshape_if_equal(value: Value, shape: Shape) -> Value:
+    """Only a run can tell whether two counts that depend on data are equal."""
+    flow.current().require_equal(prod(shape), size_of(value))
+
+    def body(at: list[Scalar], read: Reader) -> Scalar:
+        return read(scalars.ravel(at, shape) if at else 0)
+
+    return indexed(shape, dtype_of(value), body, reshape(value, [size_of(value)]))
 
 
 def transpose(value: Value, order: Sequence[int]) -> Value:

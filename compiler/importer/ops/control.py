@@ -1,31 +1,43 @@
-"""Branches and loops. Each is decided at compile time: a branch is chosen, and a loop unrolled."""
+"""Branches and loops. What is known at compile time picks a branch, or unrolls a short loop. The host does the rest."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering import flow, repetition, values
+from texelc.compiler.importer.lowering.known import array_of, whole_numbers
 from texelc.compiler.importer.lowering.registry import Site, axis_of, check, number, numbers, op, require_constants
+from texelc.compiler.importer.lowering.repetition import Turn
 from texelc.compiler.importer.lowering.values import Value, dtype_of, row
 from texelc.compiler.importer.reading.limits import MAX_OPEN_LOOP, MAX_STEPS
 from texelc.compiler.importer.reading.nodes import Graph
 from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.format.layouts import MAX_ELEMENTS
+from texelc.runtime.sizes.dim import is_open, larger
 
 
 @op("If")
 def if_(condition: Value, *, then_branch: Graph, else_branch: Graph, site: Site) -> list[Value]:
-    return site.run(then_branch if number(condition) else else_branch, [])
+    check(values.size_of(condition) == 1, f"needs one condition, not {list(condition.shape)}")
+    if is_open(truth := site.truth(condition)):
+        return repetition.branch(truth, [functools.partial(site.run, each, []) for each in (then_branch, else_branch)])
+    return site.run(then_branch if truth else else_branch, [])
 
 
-def _gathered(turns: Sequence[Sequence[Value]], body: Graph, states: int) -> list[Sequence[Value]]:
-    """For each scan output, its value at each turn."""
-    if not turns and len(body.outputs) > states:
-        raise UnsupportedError("a loop of no turns leaves the shape of its scan outputs open")
+def _is_short(count: int, states: Sequence[object], site: Site) -> bool:
+    """Returns whether to unroll a loop. Only tensors can pass from turn to turn on the device."""
+    has_sequences = not all(isinstance(each, Value) for each in states)
+    return not is_open(count) and (count <= site.most_unrolled or has_sequences or flow.current().is_pinned)
+
+
+def _stacked(turns: Sequence[Sequence[Value]]) -> list[Value]:
+    """Returns each scan output, from its value at each turn."""
     outputs = list(zip(*turns, strict=True))
     for output in outputs:
         check(len({(each.shape, dtype_of(each)) for each in output}) == 1, "a scan output changes its type or shape")
-    return list(outputs)
+    return [values.stack(output, 0) for output in outputs]
 
 
 def _is_steady(body: Graph) -> bool:
@@ -36,29 +48,45 @@ def _is_steady(body: Graph) -> bool:
 
 @op("Loop")
 def loop(trips: Value | None = None, go: Value | None = None, *carried: Value, body: Graph, site: Site) -> list[Value]:
-    require_constants(trips, go)
+    require_constants(trips)
     check(trips is not None or go is not None, "has neither a trip count nor a condition, so it never ends")
-    limit = None if trips is None else max(0, number(trips))
+    limit = None if trips is None else larger(0, number(trips))
     # Exporters give a loop that its condition ends the largest trip count there is.
-    is_open = limit is None or (go is not None and limit > MAX_STEPS)
-    if limit is not None and not is_open:
+    is_endless = limit is None or (go is not None and not is_open(limit) and limit > MAX_ELEMENTS - 1)
+
+    def turn(count: int, states: list[Value]) -> tuple[int, list[Value], list[Value]]:
+        condition, *results = site.run(body, [whole_numbers(array_of(count)), np.array(True), *states])
+        return 1 if go is None else site.truth(condition), results[: len(carried)], results[len(carried) :]
+
+    goes = 1 if go is None else site.truth(go)
+    if not is_open(goes) and (is_endless or not goes or _is_short(limit or 0, carried, site)):
+        unrolled = _unrolled(None if is_endless else limit, goes, list(carried), turn, body, site)
+        if unrolled is not None:
+            return unrolled
+    states, stacks = repetition.repeat(None if is_endless else limit, goes, carried, turn)
+    return states + stacks
+
+
+def _unrolled(limit: int | None, go: int, states: list[Value], turn: Turn, body: Graph, site: Site) -> list | None:
+    """Returns the results of a loop, or None if it turns out that the device computes its condition."""
+    if limit is not None and go:
         site.reserve(limit, body)
-    condition: Value = np.array(True) if go is None else go
-    states, start = list(carried), site.lowered()
-    turns: list[list[Value]] = []
-    for turn in itertools.islice(itertools.count(), limit):
-        if go is not None and not number(condition):
+    start, turns = site.lowered(), []
+    for count in itertools.islice(itertools.count(), limit):
+        if not go:
             break
-        if is_open and (
-            turn == MAX_STEPS or site.lowered() - start > MAX_OPEN_LOOP or (turn == 1 and _is_steady(body))
-        ):
+        is_long = count == MAX_STEPS or site.lowered() - start > MAX_OPEN_LOOP
+        if limit is None and (is_long or (count == 1 and _is_steady(body))):
             raise UnsupportedError(
                 f"does not end within the limit of {MAX_STEPS} turns or {MAX_OPEN_LOOP} nodes: give it a trip count"
             )
-        condition, *results = site.run(body, [np.array(turn, np.int64), condition, *states])
-        states = results[: len(carried)]
-        turns.append(results[len(carried) :])
-    return [*states, *(values.stack(output, 0) for output in _gathered(turns, body, 1 + len(carried)))]
+        go, states, rows = turn(count, states)
+        if is_open(go):
+            return None
+        turns.append(rows)
+    if not turns and len(body.outputs) > 1 + len(states):  # A turn that is never taken tells the shapes of the rows.
+        return states + [values.full((0, *each.shape), 0, dtype_of(each)) for each in turn(0, states)[2]]
+    return states + _stacked(turns)
 
 
 @op("Scan", since=9)
@@ -78,21 +106,38 @@ def scan(
     axes = [axis_of(axis, len(x.shape)) for axis, x in zip(scan_input_axes or zeros, sources, strict=True)]
     count, *others = {x.shape[axis] for x, axis in zip(sources, axes, strict=True)}
     check(not others, "the scanned inputs differ in length")
-    site.reserve(count, body)
-    turns = []
-    for turn in range(count):
+
+    def turn(number: int, before: list[Value]) -> tuple[int, list[Value], list[Value]]:
         scanned = zip(sources, axes, scan_input_directions or zeros, strict=True)
-        rows = [row(x, count - 1 - turn if backward else turn, axis) for x, axis, backward in scanned]
-        results = site.run(body, [*states, *rows])
-        states = results[: len(states)]
-        turns.append(results[len(states) :])
-    outputs = _gathered(turns, body, len(states))
-    zeros = [0] * len(outputs)
-    placed = zip(outputs, scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
-    return states + [
-        values.stack(output[::-1] if backward else output, axis_of(axis, len(output[0].shape) + 1))
-        for output, axis, backward in placed
-    ]
+        rows = [row(x, count - 1 - number if backward else number, axis) for x, axis, backward in scanned]
+        results = site.run(body, [*before, *rows])
+        return 1, results[: len(before)], results[len(before) :]
+
+    if _is_short(count, states, site):
+        if not count and len(body.outputs) > len(states):
+            raise UnsupportedError("a loop of no turns leaves the shape of its scan outputs open")
+        site.reserve(count, body)
+        turns = []
+        for each in range(count):
+            _, states, rows = turn(each, states)
+            turns.append(rows)
+        outputs = _stacked(turns)
+    else:
+        states, outputs = repetition.repeat(count, 1, states, turn)
+    unset = [0] * len(outputs)
+    return states + list(
+        itertools.starmap(
+            _placed, zip(outputs, scan_output_axes or unset, scan_output_directions or unset, strict=True)
+        )
+    )
+
+
+def _placed(stack: Value, axis: int, backward: int) -> Value:
+    """Moves the first axis of a scan output to its place."""
+    rank, count = len(stack.shape), stack.shape[0]
+    order = list(range(1, rank))
+    order.insert(axis_of(axis, rank), 0)
+    return values.transpose(values.part(stack, 0, count - 1, -1, -1) if backward else stack, order)
 
 
 @op("Scan")

@@ -12,6 +12,7 @@ from texelc.compiler.importer.lowering.sorting import picked, sorted_indices
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, indexed, replaced, reshape
 from texelc.compiler.importer.ops.norms import as_rows
 from texelc.compiler.importer.ops.reductions import keep_axes
+from texelc.runtime.sizes.dim import upper
 
 _RADIX = 32
 """Terms that one pass of a cumulative op combines."""
@@ -68,7 +69,7 @@ def _accumulate(
 ) -> Value:
     """Combines up to `_RADIX` elements that lie `step` apart, from `skip` steps away."""
     size = x.shape[axis]
-    terms = min(_RADIX, -(-size // abs(step)))
+    terms = min(_RADIX, -(-upper(size) // abs(step)))
 
     def body(at: list[Scalar], read: Reader) -> Scalar:
         def turn(number: Scalar, total: Scalar) -> list[Scalar]:
@@ -85,7 +86,7 @@ def _cumulative(combine: Callable[[Scalar, Scalar], Scalar], neutral: float) -> 
         along, direction = axis_of(number(axis), len(x.shape)), 1 if reverse else -1
         result = _accumulate(values.widened(x), along, direction, int(bool(exclusive)), combine, neutral)
         covered = _RADIX
-        while covered < x.shape[along]:
+        while covered < upper(x.shape[along]):
             result = _accumulate(result, along, direction * covered, 0, combine, neutral)
             covered *= _RADIX
         return cast(result, dtype_of(x))
@@ -93,7 +94,7 @@ def _cumulative(combine: Callable[[Scalar, Scalar], Scalar], neutral: float) -> 
     return lower
 
 
-op("CumSum")(_cumulative(operator.add, 0))
+cumulative_sum = op("CumSum")(_cumulative(operator.add, 0))
 op("CumProd")(_cumulative(operator.mul, 1))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering import flow, values
 from texelc.compiler.importer.lowering.known import Known, array_of, whole_numbers
 from texelc.compiler.importer.lowering.registry import (
     Ints,
@@ -92,7 +92,8 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
     if -1 in sizes:
         rest = -math.prod(sizes)
-        check(sizes.count(-1) == 1 and rest > 0 and size_of(x) % rest == 0, problem)
+        is_computed = flow.current().is_computed(rest, size_of(x))  # The run then checks that it divides.
+        check(sizes.count(-1) == 1 and (is_computed or (rest > 0 and size_of(x) % rest == 0)), problem)
         sizes[sizes.index(-1)] = size_of(x) // rest
     return values.reshape(x, sizes)
 

@@ -13,7 +13,9 @@ MAX_NODES = 200_000
 MAX_NESTING = 24
 """Subgraphs and function calls inside each other."""
 MAX_STEPS = 4096
-"""Turns of one loop or recurrent op, which are unrolled."""
+"""Turns of one loop that is unrolled."""
+SHORT_LOOP = 32
+"""A loop of more turns is unrolled only where it must be: under a budget, or if its states are not plain tensors."""
 MAX_OPEN_LOOP = 16_384
 """Nodes unrolled for a loop that only its condition ends, which may be never."""
 MAX_RANK = 32

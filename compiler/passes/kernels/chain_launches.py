@@ -23,6 +23,7 @@ from texelc.compiler.memory.live_ranges import steps_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
+from texelc.runtime.sizes.dim import lower
 from texelc.runtime.sizes.typical import typical
 
 
@@ -83,6 +84,7 @@ def run(module: ir.Module) -> None:
     names = list(map(kernel_name, launches))
     firsts = dict(zip(names[::-1], launches[::-1], strict=True))
     obstacles = {name: eligibility.kernel_obstacle(functions[name]) for name in dict.fromkeys(names)}
+    obstacles |= {kernel_name(each): "it may have no work" for each in launches if lower(grid_of(each)[0]) < 1}
     members = {name: _member(firsts[name], functions[name]) for name, obstacle in obstacles.items() if not obstacle}
     chained = _chain(launches, functions, Planner(names, members, target))
     for name, obstacle in obstacles.items():

@@ -33,12 +33,16 @@ from texelc.dialects.layout import Layout
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.sizes.dim import Size, at, is_open, symbols_in, upper
 
+SMALL_BYTES = 64 << 10
+"""A temporary that never takes more gets all of its capacity, and so never has to move."""
 SCALED_UNITS = 64
 """The largest temporary of an arena is packed at about so many times the target's alignment."""
 
 
 def _growth(size: Size) -> frozenset[tuple[str, int]]:
-    """Returns each symbol with the power of it that a size grows by."""
+    """Returns each symbol with the power of it that a size grows by, unless it stays small."""
+    if upper(size) <= SMALL_BYTES:
+        return frozenset()
     greatest = {each.name: each.high for each in symbols_in([size])}
     vast = dict.fromkeys(greatest, 1 << 20)
     factors = {name: at(size, vast | {name: 1 << 21}) / max(1, at(size, vast)) for name in greatest}
@@ -57,7 +61,9 @@ def _place(module: ir.Module, ranges: list[LiveRange]) -> None:
     target = target_of(module)
     blocks = [placement.block_of(live, target) for live in ranges]
     limit, stretch = target.max_allocation, 1
-    if is_open(*(block.size for block in blocks)):
+    if not any(_growth(live.size) for live in ranges):
+        blocks = [replace(block, size=upper(block.size)) for block in blocks]
+    else:
         blocks, stretch = _scaled(module, blocks)
         limit = limit // upper(stretch) if generality_of(module).serves_all else 1 << 62
     packing = pack(blocks, max([limit, *(block.size for block in blocks)]))

@@ -89,7 +89,7 @@ def _softmax_of(weights: ir.Value, match: _Match) -> ir.OpView | None:
             is_plain = not get(weights.owner, "log") and get(weights.owner, "axis") == len(shape_of(weights)) - 1
             return weights.owner if is_plain else None
         if (source := _unchanged(weights)) is None:
-            test, zero, source = next(iter(operands_of(weights, "arith.select")), [0.0] * 3)
+            test, zero, source = (operands_of(weights, "arith.select") or [[None] * 3])[0]
             name, sides = arithmetic(test)
             if name != "arith.cmpf" or not isinstance(zero, float) or zero or not _is_like(source, weights):
                 return None

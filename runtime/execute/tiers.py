@@ -1,0 +1,60 @@
+"""Runs a plan in whichever of its tiers suits the sizes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyopencl as cl
+
+from texelc.runtime.build import programs
+from texelc.runtime.common.progress import Progress
+from texelc.runtime.execute.arguments import Memory
+from texelc.runtime.execute.executable import Executable, Observer, Traced
+from texelc.runtime.execute.workspace import Held, Workspace, activation_bytes
+from texelc.runtime.format import general, steps
+from texelc.runtime.format.plan import Input, Output, Plan, Program, Weight
+
+
+def build_kernels(plan: Plan, queue: cl.CommandQueue, progress: Progress | None) -> None:
+    """Builds the kernels of every part and tier together, so that no later size has to wait for the driver."""
+    if len(leaves := general.leaves_of(plan)) > 1:
+        kernels = (leaf.kernels[launch.kernel] for leaf in leaves for launch in steps.enqueued(leaf))
+        programs.build_all(queue, list(dict.fromkeys(kernels)), progress)
+
+
+class Tiers:
+    """A general plan needs `resize` before its first run, and every port that is used needs `point_at`."""
+
+    def __init__(self, program: Program, workspace: Workspace, progress: Progress | None = None) -> None:
+        self.plan = plan = program.plan
+        empty: Sequence[list[Memory]] = [None] * len(plan.inputs), [None] * len(plan.outputs)
+        tiers = (replace(program, plan=tier) for tier in general.leaves_of(plan))
+        self._tiers = [Executable(tier, workspace, empty[0], empty[1], progress) for tier in tiers]
+        self.executable = self._tiers[0]
+        self._sizes: general.Sizes = {}
+
+    @property
+    def weights(self) -> dict[Weight, Held]:
+        return {weight: held for tier in self._tiers for weight, held in tier.weights.items()}
+
+    @property
+    def activation_bytes(self) -> int:
+        """Its arenas and images take so much at the present sizes."""
+        return sum(map(activation_bytes, self.executable.blocks))
+
+    def resize(self, sizes: general.Sizes) -> None:
+        """Sets the values of the plan's symbols for the runs that follow."""
+        if sizes != self._sizes:
+            self._sizes = {}
+            self.executable = self._tiers[general.tier_at(self.plan, sizes)]
+            self.executable.resize(sizes)
+            self._sizes = dict(sizes)
+
+    def point_at(self, port: Input | Output, memory: Memory) -> None:
+        for tier in self._tiers:
+            tier.point_at(port, memory)
+
+    def enqueue(self) -> cl.Event | None:
+        return self.executable.enqueue()
+
+    def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[Traced]:
+        return self.executable.trace(queue, observer)
