@@ -358,6 +358,40 @@ class SuppressOp(Dialect.Operation, name="suppress", traits=[ext.Pure]):
             yield "needs f32 boxes and threshold, and i32 for the rest"
 
 
+CELLS = {"rnn": (1, 1), "gru": (3, 1), "gru_reset_first": (3, 1), "lstm": (4, 2)}
+"""Each kind of recurrent cell has so many gates, and so many states."""
+
+
+class RecurrentOp(Dialect.Operation, name="recurrent", traits=[ext.Pure]):
+    """Takes all steps of a recurrent layer that has ONNX's default activations and order of gates.
+
+    `weighted` is `[steps, batch, directions, gates, hidden]`. It holds the inputs' products with all biases but that
+    of a GRU's last gate, `bias`. `recurrence` is `[directions, gates, hidden, hidden]`, with the summed axis last, and
+    `initial` is `[states, directions, batch, hidden]`. The result has each step's output and then the last states.
+    A second direction runs backwards, as does a single one with `backward`.
+    """
+
+    weighted: Operand
+    recurrence: Operand
+    bias: Operand
+    initial: Operand
+    lengths: Operand
+    cell: ir.StringAttr
+    backward: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if get(self, "cell") not in CELLS or len(shape_of(self.weighted)) != 5:
+            yield f"needs weighted inputs of 5 axes, and one of the cells {', '.join(CELLS)}"
+            return
+        (steps, batch, ways, _, hidden), (gates, states) = shape_of(self.weighted), CELLS[get(self, "cell")]
+        wanted = [(steps, batch, ways, gates, hidden), (ways, gates, hidden, hidden), (ways, hidden)]
+        wanted += [(states, ways, batch, hidden), (batch,), (steps + states, ways, batch, hidden)]
+        if list(map(shape_of, (*self.operands, self.output))) != wanted:
+            yield f"needs operands and a result of the shapes {wanted}"
+
+
 GUARDED = "texelc.guarded"
 
 

@@ -88,7 +88,7 @@ class Binding:
         if port.value is not None:
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
             return cl.Buffer(context, flags, hostbuf=tensor.memory)
-        link = host_memory.HostLink(self._queue, tensor.memory, output=tensor.output)
+        link = host_memory.HostLink(self._queue, host_memory.as_bytes(tensor.memory), output=tensor.output)
         (self._after if tensor.output else self._before).append(link)
         return link.buffer
 

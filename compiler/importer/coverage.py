@@ -16,6 +16,7 @@ from texelc.compiler.importer.reading.nodes import Node, blaming
 from texelc.compiler.importer.reading.source import Source
 from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, UnsupportedError
+from texelc.runtime.format.layouts import NARROW_TYPES
 
 Extras = Mapping[tuple[str, str], Lowering]
 """Lowerings for one compilation, by domain and op type. They come before all others."""
@@ -81,7 +82,7 @@ def _unsupported_attributes(node: Node, lowering: Lowering) -> Iterator[str]:
         yield from (f"the attribute {name} is not supported" for name in sorted(node.attributes.keys() - keywords))
     if _full_name(node) == "Cast" and isinstance(code := node.attributes.get("to"), int):
         with blaming(node.op_type, node.name):
-            if dtype_name(code) not in DTYPES:
+            if dtype_name(code) not in (*DTYPES, *NARROW_TYPES):
                 yield f"the element type {dtype_name(code)} is not supported"
 
 

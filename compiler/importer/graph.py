@@ -10,7 +10,8 @@ from onnx import helper
 from texelc.compiler.importer import assumptions, shape_arithmetic
 from texelc.compiler.importer.coverage import Extras, built_in_lowering, check_signature, check_supported, keywords_of
 from texelc.compiler.importer.deciding import Decider, is_small, reconciled
-from texelc.compiler.importer.lowering import flow, values
+from texelc.compiler.importer.lowering import flow, narrow, values
+from texelc.compiler.importer.lowering.containers import Container
 from texelc.compiler.importer.lowering.registry import Lowering, NotConstant, Site, check
 from texelc.compiler.importer.lowering.values import Value, dtype_of
 from texelc.compiler.importer.ports import Ports
@@ -38,11 +39,12 @@ from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, describe, tensor_type
 from texelc.runtime.common.errors import ModelError, UnsupportedError
+from texelc.runtime.format.layouts import NARROW_TYPES
 from texelc.runtime.format.plan import Plan, Port, Request
 from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, judging, lower, symbols_in
 
-_DECODERS = frozenset(("Cast", "CastLike", "DequantizeLinear"))
-"""These ops also take constants of types that no kernel has, such as int4 or bfloat16."""
+_CONVERTERS = frozenset(("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"))
+"""These ops deal with narrow types themselves. They also take constants of types such as the 8-bit floats."""
 
 
 MAX_RECONCILED = 8
@@ -68,7 +70,8 @@ def import_model(
     check_supported(source, extras or {})
     ports, module, builder = Ports(source, request), ir.Module.create(), flow.current()
     with ir.InsertionPoint(module.body):
-        main = create_function(MAIN, [tensor_type(port.shape, port.dtype) for port in ports.inputs])
+        types = [tensor_type(port.shape, NARROW_TYPES.get(port.dtype, port.dtype)) for port in ports.inputs]
+        main = create_function(MAIN, types)
     builder.start(main, len(source.declared.outputs))
     budget = limits.FOLDING_BUDGET + 4 * source.weight_elements
     with ir.InsertionPoint(body_of(main)), values.importing(store, budget):
@@ -228,7 +231,14 @@ class _Importer:
             return self._call(body, operands, attributes, replace(scope, alias=name))
         if "site" in keywords_of(lowering):
             attributes["site"] = self._site(node, scope)
-        return self._apply(lowering, operands, attributes)
+        if node.schema is None or node.op_type in _CONVERTERS or node.subgraphs or _takes_containers(node):
+            return self._apply(lowering, operands, attributes)
+        types = tuple(None if each is None else narrow.type_of(each) for each in operands)
+        if NARROW_TYPES.keys().isdisjoint(types):
+            return self._apply(lowering, operands, attributes)
+        results = self._apply(lowering, [None if each is None else narrow.held(each) for each in operands], attributes)
+        wanted = (node.schema.output_type(number, types) for number in range(len(results)))
+        return [narrow.converted(each, dtype) if dtype else each for each, dtype in zip(results, wanted, strict=True)]
 
     def _call(self, body: Graph, operands: list[Any], attributes: dict[str, Any], scope: _Scope) -> list[Any]:
         check(len(operands) <= len(body.inputs), f"has {len(operands)} inputs, but takes {len(body.inputs)}")
@@ -265,17 +275,27 @@ class _Importer:
             results = lowering(*operands, **attributes)
         except (ValueError, LookupError, ArithmeticError, TypeError) as error:
             # The lowerings name the common faults. A model can be invalid in many more ways.
-            shapes = ", ".join(f"{dtype_of(o)}{list(o.shape)}" for o in operands[:8] if o is not None)
+            shapes = ", ".join(f"{dtype_of(o)}{list(o.shape)}" for o in operands[:8] if isinstance(o, Value))
             raise ModelError(f"is invalid with its attributes and the inputs ({shapes}): {error}") from error
         return results if isinstance(results, list | tuple) else [results]
 
 
-def _check_types(node: Node, schema: Schema, operands: Sequence[Value | None]) -> None:
-    dtypes = tuple(None if operand is None else dtype_of(operand) for operand in operands)
-    if node.op_type not in _DECODERS or "string" in dtypes:
+def _takes_containers(node: Node) -> bool:
+    return "Sequence" in node.op_type.removeprefix("ReverseSequence") or node.op_type.startswith(
+        ("Optional", "Identity")
+    )
+
+
+def _check_types(node: Node, schema: Schema, operands: Sequence[Any]) -> None:
+    if any(isinstance(each, Container) for each in operands):
+        check(node.subgraphs or _takes_containers(node), "takes tensors, but gets a sequence or an optional value")
+        return
+    dtypes = tuple(None if operand is None else narrow.type_of(operand) for operand in operands)
+    if node.op_type not in _CONVERTERS or "string" in dtypes:
         for dtype in filter(None, dtypes):
-            values.supported(dtype)
-    schema.check_operands(dtypes)
+            values.supported(narrow.holder_of(dtype))
+    if not node.op_type.startswith("Optional"):  # An optional value that holds a tensor is that tensor here.
+        schema.check_operands(dtypes)
 
 
 def _declared(shape: Shape) -> list[Any]:
@@ -285,7 +305,7 @@ def _declared(shape: Shape) -> list[Any]:
 def _standard_body(node: Node, operands: Sequence[Value | None], attributes: Mapping[str, Any]) -> Graph:
     if not node.schema or not node.schema.has_body:
         raise UnsupportedError("this op is not supported")
-    types = [None if operand is None else (dtype_of(operand), _declared(operand.shape)) for operand in operands]
+    types = [None if operand is None else (narrow.type_of(operand), _declared(operand.shape)) for operand in operands]
     body = node.schema.body(node.encoded, attributes, types)
     del body.output[len(node.outputs) :]
     opsets = [helper.make_opsetid("", NEWEST_OPSET), *body.opset_import]

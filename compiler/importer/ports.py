@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.importer.lowering import flow, values
+from texelc.compiler.importer.lowering import flow, narrow, values
 from texelc.compiler.importer.lowering.caches import Cache
+from texelc.compiler.importer.lowering.containers import Container
 from texelc.compiler.importer.lowering.registry import check_rank
 from texelc.compiler.importer.lowering.values import Value
 from texelc.compiler.importer.reading import limits
@@ -15,7 +16,7 @@ from texelc.compiler.importer.reading.source import Source
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape
-from texelc.runtime.common.errors import InputError, ModelError
+from texelc.runtime.common.errors import InputError, ModelError, UnsupportedError
 from texelc.runtime.format import layouts
 from texelc.runtime.format.plan import Declared, Port, PortLayout, Request
 
@@ -43,7 +44,8 @@ class Ports:
         if name not in request.shapes:
             raise InputError(f'the shape of the input "{name}" is not given')
         with blaming("the input", name):
-            shape, dtype = limits.checked_shape(request.shapes[name]), values.supported(declared.dtype)
+            shape, dtype = limits.checked_shape(request.shapes[name]), declared.dtype
+            values.supported(narrow.holder_of(dtype))
         pinned = tuple(np.asarray(request.values[name]).reshape(-1).tolist()) if name in request.values else None
         return Port(name, dtype, shape, self._layout(name, shape, dtype), pinned)
 
@@ -55,6 +57,9 @@ class Ports:
                 self._fed[port.name] = values.full(port.shape, 0, dtypes[port.name])
             elif port.value is not None:
                 self._fed[port.name] = np.array(port.value, port.dtype).reshape(port.shape)
+            elif port.dtype in layouts.NARROW_TYPES:
+                stored = Tensor(argument, port.shape, layouts.NARROW_TYPES[port.dtype])
+                self._fed[port.name] = narrow.from_port(stored, port.dtype)
             else:
                 self._fed[port.name] = values.cast(Tensor(argument, port.shape, port.dtype), dtypes[port.name])
         return self._fed
@@ -74,9 +79,11 @@ class Ports:
 
     def output(self, declared: Declared, result: Value) -> tuple[Port, Tensor]:
         """Returns an output's port, and the tensor to return for it."""
-        name, dtype = declared.name, values.dtype_of(result)
+        if isinstance(result, Container):
+            raise UnsupportedError(f'the output "{declared.name}" is no tensor')
+        name, dtype, result = declared.name, narrow.type_of(result), narrow.to_port(result)
         past = self._carried.get(name)
-        wanted = declared.dtype if past is None else values.dtype_of(self._fed[past])
+        wanted = declared.dtype if past is None else narrow.type_of(self._fed[past])
         if wanted not in ("", dtype):
             raise ModelError(f'the output "{name}" is declared as {wanted}, but is {dtype}')
         if name in self._source.last_outputs:
@@ -90,4 +97,4 @@ class Ports:
             return replace(port, in_place=True), self._written[result]
         if result is self._fed[past]:
             return replace(port, shape=(0,)), values.tensor(values.full([0], 0, port.dtype))
-        return port, values.tensor(values.cast(result, port.dtype))
+        return port, values.tensor(values.cast(result, layouts.NARROW_TYPES.get(port.dtype, port.dtype)))

@@ -17,6 +17,7 @@ from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduc
 from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
 from texelc.compiler.kernels.map import Map, WriteRows
+from texelc.compiler.kernels.recurrent import Recurrent
 from texelc.compiler.kernels.rows import Normalise, Reduce
 from texelc.compiler.kernels.scatter import Scatter
 from texelc.compiler.kernels.sort import MergeRuns, SortRuns
@@ -48,6 +49,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     AttentionInLanes,
     AttentionInTiles,
     AttentionInItems,
+    Recurrent,
     Scatter,
     Suppress,
     WriteRows,

@@ -17,6 +17,7 @@ from texelc.runtime.format.layouts import byte_range, image_for
 from texelc.runtime.format.plan import Carried, Input, Output, Port, Program, Strided, Texture, Weight
 from texelc.runtime.opencl import images
 from texelc.runtime.opencl.buffers import allocate
+from texelc.runtime.opencl.host_memory import as_bytes
 from texelc.runtime.sizes.dim import at, symbols_in
 
 
@@ -133,7 +134,7 @@ class Session:
             if port.layout is None:
                 results[port.name] = array = np.empty(port.shape, port.dtype)
                 if array.size:
-                    transfers.append(cl.enqueue_copy(queue, array, memory, is_blocking=False))
+                    transfers.append(cl.enqueue_copy(queue, as_bytes(array), memory, is_blocking=False))
             else:
                 results[port.name] = _read_laid_out(queue, port, memory)
         if transfers:
@@ -186,7 +187,7 @@ def _write(queue: cl.CommandQueue, port: Port, memory: Memory, array: np.ndarray
         region = texels.shape[1::-1]
         return cl.enqueue_copy(queue, memory, texels, origin=(0, 0), region=region, is_blocking=False)
     if port.layout is None:
-        data = np.ascontiguousarray(array)
+        data = as_bytes(np.ascontiguousarray(array))
     else:
         data = np.zeros(byte_range(port)[1], np.uint8)
         _elements(port, port.layout, data)[...] = array

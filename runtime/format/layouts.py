@@ -12,6 +12,8 @@ from texelc.runtime.format.schema import stored_as
 from texelc.runtime.sizes.dim import Dim, upper
 
 TEXEL_TYPES = ("float32", "float16")
+NARROW_TYPES = {"bfloat16": "uint16"} | dict.fromkeys(("int4", "uint4", "int2", "uint2"), "uint8")
+"""Numpy has these types once `ml_dtypes` is imported. A port holds the bits of each element in the second type."""
 MAX_ELEMENTS = 2**31 - 1
 """Elements of one tensor: kernels index with 32 bits."""
 

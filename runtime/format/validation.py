@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 
@@ -33,9 +34,11 @@ from texelc.runtime.sizes.dim import symbol, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
 from texelc.runtime.sizes.typical import middle
 
-_DTYPES = {"bool", "float16", "float32", "float64"} | {
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
-}
+_DTYPES = (
+    {"bool", "float16", "float32", "float64"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+    | layouts.NARROW_TYPES.keys()
+)
 _MAX_RANK = 32
 _MAX_SIZE = 1 << 48
 _MAX_READ = 1 << 16
@@ -156,6 +159,8 @@ def _check_signature(plan: Plan, signature: Signature) -> None:
 def _check_port(port: Port) -> None:
     name, shape = port.name, port.shape
     _require(port.dtype in _DTYPES, f'"{name}" has the unknown type {port.dtype!r:.40}')
+    if port.dtype in layouts.NARROW_TYPES and "ml_dtypes" not in sys.modules:
+        raise Invalid(f'"{name}" is {port.dtype}, which numpy has only after `import ml_dtypes`')
     _require(
         len(shape) <= _MAX_RANK and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < _MAX_SIZE,
         f'"{name}" has an impossible shape',

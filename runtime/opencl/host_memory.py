@@ -85,3 +85,8 @@ class HostLink:
             self._queue, self.buffer, direction, 0, (self._array.nbytes,), np.uint8, is_blocking=False
         )
         return mapped.base.release(self._queue)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """Returns a view of a contiguous array that pyopencl takes, whatever the type of its elements."""
+    return array.reshape(-1).view(np.uint8)

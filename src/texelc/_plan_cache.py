@@ -22,7 +22,7 @@ from texelc.runtime.common import cache
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.format import schema
 from texelc.runtime.format.artifact import weight_data
-from texelc.runtime.format.layouts import Layout
+from texelc.runtime.format.layouts import NARROW_TYPES, Layout
 from texelc.runtime.format.plan import NeedsValue, Plan, Port, Program, Request, Signature, Weight
 from texelc.runtime.format.steps import weights_of
 from texelc.runtime.sizes.dim import NotGeneral, Size
@@ -102,7 +102,9 @@ def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tu
     except (OSError, ValueError):
         return start(source)  # It names the fault.
     key = repr((_compiler_version(), _digest(data, stamp), settings))
-    if signature := _read(Signature, key):
+    signature = _read(Signature, key)
+    # Numpy learns the narrow types when the compiler is imported.
+    if signature and NARROW_TYPES.keys().isdisjoint(each.dtype for each in (*signature.inputs, *signature.outputs)):
         waiting = [data]  # The bytes are dropped once the real compiler has read them.
         return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning)
     del data

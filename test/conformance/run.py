@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import texelc
 from texelc.runtime.common import files
@@ -27,7 +28,7 @@ MARKER = "<!-- test/conformance/run.py writes the rest of this page. -->"
 @dataclass(frozen=True)
 class Outcome:
     verdict: str
-    """One of "passed", "refused", "wrong" and "crashed"."""
+    """One of "passed", "refused", "wrong" and "crashed", or "unjudged" where the case's numbers are not the truth."""
     detail: str = ""
 
 
@@ -42,7 +43,9 @@ def _array(value):
 
 def _compare(actual, expected, case):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"{actual.dtype}{actual.shape}"
-    if expected.dtype.kind == "f":
+    if expected.dtype.name == "bfloat16":  # ONNX's own runner allows these two steps of the type too
+        np.testing.assert_allclose(actual.astype("f"), expected.astype("f"), rtol=max(case.rtol, 2**-6), atol=case.atol)
+    elif expected.dtype.kind == "f":
         np.testing.assert_allclose(actual, expected, rtol=case.rtol, atol=case.atol)
     else:
         np.testing.assert_array_equal(actual, expected)
@@ -58,13 +61,30 @@ def run_case(case, **options):
         return Outcome("refused", " ".join(str(error).split()))
     except Exception:
         return Outcome("crashed", traceback.format_exc())
+    if "bernoulli" in case.name:
+        return Outcome("unjudged", "its numbers are random")
+    if not (difference := _difference(results, (outputs for _, outputs in case.data_sets), case)):
+        return Outcome("passed")
+    if "dft" in case.name and not _difference(results, (_in_float64(case, each) for each, _ in case.data_sets), case):
+        return Outcome("unjudged", "it expects a rounding error where float64 and texelc give 0")
+    return Outcome("wrong", difference)
+
+
+def _difference(results, expectations, case):
     try:
-        for actual, (_, expected) in zip(results, case.data_sets, strict=True):
+        for actual, expected in zip(results, expectations, strict=True):
             for pair in zip(actual, map(_array, expected), strict=True):
                 _compare(*pair, case)
     except AssertionError as error:
-        return Outcome("wrong", str(error))
-    return Outcome("passed")
+        return str(error)
+    return ""
+
+
+def _in_float64(case, inputs):
+    """Returns what ONNX's own evaluator makes of float32 inputs if it gets them in float64."""
+    wide = (x.astype("f8") if x.dtype == "f4" else x for x in map(_array, inputs))
+    feeds = dict(zip((port.name for port in case.model.graph.input), wide, strict=True))
+    return [y.astype("f4") for y in ReferenceEvaluator(case.model).run(None, feeds)]
 
 
 def _op_of(case, cases):
@@ -80,8 +100,6 @@ def _reason(detail):
         return re.sub(r"^(float\d+)_.*", r"\1", match[1])
     if match := re.search(r"is of (\w+) type", detail):
         return f"{match[1]} values"
-    if "depends on computed data" in detail:
-        return "shape depends on data"
     if "unsupported ops" in detail or "op is not supported" in detail:
         return "not implemented"
     return detail.rpartition('": ')[2].partition(":")[0]
@@ -94,15 +112,15 @@ def _table(cases, outcomes):
     counts = Counter(outcome.verdict for outcome in outcomes.values())
     lines = [
         f"With onnx {onnx.__version__} on {devices.label(devices.select().device)}: {counts['passed']:,} of "
-        f"{len(outcomes):,} cases pass, {counts['refused']:,} are refused, {counts['wrong']} give a wrong result "
-        f"and {counts['crashed']} crash.",
+        f"{len(outcomes):,} cases pass, {counts['refused']:,} are refused, {counts['unjudged']} cannot be judged, "
+        f"{counts['wrong']} give a wrong result and {counts['crashed']} crash.",
         "",
-        "| Op | Passed | Cases | Why the others are refused |",
+        "| Op | Passed | Cases | Why the others do not pass |",
         "|---|--:|--:|---|",
     ]
     for op, results in sorted(by_op.items()):
         passed = sum(each.verdict == "passed" for each in results)
-        reasons = sorted({_reason(each.detail) for each in results if each.verdict == "refused"})
+        reasons = sorted({_reason(each.detail) for each in results if each.verdict in ("refused", "unjudged")})
         lines.append(f"| {op} | {passed} | {len(results)} | {', '.join(reasons)} |")
     return "\n".join(lines)
 

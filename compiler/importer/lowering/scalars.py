@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.builder import control, values
-from texelc.compiler.builder.index import Index, as_index
+from texelc.compiler.builder.index import Index, as_index, variable
 from texelc.compiler.builder.values import Val
 from texelc.dialects.types import is_float
 from texelc.runtime.sizes.dim import Dim, NotGeneral, Size
@@ -155,13 +155,13 @@ def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
     return Scalar(values.select(condition.val, first.val, second.val), dtype)
 
 
-def loop(count: int, initial: Sequence[Scalar], turn: Callable[..., Sequence[Operand]]) -> Sequence[Scalar]:
-    """`turn(counter, *carried)` gives the values carried into the next turn."""
+def loop(count: int | Scalar, initial: Sequence[Scalar], turn: Callable[..., Sequence[Operand]]) -> Sequence[Scalar]:
+    """`turn(counter, *carried)` gives the values carried into the next turn. Only the device takes a computed count."""
 
     def step(counter: Scalar, carried: Sequence[Scalar]) -> list[Scalar]:
         return [as_scalar(new, old.dtype) for new, old in zip(turn(counter, *carried), initial, strict=True)]
 
-    if not on_device.get():
+    if not isinstance(count, Scalar) and not on_device.get():
         return functools.reduce(lambda kept, i: step(as_scalar(i, "index"), kept), range(count), list(initial))
 
     def wrap(vals: Sequence[Val]) -> list[Scalar]:
@@ -170,7 +170,8 @@ def loop(count: int, initial: Sequence[Scalar], turn: Callable[..., Sequence[Ope
     def build(counter: Index, vals: list[Val]) -> list[Val]:
         return [scalar.val for scalar in step(Scalar(counter, "index"), wrap(vals))]
 
-    return wrap(control.fold(count, [scalar.val for scalar in initial], build))
+    turns = variable(count.cast("index").val, 0, np.iinfo(np.int32).max) if isinstance(count, Scalar) else count
+    return wrap(control.fold(turns, [scalar.val for scalar in initial], build))
 
 
 def unravel(flat: Scalar, shape: Sequence[int]) -> list[Scalar]:

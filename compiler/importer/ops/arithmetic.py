@@ -5,11 +5,12 @@ import math
 import operator
 from collections.abc import Callable
 
+from texelc.compiler.importer.lowering import narrow, values
 from texelc.compiler.importer.lowering import scalars as s
-from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Lowering, check, check_choice, element_type, op
 from texelc.compiler.importer.lowering.scalars import Scalar, as_scalar, select
 from texelc.compiler.importer.lowering.values import Value, dtype_of, number_in, pointwise
+from texelc.compiler.importer.reading.files import dtype_name
 from texelc.dialects.types import bits, is_float, is_unsigned, itemsize
 from texelc.runtime.common.errors import UnsupportedError
 
@@ -196,12 +197,12 @@ def clip(x: Value, min: Value | float | None = None, max: Value | float | None =
 # `saturate` and `round_mode` apply only to casts to 8-bit floats, which are refused.
 @op("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return values.cast(x, element_type(to))
+    return narrow.converted(x, dtype_name(to))
 
 
 @op("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return values.cast(x, dtype_of(like))
+    return narrow.converted(x, narrow.type_of(like))
 
 
 @op("BitCast")

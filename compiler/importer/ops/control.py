@@ -89,6 +89,20 @@ def _unrolled(limit: int | None, go: int, states: list[Value], turn: Turn, body:
     return states + _stacked(turns)
 
 
+def counted(
+    count: int, states: list[Value], turn: Turn, body: Graph | int, site: Site
+) -> tuple[list[Value], list[Value]]:
+    """Returns the states after some turns of a body, or of so many nodes, and each collection of rows."""
+    if not _is_short(count, states, site):
+        return repetition.repeat(count, 1, states, turn)
+    site.reserve(count, body)
+    turns = []
+    for each in range(count):
+        _, states, rows = turn(each, states)
+        turns.append(rows)
+    return states, _stacked(turns)
+
+
 @op("Scan", since=9)
 def scan(
     *operands: Value,
@@ -113,17 +127,9 @@ def scan(
         results = site.run(body, [*before, *rows])
         return 1, results[: len(before)], results[len(before) :]
 
-    if _is_short(count, states, site):
-        if not count and len(body.outputs) > len(states):
-            raise UnsupportedError("a loop of no turns leaves the shape of its scan outputs open")
-        site.reserve(count, body)
-        turns = []
-        for each in range(count):
-            _, states, rows = turn(each, states)
-            turns.append(rows)
-        outputs = _stacked(turns)
-    else:
-        states, outputs = repetition.repeat(count, 1, states, turn)
+    if not count and len(body.outputs) > len(states):
+        raise UnsupportedError("a loop of no turns leaves the shape of its scan outputs open")
+    states, outputs = counted(count, states, turn, body, site)
     unset = [0] * len(outputs)
     return states + list(
         itertools.starmap(

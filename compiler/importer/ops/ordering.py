@@ -106,3 +106,28 @@ def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
 @op("LogCumSumExp")
 def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
     return _cumulative(_log_add_exp, -math.inf)(x, axis)
+
+
+@op("Det")
+def determinant(x: Value) -> Value:
+    """Gaussian elimination. Each step takes the row with the largest first element, and leaves a smaller matrix."""
+    check(len(x.shape) > 1 and x.shape[-1] == x.shape[-2], f"needs square matrices, not {list(x.shape)}")
+    batch, rest = x.shape[:-2], values.widened(x)
+    result = values.full(batch, 1, dtype_of(rest))
+
+    def scaled(at: list[Scalar], read: Reader, read_pivot: Reader, read_result: Reader) -> Scalar:
+        pivot = read(*at, read_pivot(*at), 0)
+        return read_result(*at) * select(read_pivot(*at).eq(0), pivot, -pivot)
+
+    def eliminated(at: list[Scalar], read: Reader, read_pivot: Reader) -> Scalar:
+        *outer, row, column = at
+        chosen = read_pivot(*outer)
+        source, pivot = select(chosen.eq(row + 1), s.as_scalar(0, "int32"), row + 1), read(*outer, chosen, 0)
+        factor = select(pivot.eq(0), 0, read(*outer, source, 0) / pivot)
+        return read(*outer, source, column + 1) - factor * read(*outer, chosen, column + 1)
+
+    for size in reversed(range(x.shape[-1])):
+        pivots = _index_of_extreme(values.pointwise(abs, values.row(rest, 0, len(batch) + 1)), len(batch), "max")
+        result = indexed(batch, dtype_of(rest), scaled, rest, pivots, result)
+        rest = indexed((*batch, size, size), dtype_of(rest), eliminated, rest, pivots)
+    return cast(result, dtype_of(x))

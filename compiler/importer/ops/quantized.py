@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.importer.lowering import codes, values
+from texelc.compiler.importer.lowering import codes, narrow, values
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_shape, element_type, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
 from texelc.compiler.importer.ops.convolution import add_bias, convolve
 from texelc.compiler.importer.ops.linear import multiply
+from texelc.compiler.importer.reading.files import dtype_name
 from texelc.dialects.types import DTYPES
 
 _LARGEST_CODE = 255
@@ -39,7 +40,8 @@ def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -
 
 
 def _quantize(scaled: Scalar, zero: Scalar, dtype: str) -> Scalar:
-    return s.saturate(s.round_even(s.widen(scaled)) + zero, dtype)
+    level = s.round_even(s.widen(scaled)) + zero
+    return s.clip(level, *narrow.limits(dtype)) if dtype in codes.NARROW else s.saturate(level, dtype)
 
 
 @op("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -55,7 +57,9 @@ def quantize_linear(
     saturate: int = 1,
     site: Site | None = None,
 ) -> Value:
-    dtype = element_type(output_dtype) if output_dtype else "uint8" if zero_point is None else dtype_of(zero_point)
+    dtype = dtype_name(output_dtype) if output_dtype else "uint8" if zero_point is None else narrow.type_of(zero_point)
+    holder = values.supported(narrow.holder_of(dtype))
+    x, scale, zero_point = narrow.held(x), narrow.held(scale), None if zero_point is None else narrow.held(zero_point)
     check("int" in dtype, f"cannot quantise to {dtype}")
     division = element_type(precision) if precision else dtype_of(scale).replace("int", "float")
     if site is None or site.opset < 23:  # Only later opsets say in which type to divide.
@@ -65,7 +69,8 @@ def quantize_linear(
         quotient = s.widen(element.cast(division)) / s.widen(step.cast(division))
         return _quantize(quotient.cast(division), zero, dtype)
 
-    return pointwise(body, x, *(_spread(each, x, axis, block_size) for each in (scale, zero_point)), dtype=dtype)
+    parameters = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
+    return narrow.converted(pointwise(body, x, *parameters, dtype=holder), dtype)
 
 
 def _packed(x: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int, dtype: str) -> Value:
@@ -99,7 +104,9 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    dtype = element_type(output_dtype) if output_dtype else dtype_of(scale)
+    if (dtype := dtype_name(output_dtype) if output_dtype else narrow.type_of(scale)) == "bfloat16":
+        wide = dequantize_linear(x, narrow.converted(scale, "float32"), zero_point, axis=axis, block_size=block_size)
+        return narrow.converted(wide, dtype)
     is_weight = codes.is_constant(x) and len(x.shape) > 1 and size_of(x) > 1
     if is_weight and dtype_of(x) in ("int8", "uint8", *codes.NARROW) and dtype_of(scale) in DTYPES:
         return _packed(x, scale, zero_point, axis, block_size, dtype)

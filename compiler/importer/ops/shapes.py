@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.importer.lowering import flow, values
+from texelc.compiler.importer.lowering import flow, narrow, values
 from texelc.compiler.importer.lowering.known import Known, array_of, whole_numbers
 from texelc.compiler.importer.lowering.registry import (
     Ints,
@@ -38,7 +38,10 @@ def constant(**attributes: Any) -> np.ndarray:
 def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value:
     if value is None:
         return values.full(numbers(shape), 0, "float32")
-    return values.full(numbers(shape), number(value), values.supported(dtype_of(value)))
+    filled = values.full(
+        numbers(shape), number(narrow.held(value)), values.supported(narrow.holder_of(dtype_of(value)))
+    )
+    return narrow.converted(filled, dtype_of(value))
 
 
 def _as_integers(*operands: Value) -> list[Value] | None:

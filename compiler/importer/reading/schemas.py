@@ -70,6 +70,13 @@ class Schema:
                 raise ModelError(f"the input {formal.name} is {dtype}, but must be {bound[formal.type_str]} too")
         self._accepted.add(dtypes)
 
+    def output_type(self, number: int, dtypes: Sequence[str | None]) -> str | None:
+        """Returns the type of an output, if the standard makes it that of an input."""
+        outputs = self._schema.outputs
+        variable = outputs[min(number, len(outputs) - 1)].type_str
+        pairs = zip(self._operands, dtypes, strict=False)
+        return next((dtype for formal, dtype in pairs if dtype and formal.type_str == variable), None)
+
     def body(
         self, encoded: bytes, attributes: Mapping[str, Any], operands: Sequence[tuple[str, Sequence[int]] | None]
     ) -> onnx.FunctionProto:

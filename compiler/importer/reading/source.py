@@ -16,6 +16,7 @@ from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, closed,
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET
 from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
+from texelc.runtime.format.layouts import NARROW_TYPES
 from texelc.runtime.format.plan import Declared, Metadata, Signature
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
@@ -167,7 +168,7 @@ def _lack(port: onnx.ValueInfoProto, side: str, optional: bool = False) -> str:
     name, kind, code = text(port.name), port.type.WhichOneof("value"), port.type.tensor_type.elem_type
     if kind not in ("tensor_type", None):
         return f'the {side} "{name}" is of {kind.replace("_", " ")}; only tensors are supported'
-    if code and dtype_name(code) not in DTYPES and not optional:
+    if code and dtype_name(code) not in (*DTYPES, *NARROW_TYPES) and not optional:
         return f'the {side} "{name}" has the unsupported element type {dtype_name(code)}'
     return ""
 

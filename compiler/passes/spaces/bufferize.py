@@ -28,7 +28,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import describe, itemsize
-from texelc.runtime.format.layouts import image_for, texel_axis
+from texelc.runtime.format.layouts import NARROW_TYPES, image_for, texel_axis
 from texelc.runtime.format.plan import Port, Strided, Texture
 
 
@@ -37,16 +37,17 @@ def _dense(tensor: ir.Value) -> ir.Type:
 
 
 def _port_type(port: Port, outermost: int) -> ir.Type:
-    shape, size = port.shape, itemsize(port.dtype)
+    shape, dtype = port.shape, NARROW_TYPES.get(port.dtype, port.dtype)
+    size = itemsize(dtype)
     if isinstance(port.layout, Strided):
         strides = tuple(stride // size for stride in port.layout.strides)
         layout = Layout(strides=strides, offset=port.layout.offset // size)
-        return mem.memref_type(shape, port.dtype, layout)
+        return mem.memref_type(shape, dtype, layout)
     if isinstance(port.layout, Texture):
         axis, width = texel_axis(shape), image_for(shape, port.layout.dtype).width
         return mem.memref_type(shape, port.layout.dtype, Layout("texture", axis=axis, block=TEXEL, width=width))
     order = (outermost, *(axis for axis in range(len(shape)) if axis != outermost))
-    return mem.memref_type(shape, port.dtype, Layout(order=order if outermost and all(shape) else ()))
+    return mem.memref_type(shape, dtype, Layout(order=order if outermost and all(shape) else ()))
 
 
 def _scratch(function: ir.OpView) -> list[ir.Value]:

@@ -1,0 +1,93 @@
+"""Tensors of the types that no kernel has: bfloat16, and integers of 4 or 2 bits.
+
+A wider type holds their values, and each node's result is rounded to what the narrow one can hold.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.scalars import Scalar, is_nan, select
+from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise
+from texelc.compiler.ir.tensors import Tensor
+from texelc.runtime.format.layouts import NARROW_TYPES
+
+_HOLDERS = {name: "float32" if name == "bfloat16" else name[:-1] + "8" for name in NARROW_TYPES}
+
+
+@dataclass(frozen=True, eq=False)
+class Narrow(Tensor):
+    """Its `dtype` is that of the holder, so lowerings take it like any tensor."""
+
+    declared: str
+
+
+def type_of(value: Value) -> str:
+    """Returns the element type that a value has in the ONNX graph."""
+    return value.declared if isinstance(value, Narrow) else dtype_of(value)
+
+
+def holder_of(dtype: str) -> str:
+    return _HOLDERS.get(dtype, dtype)
+
+
+def held(value: Value) -> Value:
+    """Returns a value in a type that kernels have, if it is a narrow constant."""
+    return (
+        value.astype(_HOLDERS[dtype_of(value)])
+        if isinstance(value, np.ndarray) and dtype_of(value) in _HOLDERS
+        else value
+    )
+
+
+def limits(dtype: str) -> tuple[int, int]:
+    """Returns the least and the greatest value of an integer type."""
+    bits = int(dtype.removeprefix("u").removeprefix("int"))
+    low = 0 if dtype.startswith("u") else -(1 << bits - 1)
+    return low, low + (1 << bits) - 1
+
+
+def _rounded(x: Scalar, dtype: str) -> Scalar:
+    """A float rounds to the nearest, ties to even, and an integer wraps around."""
+    if dtype == "bfloat16":
+        bits = x.cast("float32").reinterpret("uint32")
+        nudged = select(is_nan(x), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+        return (nudged & 0xFFFF0000).reinterpret("float32")
+    low, high = limits(dtype)
+    return ((x.cast("int32") - low) & (high - low)) + low
+
+
+def _marked(value: Value, dtype: str) -> Value:
+    return Narrow(value.value, value.shape, value.dtype, dtype) if isinstance(value, Tensor) else value.astype(dtype)
+
+
+def converted(value: Value, dtype: str) -> Value:
+    """Casts a value to any type, narrow or not."""
+    if type_of(value) == dtype:
+        return value
+    if dtype not in _HOLDERS:
+        result = values.cast(value, dtype)
+        return Tensor(result.value, result.shape, dtype) if isinstance(result, Narrow) else result
+    wide = value if isinstance(value, Tensor) or dtype_of(value)[-2:] in ("32", "64") else values.cast(value, "float32")
+    return _marked(pointwise(lambda x: _rounded(x, dtype), wide, dtype=_HOLDERS[dtype]), dtype)
+
+
+def from_port(stored: Tensor, dtype: str) -> Value:
+    """Returns the values of an input, from the integers that hold their bits."""
+    if dtype == "bfloat16":
+        return _marked(
+            pointwise(lambda x: (x.cast("uint32") << 16).reinterpret("float32"), stored, dtype="float32"), dtype
+        )
+    return converted(stored, dtype)
+
+
+def to_port(value: Value) -> Value:
+    """Returns integers that hold the bits of a narrow value, as numpy does."""
+    dtype = type_of(value)
+    if dtype not in _HOLDERS:
+        return value
+    if dtype == "bfloat16":
+        return pointwise(lambda x: x.reinterpret("uint32") >> 16, held(value), dtype=NARROW_TYPES[dtype])
+    low, high = limits(dtype)
+    return pointwise(lambda x: x & (high - low), held(value), dtype=NARROW_TYPES[dtype])
