@@ -88,7 +88,7 @@ def _mask_rcnn(file: Path, x) -> None:
     _calibrate(model, lambda: model([x]))
     _rescale([model.rpn.head.cls_logits, model.roi_heads.box_predictor.cls_score], lambda: model([x]), 1)
     _rescale([model.rpn.head.bbox_pred, model.roi_heads.box_predictor.bbox_pred], lambda: model([x]), 0.2)
-    _rescale([model.roi_heads.mask_predictor.mask_fcn_logits], lambda: model([x]), 1)
+    _rescale([model.roi_heads.mask_predictor.mask_fcn_logits], lambda: model([2 * x - x.mean()]), 1)
     _export(model, file, x)
 
 

@@ -51,7 +51,7 @@ class Index:
         least = most = constant
         self.lanes = 1
         for atom, factor in terms:
-            is_rising = factor > 0 if type(factor) is int else lower(factor) >= 0 or factor >= 0
+            is_rising = factor > 0 if type(factor) is int else upper(factor) > 0 and factor >= 0
             least += factor * (atom.least if is_rising else atom.most)
             most += factor * (atom.most if is_rising else atom.least)
             self.lanes = max(self.lanes, atom.lanes)

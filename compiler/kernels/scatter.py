@@ -15,6 +15,7 @@ from texelc.compiler.builder.values import Val, maximum, minimum
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.dialects.attributes import get
+from texelc.runtime.sizes.dim import is_open
 
 _COMBINE: dict[str, Callable[[Val, Val], Val]] = {
     "add": operator.add,
@@ -49,7 +50,8 @@ class Scatter(Schedule[ScatterConfig]):
         source, positions, updates = map(kernel.view, self.anchor.operands)
         size, kind = prod(self.shape), get(self.anchor, "kind")
         stretch = ceil_div(size, config.owners)
-        with kernel.each(ceil_div(size, stretch), config.items) as owner:
+        owners = config.owners if is_open(size) else ceil_div(size, stretch)
+        with kernel.each(owners, config.items) as owner:
 
             def copy(offset: Index) -> None:
                 with when(within([position := owner * stretch + offset], [size])):
