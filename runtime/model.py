@@ -201,11 +201,8 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Writes every specialisation that the model holds to one artifact."""
         with self._lock:
-            self._check_open()
-            catalogue = self._catalogue
-            catalogue.last_used()
-            programs = [entry.program for entry in catalogue.entries]
-            artifact.write(path, catalogue.signature, programs, self._memory_budget, catalogue.declared)
+            held = contents_of(self)
+            artifact.write(path, held.signature, held.programs, held.memory_budget, held.layouts)
 
     def close(self) -> None:
         """Frees the model's memory now, and closes its bindings."""
@@ -259,6 +256,14 @@ class Model:
         entry.session = None
         self._open().release()
         return failures.translate(error.with_traceback(None))
+
+
+def contents_of(model: Model) -> artifact.Contents:
+    """Returns what an artifact of a model would hold."""
+    model._check_open()
+    (catalogue := model._catalogue).last_used()
+    programs = tuple(entry.program for entry in catalogue.entries)
+    return artifact.Contents(catalogue.signature, programs, model._memory_budget, catalogue.declared)
 
 
 def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progress | None = None) -> Model:

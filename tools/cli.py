@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from texelc.tools.commands import bench, compare, compile, devices, report, run, tune
+from texelc.tools.commands import bench, compare, compile, devices, export, report, run, tune
 from texelc.tools.common import options
 from texelc.tools.common.terminal import exit_status
 
-COMMANDS = (devices, compile, run, bench, tune, compare, report)
+COMMANDS = (devices, compile, run, bench, tune, compare, report, export)
 """Each module is one subcommand. Its docstring is the help, and it has `configure` and `execute`."""
 
 

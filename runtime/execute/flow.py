@@ -17,7 +17,7 @@ from texelc.runtime.execute.executable import HEADROOM, Observer, Traced
 from texelc.runtime.execute.tiers import Tiers, build_kernels
 from texelc.runtime.execute.workspace import Held, Workspace
 from texelc.runtime.format import general
-from texelc.runtime.format.actions import Action, Assign, Branch, Copy, Draw, Loop, Read, Require, Run
+from texelc.runtime.format.actions import Action, Assign, Branch, Copy, Draw, Loop, Read, Require, Run, node_of
 from texelc.runtime.format.layouts import byte_range
 from texelc.runtime.format.plan import Input, Output, Program, Texture, Weight
 from texelc.runtime.opencl.buffers import allocate
@@ -32,7 +32,7 @@ class Miss(InputError):
     """The plan does not serve the numbers that this run has computed. Another plan may."""
 
     def __init__(self, origin: str, problem: str, computed: dict[str, tuple[int, ...]]) -> None:
-        super().__init__(f'"{origin.rpartition("#")[0]}" computes {problem}')
+        super().__init__(f'"{node_of(origin)}" computes {problem}')
         self.origin, self.computed = origin, computed
 
 

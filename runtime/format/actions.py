@@ -115,3 +115,7 @@ def targets_of(action: Action) -> tuple[Size, ...]:
 
 def is_probe(actions: Iterable[Action]) -> bool:
     return any(isinstance(each, Read) and len(each.into) < each.count for each in nested(actions))
+
+
+def node_of(origin: str) -> str:
+    return origin.rpartition("#")[0]

@@ -3,7 +3,7 @@
 The shapes of the inputs give each symbol its value. Those values choose a tier, and the tier's `stretches` follow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -76,18 +76,25 @@ def least_sizes(plan: Plan) -> Sizes:
     return {each.name: max(1, each.low) for each in symbols_of(plan)}
 
 
+def sources_of(
+    plan: Plan, is_preferred: Callable[[str, int], bool] = lambda name, axis: True
+) -> dict[Symbol, tuple[str, int, int, int]]:
+    """Returns for each symbol an input and an axis whose extent is a step times the symbol, plus a start."""
+    axes = ((port.name, axis, size) for port in plan.inputs for axis, size in enumerate(port.shape))
+    sources: dict[Symbol, tuple[str, int, int, int]] = {}
+    for name, axis, size in sorted(axes, key=lambda each: not is_preferred(*each[:2])):
+        match size.terms if isinstance(size, Dim) else ():
+            case (((Symbol() as each,), step), *rest) if step > 0 and not any(atoms for atoms, _ in rest):
+                sources.setdefault(each, (name, axis, step, at(size, {each.name: 0})))
+    return sources
+
+
 class Fit:
     """Matches the shapes of inputs against a general plan."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._sources: dict[Symbol, tuple[str, int, int, int]] = {}
-        """For each symbol, an input and an axis whose extent is a step times the symbol, plus a start."""
-        for port in plan.inputs:
-            for axis, size in enumerate(port.shape):
-                match size.terms if isinstance(size, Dim) else ():
-                    case (((Symbol() as each,), step), *rest) if step > 0 and not any(atoms for atoms, _ in rest):
-                        self._sources.setdefault(each, (port.name, axis, step, at(size, {each.name: 0})))
+        self._sources = sources_of(plan)
         if unknown := set(symbols_of(plan)) - self._sources.keys():
             raise Invalid(f"its plan is invalid: no input gives the size {unknown.pop().name}")
         self._shapes: dict[Shape, list[str]] = {}

@@ -14,7 +14,9 @@ DeviceChoice: TypeAlias = int | str | cl.Device | cl.CommandQueue | None
 
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU vendor's OpenCL driver, or one for the CPU: "
-    "`pip install 'texelc[cpu]'` on x86-64, or PoCL (`apt install pocl-opencl-icd`)"
+    "`pip install 'texelc[cpu]'` on x86-64, or PoCL (`apt install pocl-opencl-icd`). On a board whose vendor's "
+    "library is installed, name that in OCL_ICD_FILENAMES. If the loader cannot take it, as on Android, "
+    "use `texelc export`"
 )
 
 _contexts: dict[int, cl.Context] = {}

@@ -11,6 +11,15 @@ import pyopencl as cl
 
 from texelc.runtime.common import forks
 
+_ANDROID = (f"{root}/{lib}" for lib in ("lib64", "lib") for root in ("/vendor", "/system/vendor", "/system"))
+_VENDORS = "libOpenCL.so", "egl/libGLES_mali.so", "libPVROCL.so"
+LIBRARIES = (
+    *("libOpenCL.so.1", "libOpenCL.so", "libmali.so", "libGLES_mali.so"),
+    *(f"{folder}/{name}" for folder in _ANDROID for name in _VENDORS),
+    *(f"/usr/lib{folder}/libmali.so" for folder in ("/aarch64-linux-gnu", "/arm-linux-gnueabihf", "")),
+)
+"""These are the usual names and places of an OpenCL library on Linux and Android."""
+
 
 @functools.cache
 def _pip_runtime() -> Path | None:
@@ -36,7 +45,7 @@ def _platform_of(library: Path) -> cl.Platform | None:
     """Asks a driver for its platform directly: a loader that has started already takes no new drivers."""
     try:
         find = ctypes.CDLL(str(library)).clGetExtensionFunctionAddress
-    except OSError:
+    except (OSError, AttributeError):
         return None
     find.restype = ctypes.c_void_p
     prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p)
@@ -56,4 +65,7 @@ def platforms() -> list[cl.Platform]:
     library = _pip_runtime()
     if library is not None and (own := _platform_of(library)) is not None:
         found = [own, *found]
+    if not found:  # A board's driver is often installed, but not registered with the loader.
+        files = (Path(each) for each in LIBRARIES if os.path.isabs(each) and os.path.isfile(each))
+        found = [platform for file in files if (platform := _platform_of(file)) is not None][:1]
     return list({platform.int_ptr: platform for platform in found}.values())

@@ -9,6 +9,7 @@ from support.onnx_graphs import graph, random, single
 
 import texelc
 from texelc import ModelError, UnsupportedError
+from texelc.compiler.importer.assumptions import Settling
 from texelc.compiler.importer.graph import import_model
 from texelc.compiler.importer.reading import limits
 from texelc.compiler.importer.reading.source import Source
@@ -27,7 +28,7 @@ def load(model):
         for port in source.signature.inputs
     }
     with mlir_context():
-        import_model(source, Request(shapes), WeightStore()).operation.verify()
+        Settling(Request(shapes)).run(lambda request: import_model(source, request, WeightStore())).operation.verify()
 
 
 def refused(model, error, message):
@@ -179,7 +180,7 @@ def test_opsets_too_old_and_too_new():
         single("Resize", X, None, np.float32([1, 1, 1e9, 1e9])),
         single("OneHot", [1, 2], 2**40, np.float32([0, 1])),
         single("Reshape", X, [1] * 40 + [-1]),
-        single("RNN", random(limits.MAX_STEPS + 1, 1, 1), random(1, 1, 1), random(1, 1, 1), hidden_size=1),
+        single("SplitToSequence", random(limits.MAX_STEPS + 1)),
     ],
     ids=lambda node: node[0].graph.node[0].op_type,
 )

@@ -6,13 +6,17 @@ import pytest
 from support.onnx_graphs import graph, random
 
 import texelc
+from texelc.compiler.driver import Compiler
+from texelc.compiler.importer.assumptions import Settling
 from texelc.compiler.importer.graph import import_model
 from texelc.compiler.importer.lowering.values import pointwise
 from texelc.compiler.importer.reading.source import Source
 from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.targets import resolve
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.attributes import get
 from texelc.dialects.context import mlir_context
+from texelc.runtime.format.actions import Read
 from texelc.runtime.format.plan import NeedsValue, Request
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "local" : 1]>'
@@ -23,7 +27,8 @@ def imported(source, feeds, pinned=(), extras=None):
     source = source if isinstance(source, Source) else Source(source)
     request = Request({name: array.shape for name, array in feeds.items()}, {name: feeds[name] for name in pinned})
     with mlir_context():
-        module = import_model(source, request, store := WeightStore(), extras)
+        store = WeightStore()
+        module = Settling(request).run(lambda settled: import_model(source, settled, store, extras))
         module.operation.verify()
         main = main_of(module)
         shapes = [value.type.shape for value in body_of(main).operations[-1].operands]
@@ -59,20 +64,21 @@ def test_only_the_branch_taken_is_lowered():
            [culprit] y = If<then_branch = a () => (t) { t = Exp(x) }, else_branch = b () => (e) { e = Neg(x) }>(c)""",
     ],
 )
-def test_a_shape_or_branch_from_computed_data_is_refused_by_name(body):
+def test_a_shape_or_branch_from_computed_data_is_read_back_under_its_name(body):
     feeds = {"x": random(3)}
-    with pytest.raises(texelc.UnsupportedError, match=r'"culprit".*computed data'):
-        imported(graph(body, feeds), feeds)
+    plan = Compiler(graph(body, feeds), resolve("cpu")).specialise(Request({"x": (3,)})).plan
+    assert [each.origin for each in plan.flow if isinstance(each, Read)] == ["culprit#1"]
 
 
 def test_all_unsupported_ops_are_listed_at_once():
     feeds = {"x": random(3, 3)}
-    body = "[first] a = Det(x) [second] b = Det(x) c = NonZero(x) [mine] y = acme.Blur(a, b, c) [dead] z = Unique(x)"
+    body = """[first] a = ImageDecoder(x) [second] b = ImageDecoder(x) c = RegexFullMatch(x)
+              [mine] y = acme.Blur(a, b, c) [dead] z, n = StringSplit(x)"""
     with pytest.raises(texelc.UnsupportedError) as raised:
         imported(graph(body, feeds), feeds)
     assert str(raised.value).splitlines()[1:] == [
-        '  Det: "first", "second"',
-        '  NonZero (the shape of its result depends on computed data): "NonZero#2"',
+        '  ImageDecoder: "first", "second"',
+        '  RegexFullMatch: "RegexFullMatch#2"',
         '  acme.Blur: "mine"',
     ]
 

@@ -38,6 +38,16 @@ PROBLEMS = {
     ),
     "top": lambda b: b.op("TopK", b.input([1, 1700], exact=True), b.parameter([150]), results=2, stepwise=True)[0],
     "long norm": lambda b: b.op("Softmax", b.input([1, 16390])),
+    "suppress": lambda b: b.op(
+        "NonMaxSuppression",
+        *(b.input(shape, exact=True) for shape in ([1, 19, 4], [1, 2, 19])),
+        b.parameter([5]),
+        b.parameter([0.2123], np.float32),
+        stepwise=True,
+    ),
+    "recurrent": lambda b: b.op(
+        "GRU", b.input([3, 2, 4]), b.weight([1, 27, 4]), b.weight([1, 27, 9], 9), hidden_size=9
+    ),
     "transpose": lambda b: b.op("Transpose", b.input([9, 6])),
 }
 

@@ -23,14 +23,15 @@ def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
     output = options.output_path(args, ".texelc")
     with options.open_model(args) as model:
-        _specialise(model, args)
+        specialise(model, args)
         model.save(output)
         size, target = format_size(output.stat().st_size), model.stats()["target"]
         print(printable(f"{output}: {size} for {target}; {options.summary(model)}"))
     return 0
 
 
-def _specialise(model: texelc.Model, args: argparse.Namespace) -> None:
+def specialise(model: texelc.Model, args: argparse.Namespace) -> None:
+    """Compiles a plan for each set of shapes that the flags give."""
     values = arrays.read_inputs(model.inputs, args)
     for shapes in options.shape_sets(args.shape) or [{}]:
         try:

@@ -230,13 +230,21 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
     return given | ({"layouts": dict(args.layouts)} if args.layouts else {})
 
 
+def refuse_compile_options(args: argparse.Namespace, shapes: bool = False) -> None:
+    """Raises if a flag is given that an artifact cannot follow."""
+    given = [name for name in _COMPILE_OPTIONS if getattr(args, name) is not None] + ["shape"] * bool(
+        shapes and args.shape
+    )
+    if given:
+        flag = given[0].replace("_", "-").replace("layouts", "layout").replace("outputs", "output")
+        raise OptionError(f'"{args.model}" is compiled already, so --{flag} cannot apply: pass the ONNX model')
+
+
 def open_model(args: argparse.Namespace) -> texelc.Model:
     """Loads an artifact, or opens an ONNX model, which compiles when it is first used."""
     if not is_artifact(args.model):
         return texelc.compile(args.model, args.device, shapes=[], progress=show_progress, **compile_options(args))
-    if given := [name for name in _COMPILE_OPTIONS if getattr(args, name) is not None]:
-        flag = given[0].replace("_", "-").replace("layouts", "layout").replace("outputs", "output")
-        raise OptionError(f'"{args.model}" is compiled already, so --{flag} cannot apply: pass the ONNX model')
+    refuse_compile_options(args)
     return texelc.load(args.model, args.device, progress=show_progress)
 
 

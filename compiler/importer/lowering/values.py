@@ -164,10 +164,10 @@ def pointwise(
         return full(shape, 0, result)
     compacts = [o if isinstance(o, Tensor) else _compact(o) for o in operands]
     if arrays := constants(prod(broadcast_shapes(*(o.shape for o in compacts))), compacts):
-        if is_open(*shape):
-            own = broadcast_shapes(*(array.shape for array in arrays))
-            return _spread(_evaluate(body, own, result, *(Scalar(array, dtype_of(array)) for array in arrays)), shape)
-        return _evaluate(body, shape, result, *(Scalar(array, dtype_of(array)) for array in arrays))
+        own = broadcast_shapes(*(array.shape for array in arrays)) if is_open(*shape) else shape
+        with suppress(NotGeneral):  # the body may use an open size
+            folded = _evaluate(body, own, result, *(Scalar(array, dtype_of(array)) for array in arrays))
+            return _spread(folded, shape) if is_open(*shape) else folded
     inlined = [Scalar(o.reshape(()), dtype_of(o)) if _is_number(o) else None for o in compacts]  # type: ignore[union-attr]
 
     def build(*elements: Val) -> Val:

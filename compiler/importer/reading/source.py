@@ -3,17 +3,19 @@
 import difflib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
+from onnx import version_converter
 
 from texelc.compiler.importer.reading.decoders import find_last_positions, find_state, with_state
 from texelc.compiler.importer.reading.files import TensorReader, dtype_name, parse_model, read_model, text
 from texelc.compiler.importer.reading.limits import MAX_STEPS, check_nesting, check_nodes
 from texelc.compiler.importer.reading.memo import Memo
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, closed, domain_of, reads_of
-from texelc.compiler.importer.reading.schemas import NEWEST_OPSET
+from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, OLDEST_OPSET
 from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.format.layouts import NARROW_TYPES
@@ -39,7 +41,7 @@ class Source:
     ) -> None:
         path = Path(model) if isinstance(model, str | os.PathLike) else None
         proto = read_model(path) if path else _as_proto(model)
-        _check_opset(proto)
+        proto = _in_known_opset(proto)
         tensors = TensorReader(path)
         results = proto.graph.output if outputs is None else _cut_ports(proto.graph, outputs)
         self.graph = closed(Decoder(proto.opset_import, tensors).graph(proto.graph, cut=outputs))
@@ -118,13 +120,20 @@ def _as_proto(model: object) -> onnx.ModelProto:
     return model
 
 
-def _check_opset(model: onnx.ModelProto) -> None:
+def _in_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the model, converted if it is very old. Where ONNX cannot do that, the ops are refused one by one."""
     for opset in model.opset_import:
+        if not domain_of(opset.domain) and 0 < opset.version < OLDEST_OPSET:
+            with suppress(
+                RuntimeError, ValueError, onnx.shape_inference.InferenceError, version_converter.ConvertError
+            ):
+                return version_converter.convert_version(model, OLDEST_OPSET)
         if not domain_of(opset.domain) and opset.version > NEWEST_OPSET:
             raise UnsupportedError(
                 f"the model uses opset {opset.version}, and the installed onnx package knows those up to "
                 f"{NEWEST_OPSET}: upgrade it, or export the model for an older opset"
             )
+    return model
 
 
 def tensor_names(graph: onnx.GraphProto) -> set[str]:

@@ -2,17 +2,17 @@
 
 import inspect
 
-from support.generator import elements, layers
+from support.generator import computed, elements, layers
 from support.generator.builder import Builder
 from support.generator.graph import Graph
 
 FAMILIES = {
     name: family
-    for file in (layers, elements)
+    for file in (layers, elements, computed)
     for name, family in inspect.getmembers(file, inspect.isfunction)
     if family.__module__ == file.__name__ and not name.startswith("_")
 }
-"""Every public function of those two files adds a few nodes to a `Builder`."""
+"""Every public function of those files adds a few nodes to a `Builder`."""
 
 _THEMES = (
     "conv conv conv depthwise depthwise pool activation activation binary binary batch_norm residual_block "
@@ -21,6 +21,7 @@ _THEMES = (
     "exported_attention "
     "binary binary activation transpose reshape reduce gather",
     "transpose transpose reshape reshape slice_ pad concat split tile expand binary function conv matmul pool reduce",
+    "masked_rows masked_rows masked_elements computed_loop matmul softmax activation reduce concat transpose conv",
     " ".join(FAMILIES),
 )
 

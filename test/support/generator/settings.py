@@ -124,7 +124,8 @@ class RandomCompiler(Compiler):
 
     def specialise(self, request, progress=None):
         """Unlike the real one, it lets the errors of a general plan through."""
-        self.program = self._compile(Settling(request), progress)
+        self.chosen = []
+        self.program = self._compile(Settling(request), progress) if request.example else super().specialise(request)
         return self.program
 
     def configure(self, module):
@@ -147,7 +148,7 @@ class RandomCompiler(Compiler):
         return program if self._has_chains else in_stages(program)
 
     def _choose(self, flow):
-        settings, self.chosen = self._settings, []
+        settings = self._settings
         mark_constants(flow)
         for dispatch in flow.dispatches.values():
             rng = random.Random(f"{settings.configs} {dispatch.traits.kind} {dispatch.shape}")

@@ -18,6 +18,8 @@ from texelc.runtime.model import Model
 from texelc.runtime.sizes.dim import NotGeneral
 
 RIGHT, DISPUTED, WRONG, CRASH = "right", "right by onnx.reference only", "wrong", "crash"
+_COUNTING = {"Compress", "NonZero", "Unique", "NonMaxSuppression", "Loop"}
+"""NaN would change the sizes of their results, and the rest of the graph is valid only at those drawn."""
 
 
 @dataclass(frozen=True)
@@ -75,20 +77,24 @@ class Trial:
         return (Model(catalogue, device), compiler) if is_served else None
 
     @property
+    def _is_counting(self):
+        return any(node.proto.op_type in _COUNTING for node in self.graph.nodes)
+
+    @property
     def _layouts(self):
-        ports = {*self.graph.feeds, *(value.name for value in self.graph.outputs)}
+        ports = {*self.graph.feeds, *(value.name for value in self.graph.outputs if not self._is_counting)}
         return {name: layout for name, layout in self.settings.layouts.items() if name in ports}
 
     def compile(self, device):
         """The model and its compiler. A budget may be refused, but never exceeded."""
-        if self.settings.sizes is not None and (compiled := self._compile_open(device)):
+        if self.settings.sizes is not None and not self._is_counting and (compiled := self._compile_open(device)):
             return compiled
         model, compiler = self._compile(device)
         for option, stat, share in (
             ("memory_budget", "activation_bytes", self.settings.budget),
             ("weight_budget", "weight_bytes", self.settings.weight_budget),
         ):
-            if share is not None:
+            if share is not None and not self._is_counting:
                 budget = int(share * model.stats()[stat])
                 try:
                     model, compiler = self._compile(device, **{option: budget})
@@ -116,7 +122,7 @@ class Trial:
 
     def _judge(self, model, dirty):
         feeds = self.graph.feeds
-        if dirty:
+        if dirty and not self._is_counting:
             model.run({k: np.full_like(x, np.nan) if x.dtype.kind == "f" else x for k, x in feeds.items()})
         actual, tolerances = model.run(feeds), self.graph.tolerances(self.settings.precision)
         difference = _difference({value.name: value.array for value in self.graph.outputs}, actual, tolerances)

@@ -1,0 +1,59 @@
+"""Families of ops whose sizes, branches or turns depend on data, and those that detectors and speech models add."""
+
+import numpy as np
+from onnx import TensorProto, helper
+
+
+def _marks(b, x):
+    return b.op("Greater", x, b.parameter(b.choice(-0.6, 0.1, 0.9), np.float32), stepwise=True)
+
+
+def masked_rows(b):
+    x = b.pick(1, 4)
+    axis = b.axis(x)
+    b.op("Compress", x, _marks(b, b.input([x.shape[axis]], exact=True)), axis=axis)
+
+
+def masked_elements(b):
+    x = b.pick(1, 3)
+    places = b.op("NonZero", _marks(b, b.input(x.shape[: b.integer(1, x.rank)], exact=True)), stepwise=True)
+    b.op("GatherND", x, b.op("Transpose", places))
+
+
+def distinct(b):
+    b.op("Unique", b.input([b.size(), 2], exact=True), results=4, stepwise=True, sorted=b.choice(0, 1))
+
+
+def suppression(b):
+    batch, count = b.integer(1, 2), b.size()
+    boxes, scores = b.input([batch, count, 4], exact=True), b.input([batch, b.integer(1, 3), count], exact=True)
+    limits = b.parameter([b.size()]), b.parameter([0.2123], np.float32), b.parameter([-0.6], np.float32)
+    b.op("NonMaxSuppression", boxes, scores, *limits, stepwise=True)
+
+
+def computed_loop(b):
+    x = b.pick(0, 3)
+    kinds = {"turn": TensorProto.INT64, "go": TensorProto.BOOL, "state": TensorProto.FLOAT}
+    ports = [
+        helper.make_tensor_value_info(name, kind, x.shape if name == "state" else []) for name, kind in kinds.items()
+    ]
+    steps = [helper.make_node("Identity", ["go"], ["on"]), helper.make_node("Tanh", ["state"], ["next"])]
+    steps.append(helper.make_node("Neg", ["state"], ["row"]))
+    results = [helper.make_tensor_value_info("on", TensorProto.BOOL, [])]
+    results += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("next", "row")]
+    marks = b.op("Cast", _marks(b, b.input([5], exact=True)), to=TensorProto.INT64)
+    body = helper.make_graph(steps, "body", ports, results)
+    b.op("Loop", b.op("ReduceSum", marks, keepdims=0), b.parameter(True, bool), x, results=2, body=body)
+
+
+def regions(b):
+    x, count = b.pick(4, 4), b.integer(1, 4)
+    corners = np.array(b.integers(4 * count, -2, 9)).reshape(count, 2, 2) + 0.3
+    edges = b.parameter(np.sort(corners, 1).reshape(count, 4), np.float32)
+    sizes = {"output_height": b.integer(1, 3), "output_width": b.integer(1, 5), "sampling_ratio": b.choice(1, 2, 3)}
+    b.op("RoiAlign", x, edges, b.ints([count], 0, x.shape[0] - 1), **sizes)
+
+
+def fourier(b):
+    x = b.op("Unsqueeze", b.pick(2, 3), b.parameter([-1]))
+    b.op("DFT", x, onesided=b.choice(0, 1))

@@ -1,0 +1,1 @@
+"""Writes a compiled model as C, for programs that have no Python."""

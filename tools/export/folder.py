@@ -1,0 +1,223 @@
+"""Writes the files of an exported model: a header, C source, the weights and a CMakeLists.txt."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from importlib import resources
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from texelc.runtime.common.errors import ArtifactError, OptionError
+from texelc.runtime.common.files import replacing
+from texelc.runtime.format import feeds, general, steps
+from texelc.runtime.format.actions import is_probe
+from texelc.runtime.format.artifact import Contents, weight_data
+from texelc.runtime.format.plan import DEFERRED, ArenaImage, Plan, Port, Signature, Texture, Upload, Weight
+from texelc.runtime.opencl.drivers import LIBRARIES
+from texelc.runtime.sizes.dim import is_open, text_of
+from texelc.tools.export.plans import PlanWriter, texels
+from texelc.tools.export.text import array, indented, literal, pieces
+
+_ALIGNMENT = 128
+_INCLUDES = "dlfcn errno fcntl stdarg stdio stdlib string strings sys/mman sys/stat time unistd"
+_NVIDIA = 'has_extension(m, "cl_nv_device_attribute_query") && limit(m, CL_DEVICE_NV_MAJOR)'
+_FEATURE_TESTS = {
+    "fp16": 'has_extension(m, "cl_khr_fp16")',
+    "fp64": 'has_extension(m, "cl_khr_fp64")',
+    "image_from_buffer": 'has_extension(m, "cl_khr_image2d_from_buffer") && limit(m, CL_DEVICE_PITCH)',
+    "ptx_wgmma": f"{_NVIDIA} == 9",
+    **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"), f"{_NVIDIA} >= 8"),
+}
+"""Kernels with any other feature still run without it, or fail to build with the driver's message."""
+
+
+def identifier(text: str) -> str:
+    """Returns a prefix for C names that resembles a file's name."""
+    name = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def _template(file: str, name: str) -> str:
+    text = (resources.files("texelc.tools.export") / "templates" / file).read_text(encoding="ascii")
+    return re.sub(r"\bNAME", name, text)
+
+
+def _ports(plan: Plan) -> tuple[Port, ...]:
+    return *plan.inputs, *plan.outputs
+
+
+def _exportable(contents: Contents) -> list[Plan]:
+    """Returns the plans, the exact ones first. They must take the same inputs, in layouts of one kind."""
+    plans = sorted((each.plan for each in contents.programs), key=lambda plan: bool(general.symbols_of(plan)))
+    if nodes := [node for plan in plans for call in steps.host_calls(plan) for node in call.nodes]:
+        raise ArtifactError(f'a Python function computes "{nodes[0]}": write that op as a PointwiseOp or a KernelOp')
+    if any(is_probe(plan.flow) for plan in plans):
+        raise ArtifactError("the plan depends on numbers that the model computes: export an artifact saved after a run")
+
+    def kind(port: Port) -> object:
+        return port.name, len(port.shape), port.layout if isinstance(port.layout, Texture) else port.layout is None
+
+    if len({tuple(map(kind, _ports(plan))) for plan in plans}) > 1:
+        raise ArtifactError("the plans differ in their inputs, ranks or layouts: export each kind on its own")
+    return plans
+
+
+def _write_weights(file: BinaryIO, weights: Sequence[Weight], contents: Contents) -> tuple[list[int], int]:
+    """Returns where each weight starts and the file ends, and what `checksum` in types.c makes of the file."""
+    sources = {key: evaluate for program in contents.programs for key, evaluate in program.weights.items()}
+    offsets, low, high, mask = [0], 0, 0, (1 << 64) - 1
+    for weight in (*weights, None):
+        data = np.zeros(1, np.uint8) if weight is None else weight_data(weight, sources[weight.key])
+        for start in range(0, data.size, 1 << 24):
+            part = data[start : start + (1 << 24)]
+            words = np.pad(part, (0, -part.size % _ALIGNMENT)).view("<u8")
+            file.write(words.data)
+            running = np.cumsum(words ^ words >> np.uint64(32), dtype=np.uint64) + np.uint64(low)
+            low, high = int(running[-1]), high + int(running.sum(dtype=np.uint64)) & mask
+        offsets.append(offsets[-1] + data.size + -data.size % _ALIGNMENT)
+    size = offsets[-1]
+    low, high = low + size & mask, high + size * (size // 8) & mask
+    return offsets, low ^ (high << 1 | high >> 63) & mask
+
+
+def _needs(plans: Sequence[Plan]) -> Iterator[str]:
+    """Yields the statements that check a device."""
+    leaves = [leaf for plan in plans for leaf in general.leaves_of(plan)]
+    for feature in sorted({each for leaf in leaves for each in leaf.features} & _FEATURE_TESTS.keys()):
+        what = literal(f'the feature "{feature}"')
+        yield f"need(m, {_FEATURE_TESTS[feature]}, {what});"
+    used = (each for leaf in leaves for each in (*steps.arguments(leaf), *(port.layout for port in _ports(leaf))))
+    if any(leaf.images for leaf in leaves) or any(
+        isinstance(each, ArenaImage | Texture) or getattr(each, "image", None) for each in used
+    ):
+        yield 'need(m, limit(m, CL_DEVICE_IMAGES) != 0, "images");'
+    items = max((math.prod(each.local_size or ()) for leaf in leaves for each in steps.enqueued(leaf)), default=1)
+    yield f'need(m, limit(m, CL_DEVICE_WORK_GROUP) >= {items}, "work-groups of {items} items");'
+    if local := max((leaf.local_memory for leaf in leaves), default=0):
+        yield f'need(m, limit(m, CL_DEVICE_LOCAL_MEMORY) >= {local}, "{local} bytes of local memory");'
+
+
+def _port_row(versions: Sequence[Port]) -> str:
+    """A size that differs from plan to plan, or is open, is -1."""
+    port, axes = versions[0], zip(*(each.shape for each in versions), strict=True)
+    shape = [-1 if is_open(*sizes) or len(set(map(text_of, sizes))) > 1 else sizes[0] for sizes in axes]
+    kind = texels(port.layout.dtype) if isinstance(port.layout, Texture) else 0
+    return f'{{{literal(port.name)}, "{port.dtype}", {len(shape)}, {kind}, {{{", ".join(map(str, shape or [0]))}}}}}'
+
+
+def _weight_row(weight: Weight, offset: int, is_resident: bool) -> str:
+    flags = "0" if not is_resident else "CL_READ_WRITE" if weight.writable else "CL_READ_ONLY"
+    image = weight.image
+    shape = f"{texels(image.dtype)}, {image.width}, {image.height}" if image else "0, 0, 0"
+    return f"{{{offset}u, {weight.size}u, {flags}, {shape}}}"
+
+
+def _slots(plan: Plan) -> tuple[Mapping[str, int], Mapping[str, int]]:
+    inputs = {port.name: slot for slot, port in enumerate(plan.inputs)}
+    return inputs, {port.name: slot for slot, port in enumerate(plan.outputs, len(inputs))}
+
+
+def _public(signature: Signature, plan: Plan) -> tuple[list[int], list[int]]:
+    """Returns the slots of the inputs and the outputs that the caller deals with."""
+    (inputs, outputs), given = _slots(plan), signature.without_state()
+    return [inputs[each.name] for each in given.inputs if each.name in inputs], [
+        outputs[each.name] for each in given.outputs
+    ]
+
+
+def _tables(signature: Signature, plans: Sequence[Plan], writer: PlanWriter, offsets: Sequence[int]) -> Iterator[str]:
+    inputs, outputs = _slots(plans[0])
+    yield array("port_spec port_specs", map(_port_row, zip(*map(_ports, plans), strict=True)), '{"", "", 0, 0, {0}}')
+    yield array("int public_ports", (str(slot) for side in _public(signature, plans[0]) for slot in side), "0")
+    carried = (
+        f"{{{inputs[each.input]}, {outputs[each.output]}, {-1 if each.axis is None else each.axis}, "
+        f"{int(each.grows)}, {int(each.recurs)}}}"
+        for each in signature.state
+    )
+    yield array("carried_spec carried_specs", carried, "{0, 0, 0, 0, 0}")
+    weights = (_weight_row(each, offsets[number], each in writer.resident) for each, number in writer.weights.items())
+    yield array("weight_spec weight_specs", weights, "{0, 0, 0, 0, 0, 0}")
+    rows = []
+    for kernel, number in writer.programs.items():
+        yield array(f"char *const source_{number}", parts := pieces(kernel.source), "NULL")
+        rows.append(f"{{{literal(kernel.name)}, {literal(kernel.options)}, {len(parts)}, source_{number}}}")
+    yield array("program_spec program_specs", rows, "{NULL, NULL, 0, NULL}")
+    keys = (hashlib.sha256(repr((each.source, each.options)).encode()).hexdigest()[:32] for each in writer.programs)
+    yield array("char *const program_keys", map(literal, keys), "NULL")
+    yield array("int program_of", map(str, writer.program_of), "0")
+
+
+def _served(signature: Signature, plans: Sequence[Plan]) -> str:
+    """Describes the shapes of the caller's inputs, and of the first cache."""
+    hidden = [each.input for each in signature.state][1:]
+    shapes = ((port for port in plan.inputs if port.name not in hidden) for plan in plans)
+    return "; or ".join(", ".join(f"{port.name}={feeds.show_shape(port.shape)}" for port in each) for each in shapes)
+
+
+def _enumeration(numbers: Mapping[str, int]) -> str:
+    return "".join(f"#define {name} {number}\n" for name, number in numbers.items())
+
+
+def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: BinaryIO) -> str:
+    signature, writer = contents.signature, PlanWriter(contents.signature)
+    rows = list(map(writer.write, plans))
+    offsets, checksum = _write_weights(weights, list(writer.weights), contents)
+    counts = {
+        "PLANS": len(plans),
+        "PLAN_INPUTS": len(plans[0].inputs),
+        "PORTS": len(_ports(plans[0])),
+        "CARRIED": len(signature.state),
+        "SLOTS": writer.slots,
+        "NUMBERS": writer.numbers,
+        "ARGUMENTS": writer.arguments,
+        "LAUNCHES": len(writer.program_of),
+        "IS_STREAMED": int(
+            any(isinstance(step, Upload) for plan in plans for leaf in general.leaves_of(plan) for step in leaf.steps)
+        ),
+        **{
+            kind.upper(): len(getattr(writer, kind))
+            for kind in ("programs", "weights", "symbols", "stretches", "blocks", "views")
+        },
+    }
+    sections = [
+        f"/* The model {name}, exported by texelc. Export it again instead of editing this. */\n"
+        "#ifndef _POSIX_C_SOURCE\n#define _POSIX_C_SOURCE 200809L\n#endif\n"
+        f'#include "{name}.h"\n\n' + "".join(f"#include <{each}.h>\n" for each in _INCLUDES.split()),
+        _enumeration(counts) + f"#define WEIGHT_BYTES {offsets[-1]}u\n#define WEIGHT_CHECKSUM {checksum:#x}ull\n"
+        f"#define DEFERRED {literal(DEFERRED)}\n#define SERVED {literal(_served(signature, plans))}\n",
+        _template("types.c", name),
+        "/* ---- The model's tables ---- */\n",
+        *_tables(signature, plans, writer, offsets),
+        _template("device.c", name).replace("@DRIVERS@", ",\n".join(indented(map(literal, LIBRARIES)))),
+        _template("steps.c", name),
+        "/* ---- The model's plans ---- */\n",
+        "\n".join(["static void check_device(model *m) {", *indented(_needs(plans)), "}\n"]),
+        *writer.functions,
+        array("plan plans", rows, "{NULL, NULL}"),
+        _template("api.c", name),
+    ]
+    return "\n".join(sections)
+
+
+def write(folder: Path, name: str, contents: Contents) -> None:
+    """Writes all the files or none. The folder is made if it is missing."""
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+        raise OptionError(f'the name "{name}" cannot start the names of C functions: use letters, digits and "_"')
+    plans = _exportable(contents)
+    inputs, outputs = _public(contents.signature, plans[0])
+    rank = max(1, *(len(port.shape) for port in _ports(plans[0])))
+    counts = {f"{name}_INPUTS": len(inputs), f"{name}_OUTPUTS": len(outputs), f"{name}_MAX_RANK": rank}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArtifactError(f'cannot write to "{folder}": {error.strerror}') from None
+    with ExitStack() as drafts:
+        names = f"{name}.weights", f"{name}.c", f"{name}.h", "CMakeLists.txt"
+        weights, source, header, project = (drafts.enter_context(replacing(folder / each)) for each in names)
+        source.write(_source(name, contents, plans, weights).encode("ascii"))
+        header.write(_template("api.h", name).replace("@COUNTS@\n", _enumeration(counts)).encode("ascii"))
+        project.write(_template("CMakeLists.txt", name).encode("ascii"))

@@ -1,0 +1,361 @@
+/* ---- The calls that the header declares ---- */
+
+typedef struct {
+  block memory, spare; /* A plan that does not work in place writes to the spare, and the two then change places. */
+  NAME_tensor held;
+  int is_held, swaps;
+} carried;
+
+struct NAME_state {
+  model *owner;
+  carried each[CARRIED + 1];
+};
+
+/* Starts a call. Returns whether it can go on. */
+static int enter(model *m) {
+  if (!m || !m->is_ready) return 0;
+  m->status = NAME_OK, m->message[0] = 0;
+  return 1;
+}
+
+static NAME_status status_of(const model *m) { return m ? m->status : NAME_BAD_ARGUMENT; }
+
+/* Returns the slot of an input or an output, or -1. */
+static int port_of(model *m, int number, int is_output) {
+  if (!enter(m)) return -1;
+  if (number >= 0 && number < (is_output ? (int)NAME_OUTPUTS : (int)NAME_INPUTS))
+    return public_ports[number + is_output * NAME_INPUTS];
+  fail(m, NAME_BAD_ARGUMENT, "the model has no %s %d", is_output ? "output" : "input", number);
+  return -1;
+}
+
+NAME_status NAME_create(const NAME_options *options, NAME_model **result) {
+  model *m;
+  int at;
+  if (!result) return NAME_BAD_ARGUMENT;
+  if (!(m = *result = (model *)calloc(1, sizeof *m))) return NAME_NO_MEMORY;
+  m->epoch = 1, m->entropy = (uint32_t)time(NULL) * 2654435761u ^ (uint32_t)getpid() ^ (uint32_t)(uintptr_t)m;
+  for (at = 0; at < SLOTS; at++) m->slots[at].used = &m->slots[at].own;
+  for (at = 0; at < PORTS; at++) {
+    m->ports[at].name = port_specs[at].name, m->ports[at].type = port_specs[at].type;
+    m->ports[at].rank = port_specs[at].rank;
+    memcpy(m->ports[at].shape, port_specs[at].shape, sizeof port_specs[at].shape);
+  }
+  if (!options) {
+    fail(m, NAME_BAD_ARGUMENT, "the options are missing");
+    return m->status;
+  }
+  open_weights(m, options);
+  if (!m->status) open_driver(m, options->driver);
+  if (!m->status && options->queue) adopt(m, options->queue);
+  else if (!m->status) choose_device(m, options->device);
+  if (!m->status) check_device(m), m->tallest = (size_t)limit(m, CL_DEVICE_IMAGE_HEIGHT);
+  if (!m->status) build_programs(m, options->cache_folder);
+  if (!m->status) upload_weights(m);
+  if (!m->status && !IS_STREAMED && m->mapping) munmap(m->mapping, WEIGHT_BYTES), m->mapping = NULL;
+  m->is_ready = !m->status;
+  return m->status;
+}
+
+void NAME_destroy(NAME_model *m) {
+  int at;
+  if (!m) return;
+  if (m->queue) m->cl.Finish(m->queue);
+  for (at = 0; at < LAUNCHES; at++)
+    if (m->kernels[at]) m->cl.ReleaseKernel(m->kernels[at]);
+  for (at = 0; at < PROGRAMS; at++)
+    if (m->programs[at]) m->cl.ReleaseProgram(m->programs[at]);
+  drop_views(m);
+  for (at = 0; at < BLOCKS; at++) release(m, &m->blocks[at].memory);
+  for (at = 0; at < WEIGHTS; at++) release(m, &m->weights[at]);
+  for (at = 0; at < SLOTS; at++) release(m, &m->slots[at].own.memory), release(m, &m->slots[at].bound.memory);
+  if (m->queue) m->cl.ReleaseCommandQueue(m->queue);
+  if (m->context) m->cl.ReleaseContext(m->context);
+  if (m->mapping) munmap(m->mapping, WEIGHT_BYTES);
+  if (m->library) dlclose(m->library);
+  free(m);
+}
+
+const char *NAME_message(const NAME_model *m) { return m ? m->message : "there is no model"; }
+struct _cl_command_queue *NAME_queue(const NAME_model *m) { return m ? m->queue : NULL; }
+struct _cl_context *NAME_context(const NAME_model *m) { return m ? m->context : NULL; }
+
+NAME_status NAME_set_shape(NAME_model *m, int input, int rank, const int64_t *shape) {
+  const int port = port_of(m, input, 0);
+  int axis;
+  if (port < 0) return status_of(m);
+  if (rank != m->ports[port].rank || (rank && !shape))
+    fail(m, NAME_BAD_ARGUMENT, "\"%s\" needs a shape of %d axes", m->ports[port].name, m->ports[port].rank);
+  for (axis = 0; axis < rank && !m->status; axis++)
+    if (shape[axis] < 0 || shape[axis] > INT32_MAX)
+      fail(m, NAME_OUT_OF_RANGE, "an axis cannot have the size %lld", (long long)shape[axis]);
+  for (axis = 0; axis < rank && !m->status; axis++) m->ports[port].shape[axis] = shape[axis];
+  m->is_described = m->has_run = 0;
+  return m->status;
+}
+
+/* Gives the state's inputs the shapes that it holds. One that is fresh has no rows. */
+static void shape_state(model *m, const NAME_state *state) {
+  int at;
+  for (at = 0; at < CARRIED; at++) {
+    const carried_spec *spec = &carried_specs[at];
+    const int is_held = state && state->each[at].is_held;
+    m->is_fresh[spec->input] = is_held ? 0 : spec->axis + 2;
+    if (is_held) memcpy(m->ports[spec->input].shape, state->each[at].held.shape, sizeof m->ports->shape);
+    else if (spec->axis >= 0) m->ports[spec->input].shape[spec->axis] = 0;
+  }
+}
+
+static void refuse_shapes(model *m, const NAME_state *state) {
+  char text[500] = "";
+  size_t length = 0;
+  int at, axis;
+  for (at = 0; at < NAME_INPUTS; at++)
+    for (axis = 0; axis < m->ports[public_ports[at]].rank && length < sizeof text - 32; axis++)
+      length += (size_t)snprintf(text + length, sizeof text - length, "%s%lld", axis ? "x" : length ? ", " : "",
+                                 (long long)m->ports[public_ports[at]].shape[axis]);
+  if (state) snprintf(text + length, sizeof text - length, " after %d rows", (int)NAME_state_rows(state));
+  fail(m, NAME_OUT_OF_RANGE, "the model was not compiled for the shapes %s, but for %s", text, SERVED);
+}
+
+static NAME_status describe_port(model *m, int port, NAME_tensor *tensor) {
+  int at;
+  if (port < 0) return status_of(m);
+  if (!tensor) fail(m, NAME_BAD_ARGUMENT, "there is no tensor to fill in");
+  if (!m->is_described) shape_state(m, NULL);
+  for (at = 0; at < PLANS && !m->is_described; at++) m->is_described = plans[at].fits(m);
+  if (!tensor) return m->status;
+  *tensor = m->ports[port];
+  if (!m->is_described) {
+    tensor->bytes = tensor->image_width = tensor->image_height = 0;
+    if (port >= PLAN_INPUTS) memcpy(tensor->shape, port_specs[port].shape, sizeof tensor->shape);
+  }
+  return m->status;
+}
+
+NAME_status NAME_describe_input(NAME_model *m, int input, NAME_tensor *tensor) {
+  return describe_port(m, port_of(m, input, 0), tensor);
+}
+
+NAME_status NAME_describe_output(NAME_model *m, int output, NAME_tensor *tensor) {
+  return describe_port(m, port_of(m, output, 1), tensor);
+}
+
+static size_t memory_number(int32_t (*ask)(cl_mem, CL_INFO), cl_mem memory, uint32_t query) {
+  size_t number = 0;
+  ask(memory, query, sizeof number, &number, NULL);
+  return number;
+}
+
+static NAME_status bind_port(model *m, int port, cl_mem memory) {
+  block *bound;
+  if (port < 0) return status_of(m);
+  if (memory) {
+    const uint32_t texels = port_specs[port].texels;
+    uint32_t type = 0;
+    cl_format format = {0, 0};
+    cl_context context = NULL;
+    m->cl.GetMemObjectInfo(memory, CL_MEM_TYPE, sizeof type, &type, NULL);
+    m->cl.GetMemObjectInfo(memory, CL_MEM_CONTEXT, sizeof context, &context, NULL);
+    if (type == CL_IMAGE_2D) m->cl.GetImageInfo(memory, CL_IMAGE_FORMAT, sizeof format, &format, NULL);
+    if (context != m->context) fail(m, NAME_BAD_ARGUMENT, "the memory belongs to another OpenCL context");
+    if (texels ? format.order != CL_RGBA || format.type != texels : type != CL_BUFFER)
+      fail(m, NAME_BAD_ARGUMENT, "\"%s\" needs %s", port_specs[port].name,
+           !texels ? "a buffer" : texels == CL_FLOAT16 ? "an RGBA image of halves" : "an RGBA image of floats");
+    if (m->status) return m->status;
+    m->cl.RetainMemObject(memory);
+  }
+  bound = &m->slots[port].bound;
+  m->slots[port].used = &m->slots[port].own, m->has_run = 0;
+  release(m, &bound->memory);
+  if (!(bound->memory = memory)) return m->status;
+  bound->size = memory_number(m->cl.GetMemObjectInfo, memory, CL_MEM_SIZE);
+  if (port_specs[port].texels) {
+    bound->width = memory_number(m->cl.GetImageInfo, memory, CL_IMAGE_WIDTH);
+    bound->height = memory_number(m->cl.GetImageInfo, memory, CL_IMAGE_HEIGHT);
+  }
+  return m->status;
+}
+
+NAME_status NAME_bind_input(NAME_model *m, int input, struct _cl_mem *memory) {
+  return bind_port(m, port_of(m, input, 0), memory);
+}
+
+NAME_status NAME_bind_output(NAME_model *m, int output, struct _cl_mem *memory) {
+  return bind_port(m, port_of(m, output, 1), memory);
+}
+
+/* Starts to copy a port from the host or to it: one of `from` and `to` is given. */
+static void transfer(model *m, int port, const void *from, void *to, size_t bytes) {
+  const NAME_tensor *tensor = &m->ports[port];
+  const cl_mem memory = m->slots[port].used->memory;
+  size_t origin[3] = {0, 0, 0}, region[3] = {0, 0, 1};
+  int32_t code;
+  if (bytes < tensor->bytes)
+    fail(m, NAME_BAD_ARGUMENT, "\"%s\" takes %llu bytes, and is given %llu", tensor->name,
+         (unsigned long long)tensor->bytes, (unsigned long long)bytes);
+  if (m->status || !tensor->bytes) return;
+  region[0] = tensor->image_width, region[1] = tensor->image_height;
+  if (region[0] && from) code = m->cl.EnqueueWriteImage(m->queue, memory, 0, origin, region, 0, 0, from, 0, NULL, NULL);
+  else if (region[0]) code = m->cl.EnqueueReadImage(m->queue, memory, 0, origin, region, 0, 0, to, 0, NULL, NULL);
+  else if (from) code = m->cl.EnqueueWriteBuffer(m->queue, memory, 0, 0, tensor->bytes, from, 0, NULL, NULL);
+  else code = m->cl.EnqueueReadBuffer(m->queue, memory, 0, 0, tensor->bytes, to, 0, NULL, NULL);
+  check(m, code, "copy a tensor");
+}
+
+/* Gives each port its memory, and starts to copy the inputs. */
+static void connect_ports(model *m, const NAME_input *inputs, const NAME_output *outputs) {
+  int at;
+  for (at = 0; at < NAME_INPUTS + NAME_OUTPUTS; at++) {
+    const int port = public_ports[at], is_input = at < NAME_INPUTS;
+    const NAME_tensor *tensor = &m->ports[port];
+    const int is_on_host = is_input ? inputs && inputs[at].data : outputs && outputs[at - NAME_INPUTS].data;
+    slot *s = &m->slots[port];
+    s->used = is_on_host || !s->bound.memory ? &s->own : &s->bound;
+    if (is_input && tensor->bytes && !is_on_host && !s->bound.memory)
+      fail(m, NAME_BAD_ARGUMENT, "the input \"%s\" has no data, and no memory is bound to it", tensor->name);
+    if (!is_input && is_on_host && outputs[at - NAME_INPUTS].bytes < tensor->bytes) transfer(m, port, NULL, NULL, outputs[at - NAME_INPUTS].bytes);
+    if (tensor->image_width) image_room(m, port, (int64_t)tensor->image_width, (int64_t)tensor->image_height);
+    else room(m, port, (int64_t)tensor->bytes, 0);
+    if (is_input && is_on_host) transfer(m, port, inputs[at].data, NULL, inputs[at].bytes);
+  }
+}
+
+/* A cache doubles when it is full. Its spare rows are zero, since masked rows are read. */
+static void lend(model *m, NAME_state *state) {
+  const char zero = 0;
+  int at;
+  for (at = 0; at < CARRIED; at++) {
+    const carried_spec *spec = &carried_specs[at];
+    carried *each = &state->each[at];
+    const size_t before = m->ports[spec->input].bytes, after = m->ports[spec->output].bytes, old = each->memory.size;
+    const size_t rows = spec->grows && after ? (size_t)m->ports[spec->output].shape[spec->axis] : 0;
+    const size_t kept = each->is_held ? before : 0;
+    size_t size;
+    each->swaps = before && after && !m->in_place[spec->output];
+    size = each->swaps || before > after ? before : after;
+    grow(m, &each->memory, size, !rows ? size : rows < 128 ? size / rows * 256 : 2 * size, kept);
+    grow(m, &each->spare, each->swaps ? after : 0, 0, 0);
+    if (!m->status && each->memory.size > kept && (!each->is_held || each->memory.size != old))
+      check(m, m->cl.EnqueueFillBuffer(m->queue, each->memory.memory, &zero, 1, kept, each->memory.size - kept, 0, NULL, NULL),
+            "clear the state");
+    m->slots[spec->input].used = &each->memory;
+    m->slots[spec->output].used = each->swaps ? &each->spare : &each->memory;
+  }
+}
+
+static void commit(model *m, NAME_state *state) {
+  int at;
+  for (at = 0; at < CARRIED; at++) {
+    const carried_spec *spec = &carried_specs[at];
+    carried *each = &state->each[at];
+    const block present = each->memory;
+    each->held = m->ports[m->ports[spec->output].bytes ? spec->output : spec->input];
+    each->is_held = 1;
+    if (each->swaps) each->memory = each->spare, each->spare = present;
+  }
+}
+
+/* Enqueues the first plan that serves the shapes, and the sizes that the run computes. */
+static void start(model *m, NAME_state *state, const NAME_input *inputs, const NAME_output *outputs) {
+  static const NAME_input none[NAME_INPUTS + 1] = {{NULL, 0}};
+  const uint32_t draws = m->draws;
+  int at, is_served = 0;
+  if (CARRIED ? !state || state->owner != m : state != NULL)
+    fail(m, NAME_BAD_ARGUMENT, CARRIED ? "the model needs a state of its own" : "the model has no state");
+  if (m->status) return;
+  m->given = inputs ? inputs : none;
+  shape_state(m, state);
+  for (at = 0; at < PLANS && (!is_served || m->status == NAME_OUT_OF_RANGE); at++) {
+    if (!plans[at].fits(m)) continue;
+    is_served = 1, m->status = NAME_OK, m->draws = draws, m->launched = 0;
+    connect_ports(m, inputs, outputs);
+    if (state) lend(m, state);
+    plans[at].run(m);
+  }
+  if (!is_served) refuse_shapes(m, state);
+  m->given = NULL, m->is_described = m->has_run = !m->status;
+}
+
+NAME_status NAME_run(NAME_model *m, NAME_state *state, const NAME_input *inputs, const NAME_output *outputs) {
+  int at;
+  if (!enter(m)) return status_of(m);
+  start(m, state, inputs, outputs);
+  for (at = 0; outputs && at < NAME_OUTPUTS; at++)
+    if (outputs[at].data) transfer(m, public_ports[NAME_INPUTS + at], NULL, outputs[at].data, outputs[at].bytes);
+  check(m, m->cl.Finish(m->queue), "finish a run");
+  if (state && !m->status) commit(m, state);
+  return m->status;
+}
+
+NAME_status NAME_read_output(NAME_model *m, int output, void *data, size_t bytes) {
+  const int port = port_of(m, output, 1);
+  if (port < 0) return status_of(m);
+  if (!m->has_run)
+    fail(m, NAME_BAD_ARGUMENT, "no run has given \"%s\" since shapes or memory were set", m->ports[port].name);
+  transfer(m, port, NULL, data, data ? bytes : 0);
+  check(m, m->cl.Finish(m->queue), "copy a tensor");
+  return m->status;
+}
+
+NAME_status NAME_enqueue(NAME_model *m, NAME_state *state, unsigned count, struct _cl_event *const *wait_for,
+                         struct _cl_event **done) {
+  if (done) *done = NULL;
+  if (!enter(m)) return status_of(m);
+  if (count) check(m, m->cl.EnqueueBarrierWithWaitList(m->queue, count, wait_for, NULL), "wait for the events");
+  start(m, state, NULL, NULL);
+  if (done && !m->status) check(m, m->cl.EnqueueMarkerWithWaitList(m->queue, 0, NULL, done), "make an event");
+  m->cl.Flush(m->queue);
+  if (state && !m->status) commit(m, state);
+  return m->status;
+}
+
+NAME_status NAME_create_state(NAME_model *m, NAME_state **state) {
+  if (state) *state = NULL;
+  if (!enter(m)) return status_of(m);
+  if (!CARRIED || !state) fail(m, NAME_BAD_ARGUMENT, state ? "the model has no state" : "there is no place for the state");
+  else if (!(*state = (NAME_state *)calloc(1, sizeof **state))) fail(m, NAME_NO_MEMORY, "no memory is left for a state");
+  else (*state)->owner = m;
+  return m->status;
+}
+
+void NAME_destroy_state(NAME_state *state) {
+  int at;
+  for (at = 0; state && at < CARRIED; at++) {
+    release(state->owner, &state->each[at].memory.memory);
+    release(state->owner, &state->each[at].spare.memory);
+  }
+  free(state);
+}
+
+NAME_status NAME_reset_state(NAME_state *state) {
+  int at;
+  if (!state || !enter(state->owner)) return NAME_BAD_ARGUMENT;
+  for (at = 0; at < CARRIED; at++) state->each[at].is_held = 0;
+  return NAME_OK;
+}
+
+int64_t NAME_state_rows(const NAME_state *state) {
+  int64_t rows = 0;
+  int at;
+  for (at = 0; state && at < CARRIED; at++)
+    if (carried_specs[at].grows && state->each[at].is_held)
+      rows = greatest(rows, state->each[at].held.shape[carried_specs[at].axis]);
+  return rows;
+}
+
+NAME_status NAME_truncate_state(NAME_state *state, int64_t rows) {
+  int at;
+  if (!state || !enter(state->owner)) return NAME_BAD_ARGUMENT;
+  if (rows < 0 || rows > NAME_state_rows(state))
+    fail(state->owner, NAME_BAD_ARGUMENT, "the state holds %lld rows", (long long)NAME_state_rows(state));
+  for (at = 0; at < CARRIED; at++)
+    if (carried_specs[at].recurs && state->each[at].is_held)
+      fail(state->owner, NAME_BAD_ARGUMENT, "the state keeps no earlier values, so it can only be reset");
+  for (at = 0; at < CARRIED && !state->owner->status; at++)
+    if (carried_specs[at].grows) {
+      int64_t *held = &state->each[at].held.shape[carried_specs[at].axis];
+      *held = least(*held, rows);
+    }
+  return state->owner->status;
+}

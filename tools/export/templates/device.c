@@ -1,0 +1,288 @@
+/* ---- Opening the driver, the device, the weights and the programs ---- */
+
+static const char *const usual_drivers[] = {
+@DRIVERS@
+};
+
+static void open_driver(model *m, const char *path) {
+  const int flags = RTLD_NOW | RTLD_NODELETE; /* A driver's threads outlive the model. */
+  size_t at;
+  void *address;
+  if (path) m->library = dlopen(path, flags);
+  for (at = 0; !path && !m->library && at < sizeof usual_drivers / sizeof *usual_drivers; at++)
+    m->library = dlopen(usual_drivers[at], flags);
+  if (!m->library) {
+    if (path) fail(m, NAME_NO_DRIVER, "cannot open the OpenCL driver: %s", dlerror());
+    else fail(m, NAME_NO_DRIVER, "no OpenCL driver is in the usual places: give its path in the options");
+    return;
+  }
+#define CL_LOAD(result, name, parameters) \
+  if (!(address = dlsym(m->library, "cl" #name))) fail(m, NAME_NO_DRIVER, "the OpenCL driver lacks cl%s", #name); \
+  memcpy(&m->cl.name, &address, sizeof address);
+  CL_CALLS(CL_LOAD)
+}
+
+/* Returns a number of 32 or 64 bits, or 0. */
+static uint64_t device_number(model *m, cl_handle device, uint32_t query) {
+  uint64_t wide = 0;
+  uint32_t narrow;
+  size_t size = 0;
+  if (m->cl.GetDeviceInfo(device, query, 0, NULL, &size) || size > sizeof wide) return 0;
+  if (size == sizeof narrow) return m->cl.GetDeviceInfo(device, query, size, &narrow, NULL) ? 0 : narrow;
+  return m->cl.GetDeviceInfo(device, query, size, &wide, NULL) ? 0 : wide;
+}
+
+/* Writes what tells one device and its driver from all others. */
+static void identify(model *m, cl_handle device, char *text, size_t room) {
+  char parts[4][256] = {"", "", "", ""};
+  cl_handle platform = NULL;
+  m->cl.GetDeviceInfo(device, CL_DEVICE_PLATFORM, sizeof platform, &platform, NULL);
+  m->cl.GetDeviceInfo(device, CL_DEVICE_NAME, 255, parts[0], NULL);
+  m->cl.GetPlatformInfo(platform, CL_PLATFORM_NAME, 255, parts[1], NULL);
+  m->cl.GetPlatformInfo(platform, CL_PLATFORM_VERSION, 255, parts[2], NULL);
+  m->cl.GetDeviceInfo(device, CL_DRIVER_VERSION, 255, parts[3], NULL);
+  snprintf(text, room, "%s (%s, %s, %s) %d", parts[0], parts[1], parts[2], parts[3],
+           (int)device_number(m, device, CL_DEVICE_VECTOR));
+}
+
+static int mentions(const char *text, const char *part) {
+  for (; *text; text++)
+    if (!strncasecmp(text, part, strlen(part))) return 1;
+  return 0;
+}
+
+/* A discrete GPU is best, then an integrated one. */
+static uint64_t merit(model *m, cl_handle device) {
+  if ((device_number(m, device, CL_DEVICE_TYPE) & (CL_GPU | CL_CPU)) != CL_GPU) return 1;
+  return 2 + device_number(m, device, CL_DEVICE_UNITS) * device_number(m, device, CL_DEVICE_CLOCK) +
+         ((uint64_t)!device_number(m, device, CL_DEVICE_UNIFIED) << 40);
+}
+
+static void choose_device(model *m, const char *wanted) {
+  cl_handle platforms[16], devices[16];
+  uint32_t platform_count = 0, device_count, p, d;
+  uint64_t best = 0;
+  char text[1100];
+  int32_t code;
+  if (m->cl.GetPlatformIDs(16, platforms, &platform_count)) platform_count = 0;
+  for (p = 0; p < platform_count && p < 16; p++) {
+    if (m->cl.GetDeviceIDs(platforms[p], 0xFFFFFFFFu, 16, devices, &device_count)) continue;
+    for (d = 0; d < device_count && d < 16; d++) {
+      identify(m, devices[d], text, sizeof text);
+      if ((!wanted || mentions(text, wanted)) && merit(m, devices[d]) > best) best = merit(m, m->device = devices[d]);
+    }
+  }
+  if (!best) {
+    fail(m, NAME_NO_DRIVER, "the OpenCL driver has no device%s%s", wanted ? " that matches " : "", wanted ? wanted : "");
+    return;
+  }
+  m->context = m->cl.CreateContext(NULL, 1, &m->device, NULL, NULL, &code);
+  if (!code) m->queue = m->cl.CreateCommandQueue(m->context, m->device, 0, &code);
+  check(m, code, "open the device");
+}
+
+static void adopt(model *m, cl_queue queue) {
+  uint64_t properties = 0;
+  cl_context context;
+  check(m, m->cl.GetCommandQueueInfo(queue, CL_QUEUE_CONTEXT, sizeof context, &context, NULL), "use the queue");
+  check(m, m->cl.GetCommandQueueInfo(queue, CL_QUEUE_DEVICE, sizeof m->device, &m->device, NULL), "use the queue");
+  m->cl.GetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES, sizeof properties, &properties, NULL);
+  if (properties & 1) fail(m, NAME_BAD_ARGUMENT, "the queue runs commands out of order: pass an in-order one");
+  if (m->status) return;
+  m->cl.RetainContext(m->context = context);
+  m->cl.RetainCommandQueue(m->queue = queue);
+}
+
+HELPER void need(model *m, int is_met, const char *what) {
+  if (!is_met) fail(m, NAME_UNSUPPORTED, "the device lacks %s: export the model for this device", what);
+}
+
+HELPER uint64_t limit(model *m, uint32_t query) { return device_number(m, m->device, query); }
+
+HELPER int has_extension(model *m, const char *name) {
+  size_t size = 0;
+  char *text;
+  int is_there;
+  m->cl.GetDeviceInfo(m->device, CL_DEVICE_EXTENSIONS, 0, NULL, &size);
+  if (!(text = (char *)calloc(size + 1, 1))) return 0;
+  m->cl.GetDeviceInfo(m->device, CL_DEVICE_EXTENSIONS, size, text, NULL);
+  is_there = strstr(text, name) != NULL;
+  free(text);
+  return is_there;
+}
+
+static void open_weights(model *m, const NAME_options *options) {
+  uint64_t size = options->weights_size;
+  m->weight_bytes = (const char *)options->weights;
+  if (!m->weight_bytes) {
+    struct stat status;
+    const int file = options->weights_path ? open(options->weights_path, O_RDONLY | O_CLOEXEC) : -1;
+    if (file < 0 || fstat(file, &status)) {
+      if (!options->weights_path) fail(m, NAME_BAD_WEIGHTS, "the options give no weights");
+      else fail(m, NAME_BAD_WEIGHTS, "cannot read \"%s\": %s", options->weights_path, strerror(errno));
+    } else if ((size = (uint64_t)status.st_size) == WEIGHT_BYTES) {
+      void *mapping = mmap(NULL, WEIGHT_BYTES, PROT_READ, MAP_PRIVATE, file, 0);
+      if (mapping == MAP_FAILED) fail(m, NAME_BAD_WEIGHTS, "cannot map the weights: %s", strerror(errno));
+      else m->weight_bytes = (const char *)(m->mapping = mapping);
+    }
+    if (file >= 0) close(file);
+  }
+  if (size != WEIGHT_BYTES)
+    fail(m, NAME_BAD_WEIGHTS, "the weights have %llu bytes, and this code needs %llu", (unsigned long long)size,
+         (unsigned long long)WEIGHT_BYTES);
+  if (!m->status && checksum(m->weight_bytes, WEIGHT_BYTES) != WEIGHT_CHECKSUM)
+    fail(m, NAME_BAD_WEIGHTS, "the weights are damaged, or were exported with other code");
+}
+
+/* `pitch` is for an image that lies over a buffer. */
+HELPER cl_mem new_image(model *m, uint64_t flags, uint32_t texels, size_t width, size_t height, const void *data,
+                        cl_mem buffer, size_t pitch) {
+  cl_format format;
+  cl_image_desc description;
+  cl_mem image;
+  int32_t code;
+  if (m->status) return NULL;
+  memset(&description, 0, sizeof description);
+  format.order = CL_RGBA, format.type = texels;
+  description.type = CL_IMAGE_2D, description.width = width, description.height = height;
+  description.buffer = buffer, description.row_pitch = pitch;
+  image = m->cl.CreateImage(m->context, flags, &format, &description, data, &code);
+  need(m, code != -40, "images as large as the model's");
+  check(m, code, "make an image");
+  return image;
+}
+
+HELPER cl_mem new_buffer(model *m, uint64_t flags, size_t size, const void *data) {
+  int32_t code = 0;
+  cl_mem buffer = m->status || !size ? NULL : m->cl.CreateBuffer(m->context, flags, size, data, &code);
+  check(m, code, "make a buffer");
+  return buffer;
+}
+
+static void upload_weights(model *m) {
+  int at;
+  for (at = 0; at < WEIGHTS; at++) {
+    const weight_spec *weight = &weight_specs[at];
+    const char *data = m->weight_bytes + weight->offset;
+    const uint64_t flags = weight->flags | CL_COPY_HOST;
+    if (weight->texels) m->weights[at] = new_image(m, flags, weight->texels, weight->width, weight->height, data, NULL, 0);
+    else if (weight->flags) m->weights[at] = new_buffer(m, flags, (size_t)weight->size, data);
+  }
+}
+
+static cl_handle from_binary(model *m, const program_spec *spec, const char *binary, size_t size) {
+  int32_t code;
+  cl_handle program = m->cl.CreateProgramWithBinary(m->context, 1, &m->device, &size, &binary, NULL, &code);
+  if (code) return NULL;
+  if (!m->cl.BuildProgram(program, 1, &m->device, spec->options, NULL, NULL)) return program;
+  m->cl.ReleaseProgram(program);
+  return NULL;
+}
+
+/* Returns NULL, or memory to free that has room for some more bytes. */
+static char *binary_of(model *m, cl_handle program, size_t *size) {
+  uint32_t devices = 0;
+  char *binary;
+  m->cl.GetProgramInfo(program, CL_PROGRAM_DEVICE_COUNT, sizeof devices, &devices, NULL);
+  if (devices != 1 || m->cl.GetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof *size, size, NULL)) return NULL;
+  if (!(binary = (char *)calloc(*size + 64, 1))) return NULL;
+  if (!m->cl.GetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL)) return binary;
+  free(binary);
+  return NULL;
+}
+
+static void insert(char *at, const char *text, size_t *size) {
+  memmove(at + strlen(text), at, strlen(at) + 1);
+  memcpy(at, text, strlen(text));
+  *size += strlen(text);
+}
+
+/* NVIDIA's driver compiles for sm_90, which lacks Hopper's own instructions. So a kernel writes them as comments, and
+ * its binary, which is PTX text, is edited and built again. */
+static cl_handle completed(model *m, const program_spec *spec, cl_handle first) {
+  const char *registers = strstr(spec->options, "maxrregcount=");
+  size_t size;
+  char *text = binary_of(m, first, &size), *at = text ? strstr(text, ".target sm_90") : NULL, line[32];
+  cl_handle program = NULL;
+  m->cl.ReleaseProgram(first);
+  if (at) {
+    insert(at + strlen(".target sm_90"), "a", &size);
+    if (registers && !strstr(text, ".maxnreg") && (at = strstr(text, ".entry")) && (at = strchr(at, '{'))) {
+      snprintf(line, sizeof line, ".maxnreg %d\n", atoi(strchr(registers, '=') + 1));
+      insert(at, line, &size);
+    }
+    for (at = text; (at = strstr(at, DEFERRED));) memset(at, ' ', strlen(DEFERRED));
+    program = from_binary(m, spec, text, size);
+  }
+  free(text);
+  need(m, program != NULL, "the feature \"ptx_wgmma\"");
+  return program;
+}
+
+static cl_handle from_source(model *m, const program_spec *spec) {
+  int32_t code;
+  uint32_t piece;
+  cl_handle program = m->cl.CreateProgramWithSource(m->context, spec->pieces, spec->source, NULL, &code);
+  check(m, code, "take a kernel");
+  if (!code && (code = m->cl.BuildProgram(program, 1, &m->device, spec->options, NULL, NULL))) {
+    size_t size = 0;
+    char *log;
+    m->cl.GetProgramBuildInfo(program, m->device, CL_PROGRAM_LOG, 0, NULL, &size);
+    if ((log = (char *)calloc(size + 1, 1))) m->cl.GetProgramBuildInfo(program, m->device, CL_PROGRAM_LOG, size, log, NULL);
+    fail(m, NAME_DRIVER_FAILED, "the driver cannot build the kernel \"%s\": %s", spec->name, log ? log : "");
+    free(log);
+  }
+  for (piece = 0; !code && piece < spec->pieces; piece++)
+    if (strstr(spec->source[piece], DEFERRED)) return completed(m, spec, program);
+  return program;
+}
+
+/* An entry of the cache is a binary and then its checksum. A cache that fails costs time, and is never an error. */
+static cl_handle from_cache(model *m, const program_spec *spec, const char *path) {
+  struct stat status;
+  cl_handle program = NULL;
+  FILE *file = stat(path, &status) || status.st_size <= 8 ? NULL : fopen(path, "rb");
+  const size_t size = file ? (size_t)status.st_size - 8 : 0;
+  char *entry = file ? (char *)malloc(size + 8) : NULL;
+  if (entry && fread(entry, size + 8, 1, file)) {
+    const uint64_t sum = checksum(entry, size);
+    if (!memcmp(&sum, entry + size, 8)) program = from_binary(m, spec, entry, size);
+  }
+  if (file) fclose(file);
+  free(entry);
+  return program;
+}
+
+static void keep(model *m, cl_handle program, const char *path) {
+  char draft[4200];
+  size_t size;
+  char *entry = binary_of(m, program, &size);
+  int file;
+  snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+  if (entry && (file = mkstemp(draft)) >= 0) {
+    const uint64_t sum = checksum(entry, size);
+    int is_whole;
+    memcpy(entry + size, &sum, 8);
+    is_whole = write(file, entry, size + 8) == (ssize_t)(size + 8);
+    if (close(file) || !is_whole || rename(draft, path)) unlink(draft);
+  }
+  free(entry);
+}
+
+static void build_programs(model *m, const char *folder) {
+  char identity[1100], path[4096];
+  int at;
+  identify(m, m->device, identity, sizeof identity);
+  for (at = 0; at < PROGRAMS && !m->status; at++) {
+    const unsigned long long device = checksum(identity, strlen(identity));
+    const int is_kept = folder && snprintf(path, sizeof path, "%s/%s-%016llx.bin", folder, program_keys[at], device) < (int)sizeof path;
+    if (is_kept && (m->programs[at] = from_cache(m, &program_specs[at], path))) continue;
+    m->programs[at] = from_source(m, &program_specs[at]);
+    if (is_kept && !m->status) keep(m, m->programs[at], path);
+  }
+  for (at = 0; at < LAUNCHES && !m->status; at++) {
+    int32_t code;
+    m->kernels[at] = m->cl.CreateKernel(m->programs[program_of[at]], program_specs[program_of[at]].name, &code);
+    check(m, code, "make a kernel");
+  }
+}

@@ -1,0 +1,167 @@
+/* ---- What the rest shares: the OpenCL calls, the tables' types, and the model ---- */
+
+#if defined(__GNUC__)
+#define HELPER static __attribute__((unused, noinline))
+#else
+#define HELPER static
+#endif
+
+typedef struct _cl_mem *cl_mem;
+typedef struct _cl_event *cl_event;
+typedef struct _cl_context *cl_context;
+typedef struct _cl_command_queue *cl_queue;
+typedef void *cl_handle; /* A platform, a device, a program or a kernel. */
+typedef struct { uint32_t order, type; } cl_format;
+typedef struct {
+  uint32_t type;
+  size_t width, height, depth, array_size, row_pitch, slice_pitch;
+  uint32_t mip_levels, samples;
+  cl_mem buffer;
+} cl_image_desc;
+
+#define CL_INFO uint32_t, size_t, void *, size_t *
+#define CL_EVENTS uint32_t, const cl_event *, cl_event *
+#define CL_CALLS(X) \
+  X(int32_t, GetPlatformIDs, (uint32_t, cl_handle *, uint32_t *)) \
+  X(int32_t, GetPlatformInfo, (cl_handle, CL_INFO)) \
+  X(int32_t, GetDeviceIDs, (cl_handle, uint64_t, uint32_t, cl_handle *, uint32_t *)) \
+  X(int32_t, GetDeviceInfo, (cl_handle, CL_INFO)) \
+  X(int32_t, GetCommandQueueInfo, (cl_queue, CL_INFO)) \
+  X(int32_t, GetMemObjectInfo, (cl_mem, CL_INFO)) \
+  X(int32_t, GetImageInfo, (cl_mem, CL_INFO)) \
+  X(int32_t, GetProgramInfo, (cl_handle, CL_INFO)) \
+  X(int32_t, GetProgramBuildInfo, (cl_handle, cl_handle, CL_INFO)) \
+  X(cl_context, CreateContext, (const intptr_t *, uint32_t, const cl_handle *, void *, void *, int32_t *)) \
+  X(cl_queue, CreateCommandQueue, (cl_context, cl_handle, uint64_t, int32_t *)) \
+  X(cl_mem, CreateBuffer, (cl_context, uint64_t, size_t, const void *, int32_t *)) \
+  X(cl_mem, CreateSubBuffer, (cl_mem, uint64_t, uint32_t, const void *, int32_t *)) \
+  X(cl_mem, CreateImage, (cl_context, uint64_t, const cl_format *, const cl_image_desc *, const void *, int32_t *)) \
+  X(cl_handle, CreateProgramWithSource, (cl_context, uint32_t, const char *const *, const size_t *, int32_t *)) \
+  X(cl_handle, CreateProgramWithBinary, \
+    (cl_context, uint32_t, const cl_handle *, const size_t *, const char *const *, int32_t *, int32_t *)) \
+  X(int32_t, BuildProgram, (cl_handle, uint32_t, const cl_handle *, const char *, void *, void *)) \
+  X(cl_handle, CreateKernel, (cl_handle, const char *, int32_t *)) \
+  X(int32_t, SetKernelArg, (cl_handle, uint32_t, size_t, const void *)) \
+  X(int32_t, EnqueueNDRangeKernel, \
+    (cl_queue, cl_handle, uint32_t, const size_t *, const size_t *, const size_t *, CL_EVENTS)) \
+  X(int32_t, EnqueueReadBuffer, (cl_queue, cl_mem, uint32_t, size_t, size_t, void *, CL_EVENTS)) \
+  X(int32_t, EnqueueWriteBuffer, (cl_queue, cl_mem, uint32_t, size_t, size_t, const void *, CL_EVENTS)) \
+  X(int32_t, EnqueueCopyBuffer, (cl_queue, cl_mem, cl_mem, size_t, size_t, size_t, CL_EVENTS)) \
+  X(int32_t, EnqueueFillBuffer, (cl_queue, cl_mem, const void *, size_t, size_t, size_t, CL_EVENTS)) \
+  X(int32_t, EnqueueReadImage, \
+    (cl_queue, cl_mem, uint32_t, const size_t *, const size_t *, size_t, size_t, void *, CL_EVENTS)) \
+  X(int32_t, EnqueueWriteImage, \
+    (cl_queue, cl_mem, uint32_t, const size_t *, const size_t *, size_t, size_t, const void *, CL_EVENTS)) \
+  X(int32_t, EnqueueBarrierWithWaitList, (cl_queue, CL_EVENTS)) \
+  X(int32_t, EnqueueMarkerWithWaitList, (cl_queue, CL_EVENTS)) \
+  X(int32_t, Flush, (cl_queue)) \
+  X(int32_t, Finish, (cl_queue)) \
+  X(int32_t, RetainContext, (cl_context)) \
+  X(int32_t, RetainCommandQueue, (cl_queue)) \
+  X(int32_t, RetainMemObject, (cl_mem)) \
+  X(int32_t, ReleaseMemObject, (cl_mem)) \
+  X(int32_t, ReleaseKernel, (cl_handle)) \
+  X(int32_t, ReleaseProgram, (cl_handle)) \
+  X(int32_t, ReleaseCommandQueue, (cl_queue)) \
+  X(int32_t, ReleaseContext, (cl_context))
+
+enum {
+  CL_PLATFORM_VERSION = 0x901, CL_PLATFORM_NAME = 0x902,
+  CL_DEVICE_TYPE = 0x1000, CL_DEVICE_UNITS = 0x1002, CL_DEVICE_WORK_GROUP = 0x1004, CL_DEVICE_VECTOR = 0x103A,
+  CL_DEVICE_CLOCK = 0x100C, CL_DEVICE_ALLOCATION = 0x1010, CL_DEVICE_IMAGE_WIDTH = 0x1011,
+  CL_DEVICE_IMAGE_HEIGHT = 0x1012, CL_DEVICE_ALIGNMENT = 0x1019, CL_DEVICE_LOCAL_MEMORY = 0x1023,
+  CL_DEVICE_NAME = 0x102B, CL_DRIVER_VERSION = 0x102D, CL_DEVICE_EXTENSIONS = 0x1030, CL_DEVICE_PLATFORM = 0x1031,
+  CL_DEVICE_UNIFIED = 0x1035, CL_DEVICE_IMAGES = 0x1016, CL_DEVICE_PITCH = 0x104A, CL_DEVICE_NV_MAJOR = 0x4000,
+  CL_QUEUE_CONTEXT = 0x1090, CL_QUEUE_DEVICE = 0x1091, CL_QUEUE_PROPERTIES = 0x1093,
+  CL_MEM_TYPE = 0x1100, CL_MEM_SIZE = 0x1102, CL_MEM_CONTEXT = 0x1106, CL_BUFFER = 0x10F0, CL_IMAGE_2D = 0x10F1,
+  CL_IMAGE_FORMAT = 0x1110, CL_IMAGE_WIDTH = 0x1114, CL_IMAGE_HEIGHT = 0x1115, CL_REGION = 0x1220,
+  CL_PROGRAM_DEVICE_COUNT = 0x1162, CL_PROGRAM_BINARY_SIZES = 0x1165, CL_PROGRAM_BINARIES = 0x1166,
+  CL_PROGRAM_LOG = 0x1183, CL_RGBA = 0x10B5, CL_UINT32 = 0x10DC, CL_FLOAT16 = 0x10DD, CL_FLOAT32 = 0x10DE,
+  CL_CPU = 2, CL_GPU = 4, CL_READ_WRITE = 1, CL_READ_ONLY = 4, CL_COPY_HOST = 32
+};
+
+typedef struct {
+  const char *name, *type;
+  int rank;
+  uint32_t texels; /* The channel type of its image, or 0 for a buffer. */
+  int64_t shape[NAME_MAX_RANK];
+} port_spec;
+typedef struct { const char *name, *options; uint32_t pieces; const char *const *source; } program_spec;
+typedef struct {
+  uint64_t offset, size, flags; /* It has no flags if it is only streamed. */
+  uint32_t texels, width, height;
+} weight_spec;
+typedef struct { int input, output, axis, grows, recurs; } carried_spec;
+
+/* A buffer or an image that grows as needed. */
+typedef struct { cl_mem memory; size_t size, width, height; } block;
+
+/* The inputs have the first slots, and the outputs the next. The rest pass from one part of a plan to another. */
+typedef struct {
+  block own, bound;
+  block *used;
+} slot;
+
+typedef struct { uint64_t value, epoch; } argument;
+
+struct NAME_model {
+#define CL_FIELD(result, name, parameters) result(*name) parameters;
+  struct { CL_CALLS(CL_FIELD) } cl;
+  void *library;
+  cl_handle device;
+  cl_context context;
+  cl_queue queue;
+  int is_ready;
+  NAME_status status; /* Once this is set, the helpers do nothing until the next call. */
+  char message[1024];
+
+  const char *weight_bytes;
+  void *mapping;
+  cl_mem weights[WEIGHTS + 1];
+  cl_handle programs[PROGRAMS + 1], kernels[LAUNCHES + 1];
+  block blocks[BLOCKS + 1];
+  slot slots[SLOTS];
+  cl_mem views[VIEWS + 1];
+  int view_order[VIEWS + 1], view_count;
+  size_t tallest;
+
+  /* An argument is set again if its value has changed, or if any memory was released since. */
+  argument arguments[ARGUMENTS + 1], *next_argument;
+  uint64_t epoch;
+  cl_handle kernel;
+  uint32_t position, launched;
+
+  NAME_tensor ports[PORTS];
+  int is_described, has_run, in_place[PORTS];
+  int is_fresh[PORTS]; /* For state that no run has filled, this is 2 more than the axis of its rows, or else 1. */
+  const NAME_input *given;
+  int64_t sizes[SYMBOLS + 1], stretches[STRETCHES + 1], numbers[NUMBERS + 1];
+  uint32_t draws, entropy;
+};
+typedef NAME_model model;
+
+HELPER void fail(model *m, NAME_status status, const char *format, ...) {
+  va_list values;
+  if (m->status) return;
+  m->status = status;
+  va_start(values, format);
+  vsnprintf(m->message, sizeof m->message, format, values);
+  va_end(values);
+}
+
+HELPER void check(model *m, int32_t code, const char *what) {
+  if (code == -4 || code == -6 || code == -61) fail(m, NAME_NO_MEMORY, "no memory is left to %s", what);
+  else if (code) fail(m, NAME_DRIVER_FAILED, "the driver cannot %s: OpenCL error %d", what, (int)code);
+}
+
+/* Two running sums of 64-bit words. They find damage and mix-ups, at the speed of memory. */
+HELPER uint64_t checksum(const char *bytes, size_t size) {
+  uint64_t low = size, high = 0, word;
+  size_t at;
+  for (at = 0; at + 8 <= size; at += 8) {
+    memcpy(&word, bytes + at, 8);
+    high += low += word ^ word >> 32;
+  }
+  for (; at < size; at++) high += low += (unsigned char)bytes[at];
+  return low ^ (high << 1 | high >> 63);
+}
