@@ -1,6 +1,6 @@
-"""Times texelc.matmul in fp32 against torch.bmm on a GPU, or numpy on a CPU, with the data in place.
+"""Times texelc.matmul against torch.bmm on a GPU, or numpy on a CPU, with the data in place.
 
-    python benchmarks/matmul.py [--tuning FILE]
+    python benchmarks/matmul.py [--tuning FILE] [--precision fp16] [--kinds large]
 
 A ratio is texelc's median time over the peer's, so lower is better. The exit status is 1 if anything failed.
 """
@@ -62,7 +62,7 @@ def burst(product: Callable[[], object], wait: Callable[[], object], count: int)
 
 def with_texelc(a: np.ndarray, b: np.ndarray, count: int, queue: cl.CommandQueue, tuning: str | None) -> Contender:
     left, right = cl.array.to_device(queue, a), cl.array.to_device(queue, b)
-    out = cl.array.to_device(queue, np.zeros((*a.shape[:2], b.shape[2]), np.float32))
+    out = cl.array.to_device(queue, np.zeros((*a.shape[:2], b.shape[2]), a.dtype))
     product = partial(texelc.matmul, left, right, out=out, tuning=tuning)
     return Contender(partial(burst, product, queue.finish, count), lambda: [product().get()])
 
@@ -77,21 +77,23 @@ def with_torch(a: np.ndarray, b: np.ndarray, count: int) -> Contender:
 
 
 def with_numpy(a: np.ndarray, b: np.ndarray, count: int) -> Contender:
-    product = partial(np.matmul, a, b, out=np.zeros((*a.shape[:2], b.shape[2]), np.float32))
+    product = partial(np.matmul, a, b, out=np.zeros((*a.shape[:2], b.shape[2]), a.dtype))
     return Contender(partial(burst, product, lambda: None, count), lambda: [product()])
 
 
-def measure(shape: Shape, queue: cl.CommandQueue, tuning: str | None, seconds: float) -> dict[str, race.Result]:
+def measure(
+    shape: Shape, queue: cl.CommandQueue, tuning: str | None, seconds: float, precision: str
+) -> dict[str, race.Result]:
     """texelc's result, then the peer's, with times for one product."""
     rng = np.random.default_rng(0)
-    a = rng.standard_normal((shape.batch, shape.m, shape.k), np.float32)
-    b = rng.standard_normal((shape.batch, shape.k, shape.n), np.float32)
+    a = rng.standard_normal((shape.batch, shape.m, shape.k), np.float32).astype(f"float{precision[2:]}")
+    b = rng.standard_normal((shape.batch, shape.k, shape.n), np.float32).astype(a.dtype)
     on_cpu = race.is_cpu(queue.device)
     name, peer, count = ("numpy", with_numpy, 1) if on_cpu else ("torch.bmm", with_torch, GPU_BURST)
     results = race.race(
         {"texelc": partial(with_texelc, a, b, count, queue, tuning), name: partial(peer, a, b, count)},
         partial(checks.relative_error, expected=[a.astype(np.float64) @ b.astype(np.float64)]),
-        lambda _: checks.TOLERANCES["fp32"],
+        lambda _: checks.TOLERANCES[precision],
         seconds,
     )
     for result in results.values():
@@ -110,13 +112,16 @@ def summary(shape: Shape, name: str, result: race.Result) -> str:
 def main() -> int:
     parser = race.argument_parser(__doc__)
     parser.add_argument("--tuning", metavar="FILE", help="tuning records")
+    parser.add_argument("--precision", default="fp32", choices=list(checks.TOLERANCES))
+    parser.add_argument("--kinds", nargs="+", choices=sorted({each.kind for each in SHAPES}), help="default: all")
     arguments = race.parse_arguments(parser)
+    shapes = [each for each in SHAPES if each.kind in (arguments.kinds or [each.kind])]
     print(race.describe(arguments.device), flush=True)
     context = cl.Context([arguments.device])
     queue = cl.CommandQueue(context)
     rows, ratios = [], {}
-    for shape in SHAPES:
-        results = measure(shape, queue, arguments.tuning, arguments.seconds)
+    for shape in shapes:
+        results = measure(shape, queue, arguments.tuning, arguments.seconds, arguments.precision)
         ours, peer = results.values()
         columns = [f"{shape.kind:9} {shape!s:29}", *(summary(shape, *item) for item in results.items())]
         if ratio := ours.over(peer):
@@ -127,10 +132,10 @@ def main() -> int:
         race.save(arguments.json, arguments.device, results=rows)
     if ratios:
         mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
-        print(f"\n{len(ratios)} of {len(SHAPES)} shapes: geometric mean {mean:.2f}x")
+        print(f"\n{len(ratios)} of {len(shapes)} shapes: geometric mean {mean:.2f}x")
         print(f"worst: {ratios[worst]:.2f}x at {worst}")
         race.save(arguments.json, arguments.device, results=rows, geometric_mean=mean, worst=ratios[worst])
-    return int(len(ratios) < len(SHAPES))
+    return int(len(ratios) < len(shapes))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Tunes benchmark models, or the shapes of matmul.py, into one file of records.
 
-    python benchmarks/tune.py benchmarks/tuning/h100.tuning --models resnet50 --batches 1 32 --budget 60
+    python benchmarks/tune.py benchmarks/tuning/h200.tuning --models resnet50 --batches 1 32 --budget 60
 
 It keeps one tuner for all cells, where `texelc tune` would start one for each.
 """
@@ -11,6 +11,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing
 
+import cells as cells_benchmark
 import matmul
 import models
 import numpy as np
@@ -28,6 +29,14 @@ def cells(arguments: argparse.Namespace, target: Target) -> Iterator[tuple[str, 
         shapes = {key: array.shape for key, array in models.feeds(name, batch).items()}
         compiler = Compiler(models.path(name), target, precision=precision)
         yield f"{name} {precision} batch {batch}", compiler.tasks([shapes], {})
+    for cell in arguments.cells:
+        name, batch = cell.split(":")
+        for precision in arguments.precisions:
+            compiler = Compiler(cells_benchmark.exported(name, int(batch)), target, precision=precision)
+            yield (
+                f"{cell} {precision}",
+                compiler.tasks([{each.name: each.shape for each in compiler.signature.inputs}], {}),
+            )
     for shape in matmul.SHAPES if arguments.matmul else []:
         shapes = {"a": (shape.batch, shape.m, shape.k), "b": (shape.batch, shape.k, shape.n)}
         yield str(shape), Compiler(product_model(np.dtype(np.float32)), target).tasks([shapes], {})
@@ -40,6 +49,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=["resnet50", "mobilenetv2", "minilm"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1])
     parser.add_argument("--precisions", nargs="+", default=["fp32"])
+    parser.add_argument("--cells", nargs="+", default=[], choices=cells_benchmark.FITTED, metavar="MODEL:BATCH")
     parser.add_argument("--matmul", action="store_true", help="also the shapes of matmul.py")
     parser.add_argument("--budget", type=float, default=60, help="seconds for each cell")
     parser.add_argument("--log", help="a file for every trial's config and time, as JSON lines")

@@ -33,6 +33,7 @@ from texelc.compiler.passes.simplify import (
     recognise_norm,
     split_rows,
     split_sums,
+    unfold_stems,
     widen_sums,
 )
 from texelc.compiler.passes.spaces import (
@@ -40,6 +41,7 @@ from texelc.compiler.passes.spaces import (
     assign_precision,
     assign_spaces,
     bufferize,
+    cheapen_erf,
     fit_custom_ops,
     pack_codes,
 )
@@ -110,13 +112,22 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         quantize_weights,
         split_sums,
         split_rows,
+        unfold_stems,
         inline_depthwise,
         gives=TENSORS,
     ),
     "fuse": _phase(TENSORS, fuse, gives=DISPATCHES),
     "regions": _phase(DISPATCHES, form_regions, inline_regions, gives=DISPATCHES),
     "spaces": _phase(
-        DISPATCHES, bufferize, assign_layouts, assign_precision, assign_spaces, pack_codes, fit_custom_ops, gives=MEMORY
+        DISPATCHES,
+        bufferize,
+        assign_layouts,
+        assign_precision,
+        cheapen_erf,
+        assign_spaces,
+        pack_codes,
+        fit_custom_ops,
+        gives=MEMORY,
     ),
     "schedule": _phase(
         MEMORY, order_branches, cascade, elide_concats, configure, share_weights, stream_weights, gives=MEMORY

@@ -26,11 +26,11 @@ _BLOCK, _SYMBOLS = "block", "symbols"
 
 
 @contextmanager
-def building(block: ir.Block) -> Iterator[None]:
-    """Appends ops to `block`."""
+def building(block: ir.Block, before: ir.OpView | None = None) -> Iterator[None]:
+    """Appends ops to `block`, or puts them before one of its ops."""
     _scopes.append({_BLOCK: block})
     try:
-        with ir.InsertionPoint(block):
+        with ir.InsertionPoint(block if before is None else before):
             yield
     finally:
         _scopes.pop()

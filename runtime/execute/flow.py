@@ -42,7 +42,10 @@ class _Part:
     def __init__(self, tiers: Tiers, run: Run) -> None:
         self.tiers, plan = tiers, tiers.plan
         self.names = [each.name for each in general.symbols_of(plan)]
-        places = (*map(Input, range(len(run.inputs))), *map(Output, range(len(run.outputs))))
+        places: tuple[Input | Output, ...] = (
+            *map(Input, range(len(run.inputs))),
+            *map(Output, range(len(run.outputs))),
+        )
         self.ports = list(zip(places, run.inputs + run.outputs, strict=True))
         """Each port goes with its slot."""
         laid = (*plan.inputs, *plan.outputs)
@@ -97,7 +100,8 @@ class Flow:
         return None
 
     def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[Traced]:
-        self._follow(queue, traced := [])
+        traced: list[Traced] = []
+        self._follow(queue, traced)
         return traced
 
     def _follow(self, queue: cl.CommandQueue, traced: list[Traced] | None) -> None:

@@ -98,28 +98,28 @@ _TILED_ON_H200 = ProductCosts(
     warps_to_fill=5.77,
 )
 _MATRIX_ON_H200 = ProductCosts(
-    multiply=0.127,
+    multiply=0.083,
     read=0.0,
-    byte=0.0176,
-    barrier=4.29,
-    latency=283.0,
-    result=0.0795,
+    byte=0.0128,
+    barrier=8.74,
+    latency=302.0,
+    result=0.139,
     byte_in_registers=0.0,
     partial_sector=0.3,
     byte_of_taps=0.00114,
-    warps_to_fill=2.53,
+    warps_to_fill=3.6,
 )
-_WARPGROUP_ON_H100 = ProductCosts(
-    multiply=0.06,
+_WARPGROUP_ON_H200 = ProductCosts(
+    multiply=0.0247,
     read=0.0,
-    byte=0.007,
-    barrier=4.0,
-    latency=400.0,
-    result=0.05,
-    byte_in_registers=0.01,
+    byte=0.00662,
+    barrier=6.28,
+    latency=594.0,
+    result=0.123,
+    byte_in_registers=0.0163,
     partial_sector=0.3,
     byte_of_taps=0.001,
-    warps_to_fill=4.0,
+    warps_to_fill=4.58,
 )
 
 
@@ -156,7 +156,7 @@ class Target:
     unit: UnitLimits = UnitLimits()
     tiled_costs: ProductCosts = _TILED_ON_H200
     matrix_costs: ProductCosts = _MATRIX_ON_H200
-    warpgroup_costs: ProductCosts = _WARPGROUP_ON_H100
+    warpgroup_costs: ProductCosts = _WARPGROUP_ON_H200
     chain_costs: ChainCosts = ChainCosts()
 
     def __post_init__(self) -> None:

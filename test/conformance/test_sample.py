@@ -7,8 +7,7 @@ from conformance.run import Outcome, load_cases, run_case
 
 PASSING = Path(__file__).with_name("sample.txt").read_text().split()
 REFUSED = {
-    "test_nonzero_example": "depends on computed data",
-    "test_cast_FLOAT_to_BFLOAT16": "bfloat16",
+    "test_cast_FLOAT_to_FLOAT8E5M2": "float8",
     "test_identity_sequence": "only tensors",
     "test_training_dropout": "training mode",
 }

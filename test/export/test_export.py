@@ -209,7 +209,8 @@ def test_the_example_builds_with_cmake_and_is_clean_under_sanitizers(tmp_path):
     (x := noise(1, 3, 32, 32)).tofile(tmp_path / "x")
     (tmp_path / "known").write_text("leak:libpocl\nleak:libLLVM\nleak:libclang\nleak:libOpenCL\nleak:libhwloc\n")
     environment = {name: each for name, each in os.environ.items() if name != "OCL_ICD_FILENAMES"}
-    environment |= {"OPENCL_DEVICE": "portable", "LSAN_OPTIONS": f"suppressions={tmp_path / 'known'}"}
+    environment |= {"OPENCL_DRIVER": exported.loader(), "OPENCL_DEVICE": "portable"}
+    environment |= {"LSAN_OPTIONS": f"suppressions={tmp_path / 'known'}"}
     for _ in "from source", "from the cache":
         subprocess.run(["./run", "net/net.weights", ".", "x", "y"], cwd=tmp_path, env=environment, check=True)
     (expected,) = texelc.compile(classifier(), pocl).run({"input": x}).values()

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import onnx
 import pytest
-from support.onnx_graphs import graph, random, single
+from support.onnx_graphs import check, graph, random, single
 
 import texelc
 from texelc import ModelError, UnsupportedError
@@ -164,7 +164,12 @@ def test_an_output_of_another_type_than_declared():
 
 
 def test_opsets_too_old_and_too_new():
-    refused(graph("y = Add(x, x)", FEEDS, opset=6), UnsupportedError, "convert the model to opset 7")
+    check(graph("y = Add(x, x)", FEEDS, opset=6), FEEDS, [2 * FEEDS["x"]])
+    refused(
+        graph("y = Relu(x) z = Pad<paddings = [0]>(y)", FEEDS, "z", opset=1),
+        UnsupportedError,
+        "convert the model to opset 7",
+    )
     refused(graph("y = Add(x, x)", FEEDS, opset=999), UnsupportedError, "opset 999")
     refused(graph("y = Gelu(x)", FEEDS, opset=13), UnsupportedError, "not an op of opset 13")
 
@@ -207,7 +212,9 @@ def test_functions_that_recur_nest_or_multiply():
 def test_loops_that_multiply():
     inner = 'v = Loop<body = inner (j, d, t) => (d, u) { u = Neg(t) }>(n, "", s)'
     model = graph(f'y = Loop<body = outer (i, c, s) => (c, v) {{ {inner} }}>(n, "", x)', FEEDS, n=4000)
-    refused(model, UnsupportedError, f"more than {limits.MAX_NODES} nodes")
+    assert texelc.compile(model, target="cpu").stats()["launches"] < 10
+    with pytest.raises(UnsupportedError, match=f"more than {limits.MAX_NODES} nodes"):
+        texelc.compile(model, target="cpu", optimize="size")  # which unrolls
 
 
 @pytest.mark.parametrize("condition", ["d = Identity(c)", "d = Equal(i, i)"])

@@ -1,10 +1,14 @@
 """`precision="fp16"` rounds only what can bear it, and all readers of a tensor see one value."""
 
+import math
+
 import numpy as np
 import pytest
-from support.onnx_graphs import check, graph, random, run, single
+from support.onnx_graphs import check, graph, random, reference, run, single
+from support.shaped import run_shaped
 
 import texelc
+from texelc.compiler.passes.spaces import cheapen_erf
 
 FREQUENCIES = (1e4 ** (-np.arange(32) / 32)).astype(np.float32)
 
@@ -75,3 +79,16 @@ def test_statistics_that_are_no_norm_stay_wide_in_a_float16_file():
     wide = feeds["x"].astype(float)
     expected = wide / np.linalg.norm(wide, axis=1, keepdims=True) / 2
     check(graph(body, feeds, last=[1]), feeds, [expected.astype(np.float16)], tolerance=2e-3)
+
+
+def test_the_short_erf_keeps_its_stated_error():
+    (a, b, c), y = cheapen_erf._COEFFICIENTS, np.linspace(-12, 12, 100_001)
+    square = np.minimum(y * y, cheapen_erf._LAST_SQUARE)
+    assert np.abs(2 / (np.exp2(y * (a + b * square + c * square**2)) + 1) - 1 - np.vectorize(math.erf)(y)).max() < 7e-5
+
+
+def test_a_gelu_in_half_on_a_gpu(device):
+    feeds = {"x": np.float32([[-np.inf, -1e4, -3, -0.5, 0, 1e-3, 0.7, 2, 50]]).repeat(9, 0)}
+    source = graph("a = Erf(x) s = Softmax(x) b = Add(a, s) y = MatMul(b, b)", feeds)
+    (y,) = run_shaped(device, source, feeds, "desktop", precision="fp16")
+    np.testing.assert_allclose(y, reference(source, feeds)[0], atol=5e-3)

@@ -87,12 +87,12 @@ def test_an_address_through_open_axes_needs_no_division_and_no_test():
 
 def test_what_the_bounds_leave_open_is_refused():
     assert a < 8 and a > 1 and larger(0, c) == c
-    for question in (lambda: a < 5, lambda: a < b, lambda: range(a), lambda: a * 0.5, lambda: a // c):
+    for question in (lambda: a < 5, lambda: a < b, lambda: range(a), lambda: a * 0.5, lambda: a // (c - 1)):
         with pytest.raises(NotGeneral):
             question()
 
 
-@pytest.mark.parametrize("text", ["", "a", "a[3:1]", "1.5", "2**a[1:2]", "1//a[0:2]", "print(1)", "(" * 5000])
+@pytest.mark.parametrize("text", ["", "a", "a[3:1]", "1.5", "2**a[1:2]", "1//(a[0:2]-1)", "print(1)", "(" * 5000])
 def test_other_text_is_no_formula(text):
     with pytest.raises(ValueError, match="no formula"):
         parse(text)

@@ -15,8 +15,12 @@ from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import registers_within
 from texelc.compiler.kernels.base.warpgroups import PANEL, ROWS, WARPGROUP, SwizzledTile, Totals
 from texelc.compiler.kernels.contraction.halves import HalfProduct
+from texelc.compiler.kernels.contraction.matrix import Matrix
 from texelc.compiler.kernels.contraction.staged import Work
 from texelc.runtime.format.target import ProductCosts
+
+MARGIN = 0.92
+"""It must promise so much less time than "matrix", since its kernels take longer to build and seldom join a chain."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ class Warpgroup(HalfProduct[WarpgroupConfig]):
         return not Summation.of_products(self.product.k // FRAGMENT, self.dtype).is_blocked
 
     def is_suited(self) -> bool:
-        return self.product.m >= 64 and self.flops > 1e9
+        if self.product.m < 128:
+            return False
+        matrix = Matrix(self.dispatch, self.target)
+        return self.estimate(self.default()) < MARGIN * matrix.estimate(matrix.default())
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {

@@ -34,15 +34,13 @@ from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.sizes.dim import Size, at, is_open, symbols_in, upper
 
 SMALL_BYTES = 64 << 10
-"""A temporary that never takes more gets all of its capacity, and so never has to move."""
+"""A temporary that never takes more gets all its capacity, and never has to move, unless there is a budget."""
 SCALED_UNITS = 64
 """The largest temporary of an arena is packed at about so many times the target's alignment."""
 
 
 def _growth(size: Size) -> frozenset[tuple[str, int]]:
-    """Returns each symbol with the power of it that a size grows by, unless it stays small."""
-    if upper(size) <= SMALL_BYTES:
-        return frozenset()
+    """Returns each symbol with the power of it that a size grows by."""
     greatest = {each.name: each.high for each in symbols_in([size])}
     vast = dict.fromkeys(greatest, 1 << 20)
     factors = {name: at(size, vast | {name: 1 << 21}) / max(1, at(size, vast)) for name in greatest}
@@ -57,11 +55,11 @@ def _scaled(module: ir.Module, blocks: list[Block]) -> tuple[list[Block], Size]:
     return scaled, stretch
 
 
-def _place(module: ir.Module, ranges: list[LiveRange]) -> None:
+def _place(module: ir.Module, ranges: list[LiveRange], grows: bool) -> None:
     target = target_of(module)
     blocks = [placement.block_of(live, target) for live in ranges]
     limit, stretch = target.max_allocation, 1
-    if not any(_growth(live.size) for live in ranges):
+    if not grows:
         blocks = [replace(block, size=upper(block.size)) for block in blocks]
     else:
         blocks, stretch = _scaled(module, blocks)
@@ -95,10 +93,12 @@ def _require_room(module: ir.Module) -> None:
 
 def run(module: ir.Module) -> None:
     groups: dict[object, list[LiveRange]] = {"streamed": [], frozenset(): []}
+    small = SMALL_BYTES if options_of(module).memory_budget is None else 0
     for live in live_ranges(moments_of(main_of(module))).values():
         if isinstance(live.memory.owner, mem.AllocOp):
-            groups.setdefault("streamed" if live.is_streamed else _growth(live.size), []).append(live)
-    for ranges in groups.values():
-        _place(module, ranges)
+            growth = frozenset() if upper(live.size) <= small else _growth(live.size)
+            groups.setdefault("streamed" if live.is_streamed else growth, []).append(live)
+    for key, ranges in groups.items():
+        _place(module, ranges, grows=key not in ("streamed", frozenset()))
     if is_general(module):
         _require_room(module)

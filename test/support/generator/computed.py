@@ -1,4 +1,4 @@
-"""Families of ops whose sizes, branches or turns depend on data, and those that detectors and speech models add."""
+"""Families of ops whose sizes, branches or turns depend on data, and the Fourier transform."""
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -44,14 +44,6 @@ def computed_loop(b):
     marks = b.op("Cast", _marks(b, b.input([5], exact=True)), to=TensorProto.INT64)
     body = helper.make_graph(steps, "body", ports, results)
     b.op("Loop", b.op("ReduceSum", marks, keepdims=0), b.parameter(True, bool), x, results=2, body=body)
-
-
-def regions(b):
-    x, count = b.pick(4, 4), b.integer(1, 4)
-    corners = np.array(b.integers(4 * count, -2, 9)).reshape(count, 2, 2) + 0.3
-    edges = b.parameter(np.sort(corners, 1).reshape(count, 4), np.float32)
-    sizes = {"output_height": b.integer(1, 3), "output_width": b.integer(1, 5), "sampling_ratio": b.choice(1, 2, 3)}
-    b.op("RoiAlign", x, edges, b.ints([count], 0, x.shape[0] - 1), **sizes)
 
 
 def fourier(b):

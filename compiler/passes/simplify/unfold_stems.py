@@ -1,0 +1,91 @@
+"""Gives a large convolution of a few channels to the matrix units, which take channels in eights.
+
+    conv(x: 3 channels, w: 7x7)    ->    conv(u: 24 channels, w: 7x1)
+
+The channels of `u` are the taps along the last axis for each pixel of the result, and then some zeros.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from texelc.compiler.builder.control import holds
+from texelc.compiler.builder.index import Index, within
+from texelc.compiler.builder.rounding import aligned
+from texelc.compiler.builder.values import Val, select
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.diagnostics import remark
+from texelc.compiler.ir.geometry import Geometry
+from texelc.compiler.ir.module import options_of, target_of
+from texelc.compiler.ir.rewriting import replacing, rewrite
+from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.kernels.base.fragments import HALVES
+from texelc.dialects import nn
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import describe, is_float
+from texelc.runtime.sizes.typical import typical
+
+LEAST_PRODUCTS = 200_000_000
+"""With fewer, the launch that writes the copy costs more than the matrix units save."""
+LEAST_FILTERS = 32
+
+
+def _unfolded_weight(weight: Tensor, channels: int) -> Tensor:
+    groups, filters, inputs, *kernel = weight.shape
+    last = len(weight.shape) - 1
+    by_tap = tensors.transpose(weight, (0, 1, last, *range(2, last)))
+    joined = tensors.reshape(by_tap, (groups, filters, kernel[-1] * inputs, *kernel[:-1], 1))
+    if not (missing := channels - joined.shape[2]):
+        return joined
+    zeros = tensors.build(
+        "nn.derive",
+        (groups, filters, missing, *joined.shape[3:]),
+        weight.dtype,
+        [None, None],
+        kind="number",
+        axes=[0.0],
+    )
+    return tensors.derive("concat", (groups, filters, channels, *joined.shape[3:]), joined, zeros, (2,))
+
+
+def _unfold(op: ir.OpView) -> Tensor | None:
+    if ops.name_of(op) != "nn.conv":
+        return None
+    (shape, dtype), x, weight, geometry = (
+        describe(op.result.type),
+        Tensor.of(op.input),
+        Tensor.of(op.weight),
+        Geometry.of(op),
+    )
+    groups, filters, inputs = weight.shape[:3]
+    if groups > 1 or inputs >= HALVES or not is_float(dtype) or not geometry.kernel:
+        return None
+    products = typical(prod(shape)) * prod(weight.shape[2:])
+    if not nn.is_constant(op.weight) or filters < LEAST_FILTERS or products < LEAST_PRODUCTS:
+        remark(op, "its few channels are not unfolded for the matrix units: it is small, or its weight is computed")
+        return None
+    taps = geometry.kernel[-1] * inputs
+
+    def element(coords: Sequence[Index]) -> Val:
+        image, channel, *place = coords
+        along = place[-1] * geometry.strides[-1] + channel // inputs * geometry.dilations[-1] - geometry.pads[-1]
+        value, inside = x.at(image, channel % inputs, *place[:-1], along), within([along, channel], [x.shape[-1], taps])
+        return select(holds(inside), value, 0) if inside else value
+
+    with replacing(op):
+        unfolded = tensors.indexed((shape[0], aligned(taps, HALVES), *x.shape[2:-1], shape[-1]), x.dtype, element)
+        return tensors.build(
+            "nn.conv",
+            shape,
+            dtype,
+            [unfolded, _unfolded_weight(weight, unfolded.shape[1])],
+            strides=[*geometry.strides[:-1], 1],
+            dilations=[*geometry.dilations[:-1], 1],
+            pads=[*geometry.pads[:-1], 0],
+        )
+
+
+def run(module: ir.Module) -> None:
+    options = options_of(module)
+    has_room = options.optimize == "performance" and options.memory_budget is None
+    if target_of(module).has("ptx_mma", "ptx_async_copy") and options.precision == "fp16" and has_room:
+        rewrite(module, _unfold)
