@@ -132,16 +132,23 @@ class _Layer:
     def place(self, part: Index | int, row: Index | int, gate: int, column: Index) -> Index:
         return flatten([part, row, gate, column], [self.config.slices, self.config.rows, self.gates, self.width])
 
-    def multiply(self, state: Array, gates: Sequence[int]) -> None:
-        """Leaves the partial products of a state with some gates' weights in `sums`."""
+    def multiply(self, state: Array, gates: Sequence[int], step: Index) -> None:
+        """Leaves the partial products of a state with some gates' weights in `sums`.
+
+        Every other step goes through the weights backwards, and so starts with those that are still in the cache.
+        """
         config, pairs = self.config, list(product(range(self.config.rows), gates))
         part, member = unflatten(self.item, [config.slices, config.members])
+        turns, vectors = ceil_div(self.hidden, config.slices), self.width // config.vector
+
+        def in_turn(number: Index, count: int) -> Index:
+            return variable(select(as_val(step % 2).ne(0), count - 1 - number, number), 0, count - 1)
 
         def columns(number: Index) -> None:
-            column = number * config.vector + lane(config.vector)
+            column = (in_turn(number, vectors) if self.items == 1 else number) * config.vector + lane(config.vector)
 
             def add(turn: Index, totals: list[Val]) -> list[Val]:
-                depth = turn * config.slices + part
+                depth = (turn if self.items == 1 else in_turn(turn, turns)) * config.slices + part
                 inside = within([depth], [self.hidden])
                 weights = {n: self.recurrence.masked([self.way, Index() + n, column, depth], inside) for n in gates}
                 known = [state[row * self.width + depth % self.hidden] for row in range(config.rows)]
@@ -150,12 +157,10 @@ class _Layer:
                 ]
 
             zeros = [constant(0, self.dtype, config.vector)] * len(pairs)
-            for (row, gate), total in zip(
-                pairs, fold(ceil_div(self.hidden, config.slices), zeros, add, config.unroll), strict=True
-            ):
+            for (row, gate), total in zip(pairs, fold(turns, zeros, add, config.unroll), strict=True):
                 self.sums[self.place(part, row, gate, column)] = total
 
-        self.dealt(self.width // config.vector, member, config.members, columns)
+        self.dealt(vectors, member, config.members, columns)
         self.wait()
 
     def recalled(self, row: Index, gate: int, column: Index) -> Val:
@@ -183,11 +188,11 @@ class _Layer:
             self.kernel.store([time, self.way, self.first_row + row, column], select(is_live, following[0], 0))
 
         if self.cell == "gru_reset_first":
-            self.multiply(hidden, [0, 1])
+            self.multiply(hidden, [0, 1], number)
             self.each_cell(reset)
-            self.multiply(second, [2])
+            self.multiply(second, [2], number)
         else:
-            self.multiply(hidden, range(self.gates))
+            self.multiply(hidden, range(self.gates), number)
         self.each_cell(update)
 
     def advanced(self, fed: list[Val], recalled: list[Val], states: list[Val], column: Index) -> list[Val]:

@@ -7,9 +7,11 @@ import onnx.parser
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from support.onnx_graphs import parsed, random
 from support.plans import fixed_model
 from support.ptx import EMULATED, emulated
 
+import texelc
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir import targets
@@ -19,6 +21,8 @@ from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
 from texelc.runtime.format.plan import Request
+from texelc.runtime.format.target import FEATURES
+from texelc.runtime.model import contents_of
 
 TARGET = replace(targets.resolve("desktop-gpu"), features=EMULATED, local_memory=49152, max_work_group=1024)
 
@@ -167,3 +171,20 @@ def test_a_norm_that_exchanges_within_warps_matches_numpy(device, config):
     actual = fixed_model(device, emulated(program)).run({"x": x, "scale": np.ones(300, np.float32)})["y"]
     expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_attention_and_products_take_open_sizes_with_every_feature(width):
+    target = replace(TARGET, features=tuple(name for name in FEATURES if name.startswith("ptx")), compute_units=132)
+    source = parsed(
+        f"""g (float[b, 12, n, {width}] x) => (y) {{
+            q = MatMul(x, w) k = MatMul(x, v) a = Attention(q, k, q) wide = MatMul(a, up) y = MatMul(wide, down)
+        }}""",
+        opset=23,
+        **{name: random(width, width, seed=seed) for seed, name in enumerate("wv")},
+        up=random(width, 1024),
+        down=random(1024, 256),
+    )
+    shapes = {"x": (range(1, 9), 12, range(1, 513), width)}
+    (program,) = contents_of(texelc.compile(source, target=target, precision="fp16", shapes=shapes)).programs
+    assert {"ptx_mma", "ptx_wgmma"} <= {feature for tier in program.plan.tiers for feature in tier.features}

@@ -28,6 +28,7 @@ from texelc.compiler.kernels.base.warpgroups import SwizzledTile
 from texelc.compiler.kernels.contraction.prefetching import Pipeline
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import get
+from texelc.runtime.sizes.dim import upper
 
 MAX_DEPTH = 192
 
@@ -115,7 +116,7 @@ class AttentionInWarps(Attention[WarpsConfig]):
         return [config.block * (size // 2 if config.warpgroups else HalfTile.pitch(size)) for size in self._depths]
 
     def local_elements(self, config: WarpsConfig) -> int:
-        streamed = min(config.buffers, self._steps(config)) * sum(self._tile_sizes(config))
+        streamed = min(config.buffers, upper(self._steps(config))) * sum(self._tile_sizes(config))
         return max(streamed, config.split * config.span * (self._depths[1] + HALVES))
 
     def registers(self, config: WarpsConfig) -> int:

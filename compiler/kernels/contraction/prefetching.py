@@ -18,6 +18,7 @@ from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
+from texelc.runtime.sizes.dim import upper
 
 Turn = Callable[[Index, list[Val]], list[Val]]
 """It takes an index and the values that a loop carries, and returns those of the next turn."""
@@ -111,7 +112,7 @@ class Pipeline:
                     self._shared[self._buffer(step) + tile.offset(outer, inner)] = value.cast(self._shared.dtype)
 
     def _issue(self, step: Index) -> None:
-        if step.low < self._steps:
+        if step.low < upper(self._steps):
             with when(within([step], [self._steps])):
                 for share in self._copied:
                     with when(share.bounds):

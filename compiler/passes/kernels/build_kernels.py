@@ -55,8 +55,9 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
         with schedule.at_typical_sizes() as usual:
             pace = [round(nanoseconds) for nanoseconds in usual.pace(config, typical(kernel.groups))]
             put(function, ESTIMATE, {"registers": usual.registers(config), "pace": pace})
-    if target.has("ptx_wgmma") and (registers := schedule.max_registers(config)):
-        put(function, MAX_REGISTERS, registers)
+    with schedule.at_typical_sizes() as usual:
+        if target.has("ptx_wgmma") and (registers := usual.max_registers(config)):
+            put(function, MAX_REGISTERS, registers)
     if dispatch.signature.ties:
         put(function, "ocl.aliased", ir.UnitAttr.get())
     return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops, dispatch.symbols)

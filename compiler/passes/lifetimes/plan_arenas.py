@@ -36,7 +36,7 @@ from texelc.runtime.sizes.dim import Size, at, is_open, symbols_in, upper
 SMALL_BYTES = 64 << 10
 """A temporary that never takes more gets all its capacity, and never has to move, unless there is a budget."""
 SCALED_UNITS = 64
-"""The largest temporary of an arena is packed at about so many times the target's alignment."""
+"""The largest temporary of an arena is packed at so many times the alignment, or fewer under a budget."""
 
 
 def _growth(size: Size) -> frozenset[tuple[str, int]]:
@@ -49,7 +49,8 @@ def _growth(size: Size) -> frozenset[tuple[str, int]]:
 
 def _scaled(module: ir.Module, blocks: list[Block]) -> tuple[list[Block], Size]:
     """Returns the blocks at a small scale, and the stretch that gives each of them room."""
-    scale = max(1, max(upper(block.size) for block in blocks) // (SCALED_UNITS * target_of(module).alignment))
+    units = SCALED_UNITS if options_of(module).memory_budget is None else SCALED_UNITS // 4
+    scale = max(1, max(upper(block.size) for block in blocks) // (units * target_of(module).alignment))
     scaled = [replace(block, size=aligned(ceil_div(upper(block.size), scale), block.alignment)) for block in blocks]
     stretch = new_stretch(module, (ceil_div(big.size, small.size) for big, small in zip(blocks, scaled, strict=True)))
     return scaled, stretch
