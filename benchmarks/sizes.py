@@ -36,6 +36,14 @@ RANGES = {
 }
 
 
+def _blocks(shape: list[int], rng: np.random.Generator) -> np.ndarray:
+    """Returns dark strokes on a light ground, in which a text detector finds something. In plain noise it does not."""
+    *outer, height, width = 1, *shape
+    marks = (rng.random((height // 3 + 1, width // 3 + 1)) < 0.4).repeat(3, 0).repeat(3, 1)[:height, :width]
+    is_line = np.arange(height)[:, None] % 48 < 18
+    return (0.9 - 1.8 * (marks & is_line) + 0.1 * rng.random((*outer, height, width))).reshape(shape)
+
+
 def seeded(model: texelc.Model, shapes: dict[str, tuple], rng: np.random.Generator) -> Feeds:
     """Draws a size for each range. Equal ranges get equal sizes, and inputs without a shape follow the others."""
     drawn: dict[range, int] = {}
@@ -47,7 +55,7 @@ def seeded(model: texelc.Model, shapes: dict[str, tuple], rng: np.random.Generat
     feeds = {}
     for port in model.inputs:
         shape = chosen.get(port.name) or [n if isinstance(n, int) else named[n] for n in port.shape]
-        feeds[port.name] = (rng.random(shape) if "float" in port.dtype else np.ones(shape)).astype(port.dtype)
+        feeds[port.name] = (_blocks(shape, rng) if "float" in port.dtype else np.ones(shape)).astype(port.dtype)
     return feeds
 
 
