@@ -1,0 +1,204 @@
+"""The quantised ops that onnxruntime's tools write. Most dequantise, do a standard op and quantise again."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_rank, op
+from texelc.compiler.importer.lowering.scalars import select
+from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise, reshape, size_of
+from texelc.compiler.importer.ops import activations, norms, pooling, recurrent, reductions
+from texelc.compiler.importer.ops.linear import swap_last
+from texelc.compiler.importer.ops.quantized import (
+    dequantize_linear,
+    dynamic_quantize_linear,
+    matmul_integer,
+    quantize_linear,
+)
+
+
+def _like(x: Value, result: Value, scale: Value, zero: Value | None) -> Value:
+    """Quantises a result. Without a zero point, it has the type of `x`."""
+    return quantize_linear(result, scale, values.full((), 0, dtype_of(x)) if zero is None else zero)
+
+
+def _binary(combine: Callable[..., Any]) -> Callable[..., Value]:
+    def lower(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value | None,
+        scale: Value,
+        zero: Value | None = None,
+    ) -> Value:
+        operands = dequantize_linear(a, a_scale, a_zero), dequantize_linear(b, b_scale, b_zero)
+        return _like(a, pointwise(combine, *operands), scale, zero)
+
+    return lower
+
+
+op("com.microsoft.QLinearAdd")(_binary(operator.add))
+op("com.microsoft.QLinearMul")(_binary(operator.mul))
+
+
+def _unary(op_type: str) -> Callable[[Callable[..., Value]], None]:
+    """Registers an op of one input, from a function of floats and attributes."""
+
+    def register(function: Callable[..., Value]) -> None:
+        @op(f"com.microsoft.{op_type}")
+        def lower(
+            x: Value,
+            x_scale: Value,
+            x_zero: Value | None,
+            scale: Value,
+            zero: Value | None = None,
+            *,
+            site: Site,
+            **attributes: Any,
+        ) -> Value:
+            return _like(x, function(dequantize_linear(x, x_scale, x_zero), site, **attributes), scale, zero)
+
+    return register
+
+
+@_unary("QLinearSigmoid")
+def _sigmoid(x: Value, site: Site) -> Value:
+    return pointwise(activations.sigmoid, x)
+
+
+@_unary("QLinearLeakyRelu")
+def _leaky_relu(x: Value, site: Site, *, alpha: float = 0.01) -> Value:
+    return pointwise(lambda element: activations.leaky_relu(element, alpha), x)
+
+
+@_unary("QLinearSoftmax")
+def _softmax(x: Value, site: Site, *, opset: int, axis: int = -1) -> Value:
+    return norms.softmax(x, axis=axis, site=replace(site, opset=opset))
+
+
+def _pooled(x: Value, channels_last: int, pool: Callable[[Value], Value]) -> Value:
+    check_rank(x, "the input", 3)
+    if not channels_last:
+        return pool(x)
+    last = len(x.shape) - 1
+    return values.transpose(pool(values.transpose(x, (0, last, *range(1, last)))), (0, *range(2, last + 1), 1))
+
+
+@_unary("QLinearGlobalAveragePool")
+def _global_average_pool(x: Value, site: Site, *, channels_last: int = 0) -> Value:
+    return _pooled(x, channels_last, reductions.global_average_pool)
+
+
+@_unary("QLinearAveragePool")
+def _average_pool(x: Value, site: Site, *, channels_last: int = 0, **attributes: Any) -> Value:
+    return _pooled(x, channels_last, lambda planar: pooling.average_pool(planar, **attributes))
+
+
+@op("com.microsoft.QLinearConcat")
+def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
+    check(triples and len(triples) % 3 == 0, "needs a tensor, a scale and a zero point for each part")
+    parts = [quantize_linear(dequantize_linear(*triples[at : at + 3]), scale, zero) for at in range(0, len(triples), 3)]
+    return values.concat(parts, axis_of(axis, len(parts[0].shape)))
+
+
+@op("com.microsoft.QLinearWhere")
+def where(
+    condition: Value,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    y: Value,
+    y_scale: Value,
+    y_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    operands = dequantize_linear(x, x_scale, x_zero), dequantize_linear(y, y_scale, y_zero)
+    return quantize_linear(pointwise(select, condition, *operands, dtype="float32"), scale, zero)
+
+
+def _scaled(sums: Value, *factors: Value) -> Value:
+    """Returns integer sums as floats. A factor is one number, or has one for each column."""
+    flat = (reshape(each, ()) if size_of(each) == 1 else each for each in factors)
+    return pointwise(lambda factor, total: factor * total, pointwise(operator.mul, *flat), sums)
+
+
+@op("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    result = _scaled(matmul_integer(a, b, a_zero, b_zero), values.widened(a_scale), b_scale)
+    return values.cast(result if bias is None else pointwise(operator.add, result, bias), dtype_of(a_scale))
+
+
+@op("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    codes, scale, zero = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+@op("com.microsoft.QGemm")
+def gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    check_rank(a, "A", 2, 2)
+    check_rank(b, "B", 2, 2)
+    sums = matmul_integer(swap_last(a) if transA else a, values.transpose(b, (1, 0)) if transB else b, a_zero, b_zero)
+    sums = sums if c is None else pointwise(operator.add, sums, c)
+    result = _scaled(sums, pointwise(lambda step: step * alpha, a_scale), b_scale)
+    return result if scale is None else _like(a, result, scale, zero)
+
+
+@op("com.microsoft.DynamicQuantizeLSTM")
+def lstm(
+    x: Value,
+    weight: Value,
+    recurrence: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    weight_scale: Value,
+    weight_zero: Value,
+    recurrence_scale: Value,
+    recurrence_zero: Value,
+    *,
+    site: Site,
+    **attributes: Any,
+) -> list[Value]:
+    """Only the weights are quantised here. onnxruntime also rounds the inputs and the states to 8 bits."""
+
+    def widened(codes: Value, scale: Value, zero: Value) -> Value:
+        check_rank(codes, "a weight", 3, 3)
+        step, middle = (reshape(each, (codes.shape[0], 1, size_of(each) // codes.shape[0])) for each in (scale, zero))
+        return values.transpose(
+            pointwise(lambda by, code, at: (code.cast("float32") - at) * by, step, codes, middle), (0, 2, 1)
+        )
+
+    weights = widened(weight, weight_scale, weight_zero), widened(recurrence, recurrence_scale, recurrence_zero)
+    return recurrent.lstm(x, *weights, bias, lengths, initial_h, initial_c, peepholes, site=site, **attributes)
