@@ -1,4 +1,4 @@
-"""Times texelc against torch.compile on an NVIDIA GPU, for models from torch.onnx.export.
+"""Times models from torch.onnx.export against torch.compile on an NVIDIA GPU, or against onnxruntime on a CPU.
 
     python benchmarks/cells.py --precisions fp16 fp32 --tuning none benchmarks/tuning/h200.tuning --json results.json
     python benchmarks/cells.py --cells bert-base:1 vit-b16:32
@@ -86,18 +86,22 @@ def prepare(cell: Cell, settings: Settings) -> Callable[[], Results]:
     torch._dynamo.config.recompile_limit = 1000
     module, inputs = torch_models.seeded(cell.model, cell.batch)
     feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-        expected = [copy.deepcopy(module).cuda()(*(x.cuda() for x in inputs)).cpu().numpy()]
-    peer = torch_peer.Model(module, list(feeds), "cuda", cell.precision)
-    entries = {
-        "torch-graph": partial(peer.contender, feeds, graph=True, transfers=False),
-        "torch-compile": partial(peer.contender, feeds, graph=True, transfers=False, compiled=True),
-    }
+    if on_cpu := race.is_cpu(devices.select(settings.device).device):
+        run = partial(checks.session(exported(cell.model, cell.batch), checks.HOST_THREADS).run, None, feeds)
+        expected, entries = run(), {"onnxruntime": partial(race.Contender, run, run)}
+    else:
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            expected = [copy.deepcopy(module).cuda()(*(x.cuda() for x in inputs)).cpu().numpy()]
+        peer = partial(
+            torch_peer.Model(module, list(feeds), "cuda", cell.precision).contender, feeds, graph=True, transfers=False
+        )
+        entries = {"torch-graph": peer, "torch-compile": partial(peer, compiled=True)}
 
     def ours(tuning: str) -> race.Contender:
         queue = cl.CommandQueue(devices.select(settings.device).context)
         work = contenders.Workload(cell.model, exported(cell.model, cell.batch), feeds, queue)
-        entry = contenders.Entry("texelc", cell.precision, "resident", "auto", None if tuning == "none" else tuning)
+        data, records = "transfers" if on_cpu else "resident", None if tuning == "none" else tuning
+        entry = contenders.Entry("texelc", cell.precision, data, "auto", records)
         return contenders.prepare(work, entry)
 
     entries |= {"untuned" if tuning == "none" else "tuned": partial(ours, tuning) for tuning in settings.tunings}
@@ -155,8 +159,8 @@ def prepare_all(cells: list[Cell], settings: Settings, count: int) -> dict[Cell,
 def row_of(cell: Cell, results: Results | None) -> dict[str, Any]:
     """A peer counts even if its output is outside the tolerance, since that can only make our ratio worse."""
     results = results or {"untuned": race.Result(failure="its process failed")}
-    times = [each.milliseconds for name, each in results.items() if name.startswith("torch") and each.milliseconds]
-    peer = race.Result(min(times) if len(times) == 2 else None)
+    times = [each.milliseconds for name, each in results.items() if not name.endswith("tuned")]
+    peer = race.Result(min(times) if times and all(times) else None)
     ratios = {name: results[name].over(peer) for name in ("untuned", "tuned") if name in results}
     details = {name: asdict(result) for name, result in results.items()}
     return {**asdict(cell), "held_out": str(cell) in HELD_OUT, "ratios": ratios, "results": details}

@@ -88,8 +88,15 @@ def resident(model: texelc.Model, feeds: Feeds, like: np.ndarray) -> race.Conten
     return race.Contender(lambda: binding.run().wait(), lambda: [result.get()], {"model": model})
 
 
+def _file(name: str) -> Path:
+    try:
+        return models.path(name)
+    except models.Unavailable:  # the same graph, where there is no network
+        return models.path(f"{name}-seeded")
+
+
 def against_exact(name: str, arguments: argparse.Namespace) -> Iterator[str]:
-    (ranges, sizes), file, precision = RANGES[name], models.path(name), arguments.precision
+    (ranges, sizes), file, precision = RANGES[name], _file(name), arguments.precision
     source = onnx.load(file)
     for dimension, size in zip(source.graph.input[0].type.tensor_type.shape.dim, ranges, strict=True):
         if isinstance(size, range) and not dimension.dim_param:

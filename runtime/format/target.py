@@ -168,5 +168,9 @@ class Target:
         """A work-group may take so many bytes, if it takes them as one large array."""
         return self.unit.local_memory if self.has("ptx_wgmma") else self.local_memory
 
+    def roofline(self, flops: float, traffic: float) -> float:
+        """Returns the seconds that some operations or some bytes take at its rates, whichever is longer."""
+        return 1e-9 * max(flops / self.gflops, traffic / self.bandwidth_gbs)
+
     def has(self, *features: str) -> bool:
         return all(feature in self.features for feature in features)

@@ -4,7 +4,9 @@ import pytest
 from support import drivers
 from support.memory import run_dirty
 from support.networks import Network
-from support.onnx_graphs import reference
+from support.onnx_graphs import graph, random, reference
+
+import texelc
 
 TENSOR = 8 * 12 * 8 * 4
 
@@ -55,3 +57,15 @@ def test_a_repeated_operand_is_copied(device):
     net = Network((1, 8, 12, 8))
     twice = net.conv("x")
     assert check(net, net.conv(net.concat(twice, twice)), device=device)["launches"] == 3
+
+
+def test_a_dense_block_lies_in_one_buffer(device):
+    feeds = {"x": random(1, 8, 9, 9)}
+    layers = (
+        f"all{n} = Concat<axis = 1>({', '.join(f'a{k}' for k in range(n))}) a{n} = Conv(all{n}, w{n})"
+        for n in range(2, 20)
+    )
+    weights = {f"w{n}": random(8, 8 * n, 1, 1) / n for n in range(1, 20)}
+    source = graph(f"a0 = Conv(x, w1) a1 = Conv(a0, w1) {' '.join(layers)}", feeds, "a19", **weights)
+    assert texelc.compile(source, target="cpu").stats()["launches"] == 20
+    run_dirty(source, feeds, reference(source, feeds), device=device)

@@ -14,7 +14,8 @@ import texelc
 from texelc.runtime.common.files import replacing
 from texelc.runtime.execute import measuring
 from texelc.runtime.execute.session import Timing
-from texelc.runtime.opencl import devices
+from texelc.runtime.format.target import Target
+from texelc.runtime.opencl import description, devices
 from texelc.tools.common import arrays, decoding, options
 from texelc.tools.common.terminal import print_table, printable, show_progress
 
@@ -43,12 +44,13 @@ def execute(args: argparse.Namespace) -> int:
             latencies = _latencies(lambda: model.run(inputs, state), args.runs)
         runs = model.profile(inputs, min(len(latencies), _PROFILED_RUNS), state)
         device, summary = devices.label(model.queue.device), options.summary(model)
+        target = description.describe(model.queue.device)
         unchained = f", as {len(runs[0])} unchained launches" if len(runs[0]) > model.stats()["launches"] else ""
     if args.trace is not None:
         typical = sorted(runs, key=lambda run: sum(each.seconds for each in run))[len(runs) // 2]
         _write_trace(args.trace, device, typical)
     kernels = by_kernel(runs)
-    _print_kernels(kernels, args.top)
+    _print_kernels(kernels, args.top, target)
     fastest, median, slow = np.percentile(latencies, (0, 50, 90)) * 1e3
     print(f"\n{printable(device)}: {summary}")
     print(f"kernels: {sum(each.seconds for each in kernels) * 1e3:.3f} ms{unchained}")
@@ -115,13 +117,13 @@ def by_kernel(runs: Sequence[Sequence[Timing]]) -> list[Timing]:
     return list(totals.values())
 
 
-def _print_kernels(kernels: list[Timing], top: int | None) -> None:
+def _print_kernels(kernels: list[Timing], top: int | None, target: Target) -> None:
     def ratio(amount: float, seconds: float) -> str:
         return f"{amount / seconds:.1f}" if amount and seconds else "-"
 
     total = sum(each.seconds for each in kernels)
     shown = kernels if top is None else sorted(kernels, key=lambda each: -each.seconds)[:top]
-    rows = [["kernel", "ms", "%", "GFLOP/s", "GB/s", "ONNX nodes"]]
+    rows = [["kernel", "ms", "%", "GFLOP/s", "GB/s", "% of roofline", "ONNX nodes"]]
     for each in shown:
         hidden = len(each.nodes) - _NODES_SHOWN
         rows.append(
@@ -131,10 +133,11 @@ def _print_kernels(kernels: list[Timing], top: int | None) -> None:
                 ratio(100 * each.seconds, total),
                 ratio(each.flops * 1e-9, each.seconds),
                 ratio(each.traffic * 1e-9, each.seconds),
+                ratio(100 * target.roofline(each.flops, each.traffic), each.seconds),
                 ", ".join(each.nodes[:_NODES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else ""),
             ]
         )
-    print_table(rows, "<>>>><")
+    print_table(rows, "<>>>>><")
 
 
 def _write_trace(path: Path, device: str, run: Sequence[Timing]) -> None:
