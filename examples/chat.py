@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from exporting import exported
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import texelc
 
@@ -37,7 +37,9 @@ def next_token(model: texelc.Model, state: texelc.State, tokens: list[int]) -> i
     return int(logits[0, -1].argmax())
 
 
-def answer(model: texelc.Model, state: texelc.State, tokenizer: Tokenizer, question: str, limit: int) -> Iterator[str]:
+def answer(
+    model: texelc.Model, state: texelc.State, tokenizer: CompiledTokenizer, question: str, limit: int
+) -> Iterator[str]:
     """Yields the text of the answer, piece by piece."""
     closing = f"{END}\n" if state.length else ""
     tokens = tokenizer.encode(f"{closing}<|im_start|>user\n{question}{END}\n<|im_start|>assistant\n").ids
@@ -61,7 +63,7 @@ def main() -> None:
     folder = arguments.model or exported(REPOSITORY, "text-generation-with-past")
     options = {"state": "auto", "last_position": ["logits"], "quantize": arguments.quantize}
     model = texelc.compile(folder / "model.onnx", arguments.device, **options)
-    tokenizer, state = Tokenizer.from_file(str(folder / "tokenizer.json")), model.new_state()
+    tokenizer, state = Tokenizer.from_file(str(folder / "tokenizer.json")).compile(), model.new_state()
     for question in arguments.questions or sys.stdin:
         for piece in answer(model, state, tokenizer, question.strip(), arguments.tokens):
             print(piece, end="", flush=True)

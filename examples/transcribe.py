@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 import soxr
 from exporting import exported
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import texelc
 
@@ -43,7 +43,7 @@ def features(samples: np.ndarray) -> np.ndarray:
     return ((levels.clip(levels.max() - 8) + 4) / 4).astype(np.float32)[None]
 
 
-def decode(decoder: texelc.Model, heard: np.ndarray, tokenizer: Tokenizer) -> str:
+def decode(decoder: texelc.Model, heard: np.ndarray, tokenizer: CompiledTokenizer) -> str:
     state, end = decoder.new_state(), tokenizer.token_to_id("<|endoftext|>")
     tokens, said = [tokenizer.token_to_id(each) for each in PROMPT], []
     while tokens != [end] and state.length + len(tokens) < MAX_TOKENS:
@@ -67,7 +67,7 @@ def main() -> None:
     decoder = texelc.compile(
         folder / "decoder_model_merged.onnx", arguments.device, state="auto", last_position=["logits"]
     )
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     for start in range(0, len(samples), CLIP):
         heard = encoder.run({"input_features": features(samples[start : start + CLIP])})["last_hidden_state"]
         print(decode(decoder, heard, tokenizer), flush=True)

@@ -63,6 +63,8 @@ class Catalogue:
         self.progress = progress
         self.declared = declared or {}
         """The layouts given at compile time."""
+        self.expects_many_shapes = False
+        """Whether even the first shape gets a general plan."""
         self.entries = [Entry.of(program, pinned=True) for program in programs]
         self._compiler = compiler
         self._recent = list(self.entries)
@@ -246,7 +248,7 @@ class Catalogue:
         kin = [each for each in kin if {name: len(shape) for name, shape in each.seen[0].items()} == ranks]
         seen = [shapes for each in kin for shapes in each.seen if shapes != request.shapes]
         decodes = any(each.grows for each in self.signature.state)
-        if not (seen or decodes) or not request.layouts.keys() <= self.declared.keys():
+        if not (seen or decodes or self.expects_many_shapes) or not request.layouts.keys() <= self.declared.keys():
             return None
         deciding = {name: value for each in kin for name, value in each.request.values.items()}
         request_in_general = Request(request.shapes, {**deciding, **request.values}, self.declared)  # type: ignore[arg-type]

@@ -73,6 +73,9 @@ class InferenceSession:
         options = {name: value for name, value in kwargs.items() if name not in _ONNXRUNTIME_KEYWORDS}
         is_artifact = self._model_path is not None and has_suffix(self._model_path, ".texelc")
         self.model = load(path_or_bytes, **options) if is_artifact else compile(path_or_bytes, **options)
+        # A client library cannot give ranges, and its second shape may come long after its start.
+        sizes = (size for each in self.model.inputs for size in each.shape or ())
+        self.model._catalogue.expects_many_shapes = sum(not isinstance(size, int) for size in sizes) > 1
 
     def __reduce__(self) -> Any:
         forks.refuse_pickling("a session")

@@ -162,3 +162,10 @@ def test_a_binding_that_does_not_fit_writes_nothing(sessions):
         binding.bind_output("y", "cuda")
     with pytest.raises(texelc.InputError, match='no output "z"'):
         session.run(["z"], {"x": X})
+
+
+def test_several_open_axes_get_a_general_plan_at_once():
+    text = '<ir_version: 10, opset_import: ["" : 21]> g (float[n, m] x) => (float[n, m] y) { y = Neg(x) }'
+    session = texelc.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
+    np.testing.assert_array_equal(session.run(None, {"x": X})[0], -X)
+    assert all(isinstance(size, range) for size in session.model.stats()["ranges"]["x"])
