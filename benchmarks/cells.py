@@ -115,7 +115,7 @@ def _serve(parent: Connection, settings: Settings) -> None:
     """Prepares each cell when it is first sent, and races it when it is sent again."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     races: dict[Cell, Callable[[], Results]] = {}
-    while cell := parent.recv():
+    while cell := _answer(parent):
         try:
             parent.send(races[cell]() if cell in races else bool(races.setdefault(cell, prepare(cell, settings))))
         except Exception:
@@ -124,7 +124,7 @@ def _serve(parent: Connection, settings: Settings) -> None:
 
 
 def _answer(worker: Connection, cell: Cell | None = None) -> Any:
-    """Returns None if the worker has failed or died."""
+    """Returns None if the other process has failed or ended."""
     try:
         if cell:
             worker.send(cell)
