@@ -8,6 +8,7 @@ import random
 import re
 import sys
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import pyopencl as cl
@@ -97,10 +98,20 @@ def fill_by_writing(queue, memory, pattern, offset, size):
     return cl.enqueue_copy(queue, memory, np.resize(pattern, size // pattern.nbytes), dst_offset=offset)
 
 
+class LastingBuffer(cl.Buffer):
+    """It is never freed. Oclgrind would apply its record of the written bytes to the next buffer at that address."""
+
+    made: ClassVar[list] = []
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.made.append(self)
+
+
 def main(shape, memory, *seeds):
     device, build = devices.select("oclgrind").device, programs.build
     programs.build = lambda context, on, kernel: build(context, on, replace(kernel, source=lane_by_lane(kernel.source)))
-    cl.enqueue_fill_buffer = fill_by_writing
+    cl.enqueue_fill_buffer, cl.Buffer = fill_by_writing, LastingBuffer
     append_to_a_cache(device, shape)
     for name, problem in PROBLEMS.items():
         if (name, shape, memory) == ("top", "cpu8", "buffer"):

@@ -99,7 +99,7 @@ def test_the_error_is_relative_and_minds_nan():
 
 def test_bench_prints_a_table_and_writes_a_trace(texelc, tmp_path):
     lines = texelc("bench m.texelc --runs 3 --trace trace.json").splitlines()
-    assert lines[0].split() == ["kernel", "ms", "%", "GFLOP/s", "GB/s", "ONNX", "nodes"]
+    assert lines[0].split() == ["kernel", "ms", "%", "GFLOP/s", "GB/s", "%", "of", "roofline", "ONNX", "nodes"]
     assert [(line.split()[0], line.split()[-1]) for line in lines[1:3]] == [("load", "/mul"), ("store", "/add")]
     assert "median of 3 runs" in lines[-1]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
