@@ -202,3 +202,23 @@ def test_the_command_line_takes_ranges(device, tmp_path, capsys):
     assert main(["run", source, "--shape", "x=1..4x1..70x16", "--check"]) == 0
     assert main(["run", saved, "--shape", "x=5x40x16"]) == 1
     assert "1..4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("open_axis", ["depth", "width"])
+def test_attention_whose_heads_have_an_open_depth(device, open_axis):
+    source = parsed(
+        """g (float[5, depth] q, float[depth, 7] k, float[7, width] v) => (float[5, width] y) {
+            scores = MatMul(q, k)
+            weights = Softmax(scores)
+            y = MatMul(weights, v)
+        }"""
+    )
+
+    def shapes(size):
+        depth, width = (size, 4) if open_axis == "depth" else (4, size)
+        return {"q": (5, depth), "k": (depth, 7), "v": (7, width)}
+
+    model = texelc.compile(source, device, shapes=shapes(range(2, 20)))
+    for size in 2, 11, 19:
+        feeds = {name: random(*shape) for name, shape in shapes(size).items()}
+        np.testing.assert_allclose(model.run(feeds)["y"], reference(source, feeds)[0], atol=2e-5)

@@ -161,12 +161,13 @@ def in_stages(program):
         table, first = chain.launch.arguments[1].values, 0
         width = max(call.count(",") for call in re.findall(r"^ +member\d+\(.*", source, re.MULTILINE)) + 1
         for row, step in enumerate(chain.stages):
-            if step.kernel not in members:
-                members[step.kernel] = len(members), len(kernels)
-                kernels.append(_one_member(source, len(members) - 1, step.local_size[0]))
-            member, kernel = members[step.kernel]
+            member = table[row * width]  # Two members may print as one kernel.
+            if member not in members:
+                members[member] = step.kernel, len(kernels)
+                kernels.append(_one_member(source, member, step.local_size[0]))
+            unchained, kernel = members[member]
             steps.append(replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments)))
             first += step.global_size[0] // step.local_size[0]
-            assert table[row * width :][:2] == (member, first)
+            assert (unchained, table[row * width + 1]) == (step.kernel, first)
         assert chain.launch.global_size[0] == first * chain.launch.local_size[0]
     return _changed(program, ["ptx_chains"], kernels=tuple(kernels), steps=tuple(steps))

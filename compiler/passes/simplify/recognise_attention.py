@@ -18,6 +18,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, describe, dtype_of, shape_of
+from texelc.runtime.sizes.dim import is_open
 
 MAX_DEPTH = 256
 """A work-item keeps a whole query and a whole result in private memory."""
@@ -132,6 +133,9 @@ def _recognise(op: ir.OpView) -> Tensor | None:
     first, inside = match.passed[-1], {*match.passed, op}
     if any(user not in inside for part in match.passed for user in ops.users(part.result)) or op.rhs.owner in inside:
         remark(softmax, "not fused into attention: something else reads the scores")
+        return None
+    if is_open(shape_of(first.lhs)[-1], shape_of(op.rhs)[-1]):
+        remark(softmax, "not fused into attention: the depth of a head is open")
         return None
     if max(shape_of(first.lhs)[-1], shape_of(op.rhs)[-1]) > MAX_DEPTH:
         remark(softmax, f"not fused into attention: a head is deeper than {MAX_DEPTH}")
