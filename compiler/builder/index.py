@@ -259,7 +259,10 @@ def reshape(coords: Coords, shape: Sequence[int], to: Sequence[int]) -> list[Ind
                 size, end = size * shape[end], end + 1
             else:
                 to_size, to_end = to_size * to[to_end], to_end + 1
-        result += unflatten(flatten(coords[start:end], shape[start:end]), to[len(result) : to_end])
+        # An axis of one element adds nothing. Its coordinate may range further, which would hide an alignment.
+        pairs = zip(coords[start:end], shape[start:end], strict=True)
+        joined = [Index() if extent == 1 and at.lanes == 1 else at for at, extent in pairs]
+        result += unflatten(flatten(joined, shape[start:end]), to[len(result) : to_end])
         start = end
     return result
 

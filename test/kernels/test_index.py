@@ -96,6 +96,11 @@ def test_a_reshape_finds_the_same_element(pair):
     assert np.array_equal([evaluate(each, {"flat": flat}) for each in coords], np.unravel_index(flat, to))
 
 
+def test_a_reshape_keeps_vectors_whole_beside_an_axis_of_one():
+    head, query, column = ix.variable("head", 0, 20), ix.variable("query", 0, 15), ix.lane(8)
+    assert ix.reshape([head, query, column], (21, 1, 13), (3, 7, 1, 13))[-1].key == column.key
+
+
 def test_addresses_come_out_as_a_person_would_write_them():
     i, m = ix.variable("i", 0, 99), ix.variable("m", 0, 48)
     assert ((16 * i + ix.lane(16)) // 64).key == (i // 4).key
