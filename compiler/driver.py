@@ -198,9 +198,8 @@ class Compiler:
         except Exception as error:
             if isinstance(error, NeedsValue):
                 raise
-            if (
-                request.example
-            ):  # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
+            # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
+            if request.example:
                 raise NotGeneral(str(error)) from error
             if not settling.has_computed_sizes or not isinstance(error, NotGeneral | ModelError):
                 raise

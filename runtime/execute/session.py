@@ -65,13 +65,10 @@ class Session:
             **{Output(n): port for n, port in enumerate(plan.outputs) if port.name not in outputs},
         }
         given = set(general.symbols_of(plan))
-        self._computed = {
-            key: port for key, port in self._ports.items() if not given.issuperset(symbols_in(port.shape))
+        self._memory: dict[Input | Output, Memory] = {
+            place: None for place, port in self._ports.items() if given.issuperset(symbols_in(port.shape))
         }
-        """The sizes of these outputs depend on data, so the flow holds their memory."""
-        self._memory: dict[Input | Output, Memory] = dict.fromkeys(
-            key for key in self._ports if key not in self._computed
-        )
+        """The flow holds the memory of the other outputs, whose sizes depend on data."""
         self._sizes: general.Sizes | None = None
         if not given:
             self.resize({})

@@ -27,7 +27,7 @@ class PlanWriter:
 
     def __init__(self, signature: Signature) -> None:
         self._state = {each.input: each for each in signature.state}
-        self._public = signature.without_state()
+        self._public_outputs = {each.name for each in signature.without_state().outputs}
         self.programs, self.weights = Numbers[plans.Kernel](), Numbers[plans.Weight]()
         self.symbols, self.stretches = Numbers[str](), Numbers[tuple[int, str]]()
         self.blocks, self.views = Numbers[tuple[object, int]](), Numbers[tuple[int, object, int]]()
@@ -45,8 +45,11 @@ class PlanWriter:
 
         return spelled(size, name, "quotient({}, {})")
 
-    def _sizes(self, sizes: Iterable[Size]) -> str:
+    def sizes(self, sizes: Iterable[Size]) -> str:
         return ", ".join(map(self.size, sizes))
+
+    def least_stretch(self, needs: Iterable[Size]) -> str:
+        return _folded("greatest", ["1", *map(self.size, needs)])
 
     def _variadic(self, sizes: Iterable[Size]) -> str:
         return "".join(f", (int64_t)({self.size(each)})" for each in sizes)
@@ -75,7 +78,7 @@ class PlanWriter:
             extent = layouts.image_bytes(image), image.width, image.height
         else:
             extent = layouts.byte_range(port)[1], 0, 0
-        return f"describe(m, {slot}, {self._sizes(extent)}, {len(shape)}{self._variadic(shape)});"
+        return f"describe(m, {slot}, {self.sizes(extent)}, {len(shape)}{self._variadic(shape)});"
 
     def _fit(self, plan: Plan) -> Iterator[str]:
         def is_given(name: str, axis: int) -> bool:
@@ -93,9 +96,7 @@ class PlanWriter:
                 value = np.array(port.value, port.dtype).tobytes()
                 yield f"if (!has_value(m, {given.index(port.name)}, {literal(value)}, {len(value)})) return 0;"
         for tier, condition in self._tiers(plan) if any(each.guards for each in general.tiers_of(plan)) else ():
-            needed = {
-                name: _folded("greatest", ["1", *map(self.size, needs)]) for name, needs in tier.stretches.items()
-            }
+            needed = {name: self.least_stretch(needs) for name, needs in tier.stretches.items()}
             self.locals = needed
             lines = [f"const int64_t {name} = {need};" for name, need in needed.items()]
             lines += [f"(void){name};" for name in needed]
@@ -105,7 +106,7 @@ class PlanWriter:
         known = set(general.symbols_of(plan))
         yield from (self._describe(slot, port, known) for slot, port in enumerate((*plan.inputs, *plan.outputs)))
         for slot, port in enumerate(plan.outputs, len(plan.inputs)):
-            if port.name not in {each.name for each in self._public.outputs}:
+            if port.name not in self._public_outputs:
                 yield f"m->in_place[{slot}] = {int(port.in_place)};"
         yield "return 1;"
 
@@ -132,7 +133,7 @@ class PlanWriter:
                     yield f"require(m, {self.size(fact)}, {literal(actions.node_of(origin))});"
                 case actions.Copy(source, to, size, offset):
                     self.slots = max(self.slots, source + 1, to + 1)
-                    yield f"copy(m, {source}, {to}, {self._sizes([size, offset])});"
+                    yield f"copy(m, {source}, {to}, {self.sizes([size, offset])});"
                 case actions.Draw(slot):
                     self.slots = max(self.slots, slot + 1)
                     yield f"draw(m, {slot});"
@@ -154,7 +155,7 @@ class PlanWriter:
         for slot, port in zip(outputs, part.outputs, strict=True):
             if isinstance(port.layout, Texture):
                 image = layouts.image_for(port.shape, port.layout.dtype)
-                yield f"image_room(m, {slot}, {self._sizes([image.width, image.height])});"
+                yield f"image_room(m, {slot}, {self.sizes([image.width, image.height])});"
             else:
                 yield f"room(m, {slot}, {self.size(layouts.byte_range(port)[1])}, 0);"
         for tier, condition in self._tiers(part):
@@ -179,7 +180,7 @@ class _Steps:
     def lines(self) -> Iterator[str]:
         writer, tier, size = self._writer, self._tier, self._writer.size
         for name, needs in tier.stretches.items():
-            needed = _folded("greatest", ["1", *map(size, needs)])
+            needed = writer.least_stretch(needs)
             most = needed if tier.guards else max(1, *map(upper, needs))  # A guard may leave no room to spare.
             yield f"const int64_t {name} = stretch(m, {writer.stretches[self._number, name]}, {needed}, {most});"
         writer.locals = tier.stretches
@@ -188,8 +189,7 @@ class _Steps:
             f"arena(m, {number}, {size(each.size)});" for number, each in zip(self._arenas, tier.arenas, strict=True)
         )
         for number, image in zip(self._images, tier.images, strict=True):
-            shape = f"{texels(image.dtype)}, {size(image.width)}, {size(image.height)}"
-            yield f"grow_image(m, &m->blocks[{number}], {shape});"
+            yield f"grow_image(m, &m->blocks[{number}], {self._image(image)});"
         for step in tier.steps:
             if isinstance(step, plans.Upload):
                 place = f"{self._arenas[step.to.arena]}, {size(step.to.offset)}"
@@ -209,7 +209,10 @@ class _Steps:
             yield f"  launch(m, {writer.size(grid[0])}, {group[0] if group else 0});"
         else:
             sizes = (*(*grid, 1, 1)[:3], *(*(group or (0,)), 1, 1)[:3])
-            yield f"  launch_3d(m, {len(grid)}, {', '.join(map(writer.size, sizes))});"
+            yield f"  launch_3d(m, {len(grid)}, {writer.sizes(sizes)});"
+
+    def _image(self, image: plans.ImageSpec) -> str:
+        return f"{texels(image.dtype)}, {self._writer.sizes([image.width, image.height])}"
 
     def _argument(self, argument: plans.Argument) -> str:
         writer, size = self._writer, self._writer.size
@@ -227,7 +230,7 @@ class _Steps:
                 return f"pass_slice(m, {view}, {self._arenas[arena]}, {size(offset)}, {size(length)});"
             case plans.ArenaImage(arena, offset, pitch, image):
                 view, _ = (writer.views[self._number, argument, each] for each in (0, 1))
-                shape = f"{texels(image.dtype)}, {size(image.width)}, {size(image.height)}"
+                shape = self._image(image)
                 return f"pass_arena_image(m, {view}, {self._arenas[arena]}, {size(offset)}, {pitch}, {shape});"
             case plans.Weight():
                 writer.resident.add(argument)
@@ -235,6 +238,4 @@ class _Steps:
             case plans.Scalar(value, dtype):
                 return f"pass_{dtype}(m, {size(value)});"
             case plans.Table(values):
-                return (
-                    f"{{ const int64_t table[] = {{{', '.join(map(size, values))}}}; pass(m, table, sizeof table); }}"
-                )
+                return f"{{ const int64_t table[] = {{{writer.sizes(values)}}}; pass(m, table, sizeof table); }}"
