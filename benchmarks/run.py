@@ -72,7 +72,7 @@ def measure(model: str, batch: int, arguments: argparse.Namespace) -> list[dict[
     ours = [Entry("texelc", *setting) for setting in settings]
     rivals = {entry: contenders.rivals(entry, arguments.peers, model) for entry in ours}
     entries = [*ours, *itertools.chain.from_iterable(rivals.values())]
-    quantized = model.endswith("-quantized")
+    quantized = model.endswith("-quantized") or model in models.QUANTIZED
     error = checks.cosine_distance if quantized else checks.relative_error
     results = race.race(
         {entry: partial(contenders.prepare, work, entry) for entry in entries},

@@ -14,7 +14,7 @@ from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.mem import ROOM
-from texelc.dialects.nn import GUARDED
+from texelc.dialects.nn import BYTES, GUARDED
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
@@ -125,6 +125,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
     "texelc.family": (_Rule(_LAUNCH, str),),
     GUARDED: (_Rule("nn.attention", bool),),
+    BYTES: (_Rule("nn.conv", bool), _Rule("nn.matmul", bool)),
     ROOM: (_Rule("mem.view", Size, _count),),
     "texelc.flops": (_Rule(_LAUNCH, Size, _count),),
     "texelc.traffic": (_Rule(_LAUNCH, Size, _count),),

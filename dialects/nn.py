@@ -146,6 +146,16 @@ class ReshapeOp(Dialect.Operation, name="reshape", traits=[ext.Pure]):
             yield "must keep the number and type of elements"
 
 
+BYTES = "texelc.bytes"
+"""A product with this attribute multiplies unsigned bytes by signed ones, four channels at a time, into i32."""
+
+
+def _check_bytes(op: ir.OpView, channels: int) -> Complaints:
+    types = [dtype_of(value) for value in (*op.operands, op.output)]
+    if BYTES in op.attributes and (types != ["int8", "int8", "int32"] or channels % 4):
+        yield f"with {BYTES} needs i8 operands whose channels come in fours, and an i32 result"
+
+
 class ConvOp(Dialect.Operation, name="conv", traits=[ext.Pure]):
     """Convolves `[N, G·I, *spatial]` with a `[G, O, I, *kernel]` weight into `[N, G·O, *spatial]`.
 
@@ -169,6 +179,7 @@ class ConvOp(Dialect.Operation, name="conv", traits=[ext.Pure]):
         yield from _check_window(self, weight[3:])
         if (source[1], result[1]) != (weight[0] * weight[2], weight[0] * weight[1]):
             yield f"cannot take {source[1]} channels to {result[1]} with a weight of shape {weight}"
+        yield from _check_bytes(self, weight[2])
 
 
 class PoolOp(Dialect.Operation, name="pool", traits=[ext.Pure]):
@@ -207,6 +218,7 @@ class MatmulOp(Dialect.Operation, name="matmul", traits=[ext.Pure]):
             or not all(_broadcasts(operand[:-2], result[:-2]) for operand in (lhs, rhs))
         ):
             yield f"cannot multiply {lhs} by {rhs} into {result}"
+        yield from _check_bytes(self, lhs[-1])
 
 
 class SoftmaxOp(Dialect.Operation, name="softmax", traits=[ext.Pure]):

@@ -9,7 +9,7 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ext, ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.mem import Memory, NewMemory, layout_of, size_of
-from texelc.dialects.types import describe, dtype_of
+from texelc.dialects.types import bits, describe, dtype_of
 from texelc.dialects.verify import Complaints, verifier
 
 Address = ext.Operand[ir.IndexType]
@@ -73,7 +73,7 @@ class StoreOp(Dialect.Operation, name="store"):
 
 
 class LoadWordsOp(Dialect.Operation, name="load_words"):
-    """Consecutive 32-bit words of a buffer of packed codes. The offset counts words."""
+    """Consecutive 32-bit words of a buffer of codes. The offset counts words."""
 
     memory: Memory
     offset: Address
@@ -82,8 +82,8 @@ class LoadWordsOp(Dialect.Operation, name="load_words"):
 
     @verifier
     def verify_invariants(self) -> Complaints:
-        if layout_of(self.memory).is_texture or layout_of(self.memory).run == 1 or dtype_of(self.output) != "int32":
-            yield "needs a buffer of runs, and gives i32"
+        if layout_of(self.memory).is_texture or bits(dtype_of(self.memory)) > 8 or dtype_of(self.output) != "int32":
+            yield "needs a buffer of codes, and gives i32"
 
 
 class ReadWordsOp(Dialect.Operation, name="read_words"):
@@ -99,6 +99,30 @@ class ReadWordsOp(Dialect.Operation, name="read_words"):
         layout = layout_of(self.image)
         if not layout.is_texture or layout.run == 1 or describe(self.output.type) != ((TEXEL,), "int32"):
             yield "needs a texture of runs, and gives a vector<4xi32>"
+
+
+DOT_FORMS = ("x86_vnni", "ptx_dp4a", "dot_qcom", "dot_khr", "dot_arm")
+"""Each of these features gives `ocl.dot` a form. The best come first."""
+
+
+class DotOp(Dialect.Operation, name="dot"):
+    """Adds to each word of `addend` the four products of the unsigned bytes of `lhs` and the signed ones of `rhs`."""
+
+    lhs: ext.Operand[Any]
+    rhs: ext.Operand[Any]
+    addend: ext.Operand[Any]
+    form: ir.StringAttr
+    output: ext.Result[Any]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        (shape, dtype), form = describe(self.output.type), get(self, "form")
+        if dtype != "int32" or {each.type for each in self.operands} != {self.output.type}:
+            yield "needs operands and a result of one type, i32 or a vector of it"
+        if form not in ("portable", *DOT_FORMS):
+            yield f"has the unknown form {form!r}"
+        if form != "portable" and shape not in ([(4,), (8,), (16,)] if form == "x86_vnni" else [()]):
+            yield 'takes vectors of 4, 8 or 16 words in the form "x86_vnni", and single words in those of GPUs'
 
 
 class PrefetchOp(Dialect.Operation, name="prefetch"):
@@ -170,7 +194,10 @@ class LoadMatricesOp(Dialect.Operation, name="load_matrices"):
 
 
 class MmaOp(Dialect.Operation, name="mma"):
-    """PTX `mma.m16n8k16`: 32 work-items add a product of f16 fragments to an f32 one."""
+    """PTX `mma.m16n8k16`: 32 work-items add a product of f16 fragments to an f32 one.
+
+    With an i32 addend it is `m16n8k32`, on bytes as for `ocl.dot`.
+    """
 
     lhs: ext.Operand[ir.VectorType]
     rhs: ext.Operand[ir.VectorType]
@@ -180,8 +207,9 @@ class MmaOp(Dialect.Operation, name="mma"):
     @verifier
     def verify_invariants(self) -> Complaints:
         types = [describe(value.type) for value in (*self.operands, self.output)]
-        if types != [((4,), "int32"), ((2,), "int32"), ((4,), "float32"), ((4,), "float32")]:
-            yield "needs fragments of 4xi32, 2xi32 and 4xf32"
+        sums = (4,), "int32" if dtype_of(self.output) == "int32" else "float32"
+        if types != [((4,), "int32"), ((2,), "int32"), sums, sums]:
+            yield "needs fragments of 4xi32, 2xi32 and 4xf32 or 4xi32"
 
 
 class MultiplyTilesOp(Dialect.Operation, name="multiply_tiles"):
@@ -189,6 +217,7 @@ class MultiplyTilesOp(Dialect.Operation, name="multiply_tiles"):
 
     `lhs` is a fragment, or the offset of a tile with rows of `lhs_row` bytes. The tile at `rhs` has rows of `rhs_row`
     bytes: one for each column, or one for each term if it comes in panels that are `panel` bytes apart.
+    With i32 totals it is `m64nNk32`, on bytes as for `ocl.dot`.
     """
 
     totals: Memory

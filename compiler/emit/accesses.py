@@ -64,7 +64,10 @@ LOADS: dict[str, Form] = {
         f"ptx_load_{'transposed' if get(op, 'transpose') else 'matrices'}({memory} + {offset})"
     ),
     "ocl.pack_halves": lambda op, result, values: f"pack_halves({values})",
-    "ocl.mma": lambda op, result, lhs, rhs, addend: f"ptx_mma({lhs}, {rhs}, {addend})",
+    "ocl.mma": lambda op, result, lhs, rhs, addend: (
+        f"ptx_mma{'_bytes' * (result.dtype == 'int32')}({lhs}, {rhs}, {addend})"
+    ),
+    "ocl.dot": lambda op, result, lhs, rhs, addend: f"dot_bytes{result.suffix}({lhs}, {rhs}, {addend})",
     "ocl.quick_exp2": lambda op, result, value: f"ptx_exp2({value})",
     "ocl.read_image": lambda op, result, image, x, y: f"read_imagef({image}, nearest, (int2)({x}, {y}))",
 }

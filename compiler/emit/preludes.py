@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texelc.compiler.emit import custom, warpgroups
+from texelc.compiler.emit import custom, dots, warpgroups
 from texelc.compiler.ir import ops
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get
@@ -39,7 +39,7 @@ void store_halves{n}(float{n} x, __global half* p) {{
 }}"""
 
 _COPY = """\
-void ptx_copy(__local float* to, __global const void* from, uint valid) {
+void ptx_copy(__local void* to, __global const void* from, uint valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"((uint)(size_t)to), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
@@ -76,6 +76,13 @@ float4 ptx_mma(uint4 a, uint2 b, float4 c) {
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
   return (float4)(x, y, z, w);
+}
+uint4 ptx_mma_bytes(uint4 a, uint2 b, uint4 c) {
+  uint x = c.x, y = c.y, z = c.z, w = c.w;
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(x), "+r"(y), "+r"(z), "+r"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  return (uint4)(x, y, z, w);
 }
 float ptx_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -145,6 +152,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.await_copies": COPIES,
     "ocl.commit_copies": COPIES,
     "ocl.copy_async": COPIES,
+    "ocl.dot": lambda op: Prelude(*dots.helper(op)),
     "ocl.enter_stage": CHAINS,
     "ocl.exchange": SHUFFLES,
     "ocl.leave_stage": CHAINS,

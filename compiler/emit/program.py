@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import compress, count, groupby
 from typing import Any, cast
 
-from texelc.compiler.emit import chains
+from texelc.compiler.emit import chains, dots
 from texelc.compiler.emit.arguments import Places
 from texelc.compiler.emit.custom import in_users_order, layouts_of
 from texelc.compiler.emit.opencl import print_kernel
@@ -91,7 +91,8 @@ def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argumen
 
 def plan_kernel(function: ir.OpView, source: str) -> plan.Kernel:
     limit = f" -cl-nv-maxrregcount={get(function, MAX_REGISTERS)}" if MAX_REGISTERS in function.attributes else ""
-    return plan.Kernel(get(function, "sym_name"), source, plan.STANDARD_OPTIONS + limit)
+    standard = "-cl-std=CL3.0" if dots.KHR in source else plan.STANDARD_OPTIONS
+    return plan.Kernel(get(function, "sym_name"), source, standard + limit)
 
 
 def _is_python(function: ir.OpView) -> bool:

@@ -11,6 +11,7 @@ from texelc.compiler.ir import ops
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.ocl import LARGE_ALIGNMENT
+from texelc.dialects.types import dtype_of
 from texelc.runtime.format.plan import DEFERRED
 
 COMMON = f"""\
@@ -29,17 +30,25 @@ ulong ptx_tile(__local const void* corner, uint row, uint panel) {{
 }}"""
 
 
-def _totals(count: int) -> str:
-    return ", ".join(f'"+f"(t[{at}])' for at in range(count))
-
-
 def _count(op: ir.OpView) -> int:
     return ops.elements(op.operands[0])
 
 
+def _in_bytes(op: ir.OpView) -> bool:
+    return dtype_of(op.operands[0]) == "int32"
+
+
+def _totals(op: ir.OpView) -> str:
+    return ", ".join(f'"+{"r" if _in_bytes(op) else "f"}"(t[{at}])' for at in range(_count(op)))
+
+
+def _suffix(op: ir.OpView) -> str:
+    return f"{'bytes_' * _in_bytes(op)}{2 * _count(op)}"
+
+
 def _product_name(op: ir.OpView) -> str:
     lhs, rhs = "tile" if get(op, "lhs_row") else "fragment", "terms" if get(op, "panel") else "columns"
-    return f"ptx_{'add' if get(op, 'adds') else 'set'}_{lhs}_by_{rhs}_{2 * _count(op)}"
+    return f"ptx_{'add' if get(op, 'adds') else 'set'}_{lhs}_by_{rhs}_{_suffix(op)}"
 
 
 def _product(op: ir.OpView) -> str:
@@ -48,19 +57,19 @@ def _product(op: ir.OpView) -> str:
     places = [f"%{number}" for number in range(count + len(inputs) + 1)]
     lhs = places[count] if in_tile else f"{{{', '.join(places[count:-1])}}}"
     flags = f"{get(op, 'adds')}, 1, 1, {'0, ' * in_tile}{int(get(op, 'panel') > 0)}"
+    types, flags = ("k32.s32.u8.s8", get(op, "adds")) if _in_bytes(op) else ("k16.f32.f16.f16", flags)
     return (
         f"#define {_product_name(op)}(t, a, b) \\\n"
-        f'  asm volatile("{DEFERRED}wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.f16.f16 " \\\n'
+        f'  asm volatile("{DEFERRED}wgmma.mma_async.sync.aligned.m64n{2 * count}{types} " \\\n'
         f'    "{{{", ".join(places[:count])}}}, {lhs}, {places[-1]}, {flags};" \\\n'
-        f'    : {_totals(count)} : {", ".join(inputs)}, "l"(b) : "memory")'
+        f'    : {_totals(op)} : {", ".join(inputs)}, "l"(b) : "memory")'
     )
 
 
 def _fence(name: str, instruction: str) -> Callable[[ir.OpView], str]:
     """Naming the totals keeps the driver's compiler from moving their other uses across the instruction."""
     return lambda op: (
-        f"#define {name}_{2 * _count(op)}(t) \\\n"
-        f'  asm volatile("{DEFERRED}{instruction}" : {_totals(_count(op))} :: "memory")'
+        f'#define {name}_{_suffix(op)}(t) \\\n  asm volatile("{DEFERRED}{instruction}" : {_totals(op)} :: "memory")'
     )
 
 
@@ -79,9 +88,9 @@ MACROS: dict[str, Callable[[ir.OpView], str]] = {
 
 STATEMENTS: dict[str, Form] = {
     "ocl.await_products": lambda op: f"ptx_await_products({get(op, 'pending')});",
-    "ocl.begin_products": lambda op, totals: f"ptx_begin_products_{2 * _count(op)}({totals});",
+    "ocl.begin_products": lambda op, totals: f"ptx_begin_products_{_suffix(op)}({totals});",
     "ocl.commit_products": lambda op: "ptx_commit_products();",
-    "ocl.finish_products": lambda op, totals: f"ptx_finish_products_{2 * _count(op)}({totals});",
+    "ocl.finish_products": lambda op, totals: f"ptx_finish_products_{_suffix(op)}({totals});",
     "ocl.multiply_tiles": _multiply,
     "ocl.publish_tiles": lambda op: "ptx_publish_tiles();",
 }

@@ -12,6 +12,7 @@ from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.dialects.attributes import get
+from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import shape_of
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import is_open, upper
@@ -50,7 +51,7 @@ class Map(Schedule[MapConfig]):
         """Whether vectors run on from one short row into the next."""
         layout, size = self.output_layout, self.shape[self._axes()[-1]]
         is_dense = layout.block == 1 and not layout.strides and not self.dispatch.stripe
-        return is_dense and not is_open(size) and size % vector != 0 and size < 4 * vector
+        return is_dense and not is_open(size) and size % min(vector, TEXEL) != 0 and size < 4 * vector
 
     def _store(self, kernel: Kernel, coords: Coords, bounds: Bounds) -> None:
         kernel.store(kernel.place(coords), bounds=bounds)

@@ -96,13 +96,15 @@ def generate(task: Task, fields: Fields) -> Candidate:
             create_call(get(dispatch.function, "sym_name"), [*body.arguments, *map(create_index, scalars)])
             create_return()
         flow, (schedule, config) = Dataflow(module), configured(dispatch, task.target)
-        for number, layout in schedule.packing(config).items():
+        for number, layout in (packing := schedule.packing(config)).items():
             flow.retype(body.arguments[number], layout)
         memories = list(body.arguments)
         constants = dispatch.constants
+        # No config changes how these codes lie, so any words will do for them.
+        codes = {number for number, each in enumerate(memories) if mem.layout_of(each).run > 1} - packing.keys()
         operands = tuple(
             Operand(
-                "uint32" if mem.layout_of(memory).run > 1 else dtype_of(memory),
+                "uint32" if number in codes else dtype_of(memory),
                 mem.size_of(memory),
                 image_of(memory) if mem.layout_of(memory).is_texture else None,
                 number in constants,
@@ -110,10 +112,10 @@ def generate(task: Task, fields: Fields) -> Candidate:
             )
             for number, memory in enumerate(memories)
         )
-        layouts = {  # no config changes how codes lie, so any words will do for those
-            number: (describe(memories[number].type)[0], layout)
+        layouts = {
+            number: (describe(memories[number].type)[0], mem.layout_of(memories[number]))
             for number in constants
-            if (layout := mem.layout_of(memories[number])).run == 1
+            if number not in codes
         }
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()

@@ -7,16 +7,29 @@ Kind = Literal["cpu", "desktop", "mobile"]
 
 FEATURES = {
     "arena_offsets": "Kernels take an arena and an offset, since sub-buffers make the driver's launches slow.",
+    "dot_arm": "Arm's extension sums the products of four bytes.",
+    "dot_khr": "So does `cl_khr_integer_dot_product`, in OpenCL C 3.0.",
+    "dot_qcom": "So does Qualcomm's extension.",
     "fp16": "The device can compute in half precision. No kernel relies on that: they only store halves.",
     "fp64": "Kernels can compute in double precision.",
     "image_from_buffer": "An image can lie over a buffer.",
     "prefetch": "A hint can fetch memory into the cache early.",
     "ptx_async_copy": "Copies to local memory can bypass the registers, through NVIDIA's `cp.async`.",
     "ptx_chains": "Work-groups start in order, and can wait for earlier ones.",
-    "ptx_mma": "NVIDIA's matrix units multiply halves.",
+    "ptx_dp4a": "NVIDIA's `dp4a` sums the products of four bytes.",
+    "ptx_mma": "NVIDIA's matrix units multiply halves and bytes.",
     "ptx_shuffle": "The work-items of a warp can exchange values, through NVIDIA's `shfl`.",
     "ptx_wgmma": "Hopper's `wgmma` multiplies whole tiles, and a work-group may take all a unit's local memory.",
+    "x86_vnni": "The driver reaches the processor's VNNI instructions, which sum the products of four bytes.",
 }
+
+VNNI_SOURCE = """\
+typedef char bytes{bytes} __attribute__((ext_vector_type({bytes})));
+uint{n} vnni{n}(uint{n}, bytes{bytes}, bytes{bytes}) __asm("llvm.x86.avx512.vpdpbusd.{bits}");
+uint{n} dot_bytes{n}(uint{n} a, uint{n} b, uint{n} c) {{
+  return vnni{n}(c, __builtin_astype(a, bytes{bytes}), __builtin_astype(b, bytes{bytes}));
+}}"""
+"""A device has the feature "x86_vnni" if this builds and is right, for vectors of 4, 8 and 16 words."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pyopencl as cl
 
 from texelc.runtime.format.target import Kind, Target, UnitLimits
-from texelc.runtime.opencl import queries, vendors
+from texelc.runtime.opencl import queries, vendors, vnni
 from texelc.runtime.opencl.devices import available
 
 _IMAGE_PITCH_ALIGNMENT = 0x104A
@@ -22,12 +22,17 @@ def describe(device: cl.Device) -> Target:
     has_ptx = nvidia and device.compute_capability_major_nv >= 8
     features = {
         "arena_offsets": nvidia,
+        "dot_arm": "cl_arm_integer_dot_product_accumulate_int8" in extensions,
+        # A CPU driver emulates it, more slowly than the portable form.
+        "dot_khr": kind != "cpu" and "cl_khr_integer_dot_product" in extensions and "OpenCL 3" in device.version,
+        "dot_qcom": "cl_qcom_dot_product8" in extensions,
         "fp16": "cl_khr_fp16" in extensions and vendor not in (None, vendors.NVIDIA),
         "fp64": "cl_khr_fp64" in extensions,
         "image_from_buffer": over_buffers,
         "prefetch": kind == "cpu",
-        **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"), has_ptx),
+        **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), has_ptx),
         "ptx_wgmma": has_ptx and (device.compute_capability_major_nv, device.compute_capability_minor_nv) == (9, 0),
+        "x86_vnni": kind == "cpu" and vnni.is_reachable(device),
     }
     vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
     units = _compute_units(device, extensions) if vendor else device.max_compute_units

@@ -7,19 +7,23 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from texelc.compiler.emit import preludes
+from texelc.compiler.emit import dots, preludes
 from texelc.runtime.format.plan import Chain, Kernel, Scalar
 
-EMULATED = ("ptx_async_copy", "ptx_mma", "ptx_shuffle", "ptx_wgmma")
+EMULATED = ("ptx_async_copy", "ptx_dp4a", "ptx_mma", "ptx_shuffle", "ptx_wgmma")
 
 _TYPES = """
 #define MAX_PENDING 512
-typedef struct { __local float* to; uint4 data; int group; } Copy;
+typedef struct { __local void* to; uint4 data; int group; } Copy;
 __local const uint* share(__local uint* all, uint4 x, uint2 y) {
   barrier(CLK_LOCAL_MEM_FENCE);
   vstore8((uint8)(x, y, 0, 0), get_local_id(0), all);
   barrier(CLK_LOCAL_MEM_FENCE);
   return all + get_local_id(0) / 32 * 32 * 8;
+}
+uint dot4(uint a, uint b) {
+  const int4 products = convert_int4(as_uchar4(a)) * convert_int4(as_char4(b));
+  return products.x + products.y + products.z + products.w;
 }
 float element(__local const uint* warp, int line, int k, int word) {
   return vload_half(k % 2, (__local const half*)(warp + (line * 4 + k % 8 / 2) * 8 + word));
@@ -59,6 +63,16 @@ float4 mma(__local uint* all, uint4 a, uint2 b, float4 c) {
   }
   return c;
 }
+uint4 mma_bytes(__local uint* all, uint4 a, uint2 b, uint4 c) {
+  __local const uint* warp = share(all, a, b);
+  for (int k = 0; k < 8; k++) {
+    __local const uint* x = warp + (get_local_id(0) % 32 / 4 * 4 + k % 4) * 8 + k / 4 * 2;
+    __local const uint* y = warp + (get_local_id(0) % 4 * 8 + k % 4) * 8 + 4 + k / 4;
+    c += (uint4)(dot4(x[0], y[0]), dot4(x[0], y[32]), dot4(x[1], y[0]), dot4(x[1], y[32]));
+  }
+  return c;
+}
+#define ptx_mma_bytes(a, b, c) mma_bytes(exchange, a, b, c)
 #define ptx_load_matrices(row) load_matrices(exchange, row)
 #define ptx_load_transposed(row) load_transposed(exchange, row)
 #define ptx_mma(a, b, c) mma(exchange, a, b, c)
@@ -74,11 +88,21 @@ typedef struct { int corner, row, panel; } Tile;
 #define ptx_large_array(type, name, bytes) \\
   __local type name[bytes / sizeof(type)] __attribute__((aligned(128))); __local char* large = (__local char*)name
 #define ptx_tile(corner, row, panel) (Tile){(__local char*)(corner) - large, row, panel}
-float in_tile(__local char* large, Tile tile, int line, int k) {
+__local const void* place(__local char* large, Tile tile, int line, int k) {
   const int width = tile.row / 2;
   const int at = tile.corner + (tile.panel ? line / width * tile.panel + k * tile.row + line % width * 2
                                            : line * tile.row + k * 2);
-  return vload_half(0, (__local const half*)(large + (at ^ (at >> 7 & (tile.row / 16 - 1)) << 4)));
+  return large + (at ^ (at >> 7 & (tile.row / 16 - 1)) << 4);
+}
+#define in_tile(large, tile, line, k) vload_half(0, (__local const half*)place(large, tile, line, k))
+void wgmma_bytes(uint* totals, int count, int adds, __local char* large, __local const uint* warp, Tile a, Tile b) {
+  for (int at = 0; at < count; at++) {
+    const int line = get_local_id(0) % 128 / 32 * 16 + at / 2 % 2 * 8 + get_local_id(0) % 32 / 4;
+    const int column = at / 4 * 8 + get_local_id(0) % 4 * 2 + at % 2;
+    for (int k = 0; k < 16; k += 2)
+      totals[at] += dot4(*(__local const uint*)place(large, a, line, k),
+                         *(__local const uint*)place(large, b, column, k));
+  }
 }
 void wgmma(float* totals, int count, int adds, __local char* large, __local const uint* warp, Tile a, Tile b) {
   for (int at = 0; at < count; at++) {
@@ -101,7 +125,8 @@ def _warpgroup_macro(match):
         return f"#define {match['name']}(t)"
     lhs = "exchange, a" if "_tile_" in match["name"] else "share(exchange, a, (uint2)(0)), (Tile){0}"
     count, adds = int(match["columns"]) // 2, int(match["verb"] == "add")
-    return f"#define {match['name']}(t, a, b) wgmma(t, {count}, {adds}, large, {lhs}, b)"
+    function = "wgmma_bytes" if "bytes" in match["name"] else "wgmma"
+    return f"#define {match['name']}(t, a, b) {function}(t, {count}, {adds}, large, {lhs}, b)"
 
 
 _EXCHANGE = """
@@ -123,6 +148,7 @@ def _portable(source):
     source = source.replace(preludes.WARPGROUPS.source, _WARPGROUPS)
     macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"
     source = re.sub(macro, _warpgroup_macro, source)
+    source = source.replace(dots.DP4A, "#define ptx_dp4a\n#define dot_bytes(a, b, c) (c + dot4(a, b))")
     if "ptx_" not in source:
         return source
     helpers, kernel = source.split("__kernel")

@@ -30,7 +30,8 @@ _FEATURE_TESTS = {
     "fp64": 'has_extension(m, "cl_khr_fp64")',
     "image_from_buffer": 'has_extension(m, "cl_khr_image2d_from_buffer") && limit(m, CL_DEVICE_PITCH)',
     "ptx_wgmma": f"{_NVIDIA} == 9",
-    **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_mma", "ptx_shuffle"), f"{_NVIDIA} >= 8"),
+    **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), f"{_NVIDIA} >= 8"),
+    "x86_vnni": 'has_extension(m, "cl_intel_vec_len_hint") && HAS_VNNI',
 }
 """Kernels with any other feature still run without it, or fail to build with the driver's message."""
 

@@ -1,4 +1,4 @@
-"""Quantised constants, which reach the IR as codes and scales so that neither host nor device widens them."""
+"""Quantised tensors, which reach the IR as codes and scales so that neither host nor device widens them."""
 
 from collections.abc import Sequence
 

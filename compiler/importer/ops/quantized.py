@@ -15,6 +15,10 @@ from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, po
 from texelc.compiler.importer.ops.convolution import add_bias, convolve
 from texelc.compiler.importer.ops.linear import multiply
 from texelc.compiler.importer.reading.files import dtype_name
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects.attributes import put
+from texelc.dialects.bindings import ir
 from texelc.dialects.types import DTYPES
 
 _LARGEST_CODE = 255
@@ -44,6 +48,19 @@ def _quantize(scaled: Scalar, zero: Scalar, dtype: str) -> Scalar:
     return s.clip(level, *narrow.limits(dtype)) if dtype in codes.NARROW else s.saturate(level, dtype)
 
 
+def _is_bytes(x: Value) -> bool:
+    return dtype_of(x) in ("int8", "uint8")
+
+
+def _to_bytes(x: Value, scale: Value, zero_point: Value | None, dtype: str) -> Value | None:
+    """Returns an `nn.quantize`, if an activation gets bytes by one constant scale. The passes know that op."""
+    step, zero = values.uniform(scale), 0 if zero_point is None else values.uniform(zero_point)
+    is_plain = dtype in ("int8", "uint8") and dtype_of(x) == dtype_of(scale) == "float32"
+    if not is_plain or codes.is_constant(x) or not size_of(x) or step is None or zero is None:
+        return None
+    return tensors.build("nn.quantize", x.shape, dtype, [x], scale=step, zero=zero, signed=int(dtype == "int8"))  # type: ignore[list-item]
+
+
 @op("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize_linear(
     x: Value,
@@ -69,12 +86,14 @@ def quantize_linear(
         quotient = s.widen(element.cast(division)) / s.widen(step.cast(division))
         return _quantize(quotient.cast(division), zero, dtype)
 
-    parameters = (_spread(each, x, axis, block_size) for each in (scale, zero_point))
+    parameters = [_spread(each, x, axis, block_size) for each in (scale, zero_point)]
+    if division == "float32" and (result := _to_bytes(x, scale, zero_point, dtype)) is not None:
+        return result
     return narrow.converted(pointwise(body, x, *parameters, dtype=holder), dtype)
 
 
-def _packed(x: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int, dtype: str) -> Value:
-    """Returns a weight that stays quantised."""
+def _packed(x: Value, scale: Value | None, zero_point: Value | None, axis: int, block_size: int, dtype: str) -> Value:
+    """Returns a tensor that stays quantised. Without a scale, it holds the codes less their zero point."""
     rank = len(x.shape)
     blocks = [1] * rank
 
@@ -90,8 +109,14 @@ def _packed(x: Value, scale: Value, zero_point: Value | None, axis: int, block_s
         blocks[along] = block_size
         return parameter
 
-    scales, zeros = aligned(scale), None if zero_point is None else aligned(zero_point)
+    scales, zeros = (None if each is None else aligned(each) for each in (scale, zero_point))
     return codes.dequantized(codes.as_codes(x), scales, zeros, blocks, dtype)
+
+
+def _is_activation(x: Value, *parameters: Value | None) -> bool:
+    """Tells whether `x` is bytes that a run computes or is given, with one scale and zero point for all."""
+    is_whole = all(each is None or size_of(each) == 1 for each in parameters)
+    return _is_bytes(x) and not codes.is_constant(x) and bool(x.shape and size_of(x)) and is_whole
 
 
 @op("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -110,6 +135,8 @@ def dequantize_linear(
     is_weight = codes.is_constant(x) and len(x.shape) > 1 and size_of(x) > 1
     if is_weight and dtype_of(x) in ("int8", "uint8", *codes.NARROW) and dtype_of(scale) in DTYPES:
         return _packed(x, scale, zero_point, axis, block_size, dtype)
+    if _is_activation(x, scale, zero_point) and dtype == dtype_of(scale) == "float32":
+        return _packed(x, scale, zero_point, axis, 0, dtype)
     levels = x if dtype_of(x) in DTYPES else values.cast(x, "int8" if "int" in dtype_of(x) else "float32")
     step, zero = (
         _spread(None if each is None else values.cast(each, "float32"), x, axis, block_size)
@@ -118,16 +145,37 @@ def dequantize_linear(
     return pointwise(lambda element, by, at: (element.cast("float32") - at) * by, levels, step, zero, dtype=dtype)
 
 
+def _recomputed(number: Value) -> Value:
+    """Has each reader of a number compute it, which spares a launch."""
+    if isinstance(number, Tensor):
+        put(number.value.owner, ops.RECOMPUTE, ir.UnitAttr.get())
+    return number
+
+
 @op("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> list[Value]:
-    def step(low: Scalar, high: Scalar) -> Scalar:
-        span = s.maximum(high, 0) - s.minimum(low, 0)
+    """One reduction finds the greatest of `-x` and of `x`. Above zero, floats are in the order of their bits."""
+
+    def step(below: Scalar, above: Scalar) -> Scalar:
+        span = _at_least_zero(above) + _at_least_zero(below)
         return select(span.eq(0), 1, span / 255)
 
-    low, high = (values.reduce(x, range(len(x.shape)), kind) for kind in ("min", "max"))
-    scale = pointwise(step, low, high)
-    zero = pointwise(lambda least, by: s.saturate(s.round_even(-least / by), "uint8"), low, scale, dtype="uint8")
+    def zero_point(below: Scalar, by: Scalar) -> Scalar:
+        return s.saturate(s.round_even(_at_least_zero(below) / by), "uint8")
+
+    signs = np.array([-1 << 31, 0], np.int32).reshape(2, *[1] * len(x.shape))
+    both = pointwise(
+        lambda each, sign: each.reinterpret("int32") ^ sign, values.cast(x, "float32"), signs, dtype="int32"
+    )
+    ends = values.reduce(both, range(1, len(x.shape) + 1), "max")
+    below, above = values.row(ends, 0), values.row(ends, 1)
+    scale = _recomputed(pointwise(step, below, above, dtype="float32"))
+    zero = _recomputed(pointwise(zero_point, below, scale, dtype="uint8"))
     return [quantize_linear(x, scale, zero), scale, zero]
+
+
+def _at_least_zero(bits: Scalar) -> Scalar:
+    return s.maximum(bits, 0).reinterpret("float32")
 
 
 def _centered(x: Value, zero_point: Value) -> Value:
@@ -153,8 +201,17 @@ def _per_line(parameter: Value | None, x: Value, axis: int) -> Value:
     return parameter
 
 
+def _is_layer(x: Value, x_zero: Value | None, weight: Value, weight_zero: Value | None) -> bool:
+    """Tells whether a product is of an activation and a weight, with at most a zero point for each output."""
+    is_weight = _is_bytes(weight) and codes.is_constant(weight) and len(weight.shape) > 1 and size_of(weight) > 1
+    is_plain = weight_zero is None or (isinstance(weight_zero, np.ndarray) and weight_zero.ndim <= 1)
+    return _is_activation(x, x_zero) and len(x.shape) > 1 and is_weight and is_plain
+
+
 @op("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    if _is_layer(a, a_zero, b, b_zero):
+        return multiply(_packed(a, None, a_zero, 0, 0, "int32"), _packed(b, None, b_zero, -1, 0, "int32"))
     a, b = _centered(a, _per_line(a_zero, a, -2)), _centered(b, _per_line(b_zero, b, -1))
     a, b = _factors(a, b, [max(0, len(b.shape) - 2)])
     return multiply(a, b, "int32")
@@ -164,6 +221,9 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
 def conv_integer(
     x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **attributes: Any
 ) -> Value:
+    if _is_layer(x, x_zero, weight, weight_zero):
+        operands = _packed(x, None, x_zero, 0, 0, "int32"), _packed(weight, None, weight_zero, 0, 0, "int32")
+        return convolve(*operands, "int32", **attributes)
     x, weight = _centered(x, _spread(x_zero, x, 1)), _centered(weight, _spread(weight_zero, weight, 0))
     if weight.shape[1:2] != (1,):  # the schedule for depthwise windows stays with integers
         x, weight = _factors(x, weight, range(1, len(weight.shape)))
@@ -171,12 +231,10 @@ def conv_integer(
 
 
 def _requantize(sums: Value, lhs_scale: Value, rhs_scale: Value, scale: Value, zero_point: Value) -> Value:
-    dtype = dtype_of(zero_point)
     factor = pointwise(operator.mul, values.widened(lhs_scale), rhs_scale)
     factor = pointwise(operator.truediv, factor, reshape(scale, ()))
-    return pointwise(
-        lambda total, by, zero: _quantize(by * total, zero, dtype), sums, factor, reshape(zero_point, ()), dtype=dtype
-    )
+    scaled = pointwise(lambda total, by: by * total, sums, factor, dtype="float32")
+    return quantize_linear(scaled, np.ones((), np.float32), reshape(zero_point, ()))
 
 
 @op("QLinearMatMul")

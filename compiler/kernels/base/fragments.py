@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from texelc.compiler.builder.index import Index, Indexish
+from texelc.compiler.builder.index import Index, Indexish, lane
 from texelc.compiler.builder.rounding import powers
 from texelc.compiler.builder.values import Val, as_val, create, join
 from texelc.compiler.kernels.views.arrays import Array
@@ -44,6 +44,10 @@ class HalfTile:
             vector = (vector + row // max(1, 8 // vectors) % 8) % vectors
         return self.start + row * self.pitch(self.columns) + vector * 4
 
+    def word_offset(self, row: Index, words: Index) -> Index:
+        """Does as `offset` does, for a vector of four words."""
+        return self.offset(row, words.at_lane(0) * 2) + lane(4)
+
     def _matrices(self, row: Index, column: Index, transpose: bool = False) -> Val:
         operands = [Val(self.array.memory, self.array.dtype), as_val(self.offset(row, column))]
         return create("ocl.load_matrices", "int32", 4, operands, transpose=to_attribute(transpose))
@@ -64,7 +68,7 @@ class HalfTile:
 
 
 def multiply(lhs: Val, rhs: Val, addend: Val) -> Val:
-    return create("ocl.mma", "float32", 4, [lhs, rhs, addend])
+    return create("ocl.mma", addend.dtype, 4, [lhs, rhs, addend])
 
 
 def to_halves(values: Val) -> Val:

@@ -13,6 +13,7 @@ from texelc.compiler.kernels.views.packed import Packed
 from texelc.compiler.kernels.views.producers import PRODUCERS, loops_at, pick
 from texelc.compiler.kernels.views.storage import Stored, Texture
 from texelc.compiler.kernels.views.view import View
+from texelc.compiler.kernels.views.words import InWords
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
@@ -38,6 +39,7 @@ class Kernel:
             sizes = (Val(each, "index") for each in self._arguments[len(dispatch.arguments) :])
             provide_symbols(dict(zip(dispatch.symbols, sizes, strict=True)))
         self._views: dict[ir.Value, View] = {}
+        self._words: dict[tuple[ir.Value, int], View] = {}
         steps = [op for op, _ in dispatch.epilogue]
         self._known = {tensor: _Known(tensor) for tensor in (dispatch.computed, *(op.result for op in steps))}
         if dispatch.anchor is not None:
@@ -59,8 +61,10 @@ class Kernel:
         memory = self._arguments[number]
         return (Texture if mem.layout_of(memory).is_texture else Stored)(tensor, memory, self.private)
 
-    def view(self, tensor: ir.Value) -> View:
-        """Any tensor of the dispatch, with all that is fused into it."""
+    def view(self, tensor: ir.Value, in_words_along: int | None = None) -> View:
+        """Returns any tensor of the dispatch, with all that is fused into it. Bytes may be asked for as words."""
+        if in_words_along is not None:
+            return self._words.setdefault((tensor, in_words_along), InWords(self.view(tensor), in_words_along))
         if tensor not in self._views:
             if (number := self._dispatch.reads.get(tensor)) is not None:
                 memory = self._arguments[number]

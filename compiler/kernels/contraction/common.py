@@ -1,18 +1,23 @@
 """Matmul and convolution as one problem: for each batch, `out[m, n] = Σ lhs[m, tap, c] · rhs[tap, c, n]`.
 
 A convolution is an implicit GEMM: its groups are the batches, its pixels the rows and its output channels the columns.
+A product of bytes takes four channels in a word, and the schedules see each word as one channel.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 
 from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
-from texelc.compiler.builder.values import Val
+from texelc.compiler.builder.values import Val, multiply_add
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
+from texelc.compiler.kernels.base.dots import dot_bytes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
+from texelc.compiler.kernels.views.view import View
+from texelc.compiler.kernels.views.words import BYTES
 from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
@@ -32,6 +37,10 @@ def packable_weight(dispatch: Dispatch) -> int | None:
     if number is None or number not in dispatch.constants:
         return None
     return None if mem.layout_of(dispatch.arguments[number]).is_texture else number
+
+
+def _channels_per_term(op: ir.OpView) -> int:
+    return BYTES if nn.BYTES in op.attributes else 1
 
 
 class Product(ABC):
@@ -65,6 +74,7 @@ class _Convolution(Product):
     def __init__(self, op: ir.OpView, shape: Shape) -> None:
         self._geometry, self._pixels, self._source = Geometry.of(op), (shape[0], *shape[2:]), shape_of(op.input)[2:]
         self.batches, self.n, self.channels = shape_of(op.weight)[:3]
+        self.channels //= _channels_per_term(op)
         self.m, self.taps = prod(self._pixels), prod(self._geometry.kernel)
         self.row_taps = prod(self._geometry.kernel[-1:])
 
@@ -90,6 +100,7 @@ class _Matmul(Product):
         batch_axes = max((axis + 1 for axis, size in enumerate(rhs_batch) if size > 1), default=0)
         self._batch, self._rows = shape[:batch_axes], shape[batch_axes:-1]  # axes that share one rhs count as rows
         self.batches, self.m, self.n, self.channels = prod(self._batch), prod(self._rows), shape[-1], self._lhs[-1]
+        self.channels //= _channels_per_term(op)
         self.lhs_axis = len(self._lhs) - 1
 
     def output(self, batch: Index, m: Index, n: Index) -> list[Index]:
@@ -109,7 +120,7 @@ class Contraction(Schedule[C]):
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)
-        self._result_dtype = self.dtype
+        self._result_dtype, self.in_words = self.dtype, nn.BYTES in self.anchor.attributes
         if not is_float(self.dtype) and is_float(dtype_of(self.anchor.operands[0])):
             self.dtype = "float32"
 
@@ -130,21 +141,33 @@ class Contraction(Schedule[C]):
 
     @property
     def flops(self) -> int:
-        return 2 * prod(self.sizes)
+        return 2 * prod(self.sizes) * _channels_per_term(self.anchor)
 
     @cached_property
     def lhs_is_contiguous(self) -> bool:
         return self.dispatch.is_contiguous(self.anchor.operands[0], self.product.lhs_axis)
 
+    def _packed(self, order: tuple[int, ...], width: int) -> dict[int, Layout]:
+        number, (walk, axis) = packable_weight(self.dispatch), weight_axes(self.anchor)
+        layout = Layout(order=order, axis=axis, block=width)
+        layout = replace(layout, run_axis=walk[-1], run=BYTES) if self.in_words else layout
+        return {} if number is None else {number: layout}
+
     def panels(self, width: int) -> dict[int, Layout]:
         """Packs the weight as panels of `width` columns, each contiguous."""
-        number, (order, axis) = packable_weight(self.dispatch), weight_axes(self.anchor)
-        return {} if number is None else {number: Layout(order=order, axis=axis, block=width)}
+        return self._packed(weight_axes(self.anchor)[0], width)
 
     def plain_rows(self, width: int) -> dict[int, Layout]:
         """Packs the weight as a row-major `[k, n]` matrix, with rows padded to a multiple of `width`."""
-        number, (order, axis) = packable_weight(self.dispatch), weight_axes(self.anchor)
-        return {} if number is None else {number: Layout(order=channels_last(order, axis), axis=axis, block=width)}
+        return self._packed(channels_last(*weight_axes(self.anchor)), width)
+
+    def operand(self, kernel: Kernel, number: int) -> View:
+        """Returns the view that the coordinates of `product` address."""
+        axis = weight_axes(self.anchor)[0][-1] if number else self.product.lhs_axis
+        return kernel.view(self.anchor.operands[number], in_words_along=axis if self.in_words else None)
+
+    def add_product(self, lhs: Val, rhs: Val, total: Val) -> Val:
+        return dot_bytes(self.target, lhs, rhs, total) if self.in_words else multiply_add(lhs, rhs, total)
 
     def _in_sum(self, tap: Index, c: Index) -> list[Index]:
         return within([tap, c], [self.product.taps, self.product.channels])
@@ -159,10 +182,10 @@ class Contraction(Schedule[C]):
         return self.product.rhs(batch, tap, c, n), self._in_sum(tap, c)
 
     def load_lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Val:
-        return kernel.view(self.anchor.operands[0]).masked(*self.lhs_access(kernel, batch, m, tap, c)).cast(self.dtype)
+        return self.operand(kernel, 0).masked(*self.lhs_access(kernel, batch, m, tap, c)).cast(self.dtype)
 
     def load_rhs(self, kernel: Kernel, batch: Index, tap: Index, c: Index, n: Index) -> Val:
-        return kernel.view(self.anchor.operands[1]).masked(*self.rhs_access(batch, tap, c, n)).cast(self.dtype)
+        return self.operand(kernel, 1).masked(*self.rhs_access(batch, tap, c, n)).cast(self.dtype)
 
     def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
         inside = within([m, n], [self.product.m, self.product.n])

@@ -2,6 +2,7 @@
 
 The columns of a weight are shuffled on their way to local memory, so that each work-item ends with eight neighbouring
 results and stores them at once. An operand that is computed as it is read is rounded to f16, as if it were stored.
+A product of bytes lies in its tiles just so, with two bytes in the place of each half.
 """
 
 from collections.abc import Sequence
@@ -29,6 +30,9 @@ class HalfProduct(Staged[S]):
 
     def obstacle(self) -> str | None:
         lhs, rhs = list(self.anchor.operands)[:2]
+        if self.in_words:
+            is_whole = self.product.channels % 4 == 0 and self.lhs_is_contiguous and not self.rhs_by_terms
+            return None if is_whole else "its input channels do not lie in runs of 16 bytes"
         if not self.dispatch.is_in_halves(rhs) or not self.dispatch.is_in_halves(lhs):
             return "an operand is not stored in fp16"
         if self.product.channels % HALVES:
@@ -38,6 +42,10 @@ class HalfProduct(Staged[S]):
         if self.rhs_by_terms and self.product.n % HALVES:
             return f"its second operand is no constant, and its {self.product.n} columns are no multiple of {HALVES}"
         return None
+
+    @property
+    def tiled_terms(self) -> int:
+        return self.product.k * (2 if self.in_words else 1)
 
     @cached_property
     def rhs_by_terms(self) -> bool:
@@ -55,6 +63,7 @@ class HalfProduct(Staged[S]):
 
     def tiles(self, kernel: Kernel, config: S, place: Place, lhs: HalfTile, rhs: HalfTile) -> list[Tile]:
         m, n, k = config.tile
+        k //= 2 if self.in_words else 1
 
         def lhs_access(step: Index, row: Index, term: Index) -> Access:
             row = self.last_row_for(place.top + row) if self.computes_lhs else place.top + row
@@ -66,7 +75,12 @@ class HalfProduct(Staged[S]):
         def by_columns(step: Index, row: Index, term: Index) -> Access:
             return by_terms(step, term, _unshuffled(row))
 
-        first, second = map(kernel.view, list(self.anchor.operands)[:2])
+        first, second = self.operand(kernel, 0), self.operand(kernel, 1)
+        if self.in_words:
+            return [
+                Tile(first, m, k, 4, lhs_access, lhs.word_offset),
+                Tile(second, n, k, 4, by_columns, rhs.word_offset),
+            ]
         shape, access = ((k, n), by_terms) if self.rhs_by_terms else ((n, k), by_columns)
         return [
             Tile(first, m, k, HALVES, lhs_access, lhs.offset, in_halves=True),

@@ -1,4 +1,4 @@
-"""Products of f16 operands on NVIDIA's matrix units, summed in f32. Its portable twin is the tiled schedule."""
+"""Products of f16 operands on NVIDIA's matrix units, summed in f32, and of bytes. Its portable twin is "tiled"."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -72,7 +72,7 @@ class Matrix(HalfProduct[MatrixConfig]):
         tiles = [(4, 2, 2, 2), (2, 2, 4, 1), (2, 1, 4, 2), (2, 1, 2, 2), (2, 1, 4, 1), (1, 1, 4, 1), (1, 1, 2, 2)]
         tiles += [(1, 1, 2, 1), (2, 1, 1, 1), (1, 1, 1, 1), (2, 3, 4, 1), (2, 3, 4, 2), (2, 2, 4, 2), (4, 1, 2, 3)]
         for tile, split, depth, buffers in itertools.product(tiles, powers(1, 8), (16, 32, 64), (2, 3, 4)):
-            if 32 <= split * depth < 2 * max(32, self.product.k):
+            if 32 <= split * depth < 2 * max(32, self.tiled_terms):
                 yield MatrixConfig(*tile, split, depth, buffers)
 
     def step_work(self, config: MatrixConfig) -> Work:
@@ -109,6 +109,6 @@ class Matrix(HalfProduct[MatrixConfig]):
         pipeline = self.pipeline(kernel, config, place, self.tiles(kernel, config, place, *tiles))
         pipeline.start(config.buffers - 1)
         self.preload(kernel, config, place, spots)
-        zeros = [constant(0, "float32", 4)] * (config.rows * config.columns * 4)
+        zeros = [constant(0, self.dtype, 4)] * (config.rows * config.columns * 4)
         totals = pipeline.finish(zeros, compute, config.depth // FRAGMENT)
         self.finish(kernel, config, place, part, spots, self.vectors_of(totals))

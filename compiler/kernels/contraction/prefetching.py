@@ -15,6 +15,7 @@ from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.producers import origin
 from texelc.compiler.kernels.views.storage import Stored
 from texelc.compiler.kernels.views.view import View
+from texelc.compiler.kernels.views.words import BYTES, InWords
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
@@ -62,13 +63,16 @@ class _Share(NamedTuple):
         """Returns the buffer, offset and bounds of the vector, if it lies there as local memory wants it."""
         place, bounds = self.tile.access(step, self.outer, self.inner)
         view, coords = origin(self.tile.view, place)
-        if not isinstance(view, Stored) or view.layout.is_texture:
+        if isinstance(view, InWords) and (found := view.location(coords)):
+            (stored, offset, inside), per_element = found, BYTES
+        elif isinstance(view, Stored) and dtype_of(view.memory) == ("float16" if self.tile.in_halves else "float32"):
+            stored, offset, inside, per_element = view, view.offset(coords), view.bounds(coords), 1
+        else:
             return None
-        offset, bounds = view.offset(coords), [*bounds, *view.bounds(coords)]
+        bounds = [*bounds, *inside]
         is_whole = offset.lane_step == 1 and offset.at_lane(0).is_multiple(self.tile.lanes)
-        has_type = dtype_of(view.memory) == ("float16" if self.tile.in_halves else "float32")
-        is_plain = is_whole and has_type and all(bound.lanes == 1 for bound in bounds)
-        return (view.memory, offset.at_lane(0), bounds) if is_plain else None
+        is_plain = is_whole and not stored.layout.is_texture and all(bound.lanes == 1 for bound in bounds)
+        return (stored.memory, offset.at_lane(0) * per_element, bounds) if is_plain else None
 
 
 def _await_copies(pending: int) -> None:
@@ -121,7 +125,7 @@ class Pipeline:
 
     def _copy(self, share: _Share, step: Index) -> None:
         memory, offset, bounds = share.source(step)  # type: ignore[misc]
-        to = as_val(self._buffer(step) + share.tile.offset(share.outer, share.inner.at_lane(0)))
+        to = as_val(self._buffer(step) + share.tile.offset(share.outer, share.inner.at_lane(0)).at_lane(0))
         valid = holds(bounds) if bounds else constant(1, "bool")
         operands = [self._shared.memory, to.value, memory, as_val(offset).value, valid.value]
         ir.Operation.create("ocl.copy_async", operands=operands)

@@ -8,10 +8,12 @@ from texelc.compiler.builder.control import branch, clamp, repeat
 from texelc.compiler.builder.index import Index, as_index, common_bounds, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, as_val, constant, multiply_add
+from texelc.compiler.builder.values import Val, as_val, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
+from texelc.compiler.kernels.views.packed import Packed
 from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.words import BYTES
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, itemsize
 from texelc.runtime.sizes.dim import is_open, upper
@@ -81,19 +83,20 @@ class RegisterTile:
             for row in range(len(self.rows)):
                 value = lhs(row)[channel]
                 for at, weight in enumerate(weights, row * len(weights)):
-                    totals[at] = multiply_add(value, weight, totals[at])
+                    totals[at] = self.schedule.add_product(value, weight, totals[at])
         return totals
 
     def _prefetch(self, k: Index) -> None:
         """One cache line for each step. The tiles that share this panel fetch the next one between them."""
         weights = self.kernel.view(self.schedule.anchor.operands[1])
+        weights, per_term = (weights.words, BYTES) if isinstance(weights, Packed) else (weights, 1)
         if isinstance(weights, Stored):
             product, width = self.schedule.product, self.config.vector * self.config.columns
             tiles = typical(self.number.most) + 1
-            stride = min(CACHE_LINE // itemsize(dtype_of(weights.memory)), ceil_div(width, tiles))
+            stride = min(CACHE_LINE // per_term // itemsize(dtype_of(weights.memory)), ceil_div(width, tiles))
             start = weights.offset(product.rhs(self.batch, Index(), Index(), self.columns[0].at_lane(0)))
             offset = start + product.k * width + (self.number * product.k + k) * stride
-            ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_val(offset).value])
+            ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_val(offset * per_term).value])
 
     def _direct_step(self, tap: Index, step: Index, totals: list[Val]) -> list[Val]:
         c = step * self.config.depth

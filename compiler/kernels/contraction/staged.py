@@ -94,8 +94,13 @@ class Staged(Contraction[S]):
         ):
             yield "it needs too many registers"
 
+    @property
+    def tiled_terms(self) -> int:
+        """Gives the length of the sum, in the terms that a config's tile counts."""
+        return self.product.k
+
     def steps(self, config: S) -> int:
-        return ceil_div(self.product.k, config.tile[2])
+        return ceil_div(self.tiled_terms, config.tile[2])
 
     def local_elements(self, config: S) -> int:
         m, n, _ = config.tile
@@ -125,7 +130,7 @@ class Staged(Contraction[S]):
     @cached_property
     def _lhs_loads(self) -> float:
         """For one element of the input: a fused depthwise convolution reads a whole window."""
-        return max((len(op.operands) / 2 for op in self.dispatch.ops if ops.RECOMPUTE in op.attributes), default=1)
+        return max([1, *(len(op.operands) / 2 for op in self.dispatch.ops if ops.RECOMPUTE in op.attributes)])
 
     def _step_pace(self, config: S) -> Pace:
         product, costs, (m, n, _), items = self.product, self.costs, config.tile, self.work_group(config)

@@ -8,7 +8,7 @@ from functools import cached_property
 from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
-from texelc.compiler.builder.values import Val, constant, multiply_add
+from texelc.compiler.builder.values import Val, constant
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Access, packable_weight
@@ -148,7 +148,7 @@ class Tiled(Staged[TiledConfig]):
 
         product, is_packed, (m, n, k) = self.product, packable_weight(self.dispatch) is not None, config.tile
         along_sum = VECTOR if product.channels % VECTOR == 0 else 1
-        first, second = map(kernel.view, list(self.anchor.operands)[:2])
+        first, second = self.operand(kernel, 0), self.operand(kernel, 1)
         lhs = Tile(first, m, k, along_sum if self.lhs_is_contiguous else 1, lhs_access, lhs_offset)
         rhs = Tile(second, k, n, VECTOR if is_packed or product.n % VECTOR == 0 else 1, rhs_access, rhs_offset)
         rhs_along_sum = self.dispatch.is_contiguous(self.anchor.operands[1], weight_axes(self.anchor)[0][-1])
@@ -179,7 +179,7 @@ class Tiled(Staged[TiledConfig]):
                         values = [vector[term] for vector in along]
                     weights = [shared[start + config.lhs_size + (first + term) * n + column] for column in columns]
                     pairs = zip(itertools.product(values, weights), sums, strict=True)
-                    sums = [multiply_add(value, weight, total) for (value, weight), total in pairs]
+                    sums = [self.add_product(value, weight, total) for (value, weight), total in pairs]
                 return sums
 
             return fold(config.depth // VECTOR, totals, add_terms, unroll=min(4, config.depth // VECTOR))

@@ -1,4 +1,4 @@
-"""Large products of f16 operands through `wgmma`, summed in f32. Without that feature, "matrix" takes them."""
+"""Large products of halves or bytes through `wgmma`. Without that feature, "matrix" takes them."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -100,7 +100,7 @@ class Warpgroup(HalfProduct[WarpgroupConfig]):
         tiles = itertools.product([(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)], (1, 2, 3, 4, 6, 8))
         streams = [(2, False), (3, False), (4, False), (4, True), (5, True), (6, True), (8, True)]
         for ((rows, groups), columns), depth, stream in itertools.product(tiles, (32, 64, 128), streams):
-            if depth < 2 * max(32, self.product.k):
+            if depth < 2 * max(32, self.tiled_terms):
                 yield WarpgroupConfig(rows, columns, groups, depth, *stream)
 
     def step_work(self, config: WarpgroupConfig) -> Work:
@@ -113,7 +113,7 @@ class Warpgroup(HalfProduct[WarpgroupConfig]):
         tops = [(group * config.rows + row) * ROWS for row in range(config.rows)]
         rows, columns = (k, n) if self.rhs_by_terms else (n, k)
         tiles = SwizzledTile(place.shared, k, rows=m), SwizzledTile(place.shared, columns, as_index(m * k // 2), rows)
-        every = [Totals(kernel.private(n // 2, "float32"), n) for _ in tops]
+        every = [Totals(kernel.private(n // 2, self.dtype), n) for _ in tops]
 
         def compute(step: Index, start: Index, nothing: list[Val]) -> list[Val]:
             lhs, rhs = (replace(tile, start=tile.start + start) for tile in tiles)
@@ -128,7 +128,7 @@ class Warpgroup(HalfProduct[WarpgroupConfig]):
         pipeline.start(config.buffers - 1 - config.overlap)
         self.preload(kernel, config, place, spots)
         for totals in every:
-            totals.write([constant(0, "float32", 4)] * (n // 8))
+            totals.write([constant(0, self.dtype, 4)] * (n // 8))
         pipeline.run(
             lambda steps, turn: fold(steps, [], turn, 1), compute, True, partial(warpgroups.wait, int(config.overlap))
         )

@@ -85,11 +85,19 @@ class Slice(Moved):
 
 
 class Pad(Producer):
-    def _load(self, coords: Coords) -> Val:
-        inner = [index - before for index, before in zip(coords, get(self.op, "static_low"), strict=True)]
+    @property
+    def fill(self) -> float:
         if (fill := ops.scalar_constant(ops.yielded(self.op))) is None:
             raise PassError(self.op, "'tensor.pad' must pad with a constant")
-        return self.sources[0].masked(inner, within(inner, self.sources[0].shape), fill)
+        return fill
+
+    def inner(self, coords: Coords) -> list[Index]:
+        """Returns the coordinates in the source."""
+        return [index - before for index, before in zip(coords, get(self.op, "static_low"), strict=True)]
+
+    def _load(self, coords: Coords) -> Val:
+        inner = self.inner(coords)
+        return self.sources[0].masked(inner, within(inner, self.sources[0].shape), self.fill)
 
 
 class Concat(View):

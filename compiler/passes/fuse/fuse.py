@@ -21,6 +21,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
+from texelc.dialects.types import bits, dtype_of, shape_of
 from texelc.runtime.sizes.dim import upper
 
 MAX_OPS = 48
@@ -39,6 +40,8 @@ class _Node:
     body: list[str]
     users: list["_Node"] = field(default_factory=list)
     is_output: bool = False
+    is_read_in_words: bool = False
+    """A product of bytes reads it, and would have to assemble its words if it were not stored."""
     groups: list["_Group"] = field(default_factory=list)
 
     @property
@@ -53,6 +56,17 @@ class _Node:
     @cached_property
     def cost(self) -> int:
         return ops.recompute_cost(self.op)
+
+    @cached_property
+    def widens(self) -> bool:
+        """Whether it cheaply makes wider elements of bytes, so that its readers had better read the bytes."""
+        large = [dtype_of(each) for each in self.inputs if shape_of(each) == shape_of(self.op.result)]
+        return large == ["int8"] and bits(dtype_of(self.op.result)) > 8 and self.cost <= ops.MAX_RECOMPUTE_COST
+
+    @property
+    def keeps_words(self) -> bool:
+        pads_space = self.name == "tensor.pad" and shape_of(self.op.result)[1] == shape_of(self.inputs[0])[1]
+        return ops.only_moves(self.op) or (pads_space and all(user.name == "nn.conv" for user in self.users))
 
     def reads_once(self, value: ir.Value) -> bool:
         """Whether computing all of this op's result takes each element of `value` at most once."""
@@ -103,6 +117,10 @@ def _graph(block: ir.Block) -> dict[ir.Value, _Node]:
     for value in block.operations[-1].operands:
         if value in nodes:
             nodes[value].is_output = True
+    for node in reversed(nodes.values()):
+        if nn.BYTES in node.op.attributes or (node.is_read_in_words and node.keeps_words):
+            for value in filter(nodes.__contains__, node.inputs):
+                nodes[value].is_read_in_words = True
     return nodes
 
 
@@ -134,7 +152,8 @@ def _with_epilogue(anchor: _Node) -> list[_Node]:
         inside.add(node.op.result)
         length = length if waiting else len(run)
         waiting = sorted({*waiting, *((user.position, user) for user in node.users)})
-    return run[:length]
+    is_needlessly_wide = length > 1 and run[length - 1].widens and not run[length - 1].is_output
+    return run[: length - is_needlessly_wide]
 
 
 def _further_results(anchor: _Node) -> list[_Node]:
@@ -163,6 +182,10 @@ def _obstacle(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]) 
         return "it has a loop"
     if not all(group.has_room(node) for group in readers):
         return "its reader is a custom op, or has as many ops or inputs as a kernel may"
+    if node.is_read_in_words and not node.keeps_words:
+        return "its reader takes four bytes at a time"
+    if node.widens or ops.RECOMPUTE in node.op.attributes:
+        return None
     repeated = any(group.repeats(node) for group in readers)
     if node.is_view:
         is_better_stored = repeated and _rearranges_stored_work(node, nodes)

@@ -68,7 +68,7 @@ def run(module: ir.Module) -> None:
             constant.move_before(block.operations[0])
     siblings = defaultdict(list)
     for op in block.operations:
-        if ops.name_of(op) != "nn.matmul" or len(shape_of(op.rhs)) != 2:
+        if ops.name_of(op) != "nn.matmul" or len(shape_of(op.rhs)) != 2 or nn.BYTES in op.attributes:
             continue
         if (quantized := Quantized.weight(op.rhs)) or nn.is_constant(op.rhs):
             siblings[op.lhs, dtype_of(op.rhs), dtype_of(op.result), quantized and quantized.format].append(op)

@@ -99,6 +99,12 @@ HELPER void need(model *m, int is_met, const char *what) {
 
 HELPER uint64_t limit(model *m, uint32_t query) { return device_number(m, m->device, query); }
 
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HAS_VNNI __builtin_cpu_supports("avx512vnni")
+#else
+#define HAS_VNNI 0
+#endif
+
 HELPER int has_extension(model *m, const char *name) {
   size_t size = 0;
   char *text;

@@ -1,0 +1,212 @@
+"""Products of bytes are exact in every form, and quantised networks keep their activations in bytes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import drivers
+from support.onnx_graphs import check, graph, random, reference, run, single
+from support.plans import fixed_model
+from support.ptx import EMULATED, emulated
+from support.shaped import SHAPES, run_shaped
+
+import texelc
+from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.emit.program import emit_program
+from texelc.compiler.ir import targets
+from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.kernels.selection import CONFIG
+from texelc.compiler.pipeline import between
+from texelc.dialects import nn
+from texelc.dialects.attributes import put
+from texelc.dialects.context import mlir_context
+from texelc.runtime.format.plan import Request
+from texelc.runtime.opencl import description
+
+
+def codes(*shape, dtype="uint8"):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng([7, *shape]).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def convolved(x, weight, x_zero, weight_zero, **attributes):
+    """onnxruntime's own integer kernels saturate on some processors, and lack some signs. Its float ones are exact."""
+    centred = x - np.float32(x_zero), weight - np.float32(weight_zero).reshape(-1, *[1] * (x.ndim - 1))
+    return reference(*single("Conv", *(each.astype(np.float32) for each in centred), **attributes))[0]
+
+
+CONVOLUTIONS = {
+    "stem": ((1, 3, 9, 11), (10, 3, 3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
+    "pointwise": ((2, 32, 5, 7), (40, 32, 1, 1), {}),
+    "uneven pads": ((1, 16, 6, 9), (19, 16, 2, 3), {"pads": [0, 2, 1, 1], "dilations": [1, 2]}),
+    "groups": ((1, 16, 5, 5), (6, 8, 3, 3), {"pads": [1, 1, 1, 1], "group": 2}),
+    "odd groups": ((1, 6, 5, 5), (4, 3, 3, 3), {"pads": [1, 1, 1, 1], "group": 2}),
+    "depthwise": ((1, 20, 7, 7), (20, 1, 3, 3), {"pads": [1, 1, 1, 1], "group": 20}),
+    "line": ((1, 8, 30), (5, 8, 4), {"pads": [3, 0]}),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_an_integer_convolution_is_exact(device, shape, name):
+    sizes, weight_sizes, attributes = CONVOLUTIONS[name]
+    operands = codes(*sizes), codes(*weight_sizes, dtype="int8"), np.uint8(131), np.int8(0)
+    (actual,) = run_shaped(device, *single("ConvInteger", *operands, **attributes), shape, configs=len(name))
+    np.testing.assert_array_equal(actual, convolved(*operands, **attributes))
+
+
+@pytest.mark.parametrize("name", ["stem", "groups", "depthwise"])
+@pytest.mark.parametrize(
+    ("inputs", "weights", "fed"), [("int8", "uint8", 1), ("uint8", "int8", 3), ("int8", "int8", 3)]
+)
+def test_any_signs_and_zero_points(name, inputs, weights, fed):
+    sizes, weight_sizes, attributes = CONVOLUTIONS[name]
+    x, weight = codes(*sizes, dtype=inputs), codes(*weight_sizes, dtype=weights)
+    zeros = np.array(77, inputs), codes(len(weight), dtype=weights)
+    feeds = {"x": x, "zero": zeros[0]} if fed > 1 else {"x": x}
+    constants = {"w": weight, "w_zero": zeros[1]} | ({} if fed > 1 else {"zero": zeros[0]})
+    listed = ", ".join(f"{key} = {value}" for key, value in attributes.items())
+    (actual,) = run(graph(f"y = ConvInteger<{listed}>(x, w, zero, w_zero)", feeds, **constants), feeds)
+    np.testing.assert_array_equal(actual, convolved(x, weight, *zeros, **attributes))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("sizes", [(1, 300, 17), (33, 7, 70), (9, 64, 1)], ids=str)
+def test_an_integer_matmul_is_exact(each_device, shape, sizes):
+    rows, terms, columns = sizes
+    a, b, zeros = codes(2, rows, terms), codes(terms, columns), codes(columns)
+    (actual,) = run_shaped(each_device, *single("MatMulInteger", a, b, np.uint8(9), zeros), shape)
+    np.testing.assert_array_equal(actual, (a.astype(int) - 9) @ (b.astype(int) - zeros))
+
+
+def test_sums_beyond_what_float32_holds():
+    a, b = np.full((3, 4096), 255, np.uint8), np.full((4096, 5), -127, np.int8)
+    b[0] = 2
+    check(*single("MatMulInteger", a, b), [a.astype(np.int32) @ b.astype(np.int32)])
+
+
+def second_of_two(target, config=None, zero=0):
+    """Returns a program whose convolution reads a temporary, its feeds, and the exact result."""
+    x, weight = codes(2, 32, 5, 9), codes(44, 32, 3, 3, dtype="int8")
+    body = "t = BitwiseNot(x) y = ConvInteger<pads = [1, 1, 1, 1], strides = [1, 2]>(t, w, zero)"
+    with mlir_context():
+        compiler = Compiler(graph(body, {"x": x}, w=weight, zero=np.uint8(zero)), target)
+        module, store = compiler.import_model(Request({"x": x.shape}))
+        run_passes(module, between(stop="configure"))
+        *_, product = Dataflow(module).dispatches.values()
+        assert nn.BYTES in product.anchor.attributes
+        if config:
+            put(product.function, CONFIG, config)
+        run_passes(module, between("configure"))
+        program = emit_program(module, store)
+    return program, {"x": x}, convolved(~x, weight, zero, 0, pads=[1] * 4, strides=[1, 2])
+
+
+@pytest.mark.parametrize("zero", [0, 200])
+@pytest.mark.parametrize(
+    ("instruction", "config"),
+    [
+        ("dp4a", {"schedule": "tiled", "rows": 4, "group_rows": 4, "group_columns": 8, "split": 2}),
+        ("m16n8k32", {"schedule": "matrix", "rows": 2, "columns": 2, "depth": 32, "buffers": 3}),
+        ("m16n8k32", {"schedule": "matrix", "group_rows": 2, "group_columns": 2, "split": 2}),
+        ("k32.s32.u8.s8", {"schedule": "warpgroup", "columns": 2, "overlap": True}),
+    ],
+)
+def test_nvidias_instructions(device, instruction, config, zero):
+    target = replace(targets.resolve("desktop-gpu"), features=EMULATED, local_memory=49152, max_work_group=1024)
+    program, feeds, expected = second_of_two(target, config, zero)
+    assert instruction in program.plan.kernels[-1].source
+    np.testing.assert_array_equal(fixed_model(device, emulated(program)).run(feeds)["y"], expected)
+
+
+_STAND_INS = {
+    "dot_qcom": """
+#define cl_qcom_dot_product8
+#define qcom_dot8_acc(s, u, c) (c + total(convert_int4(as_char4(s)) * convert_int4(as_uchar4(u))))""",
+    "dot_arm": """
+#define cl_arm_integer_dot_product_accumulate_int8
+int arm_dot_acc(char4 a, char4 b, int c) { return c + total(convert_int4(a) * convert_int4(b)); }""",
+}
+
+
+@pytest.mark.parametrize("feature", _STAND_INS)
+def test_the_forms_of_arm_and_qualcomm(device, feature):
+    program, feeds, expected = second_of_two(replace(targets.resolve("mali-g610"), features=(feature,)))
+    *others, product = program.plan.kernels
+    source = "int total(int4 x) { return x.x + x.y + x.z + x.w; }" + _STAND_INS[feature] + "\n" + product.source
+    for kernel in product, replace(product, source=source):  # without the extension, and with it
+        changed = replace(program, plan=replace(program.plan, kernels=(*others, kernel)))
+        np.testing.assert_array_equal(fixed_model(device, changed).run(feeds)["y"], expected)
+
+
+def test_the_khronos_form():
+    device = drivers.find("intel")
+    assert "cl_khr_integer_dot_product" in device.extensions
+    program, feeds, expected = second_of_two(targets.resolve("mali-g610"))
+    assert "dot(as_uchar4" in program.plan.kernels[-1].source
+    np.testing.assert_array_equal(fixed_model(device, program).run(feeds)["y"], expected)
+
+
+def test_a_plan_with_vnni_names_it_as_a_need():
+    device = drivers.find("pocl")
+    program, feeds, _ = second_of_two(replace(description.describe(device), features=("x86_vnni",)))
+    with pytest.raises(texelc.Error, match="x86_vnni"):
+        fixed_model(device, program).run(feeds)
+
+
+def residual_block(dtype):
+    """Scales are powers of two, so that every way to compute it gives the same codes."""
+    offset, feeds = -128 * (dtype == "int8"), {"x": random(1, 8, 24, 24)}
+    constants = {
+        "s": np.float32(1 / 32),
+        "ws": 2.0 ** -(np.arange(8, dtype=np.float32) % 3 + 8),
+        "b": random(8).round(),
+    }
+    constants |= {"z": np.array(120 + offset, dtype), "low": np.array(offset, dtype)}
+    constants |= {"v": codes(8, 8, 3, 3, dtype="int8"), "d": codes(8, 1, 3, 3, dtype="int8")}
+
+    def through_codes(name, zero="z"):
+        return f"{name}q = QuantizeLinear({name}, s, {zero}) {name}d = DequantizeLinear({name}q, s, {zero})"
+
+    body = f"""{through_codes("x")}
+        w = DequantizeLinear<axis = 0>(v, ws) dw = DequantizeLinear<axis = 0>(d, ws)
+        a = Conv<pads = [1, 1, 1, 1]>(xd, w, b) {through_codes("a", "low")}
+        p = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(ad) {through_codes("p", "low")}
+        c = Conv<pads = [1, 1, 1, 1], group = 8>(pd, dw) {through_codes("c")}
+        e = Conv<pads = [1, 1, 1, 1]>(cd, w) {through_codes("e")}
+        f = Add(ed, ad) y = QuantizeLinear(f, s, z)"""
+    return graph(body, feeds, **constants), feeds
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_quantised_block_gives_onnxruntimes_codes(device, shape, dtype):
+    model, feeds = residual_block(dtype)
+    np.testing.assert_array_equal(run_shaped(device, model, feeds, shape), reference(model, feeds))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_quantised_block_stores_only_bytes(dtype):
+    model, feeds = residual_block(dtype)
+    stats = texelc.compile(model, target="cpu").stats()
+    assert stats["launches"] == 5
+    assert stats["activation_bytes"] <= 3 * feeds["x"].size
+
+
+def test_a_quantised_block_runs_in_stripes():
+    model, feeds = residual_block("uint8")
+    assert texelc.compile(model, optimize="size").stats()["activation_bytes"] < 1.5 * feeds["x"].size
+    check(model, feeds, optimize="size")
+
+
+def test_dynamic_quantisation_takes_two_launches_beside_its_product():
+    weight, scales = codes(64, 24, dtype="int8"), random(24)
+    model, feeds = single("com.microsoft.DynamicQuantizeMatMul", random(5, 64), weight, scales)
+    assert texelc.compile(model, target="cpu").stats()["launches"] == 3
+    check(model, feeds)
+
+
+def test_ties_round_to_even_whatever_the_zero_point():
+    x = np.arange(-300, 300, dtype=np.float32) / 4
+    for zero in np.uint8(3), np.int8(-5):
+        check(*single("QuantizeLinear", np.append(x, np.float32([np.inf, -np.inf])), np.float32(0.5), zero))
