@@ -10,7 +10,7 @@ from texelc.compiler.ir.rewriting import erase_unused
 from texelc.compiler.passes.fuse import fuse
 from texelc.compiler.passes.kernels import build_kernels, chain_launches
 from texelc.compiler.passes.lifetimes import audit_memory, plan_arenas, pool_textures, reuse_in_place
-from texelc.compiler.passes.regions import form_regions, inline_regions
+from texelc.compiler.passes.regions import form_regions, fuse_layers, inline_regions
 from texelc.compiler.passes.schedule import (
     cascade,
     configure,
@@ -24,7 +24,6 @@ from texelc.compiler.passes.simplify import (
     fold_dequantize,
     fold_movement,
     fold_pads,
-    inline_depthwise,
     merge_matmuls,
     multiply_bytes,
     quantize_weights,
@@ -117,11 +116,10 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         split_sums,
         split_rows,
         unfold_stems,
-        inline_depthwise,
         gives=TENSORS,
     ),
     "fuse": _phase(TENSORS, fuse, gives=DISPATCHES),
-    "regions": _phase(DISPATCHES, form_regions, inline_regions, gives=DISPATCHES),
+    "regions": _phase(DISPATCHES, form_regions, fuse_layers, inline_regions, gives=DISPATCHES),
     "spaces": _phase(
         DISPATCHES,
         bufferize,

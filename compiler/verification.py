@@ -8,7 +8,17 @@ from typing import Any
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.dispatch import CONSTANTS, STRIPE, TIED, Dispatch, Stripe, Tie
-from texelc.compiler.ir.module import GENERALITY, STATE, Generality, Interface, StoredPort, StoredRecord, body_of
+from texelc.compiler.ir.module import (
+    GENERALITY,
+    STATE,
+    SWITCHES,
+    WITHOUT,
+    Generality,
+    Interface,
+    StoredPort,
+    StoredRecord,
+    body_of,
+)
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
@@ -97,6 +107,11 @@ def _records(op: ir.OpView, records: Sequence[StoredRecord]) -> Complaints:
             yield "must have positive sizes"
 
 
+def _switches(op: ir.OpView, names: Sequence[str]) -> Complaints:
+    if not set(names) <= set(SWITCHES):
+        yield f"may list only {', '.join(SWITCHES)}"
+
+
 def _estimate(op: ir.OpView, estimate: _Estimate) -> Complaints:
     if len(estimate.pace) != 2 or min(estimate.registers, *estimate.pace) < 0:
         yield "must give registers and two times, none of them negative"
@@ -110,6 +125,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.interface": (_Rule(_MODULE, Interface),),
     "texelc.records": (_Rule(_MODULE, tuple[StoredRecord, ...], _records),),
     GENERALITY: (_Rule(_MODULE, Generality),),
+    WITHOUT: (_Rule(_MODULE, tuple[str, ...], _switches),),
     "texelc.regions": (_Rule(_MODULE, int, _count),),
     "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),

@@ -107,9 +107,7 @@ def _generic(op: ir.OpView, rows: Reach) -> Reads:
 
 
 def _window(op: ir.OpView, rows: Reach) -> Reads:
-    geometry, axis = Geometry.of(op), rows.axis - 2
-    extent = (geometry.kernel[axis] - 1) * geometry.dilations[axis] + 1
-    yield op.input, rows.moved(None, geometry.strides[axis], -geometry.pads[axis], extent) if axis >= 0 else None
+    yield op.input, rows.moved(None, *Geometry.of(op).reach(rows.axis - 2)) if rows.axis >= 2 else None
     yield from ((weight, None) for weight in list(op.operands)[1:])
 
 

@@ -36,7 +36,7 @@ def _load(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:
 
 
 def _load_words(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:
-    return _load(op, result, Pointer(f"((__global const uint*){memory})", "int32", memory.space), offset)
+    return _load(op, result, Pointer(f"(({memory.space} const uint*){memory})", "int32", memory.space), offset)
 
 
 def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:

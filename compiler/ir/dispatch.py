@@ -1,11 +1,11 @@
 """A dispatch: a private function that becomes one kernel.
 
 Once memory is explicit, it has a signature: the memrefs that it reads, then any scratch buffers, then the memrefs that
-it writes, and last some integers.
+it writes, and last some integers. One with several anchors computes a run of layers.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -67,7 +67,8 @@ class Dispatch:
         self.function = function
         body = list(body_of(function).operations)
         self.ops = [op for op in body if ops.name_of(op) not in _NOT_WORK]
-        self.anchor: ir.OpView | None = next((op for op in self.ops if ops.is_anchor(op)), None)
+        self._anchors = [op for op in self.ops if ops.is_anchor(op)]
+        self.anchor: ir.OpView | None = self._anchors[-1] if self._anchors else None
         self.arguments: list[ir.Value] = list(body_of(function).arguments)
         self.reads = {op.output: self.arguments.index(op.memory) for op in body if isinstance(op, mem.ReadOp)}
         """The number of the argument that holds each input tensor."""
@@ -79,6 +80,21 @@ class Dispatch:
         self.computed: ir.Value = self.result if self.anchor is None else self.anchor.result
         """The tensor over which the schedule iterates."""
         self.traits = traits.MAP if self.anchor is None else ops.traits_of(self.anchor)
+        if len(self._anchors) > 1:
+            self.traits = traits.of_layers(self.traits)
+
+    @cached_property
+    def layers(self) -> Sequence["Dispatch"]:
+        """Lists its part for each anchor, in order. With one anchor or none, that is the dispatch itself."""
+        if len(self._anchors) < 2:
+            return [self]
+        results = [*(anchor.operands[0] for anchor in self._anchors[1:]), self.result]
+        return [Layer(self, anchor, result) for anchor, result in zip(self._anchors, results, strict=True)]
+
+    @property
+    def products(self) -> list[ir.OpView]:
+        """Lists its anchors that are convolutions or matmuls."""
+        return [anchor for anchor in self._anchors if ops.traits_of(anchor).is_product]
 
     @cached_property
     def signature(self) -> Signature:
@@ -206,3 +222,30 @@ class Dispatch:
         data = [number for number in numbers if number not in self.constants] or numbers
         in_halves = {dtype_of(self.arguments[number]) for number in data} == {"float16"}
         return in_halves and is_float(dtype_of(value)) and WIDE_OPERANDS not in self.function.attributes
+
+
+class Layer(Dispatch):
+    """One anchor of a dispatch that has several, with the ops that lead from it to the next anchor's input."""
+
+    def __init__(self, whole: Dispatch, anchor: ir.OpView, result: ir.Value, tile: Shape | None = None) -> None:
+        self.function, self.arguments, self.reads, self.writes = (
+            whole.function,
+            whole.arguments,
+            whole.reads,
+            whole.writes,
+        )
+        self._whole, self._anchors, self._tile, self.stripe = whole, [anchor], tile, None
+        self.ops = whole.ops[: whole.ops.index(result.owner) + 1]
+        self.anchor, self.computed, self.result, self.traits = anchor, anchor.result, result, ops.traits_of(anchor)
+
+    def tile(self, shape: Shape) -> "Layer":
+        """Returns the same layer for a part of its result, as a stripe is a part of a dispatch's."""
+        return Layer(self._whole, self._anchors[0], self.result, shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self._tile or shape_of(self.computed)
+
+    @property
+    def output(self) -> ir.Value:
+        return self._whole.output

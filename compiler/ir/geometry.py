@@ -22,6 +22,10 @@ class Geometry:
         kernel = shape_of(op.weight)[3:] if ops.name_of(op) == "nn.conv" else get(op, "kernel")
         return Geometry(kernel, get(op, "strides"), get(op, "dilations"), get(op, "pads"))
 
+    def reach(self, axis: int) -> tuple[int, int, int]:
+        """Returns a step, a start and an extent: index `i` of a spatial axis reads so many from `i·step + start`."""
+        return self.strides[axis], -self.pads[axis], (self.kernel[axis] - 1) * self.dilations[axis] + 1
+
     def source(self, position: Coords, tap: Sequence[Indexish]) -> list[Index]:
         """The spatial coordinates that one tap reads for the output at `position`."""
         axes = zip(position, tap, self.strides, self.dilations, self.pads, strict=True)

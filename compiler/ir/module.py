@@ -20,6 +20,10 @@ T = TypeVar("T")
 
 MAIN = "main"
 GENERALITY = "texelc.generality"
+SWITCHES = ("layers", "chains")
+"""The tuner times a whole model with and without each of these ways to join launches."""
+WITHOUT = "texelc.without"
+"""This attribute of a module lists the `SWITCHES` that are off."""
 STATE = "texelc.state"
 """This attribute of `@main` lists the inputs and outputs that are `Carried`."""
 
@@ -107,6 +111,11 @@ def state_of(main: ir.OpView) -> list[Carried]:
 def records_of(module: ir.Module) -> list[StoredRecord]:
     """Returns the tuning records, of which the earlier of two for one problem is the better."""
     return [_record(StoredRecord, each, "texelc.records") for each in get(module.operation, "texelc.records", ())]
+
+
+def is_turned_off(module: ir.Module, name: str) -> bool:
+    """Tells whether the module is to go without one of the `SWITCHES`."""
+    return name in get(module.operation, WITHOUT, ())
 
 
 def describe_compilation(module: ir.Module, target: Target, options: Options) -> None:

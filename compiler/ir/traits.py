@@ -1,7 +1,7 @@
 """What the passes need to know about each kind of anchor: the op that gives a dispatch its schedule."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
@@ -51,6 +51,12 @@ MAP = Traits("map", stripes="any axis", can_overwrite=True)
 """These describe a dispatch that has no anchor."""
 REDUCE = Traits("reduce")
 """These describe a `linalg.generic` with a reduction."""
+
+
+def of_layers(last: Traits) -> Traits:
+    """Returns the traits of a dispatch with several anchors, given those of its last."""
+    return replace(last, kind="layers", terms=None, can_overwrite=False)
+
 
 BY_NAME = {
     "nn.conv": Traits(

@@ -16,6 +16,7 @@ from texelc.compiler.kernels.contraction.matrix import Matrix
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
 from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
+from texelc.compiler.kernels.layers.schedule import Layers
 from texelc.compiler.kernels.map import Map, WriteRows
 from texelc.compiler.kernels.recurrent import Recurrent
 from texelc.compiler.kernels.rows import Normalise, Reduce
@@ -38,6 +39,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     Tiled,
     Direct,
     Window,
+    Layers,
     Normalise,
     Reduce,
     Summarise,

@@ -22,7 +22,7 @@ from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.layout import Layout
-from texelc.dialects.types import bits, is_float, shape_of
+from texelc.dialects.types import bits, dtype_of, is_float, shape_of
 from texelc.runtime.sizes.dim import upper
 
 UNROLLED_TAPS = 25
@@ -129,22 +129,30 @@ class Window(Schedule[WindowConfig]):
                 channel = (block + turn) * lanes[1] + lane(lanes[1])
                 offsets = itertools.product(*map(range, patch))
                 pixels = [kernel.place([image, channel, *map(operator.add, corner, offset)]) for offset in offsets]
-                for coords, total in zip(pixels, self._totals(kernel, pixels, config.vector), strict=True):
+                for coords, total in zip(pixels, self.totals(kernel, pixels, config.vector), strict=True):
                     kernel.store(coords, total)
 
             repeat(inner, compute)
 
-    def _totals(self, kernel: Kernel, pixels: list[list[Index]], lanes: int) -> list[Val]:
+    @property
+    def padding(self) -> float:
+        """Gives the number that the input counts as outside its shape."""
+        lowest = -math.inf if is_float(self.dtype) else -(1 << bits(dtype_of(self.anchor.input)) - 1)
+        return lowest if get(self.anchor, "kind") == "max" else 0
+
+    def totals(self, kernel: Kernel, pixels: list[list[Index]], lanes: int) -> list[Val]:
+        """Computes a patch, given the placed coordinates of its vectors."""
         source, taps = kernel.view(self.anchor.input), self.geometry.kernel
-        is_max = get(self.anchor, "kind") == "max"
-        lowest = -math.inf if is_float(self.dtype) else -(1 << bits(source.dtype) - 1)
-        identity = lowest if is_max else 0
+        is_max, identity = get(self.anchor, "kind") == "max", self.padding
         image, channel = pixels[0][:2]
         per_group = shape_of(self.anchor.weight)[1] if isinstance(self.anchor, nn.ConvOp) else 1
 
         def reads(tap: Sequence[Indexish]) -> list[tuple[list[Index], list[Index]]]:
             places = [self.geometry.source(pixel[2:], tap) for pixel in pixels]
-            return [([image, channel // per_group, *place], within(place, source.shape[2:])) for place in places]
+            inside = ([] if source.has_halo else within(place, source.shape[2:]) for place in places)
+            return [
+                ([image, channel // per_group, *place], bounds) for place, bounds in zip(places, inside, strict=True)
+            ]
 
         def add_tap(tap: Sequence[Indexish], totals: list[Val]) -> list[Val]:
             values = [source.masked(coords, bounds, identity).cast(self.dtype) for coords, bounds in reads(tap)]

@@ -1,5 +1,7 @@
 """A kernel under construction: what a schedule builds with."""
 
+import copy
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -40,11 +42,8 @@ class Kernel:
             provide_symbols(dict(zip(dispatch.symbols, sizes, strict=True)))
         self._views: dict[ir.Value, View] = {}
         self._words: dict[tuple[ir.Value, int], View] = {}
-        steps = [op for op, _ in dispatch.epilogue]
-        self._known = {tensor: _Known(tensor) for tensor in (dispatch.computed, *(op.result for op in steps))}
-        if dispatch.anchor is not None:
-            self._views |= self._known
-        self._epilogue = [PRODUCERS[ops.name_of(op)](op, self.view) for op in steps]
+        self._origin: Coords = ()
+        self._link_epilogue()
         self.outputs = [self._stored(tensor, number) for tensor, number in dispatch.writes.items()]
         self.output = self.outputs[0]
         self.groups = self.items = 1
@@ -53,6 +52,22 @@ class Kernel:
             size = shape_of(dispatch.computed)[dispatch.stripe.axis]
             first, end = (self.scalar(name) for name in ("first", "end"))
             self._first, self._end = variable(first, 0, size - 1), variable(end, 0, size)
+
+    def _link_epilogue(self) -> None:
+        steps = [op for op, _ in self._dispatch.epilogue]
+        self._known = {tensor: _Known(tensor) for tensor in (self._dispatch.computed, *(op.result for op in steps))}
+        if self._dispatch.anchor is not None:
+            self._views |= self._known
+        self._epilogue = [PRODUCERS[ops.name_of(op)](op, self.view) for op in steps]
+
+    def for_layer(self, layer: Dispatch, origin: Coords, output: Stored | None = None) -> "Kernel":
+        """Returns the kernel as a tile of one layer sees it. Later layers find its result in `output`."""
+        part = copy.copy(self)
+        part._dispatch, part._origin = layer, origin
+        if output is not None:
+            part._link_epilogue()
+            part.output = self._views[layer.result] = output
+        return part
 
     def scalar(self, name: str) -> Val:
         return Val(self._arguments[self._dispatch.signature.scalars[name]], "index")
@@ -109,8 +124,8 @@ class Kernel:
         ir.Operation.create("gpu.return")
 
     def place(self, coords: Coords) -> list[Index]:
-        """Coordinates in `Dispatch.shape`, as coordinates in the computed tensor: a stripe starts at its first row."""
-        placed = list(coords)
+        """Coordinates in `Dispatch.shape`, as coordinates in the computed tensor: a stripe or a tile has an origin."""
+        placed = list(map(operator.add, coords, self._origin) if self._origin else coords)
         if self._dispatch.stripe:
             placed[self._dispatch.stripe.axis] += self._first
         return placed

@@ -118,6 +118,15 @@ class RegisterTile:
         turns = ceil_div(product.taps * per_tap, config.split)
         return self._summation.fold(turns, self._zeros(), turn, config.unroll, config.depth)
 
+    def partial_sum(self, first: Index, count: Index, totals: list[Val]) -> list[Val]:
+        """Adds `count` channels from the `first` to `totals`, for a product of one tap."""
+        depth = self.config.depth
+
+        def turn(step: Index, sums: list[Val]) -> list[Val]:
+            return self._direct_step(Index(), first // depth + step, sums)
+
+        return self._summation.fold((count + (depth - 1)) // depth, totals, turn, self.config.unroll, depth)
+
     def whole_sum(self) -> list[Val]:
         product, config = self.schedule.product, self.config
         steps = ceil_div(product.channels, config.depth)

@@ -8,14 +8,12 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
 from texelc.compiler.builder.control import clamp, fold
 from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, constant
-from texelc.compiler.ir import ops
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs, Pace
 from texelc.compiler.kernels.base.schedule import LATENCY_NS
@@ -127,11 +125,6 @@ class Staged(Contraction[S]):
     def promising(self) -> Sequence[S]:
         return list(itertools.islice(self._ranked(), 16))
 
-    @cached_property
-    def _lhs_loads(self) -> float:
-        """For one element of the input: a fused depthwise convolution reads a whole window."""
-        return max([1, *(len(op.operands) / 2 for op in self.dispatch.ops if ops.RECOMPUTE in op.attributes)])
-
     def _step_pace(self, config: S) -> Pace:
         product, costs, (m, n, _), items = self.product, self.costs, config.tile, self.work_group(config)
         warps, work = ceil_div(items, 32), self.step_work(config)
@@ -140,7 +133,7 @@ class Staged(Contraction[S]):
         )
         per_byte *= 1 + costs.partial_sector * (32 / min(32, work.row_bytes) - 1)
         busy = warps * (costs.multiply * work.multiplies + costs.read * work.reads + costs.barrier)
-        busy += (m * self._lhs_loads + n) * work.row_bytes * per_byte
+        busy += (m + n) * work.row_bytes * per_byte
         return Pace(busy, busy * max(1, costs.warps_to_fill / warps) + costs.latency / max(1, config.buffers - 1))
 
     def _stores(self, config: S) -> float:

@@ -28,6 +28,9 @@ def split_bounds(bounds: Bounds) -> tuple[list[Index], list[Index]]:
 
 
 class View(ABC):
+    has_halo = False
+    """Just outside its shape, it holds what its reader pads it with."""
+
     def __init__(self, tensor: ir.Value) -> None:
         self.shape, dtype = describe(tensor.type)
         self.dtype = working_dtype(dtype)

@@ -24,7 +24,7 @@ def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
 
 def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value) -> Iterator[int | None]:
     """Axes that suit `memory`, the weightiest first."""
-    readers = [(flow.dispatch(call), number) for call, number in flow.readers[memory]]
+    readers = [(flow.dispatch(call).layers[0], number) for call, number in flow.readers[memory]]
     wanted = [
         (reader.traits.streams_rhs and position == 1, axis)
         for reader, number in readers

@@ -67,7 +67,7 @@ def run(module: ir.Module) -> None:
     for call in flow.calls:
         dispatch, output = flow.dispatch(call), flow.written(call)
         is_kept = any(_is_kept(name, kept) for name in node_names(call.location))
-        products = list(dispatch.anchor.operands) if dispatch.anchor and dispatch.traits.is_product else []
+        products = [operand for product in dispatch.products for operand in product.operands]
         for tensor, number in dispatch.reads.items():
             memory = call.operands[number]
             if not isinstance(memory.owner, mem.PackOp) or dtype_of(memory) != "float32":

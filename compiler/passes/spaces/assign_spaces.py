@@ -5,7 +5,6 @@
 `memory="texture"` does so wherever it is legal. `"auto"` does so inside regions, on a target that gains by it.
 """
 
-from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.dispatch import Dispatch
@@ -43,13 +42,7 @@ def _move_result(flow: Dataflow, call: ir.OpView, memory: ir.Value, target: Targ
 
 def _weights(dispatch: Dispatch) -> dict[ir.Value, tuple[tuple[int, ...], int]]:
     """The tensors that are weights if they are constant, each with its order and its axis of output channels."""
-    if dispatch.anchor is None or not dispatch.traits.is_product:
-        return {}
-    # A depthwise convolution that was spelled out reads a row of its weight for each tap.
-    operands = (value for op in dispatch.ops if ops.RECOMPUTE in op.attributes for value in op.operands)
-    rows = (ops.producer(value, "tensor.extract_slice") for value in operands if len(shape_of(value)) == 2)
-    weights: dict[ir.Value, tuple[tuple[int, ...], int]] = {row.operands[0]: ((1, 0), 1) for row in rows if row}
-    return weights | {dispatch.anchor.operands[1]: weight_axes(dispatch.anchor)}
+    return {product.operands[1]: weight_axes(product) for product in dispatch.products}
 
 
 def _move_weights(flow: Dataflow, call: ir.OpView, target: Target) -> None:

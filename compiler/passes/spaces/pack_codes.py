@@ -69,10 +69,10 @@ def _wants_textures(call: ir.OpView, options: Options, target: Target) -> bool:
 
 def _layouts(dispatch: Dispatch, call: ir.OpView, options: Options, target: Target) -> dict[ir.Value, Layout]:
     layouts: dict[ir.Value, Layout] = {}
-    anchor = dispatch.anchor
+    readers = {product.operands[1]: product for product in dispatch.products}
     for op in (op for op in dispatch.ops if isinstance(op, nn.DequantizeOp)):
         axes = tuple(range(len(shape_of(op.result))))
-        if anchor is None or not dispatch.traits.is_product or op.result != anchor.operands[1]:
+        if (anchor := readers.get(op.result)) is None:
             layouts = {each: _along(each, axes, axes[-1]) for each in op.operands if dtype_of(each) == "int4"} | layouts
             continue
         layouts |= _for_product(anchor, op, target)

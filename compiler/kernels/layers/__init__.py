@@ -1,0 +1,1 @@
+"""The schedule that computes a run of layers in one kernel, tile by tile."""

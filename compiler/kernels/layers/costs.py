@@ -1,0 +1,218 @@
+"""The configs of a run of layers, and an estimate of each one's time beside that of the layers apart.
+
+Work is counted in slots: the time of one multiply-add of a vector in one work-item.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import lcm, prod
+from typing import NamedTuple
+
+from texelc.compiler.builder.rounding import aligned, ceil_div, power_above, powers
+from texelc.compiler.kernels.base.occupancy import Needs, Pace
+from texelc.compiler.kernels.layers.runs import Run
+from texelc.dialects.layout import TEXEL
+from texelc.runtime.format.target import Target
+
+PRIVATE_WORDS = 1 << 16
+"""A work-item of a CPU keeps at most so many words of tiles."""
+CACHED_WORDS = 1 << 13
+"""So many stay in a core's nearest cache."""
+RESULT_SLOTS = 8
+"""One vector takes so many in its epilogue and its store."""
+BARRIER_SLOTS = 16
+ITEMS_TO_FILL = 384
+"""A compute unit of a GPU with fewer work-items than these waits for its loads."""
+
+
+@dataclass(frozen=True)
+class LayersConfig:
+    height: int = 1
+    width: int = 1
+    """A work-group computes a tile of so many pixels."""
+    chunk: int = TEXEL
+    """It takes so many of the inner channels at a time."""
+    vector: int = TEXEL
+    first_rows: int = 1
+    first_columns: int = 1
+    """The register tile of the first product is `first_rows` pixels by `first_columns` vectors."""
+    span: int = 1
+    """The window computes so many neighbouring pixels at once."""
+    last_rows: int = 1
+    last_columns: int = 1
+    items: int = 1
+
+
+class Tiles(NamedTuple):
+    """The words of scratch memory that each result of a work-group takes."""
+
+    first: int
+    window: int
+    totals: int
+
+
+def pitch(channels: int, config: LayersConfig) -> int:
+    """Returns the words of one pixel in scratch memory. An odd number of vectors spreads them over banks and sets."""
+    return (ceil_div(channels, config.vector) | 1) * config.vector
+
+
+def padded_outputs(run: Run, config: LayersConfig) -> int:
+    return aligned(run.outputs, config.last_columns * config.vector)
+
+
+def scratch(run: Run, config: LayersConfig) -> Tiles:
+    tile, inner = run.tile(config.height, config.width), pitch(config.chunk, config)
+    return Tiles(
+        prod(run.needed(tile)) * inner * bool(run.terms),
+        prod(tile) * inner * bool(run.taps and run.outputs),
+        prod(tile) * padded_outputs(run, config),
+    )
+
+
+def scratch_limit(target: Target) -> int:
+    return PRIVATE_WORDS if target.kind == "cpu" else target.local_memory // 4
+
+
+def product_registers(rows: int, columns: int) -> int:
+    """Returns those that a register tile takes on a GPU, with the operands of one step."""
+    return TEXEL * (rows * columns + rows + 2 * columns)
+
+
+def window_registers(span: int) -> int:
+    return TEXEL * (3 * span + 4)
+
+
+def registers(config: LayersConfig) -> int:
+    first = product_registers(config.first_rows, config.first_columns)
+    return max(first, window_registers(config.span), product_registers(config.last_rows, config.last_columns))
+
+
+def register_tiles(target: Target) -> list[tuple[int, int]]:
+    """Lists the rows and columns that a product may keep in registers."""
+    if target.kind != "cpu":
+        tiles = itertools.product((1, 2, 4, 7, 8), (1, 2))
+        return [tile for tile in tiles if product_registers(*tile) <= target.unit.register_budget]
+    vectors = 32 if target.vector_width >= 16 else 16
+    return [tile for tile in itertools.product(range(1, 9), (1, 2, 3, 4)) if (tile[0] + 1) * tile[1] < vectors]
+
+
+def spans(target: Target) -> list[int]:
+    return [n for n in (1, 2, 4, 7, 8) if target.kind == "cpu" or window_registers(n) <= target.unit.register_budget]
+
+
+def _product_slots(on_cpu: bool, terms: int, rows: int, columns: int) -> float:
+    step = max(rows * columns, rows + columns, 8) + 1 if on_cpu else rows * columns + 0.4 * rows + 1.6 * columns
+    return terms * step + RESULT_SLOTS * rows * (columns + 1)
+
+
+def _window_slots(run: Run, span: int) -> float:
+    axis = run.axes[run.tiled[1]]
+    loads = run.taps * (1 + min(span, axis.needed(span) / axis.extent))
+    return run.taps * span + 1.5 * loads + RESULT_SLOTS * (span + 1)
+
+
+class Model:
+    """Estimates for one run on one target."""
+
+    def __init__(self, run: Run, target: Target) -> None:
+        self._run, self._target, self._on_cpu = run, target, target.kind == "cpu"
+        self._vector = max(TEXEL, min(16, target.vector_width))
+        self._slot_ns = 2 * self._vector * target.compute_units / target.gflops
+        self._tiles, self._spans = register_tiles(target), spans(target)
+        self._computed = functools.cache(run.computed)
+        self._best_product = functools.cache(self._search_product)
+
+    def _product(self, pixels: int, vectors: int, terms: int, items: int, rows: int, columns: int) -> float:
+        turns = ceil_div(ceil_div(pixels, rows) * ceil_div(vectors, columns), items)
+        return turns * _product_slots(self._on_cpu, ceil_div(terms, self._run.per_term), rows, columns)
+
+    def _search_product(self, pixels: int, vectors: int, terms: int, items: int, divides: bool) -> tuple[int, int]:
+        fitting = (tile for tile in self._tiles if tile[0] <= pixels and not (divides and vectors % tile[1]))
+        return min(fitting, key=lambda tile: self._product(pixels, vectors, terms, items, *tile))
+
+    def _window(self, tile: tuple[int, ...], vectors: int, items: int, span: int) -> float:
+        width = tile[self._run.tiled[1]]
+        return ceil_div(prod(tile) // width * ceil_div(width, span) * vectors, items) * _window_slots(self._run, span)
+
+    def groups(self, config: LayersConfig) -> int:
+        tiles = prod(map(ceil_div, self._run.covered, self._run.tile(config.height, config.width)))
+        return tiles * (1 if self._run.outputs else ceil_div(self._run.channels, config.chunk))
+
+    def pace(self, config: LayersConfig) -> Pace:
+        run, items, vectors = self._run, config.items, config.chunk // config.vector
+        tile, outputs = run.tile(config.height, config.width), ceil_div(run.outputs, config.vector)
+        slots = 0.0 if self._on_cpu else 2.0 * BARRIER_SLOTS
+        if run.terms:
+            pixels = prod(self._computed(tile))
+            slots += self._product(pixels, vectors, run.terms, items, config.first_rows, config.first_columns)
+        if run.taps:
+            slots += self._window(tile, vectors, items, config.span)
+        if run.outputs:
+            slots += self._product(prod(tile), outputs, config.chunk, items, config.last_rows, config.last_columns)
+        chunks = ceil_div(run.channels, config.chunk) if run.outputs else 1
+        slots = slots * chunks + ceil_div(prod(tile) * outputs, items) * RESULT_SLOTS
+        busy = slots * aligned(items, max(1, self._target.work_group_multiple)) * self._slot_ns
+        if self._on_cpu:  # Each group reads the weights anew, and a large tile leaves the nearest cache.
+            weights = run.weights * chunks * config.chunk / run.channels * 4 / run.per_term
+            busy *= 1 + 0.03 * min(4, sum(scratch(run, config)) / CACHED_WORDS)
+            return Pace(busy + weights / self._target.bandwidth_gbs / 2, 0)
+        return Pace(busy, busy * ITEMS_TO_FILL / items)
+
+    def nanoseconds(self, config: LayersConfig) -> float:
+        """Returns the time of the one kernel, without its launch."""
+        each_unit, pace = ceil_div(self.groups(config), self._target.compute_units), self.pace(config)
+        if self._on_cpu:
+            return each_unit * pace.busy
+        needs = Needs(config.items, registers(config), 4 * sum(scratch(self._run, config)))
+        resident = max(1, min(each_unit, needs.resident(self._target.unit)))
+        return each_unit * pace.of(resident) / resident
+
+    def nanoseconds_apart(self) -> float:
+        """Returns the time of a kernel for each layer, without launches and traffic. Each has the best of tiles."""
+        run, vectors = self._run, ceil_div(self._run.channels, self._vector)
+        pixels, sources = prod(run.covered), prod(axis.source for axis in run.axes)
+        products = (sources, vectors, run.terms), (pixels, ceil_div(run.outputs, self._vector), run.channels)
+        slots = sum(self._product(*sizes, 1, *self._best_product(*sizes, 1, False)) for sizes in products if all(sizes))
+        slots += pixels * vectors * min(_window_slots(run, span) / span for span in self._spans) if run.taps else 0
+        return slots * self._slot_ns / self._target.compute_units
+
+    def sizes(self, axis: int) -> list[int]:
+        """Lists the heights or widths of tiles that cut an axis evenly."""
+        size = self._run.covered[axis] if axis >= 0 else 1
+        return sorted({ceil_div(size, ceil_div(size, most)) for most in (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64)})
+
+    def chunks(self) -> list[int]:
+        step = lcm(self._vector, TEXEL * self._run.per_term)
+        counts = (1, 2, 3, 4, 6, 8, 12) if self._on_cpu else (1, 2, 4, 6, 8, 12, 16, 32)
+        return sorted({min(aligned(count * self._vector, step), aligned(self._run.channels, step)) for count in counts})
+
+    def items(self) -> list[int]:
+        return (
+            [1] if self._on_cpu else powers(min(32, self._target.max_work_group), min(256, self._target.max_work_group))
+        )
+
+    def candidates(self) -> Iterator[LayersConfig]:
+        """Yields a config for each tile and chunk that fit, with the best register tiles for those."""
+        run, outputs = self._run, ceil_div(self._run.outputs, self._vector)
+        for height, width, chunk in itertools.product(*map(self.sizes, run.tiled), self.chunks()):
+            tile, vectors = run.tile(height, width), chunk // self._vector
+            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector))) > scratch_limit(self._target):
+                continue
+            most = power_above(prod(run.needed(tile)) * max(vectors, outputs))
+            for items in [each for each in self.items() if each <= most][-3:] or self.items()[:1]:
+                first = self._best_product(prod(self._computed(tile)), vectors, run.terms, items, True)
+                last = self._best_product(prod(tile), outputs, chunk, items, False)
+                span = min((n for n in self._spans if n <= width), key=lambda n: self._window(tile, vectors, items, n))
+                first, last = first if run.terms else (1, 1), last if run.outputs else (1, 1)
+                config = LayersConfig(height, width, chunk, self._vector, *first, span if run.taps else 1, *last, items)
+                if sum(scratch(run, config)) <= scratch_limit(self._target):
+                    yield config
+
+
+@functools.lru_cache(maxsize=256)
+def ranked(run: Run, target: Target) -> list[LayersConfig]:
+    """Returns the most promising configs, the best first. There are none if no tile fits."""
+    model = Model(run, target)
+    return sorted(model.candidates(), key=model.nanoseconds)[:16]

@@ -1,0 +1,134 @@
+"""The sizes of a run of layers, which are all that its cost and its configs depend on.
+
+A run is up to three layers, and at least two: a product that makes the inner channels, a window that keeps them apart,
+and a pointwise product that sums over them. So a kernel can take the inner channels a chunk at a time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from texelc.compiler.ir import ops
+from texelc.compiler.ir.geometry import Geometry, is_depthwise
+from texelc.dialects import nn
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import Shape, shape_of
+
+
+class Axis(NamedTuple):
+    """An axis of pixels. Index `i` of the run's result reads `extent` indices from `i·step + start`, of `source`."""
+
+    size: int
+    source: int
+    step: int = 1
+    start: int = 0
+    extent: int = 1
+
+    def needed(self, tile: int) -> int:
+        """Returns how many indices of the window's input a tile reads, with its halo."""
+        return (tile - 1) * self.step + self.extent
+
+    def computed(self, tile: int, is_anywhere: bool) -> int:
+        """Returns how many of those lie inside the tensor, at most. A tile of a stripe may start anywhere."""
+        firsts = range(0, self.size, 1 if is_anywhere else tile)
+        lows = (min(first, self.size - tile) * self.step + self.start for first in firsts)
+        return max(1, *(min(self.source, low + self.needed(tile)) - max(0, low) for low in lows))
+
+
+def is_window(op: ir.OpView) -> bool:
+    return isinstance(op, nn.PoolOp) or (isinstance(op, nn.ConvOp) and is_depthwise(op))
+
+
+def channel_axis(op: ir.OpView) -> int:
+    return (ops.traits_of(op).channel_axis or 0) % len(shape_of(op.result))
+
+
+def _is_pointwise(op: ir.OpView) -> bool:
+    if isinstance(op, nn.MatmulOp):
+        return True
+    window = Geometry.of(op)
+    keeps_pixels = shape_of(op.input)[2:] == shape_of(op.result)[2:]
+    return keeps_pixels and all(window.reach(axis) == (1, 0, 1) for axis in range(len(window.kernel)))
+
+
+def obstacle(anchors: Sequence[ir.OpView]) -> str | None:
+    """Returns why some anchors, each of which feeds the next, are no run."""
+    roles = "".join("w" if is_window(op) else "p" for op in anchors)
+    if roles not in ("pw", "wp", "pp", "pwp") or len({isinstance(op, nn.MatmulOp) for op in anchors}) > 1:
+        return "a kernel takes a product, a window and a pointwise product, or two of them"
+    for op in anchors:
+        if isinstance(op, nn.MatmulOp) and len(shape_of(op.rhs)) > 2:
+            return "a product's weight has batches"
+        if isinstance(op, nn.ConvOp) and shape_of(op.weight)[1 if is_depthwise(op) else 0] > 1:
+            return "a convolution has groups of several channels"
+    return None if roles[-1] == "w" or _is_pointwise(anchors[-1]) else "the last product is not pointwise"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A layer that the run lacks has a size of 0."""
+
+    axes: tuple[Axis, ...]
+    """These are all axes of the result but that of the channels."""
+    terms: int
+    """The first product sums so many."""
+    channels: int
+    taps: int
+    outputs: int
+    per_term: int = 1
+    """A product takes so many channels at once: four if they are bytes."""
+    stripe: tuple[int, int] | None = None
+    """This is one of the `axes`, and how much of it a launch computes."""
+
+    @staticmethod
+    def of(anchors: Sequence[ir.OpView]) -> "Run":
+        first, last, along = anchors[0], anchors[-1], channel_axis(anchors[0])
+        window = next(filter(is_window, anchors), None)
+        axes = [Axis(size, size) for size in shape_of(last.result)]
+        for axis in range(2, len(axes)) if window else ():
+            axes[axis] = Axis(axes[axis].size, shape_of(window.input)[axis], *Geometry.of(window).reach(axis - 2))  # type: ignore[union-attr]
+        terms = ops.traits_of(first).terms
+        return Run(
+            (*axes[:along], *axes[along + 1 :]),
+            0 if is_window(first) or terms is None else terms(first),
+            shape_of(first.result)[along],
+            prod(Geometry.of(window).kernel) if window else 0,
+            0 if is_window(last) else shape_of(last.result)[along],
+            4 if any(nn.BYTES in op.attributes for op in anchors) else 1,
+        )
+
+    @property
+    def covered(self) -> Shape:
+        """Gives how much of each axis one launch computes."""
+        return tuple(self.stripe[1] if self.stripe and self.stripe[0] == n else a.size for n, a in enumerate(self.axes))
+
+    @property
+    def tiled(self) -> tuple[int, int]:
+        """Gives the two axes along which a tile has a height and a width. A height that it lacks is -1."""
+        longer = [number for number, axis in enumerate(self.axes) if axis.size > 1] or [len(self.axes) - 1]
+        spatial = [number for number in longer if number] if self.taps else longer
+        height, width = (-1, *(spatial or [len(self.axes) - 1]))[-2:]
+        return height, width
+
+    def tile(self, height: int, width: int) -> Shape:
+        sizes = dict(zip(self.tiled, (height, width), strict=True))
+        return tuple(sizes.get(number, 1) for number in range(len(self.axes)))
+
+    def computed(self, tile: Shape) -> Shape:
+        """Returns the pixels that the first product computes for a tile."""
+        striped = self.stripe[0] if self.stripe else None
+        return tuple(axis.computed(tile[number], number == striped) for number, axis in enumerate(self.axes))
+
+    def needed(self, tile: Shape) -> Shape:
+        return tuple(axis.needed(size) for axis, size in zip(self.axes, tile, strict=True))
+
+    @property
+    def inner_elements(self) -> list[int]:
+        """Lists the sizes of the tensors that stay inside the kernel."""
+        before, after = (prod(getattr(axis, name) for axis in self.axes) * self.channels for name in ("source", "size"))
+        return [before] * bool(self.terms) + [after] * bool(self.taps and self.outputs)
+
+    @property
+    def weights(self) -> int:
+        return self.channels * (self.terms + self.taps + self.outputs)
