@@ -66,8 +66,13 @@ class Kernel:
         part._dispatch, part._origin = layer, origin
         if output is not None:
             part._link_epilogue()
-            part.output = self._views[layer.result] = output
+            part.output = output
+            self.keep(layer.result, output)
         return part
+
+    def keep(self, tensor: ir.Value, scratch: Stored) -> None:
+        """Has all later reads of a tensor go to a copy of it."""
+        self._views[tensor] = scratch
 
     def scalar(self, name: str) -> Val:
         return Val(self._arguments[self._dispatch.signature.scalars[name]], "index")

@@ -74,6 +74,7 @@ class _Convolution(Product):
     def __init__(self, op: ir.OpView, shape: Shape) -> None:
         self._geometry, self._pixels, self._source = Geometry.of(op), (shape[0], *shape[2:]), shape_of(op.input)[2:]
         self.batches, self.n, self.channels = shape_of(op.weight)[:3]
+        self._input = op.input
         self.channels //= _channels_per_term(op)
         self.m, self.taps = prod(self._pixels), prod(self._geometry.kernel)
         self.row_taps = prod(self._geometry.kernel[-1:])
@@ -85,7 +86,9 @@ class _Convolution(Product):
     def lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Access:
         image, _, *position = kernel.place(self.output(batch, m, Index()))
         place = self._geometry.source(position, unflatten(tap, self._geometry.kernel))
-        return [image, batch * self.channels + c, *place], within(place, self._source)
+        return [image, batch * self.channels + c, *place], [] if kernel.view(self._input).has_halo else within(
+            place, self._source
+        )
 
     def rhs(self, batch: Index, tap: Index, c: Index, n: Index) -> list[Index]:
         return [batch, n, c, *unflatten(tap, self._geometry.kernel)]

@@ -101,15 +101,11 @@ class Direct(Contraction[DirectConfig]):
         widths = (4, 3, 2, 1) if self.widest == 16 and not is_deep else (2, 1)
         return vector, min(widths, key=lambda width: ceil_div(ceil_div(product.n, vector), width) * (width + 0.4))
 
-    @property
-    def gains_by_staging(self) -> bool:
-        lhs = self.dispatch.argument_of(self.anchor.operands[0])
-        is_plain = lhs is not None and not mem.layout_of(lhs).is_texture and dtype_of(lhs) != "float16"
-        return self.lhs_is_contiguous and self.product.channels >= 8 and (not is_plain or self.product.taps > 1)
-
     def _for_cpu(self) -> DirectConfig:
-        product, stage = self.product, self.gains_by_staging
+        product, lhs = self.product, self.dispatch.argument_of(self.anchor.operands[0])
         (vector, columns), registers = self._panel(), 32 if self.widest == 16 else 16
+        is_plain = lhs is not None and not mem.layout_of(lhs).is_texture and dtype_of(lhs) != "float16"
+        stage = self.lhs_is_contiguous and product.channels >= 8 and (not is_plain or product.taps > 1)
         most = min(product.m, registers // columns - 1, 14 if stage or columns == 1 else 8)
 
         def cost(rows: int) -> float:

@@ -14,6 +14,7 @@ from texelc.compiler.builder.rounding import aligned, ceil_div, power_above, pow
 from texelc.compiler.kernels.base.occupancy import Needs, Pace
 from texelc.compiler.kernels.layers.runs import Run
 from texelc.dialects.layout import TEXEL
+from texelc.dialects.types import Shape
 from texelc.runtime.format.target import Target
 
 PRIVATE_WORDS = 1 << 16
@@ -46,8 +47,9 @@ class LayersConfig:
 
 
 class Tiles(NamedTuple):
-    """The words of scratch memory that each result of a work-group takes."""
+    """The words of scratch memory that each tensor of a work-group takes. Only a CPU copies its input there."""
 
+    input: int
     first: int
     window: int
     totals: int
@@ -62,9 +64,19 @@ def padded_outputs(run: Run, config: LayersConfig) -> int:
     return aligned(run.outputs, config.last_columns * config.vector)
 
 
-def scratch(run: Run, config: LayersConfig) -> Tiles:
+def input_words(run: Run, tile: Shape, config: LayersConfig) -> int:
+    """The input lies with either its channels or its last axis in whole vectors."""
+    *leading, last = run.read(tile)
+    return prod(leading) * max(
+        last * aligned(run.inputs, min(config.vector, power_above(run.inputs))),
+        run.inputs * aligned(last, config.vector),
+    )
+
+
+def scratch(run: Run, config: LayersConfig, target: Target) -> Tiles:
     tile, inner = run.tile(config.height, config.width), pitch(config.chunk, config)
     return Tiles(
+        input_words(run, tile, config) if run.terms and target.kind == "cpu" else 0,
         prod(run.needed(tile)) * inner * bool(run.terms),
         prod(tile) * inner * bool(run.taps and run.outputs),
         prod(tile) * padded_outputs(run, config),
@@ -92,7 +104,7 @@ def registers(config: LayersConfig) -> int:
 def register_tiles(target: Target) -> list[tuple[int, int]]:
     """Lists the rows and columns that a product may keep in registers."""
     if target.kind != "cpu":
-        tiles = itertools.product((1, 2, 4, 7, 8), (1, 2))
+        tiles = itertools.product(range(1, 9), (1, 2))
         return [tile for tile in tiles if product_registers(*tile) <= target.unit.register_budget]
     vectors = 32 if target.vector_width >= 16 else 16
     return [tile for tile in itertools.product(range(1, 9), (1, 2, 3, 4)) if (tile[0] + 1) * tile[1] < vectors]
@@ -124,13 +136,18 @@ class Model:
         self._computed = functools.cache(run.computed)
         self._best_product = functools.cache(self._search_product)
 
-    def _product(self, pixels: int, vectors: int, terms: int, items: int, rows: int, columns: int) -> float:
-        turns = ceil_div(ceil_div(pixels, rows) * ceil_div(vectors, columns), items)
+    def _product(self, pixels: Shape, vectors: int, terms: int, items: int, rows: int, columns: int) -> float:
+        """`pixels` are some lines and their length. A register tile lies within a line."""
+        turns = ceil_div(pixels[0] * ceil_div(pixels[1], rows) * ceil_div(vectors, columns), items)
         return turns * _product_slots(self._on_cpu, ceil_div(terms, self._run.per_term), rows, columns)
 
-    def _search_product(self, pixels: int, vectors: int, terms: int, items: int, divides: bool) -> tuple[int, int]:
-        fitting = (tile for tile in self._tiles if tile[0] <= pixels and not (divides and vectors % tile[1]))
+    def _search_product(self, pixels: Shape, vectors: int, terms: int, items: int, divides: bool) -> tuple[int, int]:
+        fitting = (tile for tile in self._tiles if tile[0] <= pixels[1] and not (divides and vectors % tile[1]))
         return min(fitting, key=lambda tile: self._product(pixels, vectors, terms, items, *tile))
+
+    def _lines(self, tile: Shape) -> Shape:
+        computed = self._computed(tile)
+        return prod(computed) // computed[self._run.tiled[1]], computed[self._run.tiled[1]]
 
     def _window(self, tile: tuple[int, ...], vectors: int, items: int, span: int) -> float:
         width = tile[self._run.tiled[1]]
@@ -145,18 +162,18 @@ class Model:
         tile, outputs = run.tile(config.height, config.width), ceil_div(run.outputs, config.vector)
         slots = 0.0 if self._on_cpu else 2.0 * BARRIER_SLOTS
         if run.terms:
-            pixels = prod(self._computed(tile))
+            pixels = self._lines(tile)
             slots += self._product(pixels, vectors, run.terms, items, config.first_rows, config.first_columns)
         if run.taps:
             slots += self._window(tile, vectors, items, config.span)
         if run.outputs:
-            slots += self._product(prod(tile), outputs, config.chunk, items, config.last_rows, config.last_columns)
+            slots += self._product((1, prod(tile)), outputs, config.chunk, items, config.last_rows, config.last_columns)
         chunks = ceil_div(run.channels, config.chunk) if run.outputs else 1
         slots = slots * chunks + ceil_div(prod(tile) * outputs, items) * RESULT_SLOTS
         busy = slots * aligned(items, max(1, self._target.work_group_multiple)) * self._slot_ns
         if self._on_cpu:  # Each group reads the weights anew, and a large tile leaves the nearest cache.
             weights = run.weights * chunks * config.chunk / run.channels * 4 / run.per_term
-            busy *= 1 + 0.03 * min(4, sum(scratch(run, config)) / CACHED_WORDS)
+            busy *= 1 + 0.03 * min(4, sum(scratch(run, config, self._target)) / CACHED_WORDS)
             return Pace(busy + weights / self._target.bandwidth_gbs / 2, 0)
         return Pace(busy, busy * ITEMS_TO_FILL / items)
 
@@ -165,7 +182,7 @@ class Model:
         each_unit, pace = ceil_div(self.groups(config), self._target.compute_units), self.pace(config)
         if self._on_cpu:
             return each_unit * pace.busy
-        needs = Needs(config.items, registers(config), 4 * sum(scratch(self._run, config)))
+        needs = Needs(config.items, registers(config), 4 * sum(scratch(self._run, config, self._target)))
         resident = max(1, min(each_unit, needs.resident(self._target.unit)))
         return each_unit * pace.of(resident) / resident
 
@@ -173,7 +190,7 @@ class Model:
         """Returns the time of a kernel for each layer, without launches and traffic. Each has the best of tiles."""
         run, vectors = self._run, ceil_div(self._run.channels, self._vector)
         pixels, sources = prod(run.covered), prod(axis.source for axis in run.axes)
-        products = (sources, vectors, run.terms), (pixels, ceil_div(run.outputs, self._vector), run.channels)
+        products = ((1, sources), vectors, run.terms), ((1, pixels), ceil_div(run.outputs, self._vector), run.channels)
         slots = sum(self._product(*sizes, 1, *self._best_product(*sizes, 1, False)) for sizes in products if all(sizes))
         slots += pixels * vectors * min(_window_slots(run, span) / span for span in self._spans) if run.taps else 0
         return slots * self._slot_ns / self._target.compute_units
@@ -198,16 +215,18 @@ class Model:
         run, outputs = self._run, ceil_div(self._run.outputs, self._vector)
         for height, width, chunk in itertools.product(*map(self.sizes, run.tiled), self.chunks()):
             tile, vectors = run.tile(height, width), chunk // self._vector
-            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector))) > scratch_limit(self._target):
+            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector), self._target)) > scratch_limit(
+                self._target
+            ):
                 continue
             most = power_above(prod(run.needed(tile)) * max(vectors, outputs))
             for items in [each for each in self.items() if each <= most][-3:] or self.items()[:1]:
-                first = self._best_product(prod(self._computed(tile)), vectors, run.terms, items, True)
-                last = self._best_product(prod(tile), outputs, chunk, items, False)
+                first = self._best_product(self._lines(tile), vectors, run.terms, items, True)
+                last = self._best_product((1, prod(tile)), outputs, chunk, items, False)
                 span = min((n for n in self._spans if n <= width), key=lambda n: self._window(tile, vectors, items, n))
                 first, last = first if run.terms else (1, 1), last if run.outputs else (1, 1)
                 config = LayersConfig(height, width, chunk, self._vector, *first, span if run.taps else 1, *last, items)
-                if sum(scratch(run, config)) <= scratch_limit(self._target):
+                if sum(scratch(run, config, self._target)) <= scratch_limit(self._target):
                     yield config
 
 

@@ -29,11 +29,21 @@ class Axis(NamedTuple):
         """Returns how many indices of the window's input a tile reads, with its halo."""
         return (tile - 1) * self.step + self.extent
 
-    def computed(self, tile: int, is_anywhere: bool) -> int:
-        """Returns how many of those lie inside the tensor, at most. A tile of a stripe may start anywhere."""
+    def _lows(self, tile: int, is_anywhere: bool) -> list[int]:
+        """Lists where each tile starts to read. A ragged last one moves back, and that of a stripe may lie anywhere."""
         firsts = range(0, self.size, 1 if is_anywhere else tile)
-        lows = (min(first, self.size - tile) * self.step + self.start for first in firsts)
+        return [min(first, self.size - tile) * self.step + self.start for first in firsts]
+
+    def computed(self, tile: int, is_anywhere: bool) -> int:
+        """Returns how many of the needed indices lie inside the tensor, at most."""
+        lows = self._lows(tile, is_anywhere)
         return max(1, *(min(self.source, low + self.needed(tile)) - max(0, low) for low in lows))
+
+    def margins(self, tile: int, is_anywhere: bool) -> tuple[int, int]:
+        """Returns how far the computed indices may lie before and after the needed ones, since they keep inside."""
+        count = self.computed(tile, is_anywhere)
+        shifts = [max(0, min(low, self.source - count)) - low for low in self._lows(tile, is_anywhere)]
+        return max(0, -min(shifts)), max(0, max(shifts) + count - self.needed(tile))
 
 
 def is_window(op: ir.OpView) -> bool:
@@ -42,6 +52,16 @@ def is_window(op: ir.OpView) -> bool:
 
 def channel_axis(op: ir.OpView) -> int:
     return (ops.traits_of(op).channel_axis or 0) % len(shape_of(op.result))
+
+
+def _axes(op: ir.OpView, window: ir.OpView | None) -> tuple[Axis, ...]:
+    """Returns the axes of pixels of an op's result, as they lie over the input of `window`."""
+    axes = [Axis(size, size) for size in shape_of(op.result)]
+    if window is not None and not isinstance(window, nn.MatmulOp):
+        sources = enumerate(zip(shape_of(op.result)[2:], shape_of(window.input)[2:], strict=True))
+        axes[2:] = [Axis(*sizes, *Geometry.of(window).reach(axis)) for axis, sizes in sources]
+    del axes[channel_axis(op)]
+    return tuple(axes)
 
 
 def _is_pointwise(op: ir.OpView) -> bool:
@@ -71,8 +91,10 @@ class Run:
 
     axes: tuple[Axis, ...]
     """These are all axes of the result but that of the channels."""
+    first_axes: tuple[Axis, ...]
+    inputs: int
+    """The first product has those axes, and takes so many channels."""
     terms: int
-    """The first product sums so many."""
     channels: int
     taps: int
     outputs: int
@@ -85,13 +107,12 @@ class Run:
     def of(anchors: Sequence[ir.OpView]) -> "Run":
         first, last, along = anchors[0], anchors[-1], channel_axis(anchors[0])
         window = next(filter(is_window, anchors), None)
-        axes = [Axis(size, size) for size in shape_of(last.result)]
-        for axis in range(2, len(axes)) if window else ():
-            axes[axis] = Axis(axes[axis].size, shape_of(window.input)[axis], *Geometry.of(window).reach(axis - 2))  # type: ignore[union-attr]
-        terms = ops.traits_of(first).terms
+        terms = None if is_window(first) else ops.traits_of(first).terms
         return Run(
-            (*axes[:along], *axes[along + 1 :]),
-            0 if is_window(first) or terms is None else terms(first),
+            _axes(last, window),
+            _axes(first, first),
+            shape_of(first.operands[0])[along] if terms else 0,
+            terms(first) if terms else 0,
             shape_of(first.result)[along],
             prod(Geometry.of(window).kernel) if window else 0,
             0 if is_window(last) else shape_of(last.result)[along],
@@ -115,13 +136,26 @@ class Run:
         sizes = dict(zip(self.tiled, (height, width), strict=True))
         return tuple(sizes.get(number, 1) for number in range(len(self.axes)))
 
+    def _is_striped(self, axis: int) -> bool:
+        return self.stripe is not None and self.stripe[0] == axis
+
     def computed(self, tile: Shape) -> Shape:
         """Returns the pixels that the first product computes for a tile."""
-        striped = self.stripe[0] if self.stripe else None
-        return tuple(axis.computed(tile[number], number == striped) for number, axis in enumerate(self.axes))
+        return tuple(axis.computed(tile[number], self._is_striped(number)) for number, axis in enumerate(self.axes))
+
+    def read(self, tile: Shape) -> Shape:
+        """Returns the pixels of its input that the first product reads for a tile."""
+        return tuple(axis.needed(size) for axis, size in zip(self.first_axes, self.computed(tile), strict=True))
+
+    def margins(self, tile: Shape) -> tuple[int, int]:
+        along = self.tiled[1]
+        return self.axes[along].margins(tile[along], self._is_striped(along))
 
     def needed(self, tile: Shape) -> Shape:
-        return tuple(axis.needed(size) for axis, size in zip(self.axes, tile, strict=True))
+        """Returns the pixels that hold the first product's result: a tile with its halo, and margins in its width."""
+        sizes = [axis.needed(size) for axis, size in zip(self.axes, tile, strict=True)]
+        sizes[self.tiled[1]] += sum(self.margins(tile))
+        return tuple(sizes)
 
     @property
     def inner_elements(self) -> list[int]:

@@ -5,6 +5,7 @@ with its halo, then the window, and adds the chunk's share to the totals of the 
 the register tile of "direct" or the patch of "window", with a tile of scratch memory as its input or its output.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,8 +13,17 @@ from functools import cached_property
 from math import prod
 
 from texelc.compiler.builder.control import branch, clamp, narrow, repeat, when
-from texelc.compiler.builder.index import Coords, Index, at_least_zero, lane, row_major_strides, unflatten, within
-from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.index import (
+    Coords,
+    Index,
+    at_least_zero,
+    flatten,
+    lane,
+    row_major_strides,
+    unflatten,
+    within,
+)
+from texelc.compiler.builder.rounding import ceil_div, power_above
 from texelc.compiler.builder.values import Val, constant
 from texelc.compiler.ir.dispatch import Layer
 from texelc.compiler.kernels.base.kernel import Kernel
@@ -92,11 +102,11 @@ class Layers(Schedule[LayersConfig]):
         first, last = (config.first_rows, config.first_columns), (config.last_rows, config.last_columns)
         if not {first, last} <= set(costs.register_tiles(self.target)):
             yield "a product's tile needs too many registers"
-        if first[0] > prod(self.run.computed(tile)) or config.span > config.width or last[0] > prod(tile):
+        if first[0] > self.run.computed(tile)[self.run.tiled[1]] or config.span > config.width or last[0] > prod(tile):
             yield "a register tile is larger than the work-group's"
         if config.chunk % (config.vector * config.first_columns):
             yield "a chunk is no multiple of the first product's tile"
-        if sum(costs.scratch(self.run, config)) > costs.scratch_limit(self.target):
+        if sum(costs.scratch(self.run, config, self.target)) > costs.scratch_limit(self.target):
             yield "its tiles need too much memory"
 
     def default(self) -> LayersConfig:
@@ -127,7 +137,10 @@ class _WorkGroup:
 
     def __init__(self, schedule: Layers, kernel: Kernel, config: LayersConfig, groups: int) -> None:
         self._schedule, self._kernel, self._config, self._run = schedule, kernel, config, schedule.run
-        self._tile, self._words = self._run.tile(config.height, config.width), costs.scratch(self._run, config)
+        self._tile, self._words = (
+            self._run.tile(config.height, config.width),
+            costs.scratch(self._run, config, schedule.target),
+        )
         self._chunks = ceil_div(self._run.channels, config.chunk)
         group, self._item = kernel.launch(groups, config.items)
         grid = [*map(ceil_div, self._run.covered, self._tile), 1 if self._run.outputs else self._chunks]
@@ -165,26 +178,49 @@ class _WorkGroup:
 
     def _scratch(self, layer: Layer, array: Array, origin: Coords, extent: Shape, channel: Index) -> Scratch:
         strides = [stride * costs.pitch(self._config.chunk, self._config) for stride in row_major_strides(extent)]
-        shapes = self._with(extent, self._config.chunk), self._with(strides, 1)
-        return Scratch(layer.result, array, self._with(origin, channel), *map(tuple, shapes))
+        return Scratch(layer.result, array, self._with(origin, channel), tuple(self._with(strides, 1)))
 
     def _register_tile(
-        self, layer: Layer, kernel: Kernel, top: Index, rows: int, left: Index, columns: int
-    ) -> tuple[RegisterTile, list[tuple[Index, Index, list[Index]]]]:
-        """Returns a product's tile, and for each vector its row, its columns and the bounds for storing it."""
+        self, layer: Layer, kernel: Kernel, pixels: list[Index], left: Index, columns: int
+    ) -> RegisterTile:
         direct, vector = Direct(layer, self._schedule.target), self._config.vector
-        is_first, on_cpu = layer.anchor != self._schedule.anchor, self._schedule.on_cpu
-        is_wide = not on_cpu and (not is_first or direct.lhs_is_contiguous) and direct.product.channels % TEXEL == 0
-        stage = on_cpu and is_first and direct.gains_by_staging
-        config = DirectConfig(vector, rows, columns, TEXEL if is_wide else 1, stage=stage)
-        start = clamp(top, 0, direct.product.m - rows)
-        pixels, offsets = (
-            [start + row for row in range(rows)],
-            [left + n * vector + lane(vector) for n in range(columns)],
+        is_contiguous = layer.anchor == self._schedule.anchor or direct.lhs_is_contiguous
+        is_wide = not self._schedule.on_cpu and is_contiguous and direct.product.channels % TEXEL == 0
+        config = DirectConfig(vector, len(pixels), columns, TEXEL if is_wide else 1)
+        offsets = [left + number * vector + lane(vector) for number in range(columns)]
+        return RegisterTile(direct, kernel, config, Index(), pixels, offsets, Index())
+
+    def _stretch(self, number: Index, length: int, size: int) -> list[tuple[Index, list[Index]]]:
+        """Returns the indices of one stretch of an axis, each with the bounds under which it is to be stored.
+
+        A ragged last stretch moves back, and leaves to the one before it what they have in common.
+        """
+        start = clamp(number * length, 0, size - length)
+        return [(start + n, at_least_zero(start + n - number * length) if size % length else []) for n in range(length)]
+
+    def _copy_input(self, layer: Layer, start: Coords) -> None:
+        """Brings the first product's input to scratch memory, with its padding, its conversion and its producers."""
+        run, tensor, last = self._run, layer.anchor.operands[0], len(self._tile)  # type: ignore[union-attr]
+        source, extent = self._kernel.view(tensor), self._with(run.read(self._tile), run.inputs)
+        is_planar = layer.is_contiguous(tensor, last) and run.per_term == 1
+        fastest = last if is_planar else self._schedule.along
+        lanes = min(self._config.vector, power_above(extent[fastest]))
+        order = sorted(range(len(extent)), key=lambda axis: axis == fastest)
+        grid = [ceil_div(extent[axis], lanes) if axis == fastest else extent[axis] for axis in order]
+        steps = [stride * lanes for stride in row_major_strides(grid)[:-1]] + [1]
+        origin = self._with(
+            [at * axis.step + axis.start for at, axis in zip(start, run.first_axes, strict=True)], Index()
         )
-        is_ragged = direct.product.m % rows > 0
-        places = [(m, n, at_least_zero(m - top) if is_ragged else []) for m in pixels for n in offsets]
-        return RegisterTile(direct, kernel, config, Index(), pixels, offsets, Index()), places
+        strides = tuple(steps[order.index(axis)] for axis in range(len(extent)))
+        scratch = Scratch(tensor, self._array(prod(grid) * lanes, source.dtype), origin, strides)
+
+        def copy(*cell: Index) -> None:
+            stored = [*cell[:-1], cell[-1] * lanes + lane(lanes)]
+            coords = [at + stored[order.index(axis)] for axis, at in enumerate(origin)]
+            scratch.store(coords, source.masked(coords, within(coords, source.shape)))
+
+        self._share(grid, copy)
+        self._kernel.keep(tensor, scratch)
 
     def _pad(self, layer: Layer, array: Array, origin: Coords, number: float) -> None:
         """Fills the pixels of a halo that lie outside the tensor. No chunk writes over them."""
@@ -202,43 +238,48 @@ class _WorkGroup:
         if within([*origin, *map(operator.add, origin, [size - 1 for size in extent])], sources * 2):
             self._share(extent, fill)
 
-    def _first_product(self, layer: Layer, output: Scratch, origin: Coords, channel: Index) -> None:
-        config, extent = self._config, self._run.computed(self._tile)
-        start = [
-            clamp(at, 0, axis.source - size) for at, axis, size in zip(origin, self._run.axes, extent, strict=True)
-        ]
+    def _first_product(self, layer: Layer, output: Scratch, start: Coords, halo: Coords, channel: Index) -> None:
+        config, extent, along = self._config, self._run.computed(self._tile), self._run.tiled[1]
         layer, width = layer.tile(tuple(self._with(extent, self._run.channels))), config.first_columns * config.vector
         kernel = self._kernel.for_layer(layer, self._with(start, Index()), output)
+        grid = [ceil_div(size, config.first_rows) if axis == along else size for axis, size in enumerate(extent)]
 
-        def work(row: Index, column: Index) -> None:
-            left = channel + column * width
-            with when(within([left], [self._run.channels])):
-                tile, places = self._register_tile(
-                    layer, kernel, row * config.first_rows, config.first_rows, left, config.first_columns
-                )
-                for (m, n, own), total in zip(places, tile.whole_sum(), strict=True):
-                    tile.schedule.store(kernel, Index(), m, n, total, own)
+        def work(*cell: Index) -> None:
+            *corner, column = cell
+            left, stretch = channel + column * width, self._stretch(corner[along], config.first_rows, extent[along])
+            line = [
+                at + first - origin if axis != along else Index()
+                for axis, (at, first, origin) in enumerate(zip(corner, start, halo, strict=True))
+            ]
+            with when(within([left, *line], [self._run.channels, *self._run.needed(self._tile)])):
+                pixels = [flatten([*corner[:along], at, *corner[along + 1 :]], extent) for at, _ in stretch]
+                tile = self._register_tile(layer, kernel, pixels, left, config.first_columns)
+                places = itertools.product(zip(pixels, stretch, strict=True), tile.columns)
+                for ((m, (_, own)), n), total in zip(places, tile.whole_sum(), strict=True):
+                    tile.schedule.store(kernel, Index(), m, n, total, own if config.items > 1 else ())
 
-        self._share([ceil_div(prod(extent), config.first_rows), config.chunk // width], work)
+        self._share([*grid, config.chunk // width], work)
 
     def _window(self, layer: Layer, output: Scratch | None, channel: Index) -> None:
-        config, axis, window = self._config, self._run.tiled[1], Window(layer, self._schedule.target)
+        config, along, window = self._config, self._run.tiled[1], Window(layer, self._schedule.target)
         kernel = self._kernel if output is None else self._kernel.for_layer(layer, (), output)
-        grid = [ceil_div(size, config.span) if each == axis else size for each, size in enumerate(self._tile)]
+        grid = [ceil_div(size, config.span) if axis == along else size for axis, size in enumerate(self._tile)]
 
         def work(*cell: Index) -> None:
             *corner, vector = cell
-            due, first = corner[axis] * config.span, channel + vector * config.vector
-            corner[axis] = clamp(due, 0, config.width - config.span)
-            pixels = [[at + n * (each == axis) for each, at in enumerate(corner)] for n in range(config.span)]
-            placed = [list(map(operator.add, self._origin, pixel)) for pixel in pixels]
-            coords = [self._with(pixel, first + lane(config.vector)) for pixel in placed]
+            first, stretch = channel + vector * config.vector, self._stretch(corner[along], config.span, config.width)
+            pixels = [self._placed([*corner[:along], at, *corner[along + 1 :]]) for at, _ in stretch]
+            coords = [self._with(pixel, first + lane(config.vector)) for pixel in pixels]
             with when(within([first], [self._run.channels])):
                 for number, total in enumerate(window.totals(kernel, coords, config.vector)):
-                    own = at_least_zero(pixels[number][axis] - due) if config.width % config.span else []
-                    kernel.store(coords[number], total, own + ([] if output else self._own(placed[number])))
+                    kernel.store(
+                        coords[number], total, stretch[number][1] + ([] if output else self._own(pixels[number]))
+                    )
 
         self._share([*grid, config.chunk // config.vector], work)
+
+    def _placed(self, pixel: Coords) -> list[Index]:
+        return list(map(operator.add, self._origin, pixel))
 
     def _own(self, pixel: Coords) -> list[Index]:
         """Returns the bounds under which a pixel of the tile is not that of an earlier tile too."""
@@ -254,13 +295,13 @@ class _WorkGroup:
         count = clamp(run.channels - channel, 1, config.chunk) // run.per_term
 
         def work(row: Index, column: Index) -> None:
-            top = row * config.last_rows
-            tile, places = self._register_tile(
-                layer, kernel, top, config.last_rows, column * width, config.last_columns
+            stretch = self._stretch(row, config.last_rows, prod(self._tile))
+            tile = self._register_tile(layer, kernel, [m for m, _ in stretch], column * width, config.last_columns)
+            places = list(itertools.product(stretch, tile.columns))
+            sums = tile.partial_sum(
+                channel // run.per_term, count, [constant(0, totals.dtype, config.vector)] * len(places)
             )
-            zero = constant(0, totals.dtype, config.vector)
-            sums = tile.partial_sum(channel // run.per_term, count, [zero] * len(places))
-            for (m, n, own), total in zip(places, sums, strict=True):
+            for ((m, own), n), total in zip(places, sums, strict=True):
                 with when(own):
                     totals[m * pitch + n] += total
 
@@ -268,12 +309,11 @@ class _WorkGroup:
 
     def _store(self, totals: Array) -> None:
         vector, pitch = self._config.vector, costs.padded_outputs(self._run, self._config)
-        strides = row_major_strides(self._tile)
 
         def work(*cell: Index) -> None:
             *pixel, column = cell
-            placed, n = list(map(operator.add, self._origin, pixel)), column * vector + lane(vector)
-            total = totals[sum(map(operator.mul, pixel, strides), Index()) * pitch + n]
+            placed, n = self._placed(pixel), column * vector + lane(vector)
+            total = totals[flatten(pixel, self._tile) * pitch + n]
             self._kernel.store(self._with(placed, n), total, self._own(placed))
 
         self._share([*self._tile, ceil_div(self._run.outputs, vector)], work)
@@ -283,6 +323,11 @@ class _WorkGroup:
         inner = [(layer, size) for layer, size in ((first, words.first), (window, words.window)) if layer and size]
         arrays = {layer: self._array(size, working_dtype(dtype_of(layer.result))) for layer, size in inner}
         halo = [at * axis.step + axis.start for at, axis in zip(self._origin, self._run.axes, strict=True)]
+        computed = zip(halo, self._run.axes, self._run.computed(self._tile), strict=True)
+        start = [clamp(at, 0, axis.source - size) for at, axis, size in computed]
+        halo[self._run.tiled[1]] -= self._run.margins(self._tile)[0]
+        if first and words.input:
+            self._copy_input(first, start)
         if first and window:
             self._pad(first, arrays[first], halo, Window(window, self._schedule.target).padding)
 
@@ -290,7 +335,7 @@ class _WorkGroup:
             channel = number * self._config.chunk
             if first:
                 output = self._scratch(first, arrays[first], halo, self._run.needed(self._tile), channel)
-                self._first_product(first, output, halo, channel)
+                self._first_product(first, output, start, halo, channel)
             if window:
                 between = self._scratch(window, arrays[window], self._origin, self._tile, channel) if last else None
                 self._window(window, between, channel)

@@ -8,7 +8,7 @@ The target's cost model weighs the halos that each tile computes again against t
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from texelc.compiler.builder.summation import SERIAL_PRODUCTS
 from texelc.compiler.chains import eligibility
@@ -170,7 +170,23 @@ class _Region:
         for call, verdict in refusals.items():
             if call not in joined:
                 remark(call, f"not in one kernel with the next layer: {verdict.reason}")
-        return best[-1][1]
+        return [replace(verdict, calls=[*self._producers(verdict.calls[0]), *verdict.calls]) for verdict in best[-1][1]]
+
+    def _producers(self, call: ir.OpView) -> list[ir.OpView]:
+        """Returns the pointwise dispatch that makes a run's input, if any. A CPU computes that as it copies a tile."""
+        dispatch = self._dispatches[call]
+        if self._target.kind != "cpu" or runs.is_window(dispatch.anchor):
+            return []
+        given = zip(dispatch.arguments, call.operands, strict=True)
+        inputs = (each for argument, each in given if _feeds_anchor(dispatch, argument) and len(list(each.uses)) == 1)
+        for maker in (each.owner for each in inputs if each.owner in self._dispatches):
+            if (
+                not self._dispatches[maker].anchor
+                and not self._dispatches[maker].has_loops
+                and len(maker.operands) == 1
+            ):
+                return [maker]
+        return []
 
 
 def _join(verdict: _Verdict, callees: Mapping[str, ir.OpView]) -> None:
@@ -191,7 +207,7 @@ def _join(verdict: _Verdict, callees: Mapping[str, ir.OpView]) -> None:
         create_return([values[last.results[0]]])
     with ir.InsertionPoint(last), location:
         joined = create_call(name, inputs, types)
-    remark(joined, f"{len(calls)} layers are one launch: {verdict.reason}")
+    remark(joined, f"{len(calls)} launches are one: {verdict.reason}")
     last.results[0].replace_all_uses_with(joined.results[0])
     for call in reversed(calls):
         function = callees[callee_of(call)]
