@@ -1,4 +1,4 @@
-"""Times a language model with its cache on the device against onnxruntime, on an export from optimum.
+"""Times a language model with its cache on the device against onnxruntime, on an export from optimum or genai.
 
     python benchmarks/decoding.py smollm2/model.onnx
 
@@ -7,8 +7,9 @@ Both take the same tokens, and must agree on the likeliest next one. onnxruntime
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import checks
 import numpy as np
@@ -22,13 +23,14 @@ Step = Callable[[np.ndarray, int], np.ndarray]
 """Gives the last logits for some tokens that follow so many earlier ones, and forgets any later ones."""
 
 
-def _feeds(tokens: np.ndarray, held: int) -> dict[str, np.ndarray]:
+def _feeds(inputs: Sequence[Any], tokens: np.ndarray, held: int) -> dict[str, np.ndarray]:
     end = held + len(tokens)
-    return {
+    feeds = {
         "input_ids": tokens[None],
         "attention_mask": np.ones((1, end), np.int64),
         "position_ids": np.arange(held, end)[None],
     }
+    return {each.name: feeds[each.name] for each in inputs if each.name in feeds}
 
 
 def with_texelc(model: texelc.Model) -> Step:
@@ -36,19 +38,20 @@ def with_texelc(model: texelc.Model) -> Step:
 
     def step(tokens: np.ndarray, held: int) -> np.ndarray:
         state.truncate(held)
-        return model.run(_feeds(tokens, held), state=state)["logits"][0, -1]
+        return model.run(_feeds(model.inputs, tokens, held), state=state)["logits"][0, -1]
 
     return step
 
 
 def with_onnxruntime(file: Path) -> Step:
     session = checks.session(file, checks.HOST_THREADS)
-    pasts = [each for each in session.get_inputs() if each.name.startswith("past")]
+    inputs = session.get_inputs()
+    pasts = [each for each in inputs if each.name.startswith("past")]
     cache = [np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in pasts]
 
     def step(tokens: np.ndarray, held: int) -> np.ndarray:
         kept = {each.name: rows[:, :, :held] for each, rows in zip(pasts, cache, strict=True)}
-        logits, *cache[:] = session.run(None, _feeds(tokens, held) | kept)
+        logits, *cache[:] = session.run(None, _feeds(inputs, tokens, held) | kept)
         return logits[0, -1]
 
     return step

@@ -53,7 +53,7 @@ class Model:
         inputs = [self._stored(x.to(self._device, copy=True)) for x in host]
         module = torch.compile(self._module, dynamic=False) if compiled else self._module
         forward = torch.no_grad()(lambda: module(*inputs))
-        step = _captured(forward) if graph else forward
+        step = captured(forward) if graph else forward
         wait = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
 
         def on_device() -> None:
@@ -103,7 +103,7 @@ class MiniLM(nn.Module):
         return self.bert(input_ids, attention_mask=mask, token_type_ids=token_type_ids).last_hidden_state
 
 
-def _captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def captured(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Records `forward` as a CUDA graph, after cuDNN's search has run on a side stream.
 
     The graph holds raw pointers, so what it returns keeps `forward` alive, with its weights and inputs.

@@ -256,14 +256,20 @@ class Compiler:
 
     def _tiers(self, module: ir.Module, progress: Progress | None) -> list[tuple[ir.Module, Size]]:
         """Returns a configured module for each tier, with the formula that says where it takes over."""
-        run_passes(module, between(stop="configure"), progress)
+        run_passes(module, between(stop="stage-inputs"), progress)
+        unfused: Any = general.clone(module) if self.signature.state else None
+        run_passes(module, between("fuse", "configure"), progress)
         work = general.work_of(module)
         *smaller, sizes = general.typical_sizes(module, work)
         general.set_typical(module, sizes)  # The largest tier gains most from the layouts of the weights.
         self.configure(module)
         tiers: list[tuple[ir.Module, Size]] = []
         for lesser in reversed(smaller):
-            if general.reconfigure(copy := general.clone(module), lesser):
+            if is_apart := unfused is not None and lesser is smaller[0]:  # A decoder's single tokens fuse otherwise.
+                general.set_typical(copy := unfused, lesser)
+                run_passes(copy, between("stage-inputs", "configure"), progress)
+                self.configure(copy)
+            if is_apart or general.reconfigure(copy := general.clone(module), lesser):
                 tiers.insert(0, (module, work - 1 - math.isqrt(at(work, sizes) * at(work, lesser))))
             module, sizes = copy, lesser
         return [(module, 0), *tiers]

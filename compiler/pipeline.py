@@ -34,6 +34,7 @@ from texelc.compiler.passes.simplify import (
     spell_out_codes,
     split_rows,
     split_sums,
+    stage_inputs,
     unfold_stems,
     widen_sums,
 )
@@ -116,6 +117,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         split_sums,
         split_rows,
         unfold_stems,
+        stage_inputs,
         gives=TENSORS,
     ),
     "fuse": _phase(TENSORS, fuse, gives=DISPATCHES),

@@ -136,7 +136,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     STRIPE: (_Rule(_FUNCTION, Stripe, _stripe),),
     TIED: (_Rule(_FUNCTION, tuple[Tie, ...], _ties),),
     "texelc.cascade": (_Rule(_CALL, int, _count),),
-    "texelc.recompute": (_Rule(ops.GENERIC, bool),),
+    "texelc.recompute": tuple(_Rule(name, bool) for name in (ops.GENERIC, "nn.norm", "tensor.concat")),
     "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
     "texelc.family": (_Rule(_LAUNCH, str),),

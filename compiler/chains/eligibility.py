@@ -1,12 +1,14 @@
-"""Decides whether a plan, and each of its kernels, can be chained."""
+"""Decides whether a plan, and each of its kernels, can be chained, and what a launch then costs."""
 
-from texelc.compiler.ir.module import body_of, options_of, target_of
+from texelc.compiler.ir.module import body_of, is_turned_off, options_of, target_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of, has_definition
 
 MAX_ARGUMENTS = 12
 """One stage may have so many, which keeps a chain within the 4 KiB of arguments that a kernel may take."""
+CPU_LAUNCHES = 4
+"""On a CPU the threads also wake and wait for each other, so that a kernel costs so many of the target's launches."""
 
 
 def _calls_python(module: ir.Module) -> bool:
@@ -17,13 +19,20 @@ def _calls_python(module: ir.Module) -> bool:
 
 def plan_obstacle(module: ir.Module) -> str | None:
     """Returns why no launches can be chained although the target has chains, or None if some can."""
+    if is_turned_off(module, "chains"):
+        return "the tuner found the model faster without chains"
     if options_of(module).weight_budget is not None or _calls_python(module):
         return "with a weight_budget or a Python op, the host acts between them"
     return None
 
 
-def can_chain(module: ir.Module) -> bool:
-    return target_of(module).has("ptx_chains") and plan_obstacle(module) is None
+def launch_nanoseconds(module: ir.Module) -> float:
+    """Returns what one more kernel costs a module, beside its work."""
+    target = target_of(module)
+    options = options_of(module)
+    if target.has("ptx_chains") and options.weight_budget is None and options.memory != "texture":
+        return 1e3 * target.chain_costs.wait_us
+    return 1e3 * target.launch_us * (CPU_LAUNCHES if target.kind == "cpu" else 1)
 
 
 def kernel_obstacle(function: ir.OpView) -> str | None:

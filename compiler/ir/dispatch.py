@@ -1,7 +1,7 @@
 """A dispatch: a private function that becomes one kernel.
 
 Once memory is explicit, it has a signature: the memrefs that it reads, then any scratch buffers, then the memrefs that
-it writes, and last some integers. One with several anchors computes a run of layers.
+it writes, and last some integers. One with several anchors computes a run of layers, or a pair of caches.
 """
 
 import re
@@ -80,7 +80,7 @@ class Dispatch:
         self.computed: ir.Value = self.result if self.anchor is None else self.anchor.result
         """The tensor over which the schedule iterates."""
         self.traits = traits.MAP if self.anchor is None else ops.traits_of(self.anchor)
-        if len(self._anchors) > 1:
+        if len(self._anchors) > 1 and not self.traits.pairs:
             self.traits = traits.of_layers(self.traits)
 
     @cached_property
@@ -88,6 +88,8 @@ class Dispatch:
         """Lists its part for each anchor, in order. With one anchor or none, that is the dispatch itself."""
         if len(self._anchors) < 2:
             return [self]
+        if self.traits.pairs:
+            return [Layer(self, anchor, anchor.result) for anchor in self._anchors]
         results = [*(anchor.operands[0] for anchor in self._anchors[1:]), self.result]
         return [Layer(self, anchor, result) for anchor, result in zip(self._anchors, results, strict=True)]
 
@@ -95,6 +97,11 @@ class Dispatch:
     def products(self) -> list[ir.OpView]:
         """Lists its anchors that are convolutions or matmuls."""
         return [anchor for anchor in self._anchors if ops.traits_of(anchor).is_product]
+
+    @cached_property
+    def norm(self) -> ir.OpView | None:
+        """Gives the norm through which a product reads its input, if there is one."""
+        return next((op for op in self.ops if ops.name_of(op) == "nn.norm" and not ops.is_anchor(op)), None)
 
     @cached_property
     def signature(self) -> Signature:

@@ -21,7 +21,7 @@ GENERIC = "linalg.generic"
 CUSTOM = "nn.custom"
 RESULT = "nn.result"
 RECOMPUTE = "texelc.recompute"
-"""Marks an op that is worth computing again wherever it is read, whatever it costs."""
+"""Marks an op that is worth computing again wherever it is read, whatever it costs. Such a norm is no anchor."""
 MAX_RECOMPUTE_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 
@@ -103,6 +103,8 @@ def is_reduction(op: ir.OpView) -> bool:
 
 
 def traits_of(op: ir.OpView) -> Traits:
+    if name_of(op) == "nn.norm" and RECOMPUTE in op.attributes:
+        return traits.MAP
     return traits.BY_NAME.get(name_of(op)) or (traits.REDUCE if is_reduction(op) else traits.MAP)
 
 

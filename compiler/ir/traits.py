@@ -39,6 +39,8 @@ class Traits:
     """The least change in an operand may change its result by much, so those are not rounded to half."""
     rescales: bool = False
     """The size of its result says nothing of the size of its operands."""
+    pairs: bool = False
+    """Two such ops of one shape, of which neither needs the other, can be one launch."""
     is_in_acl: bool = True
     """The Arm Compute Library has an operator for it."""
 
@@ -89,6 +91,6 @@ BY_NAME = {
     "nn.scatter": Traits("scatter", takes_epilogue=False, updates_result=True),
     "nn.recurrent": Traits("recurrent", channel_axis=-1, vector_operands=1, takes_epilogue=False, rescales=True),
     "nn.suppress": Traits("suppress", takes_epilogue=False, updates_result=True, compares=True, is_in_acl=False),
-    "nn.write_rows": Traits("write_rows", takes_epilogue=False, reads_once=True, is_in_acl=False),
+    "nn.write_rows": Traits("write_rows", takes_epilogue=False, reads_once=True, pairs=True, is_in_acl=False),
     "nn.custom": Traits("custom", is_custom=True, takes_epilogue=False, is_in_acl=False),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 from texelc.compiler.builder.control import narrow, repeat, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, lane, unflatten, variable, within
@@ -76,7 +77,7 @@ class Map(Schedule[MapConfig]):
 
 
 class WriteRows(Map):
-    """It runs over the new rows of a state alone."""
+    """It runs over the new rows of a state alone, or of two: the keys and the values."""
 
     name = "write-rows"
     kinds = ("write_rows",)
@@ -92,9 +93,12 @@ class WriteRows(Map):
         return False
 
     def _store(self, kernel: Kernel, coords: Coords, bounds: Bounds) -> None:
-        rows, starts = map(kernel.view, self.anchor.operands)
-        axis, placed = get(self.anchor, "axis"), list(coords)
-        length = upper(shape_of(self.anchor.result)[axis])
-        start = starts.load([coords[0] if upper(starts.shape[0]) > 1 else Index()])
-        placed[axis] += variable(minimum(maximum(start, -length), length).cast("index"), -length, length)
-        kernel.store(placed, rows.load(coords), within(coords, self.shape))
+        for layer in self.dispatch.layers:
+            write: Any = layer.anchor
+            rows, starts = map(kernel.view, write.operands)
+            axis, placed = get(write, "axis"), list(coords)
+            length = upper(shape_of(write.result)[axis])
+            start = starts.load([coords[0] if upper(starts.shape[0]) > 1 else Index()])
+            placed[axis] += variable(minimum(maximum(start, -length), length).cast("index"), -length, length)
+            output = kernel.outputs[list(self.dispatch.writes).index(write.result)]
+            kernel.for_layer(layer, (), output).store(placed, rows.load(coords), within(coords, self.shape))

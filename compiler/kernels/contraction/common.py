@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
 from math import prod
+from typing import ClassVar
 
 from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
 from texelc.compiler.builder.values import Val, multiply_add
@@ -120,6 +121,8 @@ class Contraction(Schedule[C]):
     """What the schedules for products share."""
 
     kinds = ("conv", "matmul")
+    takes_norm: ClassVar[bool] = False
+    """It can read its input through a norm."""
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)
@@ -128,7 +131,8 @@ class Contraction(Schedule[C]):
             self.dtype = "float32"
 
     def applies(self) -> bool:
-        return isinstance(self.anchor, nn.MatmulOp) or not is_depthwise(self.anchor)
+        is_product = isinstance(self.anchor, nn.MatmulOp) or not is_depthwise(self.anchor)
+        return is_product and (self.dispatch.norm is None or self.takes_norm)
 
     def gains_by_tier(self) -> bool:
         return not self.on_cpu or typical(self.product.m) < 48

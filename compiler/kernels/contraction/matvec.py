@@ -14,7 +14,8 @@ from texelc.compiler.builder.values import Val, multiply_add
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.common import packable_weight
-from texelc.compiler.kernels.contraction.panels import PanelConfig, PanelProduct, Step
+from texelc.compiler.kernels.contraction.panel_tile import PanelConfig, Step
+from texelc.compiler.kernels.contraction.panels import PanelProduct
 from texelc.compiler.kernels.views.packed import Dequantize
 from texelc.dialects import mem, nn
 from texelc.dialects.layout import TEXEL, Layout
@@ -24,13 +25,14 @@ from texelc.runtime.sizes.typical import typical
 LOAD_BITS = 128
 FEW_ROWS = 4
 """With more rows than this, the other schedules suit a float weight better."""
+LEAST_TERMS = 128
 DESKTOP_ROWS = 16
 """With more rows than this, a desktop GPU does better to unpack a quantised weight into local memory."""
 
 
 def _accumulate(step: Step, channel: int, weights: Sequence[Val], totals: Sequence[Val | None]) -> list[Val]:
     """Adds the products of one channel to the tile. A total of None is zero."""
-    inputs = (step.inputs(row, channel)[0] for row in range(step.config.rows))
+    inputs = (step.inputs(row, channel) for row in range(step.config.rows))
     pairs = zip(((x, weight) for x in inputs for weight in weights), totals, strict=True)
     return [x * weight if total is None else multiply_add(x, weight, total) for (x, weight), total in pairs]
 
@@ -44,10 +46,11 @@ class FloatMatvec(PanelProduct):
         if self.on_cpu or not isinstance(self.anchor, nn.MatmulOp) or dtype_of(self.dispatch.computed)[0] != "f":
             return False
         number = self.dispatch.reads.get(self.anchor.rhs)
-        return self.dtype == "float32" and number in self.dispatch.constants and typical(self.product.m) <= 2 * FEW_ROWS
+        has_few_rows = self.computes_input or typical(self.product.m) <= 2 * FEW_ROWS
+        return self.dtype == "float32" and number in self.dispatch.constants and has_few_rows
 
     def is_suited(self) -> bool:
-        return self.product.m <= FEW_ROWS and self.product.k >= 128
+        return self.computes_input or (self.product.m <= FEW_ROWS and self.product.k >= LEAST_TERMS)
 
     @cached_property
     def weight_bits(self) -> int:
@@ -99,7 +102,7 @@ class PackedProduct(PanelProduct):
         return self.weight_layout.run > 1 and self.weight_layout.block > 1
 
     def is_suited(self) -> bool:
-        return self.target.kind != "desktop" or self.product.m <= DESKTOP_ROWS
+        return self.computes_input or self.target.kind != "desktop" or self.product.m <= DESKTOP_ROWS
 
     @cached_property
     def weight_layout(self) -> Layout:

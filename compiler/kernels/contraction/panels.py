@@ -1,65 +1,47 @@
 """What the products share that walk a constant weight a few terms at a time, as it lies in memory.
 
 A work-item holds a tile of rows by vectors of columns. On a CPU it first copies its rows of the input to private
-memory, and then visits several panels of the weight. On a GPU, several work-items may share the steps of one sum.
+memory, and then visits several panels of the weight. On a GPU, several work-items may share the steps of one sum,
+and a work-group copies its rows to local memory if they take work to compute.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
-from texelc.compiler.builder.control import branch, clamp, narrow, repeat, when
+from texelc.compiler.builder.control import narrow, repeat, when
 from texelc.compiler.builder.index import Index, lane, unflatten, within
-from texelc.compiler.builder.rounding import aligned, ceil_div, power_above, powers
-from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, constant
+from texelc.compiler.builder.rounding import ceil_div, power_above, powers
+from texelc.compiler.builder.values import Val
+from texelc.compiler.ir import ops
 from texelc.compiler.kernels.base.cooperate import sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
-from texelc.dialects.layout import TEXEL
+from texelc.compiler.kernels.contraction.panel_tile import STAGED_ELEMENTS, PanelConfig, PanelTile, Step, staged_pitch
+from texelc.runtime.format.target import Target
 
-STAGED_ELEMENTS = 1 << 16
-"""A work-item of a CPU copies at most so many words of its input."""
 CACHED_WEIGHTS = 256 << 10
 """So many bytes of weights stay in a core's cache while the input streams past."""
 TASKS_PER_CORE = 8
 
 
-@dataclass(frozen=True)
-class PanelConfig:
-    vector: int = 1
-    rows: int = 1
-    columns: int = 1
-    """The register tile is `rows` by `columns` vectors."""
-    unroll: int = 1
-    panels: int = 1
-    """A work-item computes so many tiles side by side, one after the other."""
-    group_rows: int = 1
-    group_columns: int = 1
-    split: int = 1
-    """So many work-items share one tile's sum."""
-
-
-@dataclass(frozen=True)
-class Step:
-    """Some consecutive channels of one tap, for one tile."""
-
-    kernel: Kernel
-    config: PanelConfig
-    weights: Callable[[int], list[list[Index]]]
-    """For a channel of the step, this gives the coordinates of each of the tile's vectors in the weight."""
-    inputs: Callable[[int, int], Sequence[Val]]
-    """For a row of the tile and a number of a word, this gives that word from each plane that `prepare` makes."""
+def staged_limit(target: Target) -> int:
+    """Returns the longest row that a work-group can be asked to compute for itself."""
+    return STAGED_ELEMENTS // 8 if target.kind == "cpu" else target.local_memory // 4 - 2048
 
 
 class PanelProduct(Contraction[PanelConfig]):
     Config = PanelConfig
 
-    channels_per_word = 1
-    """So many channels of the input make up one of the 32-bit words that a step multiplies."""
-    planes = 1
-    """`prepare` makes so many vectors of words."""
+    takes_norm = True
+
+    @cached_property
+    def computes_input(self) -> bool:
+        """Tells whether its input takes so much work that a work-group must compute each element only once."""
+        marked = (op for op in self.dispatch.ops if ops.RECOMPUTE in op.attributes and ops.elements(op.result) != 1)
+        epilogue = {op for op, _ in self.dispatch.epilogue}
+        return any(op not in epilogue for op in marked)
 
     @property
     @abstractmethod
@@ -68,10 +50,6 @@ class PanelProduct(Contraction[PanelConfig]):
     @abstractmethod
     def depth(self, config: PanelConfig) -> int:
         """Returns the channels of one step."""
-
-    def prepare(self, inputs: Val) -> Sequence[Val]:
-        """Turns a vector of channels of the input into the words that a step multiplies."""
-        return [inputs]
 
     @abstractmethod
     def add_step(self, step: Step, totals: list[Val]) -> list[Val]: ...
@@ -110,11 +88,25 @@ class PanelProduct(Contraction[PanelConfig]):
         yield from super().complaints(config)
         if config.rows * config.columns * (1 if self.on_cpu else config.vector) > (28 if self.on_cpu else 64):
             yield "the tile needs too many registers"
+        if self.computes_input and self.staged_elements(config) > STAGED_ELEMENTS:
+            yield "its rows take too much memory"
 
     def work_group(self, config: PanelConfig) -> int:
         return config.group_rows * config.group_columns * config.split
 
+    def staged_elements(self, config: PanelConfig) -> int:
+        return config.rows * config.group_rows * staged_pitch(self, self.depth(config))
+
     def local_elements(self, config: PanelConfig) -> int:
+        if self.on_cpu or not self.computes_input:
+            return self.partial_elements(config)
+        return (
+            self.partial_elements(config)
+            + self.staged_elements(config)
+            + 3 * self.work_group(config) * bool(self.dispatch.norm)
+        )
+
+    def partial_elements(self, config: PanelConfig) -> int:
         return self.work_group(config) * config.rows * config.columns * config.vector if config.split > 1 else 0
 
     def registers(self, config: PanelConfig) -> int:
@@ -135,6 +127,7 @@ class PanelProduct(Contraction[PanelConfig]):
 
     def _for_cpu(self) -> PanelConfig:
         product, vector, (most, columns) = self.product, self.lanes()[0], self.cpu_tile()
+        most = min(most, 4) if self.computes_input else most
         rows = min(range(min(most, product.m), 0, -1), key=lambda rows: ceil_div(product.m, rows) * (rows + 1))
         tiles = ceil_div(product.n, vector * columns)
         cached = CACHED_WEIGHTS * 8 // (product.k * vector * columns * self.weight_bits)
@@ -146,6 +139,7 @@ class PanelProduct(Contraction[PanelConfig]):
         """The tile grows, and the sum is split less, for as long as there are enough work-items to hide latency."""
         product, is_desktop = self.product, self.target.kind == "desktop"
         rows = ceil_div(product.m, ceil_div(product.m, 8 if is_desktop else 4))
+        rows = min(rows, max(1, staged_limit(self.target) // product.k)) if self.computes_input else rows
         config = PanelConfig(self.lanes()[0], rows)
         steps, wanted = product.taps * ceil_div(product.channels, self.depth(config)), self.target.compute_units * 512
         tiles = product.batches * ceil_div(product.m, rows)
@@ -159,6 +153,7 @@ class PanelProduct(Contraction[PanelConfig]):
         split = min(split, powers(1, steps)[-1], items // fewest)
         group_columns = min(power_above(across), items // split, 128 if product.m == rows else 16)
         group_rows = min(power_above(ceil_div(product.m, rows)), items // split // group_columns, 128)
+        group_rows = 1 if self.computes_input else group_rows
         loads = config.columns * max(1, config.vector * self.depth(config) * self.weight_bits // 128)
         unroll = powers(1, max(1, min(8 // loads // rows, steps // split)))[-1] if is_desktop else 1
         config = replace(config, unroll=unroll, group_rows=group_rows, group_columns=group_columns, split=split)
@@ -180,22 +175,23 @@ class PanelProduct(Contraction[PanelConfig]):
         else:
             item_m, part, item_n = unflatten(item, [config.group_rows, config.split, config.group_columns])
         self.exit_past_stripe(kernel, batch, group_m * height)
-        tile = _Tile(self, kernel, config, batch, group_m * height + item_m * config.rows)
+        tile = PanelTile(self, kernel, config, self.depth(config), batch, group_m * height, item_m * config.rows)
         vectors = [item_n + column * config.group_columns for column in range(config.columns)]
         places = [
             (row, vector * config.vector + lane(config.vector)) for row in range(config.rows) for vector in vectors
         ]
-        tile.stage()
+        tile.stage(item, self.computes_input)
 
         def compute(panel: Index) -> None:
-            totals = tile.totals([panel * (width // config.vector) + vector for vector in vectors], part)
+            columns = [panel * (width // config.vector) + vector for vector in vectors]
+            totals = self.finish(*tile.totals(columns, part, self.add_step))
 
             def store(row: Index, column: Index, value: Val) -> None:
                 self.store(kernel, batch, group_m * height + row, panel * width + column, value)
 
             parts = [(item_m * config.rows + row, at, total) for (row, at), total in zip(places, totals, strict=True)]
             if config.split > 1:
-                shared = kernel.local(self.local_elements(config), self.dtype)
+                shared = kernel.local(self.partial_elements(config), self.dtype)
                 sum_slices(kernel, shared, parts, (height, width), part, item, store)
             elif self.on_cpu:  # a loop keeps the epilogue short, and so the build
                 spill = kernel.private(height * width, self.dtype)
@@ -216,115 +212,3 @@ class PanelProduct(Contraction[PanelConfig]):
                 compute(narrow(panel, 0, tiles_n - 1))
 
         repeat(config.panels, visit, unroll=1)
-
-
-@dataclass
-class _Tile:
-    """The sums of one work-item."""
-
-    schedule: PanelProduct
-    kernel: Kernel
-    config: PanelConfig
-    batch: Index
-    top: Index
-
-    def __post_init__(self) -> None:
-        product, self._depth = self.schedule.product, self.schedule.depth(self.config)
-        self._steps = ceil_div(product.channels, self._depth)
-        self._is_staged = self.schedule.on_cpu and self.config.rows * self._pitch <= STAGED_ELEMENTS
-
-    @cached_property
-    def _lanes(self) -> int:
-        """The channels of the input in one load."""
-        schedule, channels = self.schedule, self.schedule.product.channels
-        if schedule.on_cpu:
-            return max(schedule.channels_per_word, min(16, power_above(channels)))
-        return min(self._depth, TEXEL * schedule.channels_per_word)
-
-    @cached_property
-    def _tap_words(self) -> int:
-        return aligned(self._steps * self._depth, self._lanes) // self.schedule.channels_per_word
-
-    @cached_property
-    def _pitch(self) -> int:
-        """An odd number of cache lines spreads the staged rows over the cache's sets."""
-        return (ceil_div(self.schedule.product.taps * self._tap_words * self.schedule.planes, 16) | 1) * 16
-
-    def _load(self, row: Index | int, tap: Index, c: Index, lanes: int) -> Sequence[Val]:
-        schedule = self.schedule
-        m = clamp(self.top + row, 0, schedule.product.m - 1)
-        access = schedule.lhs_access(self.kernel, self.batch, m, tap, c + lane(lanes))
-        return schedule.prepare(self.kernel.view(schedule.anchor.operands[0]).masked(*access).spread(lanes))
-
-    def _place(self, row: Index | int, plane: int, tap: Index, word: Index) -> Index:
-        return (tap * self.schedule.planes + plane) * self._tap_words + word + row * self._pitch
-
-    def stage(self) -> None:
-        """Copies the rows to private memory, so that padding, conversion and fused producers run once, on vectors."""
-        if not self._is_staged:
-            return
-        self._staged = self.kernel.private(self.config.rows * self._pitch, self.schedule.dtype)
-        words, taps = self._lanes // self.schedule.channels_per_word, self.schedule.product.taps
-
-        def copy_tap(row: Index, tap: Index) -> None:
-            def copy(vector: Index) -> None:
-                for plane, value in enumerate(self._load(row, tap, vector * self._lanes, self._lanes)):
-                    self._staged[self._place(row, plane, tap, vector * words + lane(words))] = value
-
-            repeat(self._tap_words // words, copy)
-
-        repeat(self.config.rows, lambda row: repeat(taps, lambda tap: copy_tap(row, tap), unroll=1), unroll=1)
-
-    def _step(self, columns: list[Index], tap: Index, number: Index) -> Step:
-        schedule, c, per_word = self.schedule, number * self._depth, self.schedule.channels_per_word
-        known: dict[tuple[int, int], Sequence[Val]] = {}
-
-        def weights(channel: int) -> list[list[Index]]:
-            return [schedule.product.rhs(self.batch, tap, c + channel, n) for n in columns]
-
-        def inputs(row: int, word: int) -> Sequence[Val]:
-            if self._is_staged:
-                at = c // per_word + word
-                return [self._staged[self._place(row, plane, tap, at)] for plane in range(schedule.planes)]
-            lanes = min(self._lanes, self._depth)
-            vector, place = divmod(word, lanes // per_word)
-            if (row, vector) not in known:
-                known[row, vector] = self._load(row, tap, c + vector * lanes, lanes)
-            return [plane[place] for plane in known[row, vector]]
-
-        return Step(self.kernel, self.config, weights, inputs)
-
-    def totals(self, vectors: list[Index], part: Index) -> list[Val]:
-        """Returns this work-item's part of the sums for some vectors of columns, row by row."""
-        schedule, config, taps = self.schedule, self.config, self.schedule.product.taps
-        last = ceil_div(schedule.product.n, config.vector) - 1
-        columns = [clamp(vector, 0, last) * config.vector + lane(config.vector) for vector in vectors]
-
-        fold = Summation.of_products(schedule.product.k // config.split, schedule.dtype).fold
-
-        def add(tap: Index, number: Index, sums: list[Val]) -> list[Val]:
-            return schedule.add_step(self._step(columns, tap, number), sums)
-
-        def add_tap(tap: Index, sums: list[Val]) -> list[Val]:
-            return fold(
-                self._steps, sums, lambda number, carried: add(tap, number, carried), config.unroll, self._depth
-            )
-
-        def add_share(step: Index, sums: list[Val]) -> list[Val]:
-            tap, number = unflatten(narrow(step, 0, taps * self._steps - 1), [taps, self._steps])
-            return add(tap, number, sums)
-
-        totals = [constant(0, schedule.dtype, config.vector)] * (config.rows * config.columns)
-        if config.split == 1:
-            totals = fold(taps, totals, add_tap, 1, schedule.product.channels)
-        else:
-            turns, rest = divmod(taps * self._steps, config.split)
-            sums = fold(
-                turns,
-                totals,
-                lambda turn, sums: add_share(turn * config.split + part, sums),
-                config.unroll,
-                self._depth,
-            )
-            totals = branch([rest - 1 - part], sums, lambda: add_share(part + turns * config.split, sums))
-        return schedule.finish(self._step(columns, Index(), Index()), totals)

@@ -126,6 +126,17 @@ class Concat(View):
         )[0]
 
 
+class Normalised(Producer):
+    """A norm that its reader's schedule has taken the statistics of, for the row that it is about to read."""
+
+    mean: Val | None
+    scale: Val
+
+    def _load(self, coords: Coords) -> Val:
+        element = self.sources[0].load(coords)
+        return (element if self.mean is None else element - self.mean) * self.scale
+
+
 def origin(view: View, coords: Coords) -> tuple[View, Coords]:
     """Follows an element back through the views that only move it. It builds no IR."""
     while isinstance(view, Moved) or (isinstance(view, Generic) and view.only_moves):
@@ -136,6 +147,7 @@ def origin(view: View, coords: Coords) -> tuple[View, Coords]:
 PRODUCERS: dict[str, Callable[[ir.OpView, Views], View]] = {
     ops.GENERIC: Generic,
     "nn.dequantize": Dequantize,
+    "nn.norm": Normalised,
     "nn.reshape": Reshape,
     "tensor.concat": Concat,
     "tensor.extract_slice": Slice,

@@ -4,8 +4,8 @@
     %r = linalg.generic relu(%c)      ->    %r = call @dispatch_0(%x, %w)
 
 An anchor first takes its epilogue, the consumers that use each of its elements once. What is left is computed where
-it is read, if that costs little, or else becomes a dispatch with no anchor. Only an anchor with no epilogue has
-several results, so no grouping can make a cycle.
+it is read, if that costs little, or else becomes a dispatch with no anchor. Only anchors with no epilogue give
+a dispatch several results, so no grouping can make a cycle.
 """
 
 import heapq
@@ -51,7 +51,9 @@ class _Node:
     @property
     def is_view(self) -> bool:
         """Whether it only changes indices."""
-        return self.name not in ("tensor.concat", ops.RESULT) and not self.body and not ops.is_anchor(self.op)
+        return (
+            self.name not in ("tensor.concat", "nn.norm", ops.RESULT) and not self.body and not ops.is_anchor(self.op)
+        )
 
     @cached_property
     def cost(self) -> int:
@@ -184,6 +186,8 @@ def _obstacle(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]) 
         return "its reader is a custom op, or has as many ops or inputs as a kernel may"
     if node.is_read_in_words and not node.keeps_words:
         return "its reader takes four bytes at a time"
+    if node.name == "nn.norm" and not all(any(each.name == "nn.matmul" for each in group.members) for group in readers):
+        return "only a product computes a norm as it reads"
     if node.widens or ops.RECOMPUTE in node.op.attributes:
         return None
     repeated = any(group.repeats(node) for group in readers)
@@ -217,9 +221,36 @@ def _partition(nodes: dict[ir.Value, _Node]) -> list[_Group]:
         else:
             if readers:
                 remark(node.op, f"not fused into its reader: {obstacle}")
+            if node.name == "nn.norm":
+                del node.op.attributes[ops.RECOMPUTE]
             groups.append(_Group(node))
             groups[-1].add(node)
-    return sorted(groups, key=lambda group: group.root.position)
+    return _paired(sorted(groups, key=lambda group: group.root.position))
+
+
+def _is_pair(first: _Group, second: _Group) -> bool:
+    """Tells whether two groups can be one. The first must have no reader before the second."""
+    one, other = first.root, second.root
+    if not ops.traits_of(one.op).pairs or one.name != other.name or first.further:
+        return False
+    alike = one.op.result.type == other.op.result.type and one.inputs[0].type == other.inputs[0].type
+    is_unread = all(group.root.position > other.position for user in one.users for group in user.groups)
+    return alike and is_unread and len(first.inputs | second.inputs) <= MAX_INPUTS
+
+
+def _paired(groups: list[_Group]) -> list[_Group]:
+    kept: list[_Group] = []
+    waiting = None
+    for group in groups:
+        if waiting is not None and _is_pair(waiting, group):
+            kept.remove(waiting)
+            group.further = [waiting.root]
+            for node, repeated in waiting.members.items():
+                group.add(node, repeated)
+        if ops.traits_of(group.root.op).pairs:
+            waiting = group
+        kept.append(group)
+    return kept
 
 
 def _give_each_output_a_producer(terminator: ir.OpView) -> None:

@@ -42,8 +42,6 @@ MARGIN_FOR_MEMORY = 1.5
 """Where memory is short it may take so much longer, since stripes would cost more."""
 MATRIX_UNITS = 8
 """Products on matrix units, which a run does not use, are so many times faster."""
-CPU_LAUNCHES = 4
-"""On a CPU the threads also wake and wait for each other, so that a launch costs so many of the target's."""
 MAX_INPUTS = 32
 _LONGEST = 3
 
@@ -62,6 +60,8 @@ def _has_weights(dispatch: Dispatch, constants: set[ir.Value]) -> bool:
         return False
     if not dispatch.traits.is_product:
         return True
+    if dispatch.norm is not None:
+        return False
     weight = dispatch.anchor.operands[1]
     is_packed = isinstance(weight.owner, nn.DequantizeOp) and runs.is_window(dispatch.anchor)
     return constants.issuperset(weight.owner.operands if is_packed else [weight])
@@ -92,9 +92,7 @@ class _Region:
         self._dispatches = {call: Dispatch(callees[callee_of(call)]) for call in calls_in(function)}
         given = zip(body_of(function).arguments, outer_call.operands, strict=True)
         self._constants = {argument for argument, operand in given if nn.is_constant(operand)}
-        is_chained = eligibility.can_chain(module) and self._options.memory != "texture"
-        launch_us = self._target.chain_costs.wait_us if is_chained else self._target.launch_us
-        self._launch_ns = 1e3 * launch_us * (CPU_LAUNCHES if self._target.kind == "cpu" else 1)
+        self._launch_ns = eligibility.launch_nanoseconds(module)
 
     def _is_layer(self, call: ir.OpView) -> bool:
         dispatch = self._dispatches[call]
