@@ -20,10 +20,11 @@ from texelc.compiler.importer.graph import InParts, import_model
 from texelc.compiler.importer.lowering import flow
 from texelc.compiler.importer.lowering.flow import FlowBuilder
 from texelc.compiler.importer.reading.source import Source
-from texelc.compiler.ir.module import GENERALITY, Generality, describe_compilation, is_general
+from texelc.compiler.ir.module import GENERALITY, WITHOUT, Generality, describe_compilation, is_general
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.pipeline import PIPELINE, Pass, between
+from texelc.compiler.tuning import switches
 from texelc.compiler.tuning.records import Records
 from texelc.compiler.tuning.tasks import Task, collect_tasks
 from texelc.dialects.attributes import put
@@ -99,6 +100,8 @@ class Compiler:
         self._source = Source(source, outputs, state, last_position, options.get("precision") == "fp16")
         self.options = Options(keep_fp32=_known_nodes(keep_fp32, self._source), **options)
         self.target, self._tuning = target, tuning
+        self.without: tuple[str, ...] | None = None
+        """These switches are off, whatever the tuning records say."""
         self._custom = CustomOps(custom_ops, target)
         check_supported(self._source, self._custom.lowerings)
         self.signature, self.data_files = self._source.signature, self._source.data_files
@@ -112,6 +115,8 @@ class Compiler:
 
     def _import(self, settling: Settling) -> tuple[ir.Module | InParts, WeightStore]:
         options = self.options
+        for file in self._source.mapped_files:
+            file.check()
         # A budget covers one list of steps.
         unrolls = options.optimize == "size" or (options.memory_budget, options.weight_budget) != (None, None)
 
@@ -141,6 +146,8 @@ class Compiler:
             put(module.operation, GENERALITY, generality)
         if self._tuning is not None:
             put(module.operation, "texelc.records", Records.read(self._tuning).for_target(self.target))
+        if without := switches.recorded(module) if self.without is None else self.without:
+            put(module.operation, WITHOUT, without)
         module.operation.verify()
 
     def _before_configure(self, shapes: Shapes, inputs: Mapping[str, np.ndarray]) -> tuple[list[ir.Module], Shapes]:

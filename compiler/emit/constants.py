@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.emit import codes
+from texelc.compiler.ir.mapped import MappedFile, file_under
 from texelc.compiler.ir.quantized import untransposed
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects import mem, nn
@@ -45,6 +46,11 @@ class _Recipe:
         if isinstance(op, nn.WeightOp):
             return _Recipe("weight", get(op, "key"), *describe(constant.type))
         return _Recipe(get(op, "kind"), get(op, "axes"), *describe(constant.type), tuple(map(_Recipe.of, op.operands)))
+
+    def files(self, store: WeightStore) -> list[MappedFile]:
+        """Lists the mapped files that it reads."""
+        own = file_under(store[self.detail]) if self.kind == "weight" else None
+        return [file for part in self.parts for file in part.files(store)] if own is None else [own]
 
     def evaluate(self, store: WeightStore) -> np.ndarray:
         parts = [part.evaluate(store) for part in self.parts]
@@ -104,7 +110,11 @@ def packed_weight(pack: ir.OpView, store: WeightStore) -> tuple[Weight, Callable
     weight = Weight(key, mem.size_of(pack.output), image_of(pack.output) if layout.is_texture else None)
 
     def make() -> np.ndarray:
+        for file in (files := recipe.files(store)):
+            file.check()
         flat = arrange(_signed(recipe.evaluate(store)).astype(_host_type(dtype), copy=False), layout)
+        for file in files:
+            file.release()
         return codes.paired(flat) if dtype == "int4" else flat
 
     return weight, make

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from texelc.compiler.ir.mapped import file_under
 from texelc.runtime.common.errors import ModelError
 
 _fingerprints: dict[int, tuple[str, float]] = {}
@@ -20,16 +21,25 @@ def memory_order(array: np.ndarray) -> list[int]:
     return order if not array.flags.c_contiguous and array.transpose(order).flags.c_contiguous else axes
 
 
+def _largest_magnitude(array: np.ndarray) -> float:
+    if array.dtype == np.float16:  # Numpy compares halves slowly, and their bits are in the same order.
+        extremes = np.array([array.view(kind).max(initial=0) for kind in (np.int16, np.uint16)], np.uint16).view(
+            np.float16
+        )
+    else:
+        extremes = np.array([array.min(initial=0), array.max(initial=0)], np.float64)
+    return float(np.abs(extremes if np.isfinite(extremes).all() else array[np.isfinite(array)]).max(initial=0))
+
+
 def fingerprint(array: np.ndarray) -> tuple[str, float]:
     """Returns the key of an array that never changes, taken in its `memory_order`, and its largest finite magnitude."""
     if id(array) not in _fingerprints:
         stored = array.transpose(memory_order(array))
         digest = hashlib.blake2b(f"{array.dtype.name}{stored.shape}".encode(), digest_size=16)
         digest.update(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
-        extremes = np.array([array.min(initial=0), array.max(initial=0)], np.float64)
-        if not np.isfinite(extremes).all():
-            extremes = array[np.isfinite(array)]
-        _fingerprints[id(array)] = digest.hexdigest(), float(np.abs(extremes).max(initial=0))
+        _fingerprints[id(array)] = digest.hexdigest(), _largest_magnitude(array)
+        if (file := file_under(array)) is not None:
+            file.release()
         weakref.finalize(array, _fingerprints.pop, id(array), None)
     return _fingerprints[id(array)]
 

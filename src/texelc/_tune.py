@@ -14,7 +14,8 @@ from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.target import Target
-from texelc.runtime.opencl import devices
+from texelc.runtime.opencl import description, devices
+from texelc.runtime.sizes.formulas import dims_in
 
 if TYPE_CHECKING:
     import onnx
@@ -36,7 +37,7 @@ def tune(
     """Searches for the fastest config of each kernel of a model, and adds what it finds to the file `tuning`.
 
     Args:
-        budget: Seconds to search for.
+        budget: Seconds to search for. Timing the whole model with and without joined launches comes on top.
         inputs: Example inputs. They give shapes, and the values that decide a shape or a branch.
         scheduler: The address of a Dask scheduler. Its workers that have the target's device do the timing.
         options: Those of `texelc.compile`, such as `precision`. The other arguments are as there too.
@@ -46,6 +47,7 @@ def tune(
         `default_us` and `tuned_us`.
     """
     with importing_compiler():
+        from texelc import _switches
         from texelc.compiler.driver import Compiler
         from texelc.compiler.ir.options import Options
         from texelc.compiler.tuning.tuner import Tuner
@@ -68,6 +70,14 @@ def tune(
     for each in listed:
         feeds.check_known(each, compiler.signature.inputs, "input")
     complete = [ranges.completed(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]
-    tasks = compiler.tasks(complete, arrays)
+    tasks = {task.problem: task for task in compiler.tasks(complete, arrays)}
+    if any(problem.family.startswith("layers") for problem in tasks):  # Those layers may be faster apart.
+        compiler.without = ("layers",)
+        tasks = {task.problem: task for task in compiler.tasks(complete, arrays)} | tasks
     with closing(Tuner(target, scheduler)) as tuner:
-        return asdict(tuner.tune(tasks, path, budget, progress))
+        tuned = tuner.tune(list(tasks.values()), path, budget, progress)
+    local = description.described_by(target.name, target.driver)
+    if local is not None and (target.has("ptx_chains") or compiler.without):
+        for each in (each for each in complete if not any(dims_in(each))):
+            _switches.choose(Compiler(source, target, tuning=path, **options), local, each, arrays, path)
+    return asdict(tuned)

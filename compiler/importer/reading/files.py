@@ -12,6 +12,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from texelc.compiler.importer.reading.limits import MAX_FOLDED, checked_shape
+from texelc.compiler.ir import mapped
+from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 
 _MAX_FILE = 2**31
@@ -82,12 +84,20 @@ def _bracket_depth(data: bytes) -> int:
     return int(steps.cumsum(dtype=np.int32).max(initial=0))
 
 
+def _decoded(data: bytes | memoryview, shape: tuple[int, ...], code: int) -> np.ndarray:
+    """Numbers of numpy's own types stay where they lie."""
+    if dtype_name(code) in DTYPES:
+        return np.frombuffer(data, dtype_name(code)).reshape(shape)
+    return numpy_helper.to_array(onnx.TensorProto(dims=shape, data_type=code, raw_data=bytes(data)))
+
+
 class TensorReader:
     """Decodes tensors into read-only arrays. `path` is the model's file, if it has one."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._bytes_read: Counter[Path] = Counter()
+        self.mapped: dict[Path, mapped.MappedFile] = {}
         self._sparse_elements = 0
         self.elements = 0
         """Of all tensors so far."""
@@ -101,9 +111,9 @@ class TensorReader:
         shape, dtype = checked_shape(tensor.dims), dtype_name(tensor.data_type)
         try:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                data = self._external(tensor, label)
-                tensor = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=data)
-            array = numpy_helper.to_array(tensor)
+                array = _decoded(self._external(tensor, label), shape, tensor.data_type)
+            else:
+                array = numpy_helper.to_array(tensor)
         except (ValueError, TypeError, IndexError) as error:
             raise ModelError(f"{label} does not hold the data of a {dtype}{list(shape)}: {error}") from error
         self.elements += array.size
@@ -124,7 +134,7 @@ class TensorReader:
         array.flags.writeable = False
         return array
 
-    def _external(self, tensor: onnx.TensorProto, label: str) -> bytes:
+    def _external(self, tensor: onnx.TensorProto, label: str) -> bytes | memoryview:
         fields = {entry.key: text(entry.value) for entry in tensor.external_data}
         location = fields.get("location", "")
         try:
@@ -137,6 +147,10 @@ class TensorReader:
             self._bytes_read[file] += length
             if self._bytes_read[file] > _MAX_REREADS * size + MAX_FOLDED:
                 raise ModelError(f"{label} and others use the same bytes of {file} over and over")
+            if size >= mapped.LEAST_BYTES:
+                if file not in self.mapped:
+                    self.mapped[file] = mapped.MappedFile.of(file)
+                return memoryview(self.mapped[file])[offset : offset + length]
             with file.open("rb") as stream:
                 stream.seek(offset)
                 return stream.read(length)

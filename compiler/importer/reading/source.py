@@ -78,6 +78,7 @@ class Source:
         self.weight_elements = tensors.elements
         self.data_files = tensors.data_files
         """These are the files beside the model that hold its tensors."""
+        self.mapped_files = list(tensors.mapped.values())
         self.folded = Memo()
 
     def _shortened(self, output: Declared) -> Declared:
