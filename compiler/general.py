@@ -11,7 +11,7 @@ from typing import Any
 
 from texelc.compiler.ir.dataflow import Dataflow, first_calls
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.module import GENERALITY, generality_of, records_of, target_of
+from texelc.compiler.ir.module import GENERALITY, generality_of, main_of, records_of, state_of, target_of
 from texelc.compiler.kernels.problems import recorded_choice
 from texelc.compiler.kernels.selection import CONFIG, as_fields, configured, default_choice, schedules_for
 from texelc.dialects.attributes import get, put
@@ -65,7 +65,7 @@ def typical_sizes(module: ir.Module, work: Size) -> list[Sizes]:
     # The least sizes are often one row, which has its own kernels. So the ladder may leave them to a tier apart.
     levels = [usual * step ** (rung - count // 2) for rung in range(count)]
     levels = [level for level in levels if least * math.sqrt(step) < level <= most] or [usual]
-    if least * step**2 > levels[0] > least:
+    if levels[0] > least and (levels[0] < least * step**2 or state_of(main_of(module))):
         levels.insert(0, least)
     return [
         generality.typical if level == at(work, generality.typical) else _sizes_for(work, level, generality.typical)

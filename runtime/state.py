@@ -78,6 +78,30 @@ class _Change:
         return own <= _size(self.slot.memory) and spare <= _size(self.slot.spare)
 
 
+class _Routine:
+    """This holds what a run needs again if the one before it had the same plan, and worked in place.
+
+    A decoder's caches are alike, so it is enough to check one of each kind.
+    """
+
+    def __init__(self, plan: Plan, changes: Sequence[_Change], lent: dict[Input | Output, Memory]) -> None:
+        self.plan, self.lent = plan, lent
+        formulas = {port.name: port.shape for port in plan.outputs}
+        self._kinds: dict[tuple[Shape, int], list[_Slot]] = {}
+        for slot in (change.slot for change in changes):
+            capacity = _size(slot.memory) // slot.bytes_for(())
+            self._kinds.setdefault((formulas[slot.carried.output], capacity), []).append(slot)
+
+    def next_shapes(self, sizes: Mapping[str, int]) -> list[tuple[list[_Slot], Shape]] | None:
+        """Returns the slots with their shapes after a run, or None if some need more memory."""
+        found = []
+        for (formulas, capacity), slots in self._kinds.items():
+            if not 0 < math.prod(shape := tuple([at(size, sizes) for size in formulas])) <= capacity:
+                return None
+            found.append((slots, shape))
+        return found
+
+
 class State:
     """It comes from `Model.new_state`. A run that fails leaves it as it was."""
 
@@ -86,6 +110,10 @@ class State:
         self._slots = [_Slot(each, declared[each.input]) for each in signature.state]
         self._signature, self._lock = signature, lock
         self._changes: list[_Change] = []
+        self._lent: tuple[Plan, dict[Input | Output, Memory]]
+        self._routine: _Routine | None = None
+        self._next: list[tuple[list[_Slot], Shape]] | None = None
+        """A routine run gives the slots these shapes, and has no `_changes`."""
         forks.never_free_in_child(self)
 
     @property
@@ -102,6 +130,7 @@ class State:
     def reset(self) -> None:
         """Makes it as new. It keeps its memory for the next use."""
         with self._lock:
+            self._routine = None
             for slot in self._slots:
                 slot.shape = None
 
@@ -114,9 +143,8 @@ class State:
                 if slot.carried.recurs and slot.shape is not None:
                     raise InputError(f'"{slot.carried.input}" keeps no earlier values, so the state can only be reset')
             for slot in self._slots:
-                if slot.carried.grows and slot.shape:
-                    sizes = enumerate(slot.shape)
-                    slot.shape = tuple(min(n, int(length)) if axis == slot.carried.axis else n for axis, n in sizes)
+                if (shape := slot.shape) and slot.carried.grows and shape[axis := slot.carried.axis or 0] > length:
+                    slot.shape = (*shape[:axis], int(length), *shape[axis + 1 :])
 
     def __reduce__(self) -> NoReturn:
         forks.refuse_pickling("a state")
@@ -138,6 +166,12 @@ class State:
         self, plan: Plan, sizes: Mapping[str, int], shapes: Mapping[str, Shape], workspace: Workspace, room: int | None
     ) -> dict[Input | Output, Memory]:
         """Returns the memory of each of its ports for one run. In all, the state may take `room` bytes."""
+        routine, self._next = self._routine, None
+        if routine is not None and routine.plan is plan and room is None:
+            self._next = routine.next_shapes(sizes)
+            if self._next is not None:
+                return routine.lent
+        self._routine = None
         inputs, outputs = ({port.name: n for n, port in enumerate(side)} for side in (plan.inputs, plan.outputs))
         shape_of = functools.cache(lambda formulas: tuple([at(size, sizes) for size in formulas]))
         self._changes = []
@@ -153,6 +187,7 @@ class State:
                 cl.enqueue_fill_buffer(workspace.queue, slot.memory, np.uint8(0), 0, slot.memory.size)
             lent[Input(inputs[slot.carried.input])] = slot.memory
             lent[Output(outputs[slot.carried.output])] = slot.spare if change.swaps else slot.memory
+        self._lent = plan, lent
         return lent
 
     def _grow(self, workspace: Workspace, room: int | None) -> None:
@@ -176,6 +211,13 @@ class State:
 
     def _commit(self) -> None:
         """Takes on the results of the run that `_lend` was for."""
+        if self._next is not None:
+            for slots, shape in self._next:
+                for slot in slots:
+                    slot.shape = shape
+            return
+        if all(change.in_place and all(change.after) for change in self._changes):
+            self._routine = _Routine(self._lent[0], self._changes, self._lent[1])
         for change in self._changes:
             slot = change.slot
             slot.shape = change.after if all(change.after) else change.before

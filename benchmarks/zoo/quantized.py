@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import onnx
 from onnxruntime import quantization
 
 
@@ -27,7 +26,7 @@ def static(source: Path, to: Path, feeds: Iterable[dict[str, np.ndarray]], form:
     try:
         with tempfile.TemporaryDirectory() as folder:
             folded = Path(folder, "folded.onnx")
-            quantization.quant_pre_process(onnx.load(source), folded, skip_symbolic_shape=True)
+            quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
             quantization.quantize_static(
                 folded,
                 to,

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from texelc.compiler.emit.expressions import Expr, Form, stored_type
+from texelc.dialects import ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.types import dtype_of
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,20 @@ class Pointer:
         return stored_type(f"u{self.dtype}" if self.dtype.startswith("int") else self.dtype)
 
 
+def moves_bytes_as_words(op: ir.OpView, lanes: int) -> bool:
+    """NVIDIA's compiler splits a vector of eight bytes into two accesses, each of which leaves gaps."""
+    is_global = not ocl.is_local(op.memory) and not ocl.is_private(op.memory)
+    is_plain = isinstance(op, ocl.LoadOp | ocl.StoreOp) and dtype_of(op.memory) == "int8"
+    return lanes == 8 and is_plain and is_global and bool(get(op, "aligned"))
+
+
 def _load(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:
     lanes, aligned = result.suffix, get(op, "aligned") and result.lanes > 1
     if memory.dtype == "float16":
         return f"load_halves{lanes}({memory} + {offset})" if aligned else f"vload_half{lanes}(0, {memory} + {offset})"
-    if aligned:
+    if moves_bytes_as_words(op, result.lanes):
+        value = f"load_bytes{lanes}({memory} + {offset})"
+    elif aligned:
         value = f"*({memory.space} const {memory.element}{lanes}*)({memory} + {offset})"
     else:
         value = f"vload{lanes}(0, {memory} + {offset})" if lanes else f"{memory}[{offset}]"
@@ -49,6 +60,8 @@ def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:
             else f"vstore_half{lanes}_rte({value}, 0, {address});"
         )
     text = value.convert(value.unsigned, f"uchar{lanes}") if value.dtype == "bool" else value.text
+    if moves_bytes_as_words(op, value.lanes):
+        return f"store_bytes{lanes}({text}, {memory} + {offset});"
     if aligned:
         return f"*({memory.space} {memory.element}{lanes}*)({memory} + {offset}) = {text};"
     return f"vstore{lanes}({text}, 0, {memory} + {offset});" if lanes else f"{memory}[{offset}] = {text};"

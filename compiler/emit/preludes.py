@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texelc.compiler.emit import custom, dots, warpgroups
+from texelc.compiler.emit import accesses, custom, dots, warpgroups
 from texelc.compiler.ir import ops
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get
@@ -37,6 +37,13 @@ void store_halves{n}(float{n} x, __global half* p) {{
   vstore_half{n}_rte(x, 0, (half*)&h);
   *(__global uint{words}*)p = h;
 }}"""
+
+_BYTES = """\
+uchar8 load_bytes8(__global const uchar* p) {
+  const ulong b = *(__global const ulong*)p;
+  return (uchar8)(as_uchar4((uint)b), as_uchar4((uint)(b >> 32)));
+}
+void store_bytes8(uchar8 x, __global uchar* p) { *(__global ulong*)p = upsample(as_uint(x.hi), as_uint(x.lo)); }"""
 
 _COPY = """\
 void ptx_copy(__local void* to, __global const void* from, uint valid) {
@@ -129,8 +136,9 @@ SHUFFLES = Prelude(_EXCHANGE, "ptx_shuffle")
 _SAMPLER = "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;"
 
 
-def _moving_halves(template: str, op: ir.OpView, value: ir.Value) -> Prelude | None:
-    lanes = ops.elements(value)
+def _moving(template: str, op: ir.OpView, value: ir.Value) -> Prelude | None:
+    if accesses.moves_bytes_as_words(op, lanes := ops.elements(value)):
+        return Prelude(_BYTES)
     is_needed = lanes > 1 and dtype_of(op.memory) == "float16" and get(op, "aligned")
     return Prelude(template.format(n=lanes, words=_WORDS[lanes])) if is_needed else None
 
@@ -156,7 +164,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.enter_stage": CHAINS,
     "ocl.exchange": SHUFFLES,
     "ocl.leave_stage": CHAINS,
-    "ocl.load": lambda op: _moving_halves(_LOAD_HALVES, op, op.result),
+    "ocl.load": lambda op: _moving(_LOAD_HALVES, op, op.result),
     "ocl.load_matrices": MATRICES,
     "ocl.mma": MATRICES,
     "ocl.pack_halves": Prelude(_PACK_HALVES),
@@ -164,6 +172,6 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.quick_exp2": MATRICES,
     "ocl.read_image": Prelude(_SAMPLER),
     "ocl.read_words": Prelude(_SAMPLER),
-    "ocl.store": lambda op: _moving_halves(_STORE_HALVES, op, op.operands[0]),
+    "ocl.store": lambda op: _moving(_STORE_HALVES, op, op.operands[0]),
 }
 """For each op whose OpenCL form calls a helper, this holds the helper, or a function that picks it."""

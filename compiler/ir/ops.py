@@ -26,7 +26,7 @@ MAX_RECOMPUTE_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 
 _FREE = (".yield", ".constant")
-_CHEAP = ("add", "sub", "mul", "max", "min", "neg", "ext", "trunc", "sitofp", "uitofp", "cmp", "select")
+_CHEAP = ("add", "sub", "mul", "max", "min", "neg", "ext", "trunc", "sitofp", "uitofp", "cmp", "select", "bitcast")
 
 
 def name_of(op: ir.OpView | ir.Block) -> str:

@@ -59,7 +59,7 @@ class Session:
         used = {argument for tier in general.tiers_of(plan) for argument in steps.arguments(tier)}
         used |= {Input(slot) for each in nested(plan.flow) if isinstance(each, Run) for slot in each.inputs}
         inputs, outputs = {each.input for each in state}, {each.output for each in state}
-        self._lent: dict[Input | Output, Memory] = {}
+        self._lent: Mapping[Input | Output, Memory] = {}
         self._ports: dict[Input | Output, Port] = {
             **{Input(n): port for n, port in enumerate(plan.inputs) if Input(n) in used and port.name not in inputs},
             **{Output(n): port for n, port in enumerate(plan.outputs) if port.name not in outputs},
@@ -99,10 +99,11 @@ class Session:
 
     def lend(self, memories: Mapping[Input | Output, Memory]) -> None:
         """Points the ports of the state at some memory."""
-        for place, memory in memories.items():
-            if self._lent.get(place) is not memory:
-                self._lent[place] = memory
+        earlier, self._lent = self._lent, {}
+        for place, memory in () if memories is earlier else memories.items():
+            if earlier.get(place) is not memory:
                 self._runner.point_at(place, memory)
+        self._lent = memories
 
     @property
     def activation_bytes(self) -> int:

@@ -75,9 +75,8 @@ def test_a_step_moves_only_its_input_and_output_and_writes_only_its_rows(device)
     with counting() as calls:
         twin.tokens(1, 1, 1)
     assert (calls.builds, calls.allocations, calls.transfers) == (0, [], ["enqueue_copy"] * 6)
-    assert [each.kernel for each in model.profile({"x": random(1, 2, 1, 8)}, state=twin.state)[0]].count(
-        "write_rows"
-    ) == 2
+    (timings,) = model.profile({"x": random(1, 2, 1, 8)}, state=twin.state)
+    assert [each.kernel for each in timings].count("write_rows") == 1  # for the keys and the values
     assert [each.name for each in (*model.inputs, *model.outputs)] == ["x", "y"]
 
 
@@ -192,7 +191,7 @@ def test_attention_ops_append_in_place(device, opset, body):
     for count in 5, 1, 1, 3, 1:
         twin.step(1, 2, count, 8, mask=np.ones(twin.state.length + count, np.int32))
     inputs = {"x": random(1, 2, 1, 8), "mask": np.ones(12, np.int32)}
-    assert [each.kernel for each in model.profile(inputs, state=twin.state)[0]].count("write_rows") == 2
+    assert [each.kernel for each in model.profile(inputs, state=twin.state)[0]].count("write_rows") == 1
 
 
 def test_a_cache_of_fixed_size_is_updated_in_place(device):

@@ -44,10 +44,12 @@ class LayersConfig:
     last_rows: int = 1
     last_columns: int = 1
     items: int = 1
+    copies: bool = False
+    """The first product's input is copied to scratch memory first."""
 
 
 class Tiles(NamedTuple):
-    """The words of scratch memory that each tensor of a work-group takes. Only a CPU copies its input there."""
+    """The words of scratch memory that each tensor of a work-group takes."""
 
     input: int
     first: int
@@ -73,10 +75,10 @@ def input_words(run: Run, tile: Shape, config: LayersConfig) -> int:
     )
 
 
-def scratch(run: Run, config: LayersConfig, target: Target) -> Tiles:
+def scratch(run: Run, config: LayersConfig) -> Tiles:
     tile, inner = run.tile(config.height, config.width), pitch(config.chunk, config)
     return Tiles(
-        input_words(run, tile, config) if run.terms and target.kind == "cpu" else 0,
+        input_words(run, tile, config) if config.copies else 0,
         prod(run.needed(tile)) * inner * bool(run.terms),
         prod(tile) * inner * bool(run.taps and run.outputs),
         prod(tile) * padded_outputs(run, config),
@@ -173,8 +175,10 @@ class Model:
         busy = slots * aligned(items, max(1, self._target.work_group_multiple)) * self._slot_ns
         if self._on_cpu:  # Each group reads the weights anew, and a large tile leaves the nearest cache.
             weights = run.weights * chunks * config.chunk / run.channels * 4 / run.per_term
-            busy *= 1 + 0.03 * min(4, sum(scratch(run, config, self._target)) / CACHED_WORDS)
+            busy *= 1 + 0.03 * min(4, sum(scratch(run, config)) / CACHED_WORDS)
             return Pace(busy + weights / self._target.bandwidth_gbs / 2, 0)
+        if self._target.kind == "desktop":  # A narrow chunk uses little of each line of memory. This fits an H100.
+            busy *= 0.65 + 3.6 / config.chunk
         return Pace(busy, busy * ITEMS_TO_FILL / items)
 
     def nanoseconds(self, config: LayersConfig) -> float:
@@ -182,7 +186,7 @@ class Model:
         each_unit, pace = ceil_div(self.groups(config), self._target.compute_units), self.pace(config)
         if self._on_cpu:
             return each_unit * pace.busy
-        needs = Needs(config.items, registers(config), 4 * sum(scratch(self._run, config, self._target)))
+        needs = Needs(config.items, registers(config), 4 * sum(scratch(self._run, config)))
         resident = max(1, min(each_unit, needs.resident(self._target.unit)))
         return each_unit * pace.of(resident) / resident
 
@@ -213,11 +217,10 @@ class Model:
     def candidates(self) -> Iterator[LayersConfig]:
         """Yields a config for each tile and chunk that fit, with the best register tiles for those."""
         run, outputs = self._run, ceil_div(self._run.outputs, self._vector)
+        copies = self._on_cpu and bool(run.terms)
         for height, width, chunk in itertools.product(*map(self.sizes, run.tiled), self.chunks()):
             tile, vectors = run.tile(height, width), chunk // self._vector
-            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector), self._target)) > scratch_limit(
-                self._target
-            ):
+            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector))) > scratch_limit(self._target):
                 continue
             most = power_above(prod(run.needed(tile)) * max(vectors, outputs))
             for items in [each for each in self.items() if each <= most][-3:] or self.items()[:1]:
@@ -225,8 +228,10 @@ class Model:
                 last = self._best_product((1, prod(tile)), outputs, chunk, items, False)
                 span = min((n for n in self._spans if n <= width), key=lambda n: self._window(tile, vectors, items, n))
                 first, last = first if run.terms else (1, 1), last if run.outputs else (1, 1)
-                config = LayersConfig(height, width, chunk, self._vector, *first, span if run.taps else 1, *last, items)
-                if sum(scratch(run, config, self._target)) <= scratch_limit(self._target):
+                config = LayersConfig(
+                    height, width, chunk, self._vector, *first, span if run.taps else 1, *last, items, copies
+                )
+                if sum(scratch(run, config)) <= scratch_limit(self._target):
                     yield config
 
 

@@ -94,6 +94,7 @@ class Layers(Schedule[LayersConfig]):
             "last_rows": rows if run.outputs else [1],
             "last_columns": columns if run.outputs else [1],
             "items": model.items(),
+            "copies": [False, True] if run.terms else [False],
         }
 
     def complaints(self, config: LayersConfig) -> Iterator[str]:
@@ -106,7 +107,7 @@ class Layers(Schedule[LayersConfig]):
             yield "a register tile is larger than the work-group's"
         if config.chunk % (config.vector * config.first_columns):
             yield "a chunk is no multiple of the first product's tile"
-        if sum(costs.scratch(self.run, config, self.target)) > costs.scratch_limit(self.target):
+        if sum(costs.scratch(self.run, config)) > costs.scratch_limit(self.target):
             yield "its tiles need too much memory"
 
     def default(self) -> LayersConfig:
@@ -139,7 +140,7 @@ class _WorkGroup:
         self._schedule, self._kernel, self._config, self._run = schedule, kernel, config, schedule.run
         self._tile, self._words = (
             self._run.tile(config.height, config.width),
-            costs.scratch(self._run, config, schedule.target),
+            costs.scratch(self._run, config),
         )
         self._chunks = ceil_div(self._run.channels, config.chunk)
         group, self._item = kernel.launch(groups, config.items)

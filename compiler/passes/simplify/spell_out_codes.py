@@ -2,7 +2,8 @@
 
     quantize(sums · factors + bias)    ->    low_byte(clamp(sums · factors' + bias') + 1.5·2²³)
 
-Adding 1.5·2²³ rounds to a whole number, with ties to even, and leaves it in the float's low bits. Between quantised
+Adding 1.5·2²³ rounds to a whole number, with ties to even, and leaves it in the float's low bits. The same trick
+backwards spares dequantising a conversion, which is slow on a GPU. Between quantised
 layers, the division by the scale becomes a multiplication or folds into constants. Elsewhere it stays a division.
 """
 
@@ -19,6 +20,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import is_float, shape_of
 
 _ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
 _NEARBY = 6
 """The search for a quantised layer goes back through so many pointwise ops."""
 _SCALES = 1e-30, 1e30
@@ -59,15 +61,19 @@ def _divided(value: ir.Value, scale: float) -> Tensor:
     return result
 
 
+def _rounded(op: ir.OpView, x: Val) -> Val:
+    """Returns a quotient that is clamped to the codes of an `nn.quantize`, plus `_ROUNDER`."""
+    least = -128 * get(op, "signed") - get(op, "zero")
+    return minimum(maximum(x, float(least)), float(least + 255)) + _ROUNDER
+
+
 def _quantize(op: ir.OpView) -> Tensor | None:
     if not isinstance(op, nn.QuantizeOp):
         return None
-    zero, least = get(op, "zero"), -128 * get(op, "signed")
 
     def code(x: Val) -> Val:
-        rounded = minimum(maximum(x, float(least - zero)), float(least + 255 - zero)) + _ROUNDER
-        bits = create("arith.bitcast", "int32", 1, [rounded])
-        return bits + zero if zero else bits
+        bits = create("arith.bitcast", "int32", 1, [_rounded(op, x)])
+        return bits + zero if (zero := get(op, "zero")) else bits
 
     with replacing(op):
         return tensors.pointwise(code, _divided(op.input, get(op, "scale")), dtype="int8")
@@ -82,8 +88,13 @@ def _dequantize(op: ir.OpView) -> Tensor | None:
     def whole(code: Val) -> Val:
         return code if is_float(code.dtype) else code.cast("int8" if x.signed else "uint8").cast("int32")
 
+    def centred(code: Val) -> Val:
+        if x.signed or x.dtype != "float32":
+            return (whole(code) - x.zero if x.zero else whole(code)).cast(x.dtype)
+        return create("arith.bitcast", x.dtype, 1, [whole(code) + _ROUNDER_BITS]) - (_ROUNDER + x.zero)
+
     def element(code: Val, *parameters: Val) -> Val:
-        value = (whole(code) - x.zero if x.zero else whole(code)).cast(x.dtype)
+        value = centred(code)
         value = value - whole(parameters[-1]).cast(x.dtype) if x.zeros else value
         return value * (parameters[0] if scale is None else scale) if x.scales else value
 

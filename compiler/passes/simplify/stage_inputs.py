@@ -30,7 +30,8 @@ _VIEWS = ("nn.reshape", "tensor.extract_slice", "tensor.concat")
 
 
 def _is_norm(op: ir.OpView, row: ir.Value) -> bool:
-    return isinstance(op, nn.NormOp) and op.result.type == row.type and get(op, "axis") == len(shape_of(row)) - 1
+    is_alike = isinstance(op, nn.NormOp) and shape_of(op.result) == shape_of(row) and dtype_of(op.result) != "float64"
+    return is_alike and get(op, "axis") == len(shape_of(row)) - 1
 
 
 def _keeps_places(op: ir.OpView) -> bool:

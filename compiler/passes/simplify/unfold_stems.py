@@ -1,4 +1,4 @@
-"""Gives a large convolution of a few channels to the matrix units, which take channels in eights.
+"""Gives a large convolution of a few channels to the matrix units, which take 8 halves or 16 bytes at once.
 
     conv(x: 3 channels, w: 7x7)    ->    conv(u: 24 channels, w: 7x1)
 
@@ -6,6 +6,7 @@ The channels of `u` are the taps along the last axis for each pixel of the resul
 """
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 from texelc.compiler.builder.control import holds
@@ -16,6 +17,7 @@ from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.geometry import Geometry
 from texelc.compiler.ir.module import options_of, target_of
+from texelc.compiler.ir.quantized import number
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.kernels.base.fragments import HALVES
@@ -36,18 +38,11 @@ def _unfolded_weight(weight: Tensor, channels: int) -> Tensor:
     joined = tensors.reshape(by_tap, (groups, filters, kernel[-1] * inputs, *kernel[:-1], 1))
     if not (missing := channels - joined.shape[2]):
         return joined
-    zeros = tensors.build(
-        "nn.derive",
-        (groups, filters, missing, *joined.shape[3:]),
-        weight.dtype,
-        [None, None],
-        kind="number",
-        axes=[0.0],
-    )
+    zeros = tensors.derive("broadcast", (groups, filters, missing, *joined.shape[3:]), number(0, 0, weight.dtype))
     return tensors.derive("concat", (groups, filters, channels, *joined.shape[3:]), joined, zeros, (2,))
 
 
-def _unfold(op: ir.OpView) -> Tensor | None:
+def _unfold(in_halves: bool, op: ir.OpView) -> Tensor | None:
     if ops.name_of(op) != "nn.conv":
         return None
     (shape, dtype), x, weight, geometry = (
@@ -57,7 +52,9 @@ def _unfold(op: ir.OpView) -> Tensor | None:
         Geometry.of(op),
     )
     groups, filters, inputs = weight.shape[:3]
-    if groups > 1 or inputs >= HALVES or not is_float(dtype) or not geometry.kernel:
+    is_bytes = nn.BYTES in op.attributes
+    multiple = 2 * HALVES if is_bytes else HALVES
+    if groups > 1 or inputs >= multiple or not (is_bytes or (in_halves and is_float(dtype))) or not geometry.kernel:
         return None
     products = typical(prod(shape)) * prod(weight.shape[2:])
     if not nn.is_constant(op.weight) or filters < LEAST_FILTERS or products < LEAST_PRODUCTS:
@@ -72,7 +69,7 @@ def _unfold(op: ir.OpView) -> Tensor | None:
         return select(holds(inside), value, 0) if inside else value
 
     with replacing(op):
-        unfolded = tensors.indexed((shape[0], aligned(taps, HALVES), *x.shape[2:-1], shape[-1]), x.dtype, element)
+        unfolded = tensors.indexed((shape[0], aligned(taps, multiple), *x.shape[2:-1], shape[-1]), x.dtype, element)
         return tensors.build(
             "nn.conv",
             shape,
@@ -81,11 +78,12 @@ def _unfold(op: ir.OpView) -> Tensor | None:
             strides=[*geometry.strides[:-1], 1],
             dilations=[*geometry.dilations[:-1], 1],
             pads=[*geometry.pads[:-1], 0],
+            **{nn.BYTES: ir.UnitAttr.get()} if is_bytes else {},
         )
 
 
 def run(module: ir.Module) -> None:
     options = options_of(module)
     has_room = options.optimize == "performance" and options.memory_budget is None
-    if target_of(module).has("ptx_mma", "ptx_async_copy") and options.precision == "fp16" and has_room:
-        rewrite(module, _unfold)
+    if target_of(module).has("ptx_mma", "ptx_async_copy") and has_room:
+        rewrite(module, partial(_unfold, options.precision == "fp16"))

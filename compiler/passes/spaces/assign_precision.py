@@ -14,6 +14,8 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import node_names, remark
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import options_of
+from texelc.compiler.ir.quantized import number_in
+from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.memory.precision import WideTensors
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
@@ -29,8 +31,12 @@ def _bound(constant: ir.Value) -> float:
     op = constant.owner
     if isinstance(op, nn.WeightOp):
         return get(op, "bound")
+    if (number := number_in(Tensor.of(constant))) is not None:
+        return abs(number) if math.isfinite(number) else 0
     if not op.operands:  # It is a size that is known only at run time.
         return math.inf
+    if get(op, "kind") == "div" and (divisor := number_in(Tensor.of(op.operands[1]))):
+        return _bound(op.operands[0]) / abs(divisor)
     bounds = [_bound(operand) for operand in op.operands]
     return {"mul": math.prod, "add": sum}.get(get(op, "kind"), max)(bounds)  # type: ignore[operator]
 
