@@ -24,8 +24,9 @@ from offline import compilers, loops
 import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import resolve
-from texelc.runtime.format import artifact, feeds, steps
+from texelc.runtime.format import artifact, feeds, general, steps
 from texelc.runtime.format.plan import Plan, Request
+from texelc.runtime.sizes.dim import upper
 from texelc.tools.common.terminal import print_table
 
 TARGETS = {"mali": "mali-g610", "adreno": "adreno-650", "intel": "intel-iris-xe", "amd": "amd-rx-7900-xtx"}
@@ -56,9 +57,10 @@ def plan_of(model: str, target: str, precision: str) -> Plan:
 def rows_of(plan: Plan, gpu: str) -> Iterator[Row]:
     flops: Counter[str] = Counter()
     labels = {}
-    for launch in steps.launches(plan):
-        kernel = plan.kernels[launch.kernel]
-        flops[kernel.source] += launch.flops
+    for kernel, launch in (
+        (leaf.kernels[each.kernel], each) for leaf in general.leaves_of(plan) for each in steps.launches(leaf)
+    ):
+        flops[kernel.source] += upper(launch.flops)
         labels.setdefault(kernel.source, (kernel.name, "".join(launch.nodes[:1])))
     for source, figures in zip(labels, compilers.figures(gpu, list(labels)), strict=True):
         yield Row(*labels[source], flops[source], figures, loops.main_loop(source))
@@ -79,7 +81,9 @@ def summary(rows: list[Row]) -> str:
     text = f"{sum(not row.figures.is_clean for row in rows)} of {len(rows)} kernels spill or use private memory"
     if narrow := sum(row.figures.lanes == 8 for row in rows):
         text += f"; {narrow} fall to SIMD8"
-    if products := [row for row in rows if row.work.multiply_adds and row.name in ("conv", "matmul", "attention")]:
+    if products := [
+        row for row in rows if row.work.multiply_adds and row.name in ("conv", "matmul", "layers", "attention")
+    ]:
         weights = [row.flops for row in products]
         ratio = statistics.harmonic_mean([row.work.ratio for row in products], weights)
         halved = statistics.fmean([row.work.in_half / row.work.multiply_adds for row in products], weights)

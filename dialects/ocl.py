@@ -133,6 +133,8 @@ class PrefetchOp(Dialect.Operation, name="prefetch"):
 
 
 class ReadImageOp(Dialect.Operation, name="read_image"):
+    """One texel. With the attribute `ocl.bordered`, the image is zero outside. An image of f16 may be read as f16."""
+
     image: Memory
     x: Address
     y: Address
@@ -140,7 +142,8 @@ class ReadImageOp(Dialect.Operation, name="read_image"):
 
     @verifier
     def verify_invariants(self) -> Complaints:
-        yield from _check_image(self.image, self.output)
+        if describe(self.output.type) != ((TEXEL,), dtype_of(self.image)) or not layout_of(self.image).is_texture:
+            yield from _check_image(self.image, self.output)
 
 
 class WriteImageOp(Dialect.Operation, name="write_image"):

@@ -58,6 +58,8 @@ def _mesa_logs(driver: str, settings: dict[str, str], files: list[Path]) -> list
         "OCL_ICD_VENDORS": "libRusticlOpenCL.so.1",
         "RUSTICL_ENABLE": driver,
     }
+    for file in files:  # This build of Mesa cannot link its own sine and cosine.
+        file.write_text(re.sub(r"= (sin|cos|tan)\(", r"= native_\1(", file.read_text()))
     child = ["-I", mesa_child.__file__, *files]
     if is_emulated:
         log = _output(debian.emulated(settings, "python3", *child))

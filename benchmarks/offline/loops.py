@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_LOOP = re.compile(r"for \(int \w+ = 0; \w+ < (\w+);")
+_LOOP = re.compile(r"for \(int \w+ = 0; \w+ < (\w+)[; ]")
 _MULTIPLY_ADD = re.compile(r"const (float|half|real)(\d*) \w+ = \S+ \* \S+ \+ \S+;")
 _LOAD = re.compile(r"const .* = .*(load|read_image|read_texel|\*\(__(global|local)|\b[ap]\d+\[)")
 

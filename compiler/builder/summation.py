@@ -29,6 +29,9 @@ SERIAL_PRODUCTS = 4608
 """A product's accumulator takes so many terms without blocks, as in a 3x3 convolution of 512 channels. Blocks would
 double a tile of registers, and such a sum is typically off by one part in a million."""
 
+HALF_TERMS = 16
+"""A sum in half precision takes at most so many terms before it is added to a float32 total."""
+
 Body = Callable[[Index, list[Val]], Sequence[Val]]
 Merge = Callable[[list[Val], list[Val]], Sequence[Val]]
 
@@ -54,6 +57,19 @@ class Summation:
             return fold(count, totals, body, unroll)
         zeros = [constant(0, total.dtype, total.lanes) for total in totals]
         return _add(list(totals), self.merged(count, zeros, body, _add, unroll, terms))
+
+    def fold_halves(self, count: Indexish, totals: Sequence[Val], body: Body, unroll: int, terms: int) -> list[Val]:
+        """Works as `fold` does, for a `body` that adds to sums in half precision."""
+        span, last = max(1, HALF_TERMS // terms), as_index(count).most - 1
+
+        def add_block(number: Index, sums: list[Val]) -> list[Val]:
+            is_whole = as_index(count).is_multiple(span)
+            turns = span if is_whole else clamp(as_index(count) - number * span, 0, span)
+            zeros = [constant(0, "float16", total.lanes) for total in totals]
+            parts = fold(turns, zeros, lambda turn, state: body(narrow(number * span + turn, 0, last), state), unroll)
+            return [total + part.cast(total.dtype) for total, part in zip(sums, parts, strict=True)]
+
+        return self.fold((as_index(count) + (span - 1)) // span, totals, add_block, 1, terms * span)
 
     def merged(
         self, count: Indexish, empty: Sequence[Val], body: Body, merge: Merge, unroll: int = 0, terms: int = 1

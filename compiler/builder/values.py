@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _scopes: list[dict[Hashable, Any]] = []
 """What each open block has already built. The lock of the MLIR context guards it."""
-_BLOCK, _SYMBOLS = "block", "symbols"
+_BLOCK, _SYMBOLS, _MULTIPLIES = "block", "symbols", "multiplies"
 
 
 @contextmanager
@@ -54,6 +54,20 @@ def once(key: Hashable, build: Callable[[], T]) -> T:
 def provide_symbols(values: Mapping[Symbol, Val]) -> None:
     """Has the sizes in this block computed from the values of their symbols, as in a kernel."""
     _scopes[-1][_SYMBOLS] = values
+
+
+def divide_by_multiplying() -> None:
+    """Has the indices in this block divided with one 32-bit multiplication and a shift, where their ranges allow."""
+    _scopes[-1][_MULTIPLIES] = True
+
+
+def reciprocal(divisor: int, largest: int) -> tuple[int, int] | None:
+    """Returns `factor` and `shift` with `n · factor >> shift == n // divisor` up to `largest`, within 31 bits."""
+    for shift in range(31):
+        factor = -(-(1 << shift) // divisor)
+        if largest * (factor * divisor - (1 << shift)) < 1 << shift and largest * factor < 1 << 31:
+            return factor, shift
+    return None
 
 
 def _hoisted(index: Index, build: Callable[[], Val]) -> Val:
@@ -277,6 +291,10 @@ def _index_value(index: Index) -> Val:
 def _atom_value(atom: Atom) -> Val:
     if atom.kind == "var":
         return as_val(atom.source)
+    is_odd = recall(_MULTIPLIES) and not isinstance(atom.divisor, Dim) and atom.divisor.bit_count() > 1
+    if is_odd and (found := reciprocal(atom.divisor, atom.source.high)):
+        whole = once(("times", atom.source.key, atom.divisor), lambda: as_val(atom.source) * found[0] >> found[1])
+        return whole if atom.kind == "div" else as_val(atom.source) - whole * atom.divisor
     if not isinstance(atom.divisor, Dim) or recall(_SYMBOLS) is None:
         return apply(
             "arith.divui" if atom.kind == "div" else "arith.remui", as_val(atom.source), _nonzero(atom.divisor)

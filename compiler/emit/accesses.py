@@ -35,6 +35,9 @@ def moves_bytes_as_words(op: ir.OpView, lanes: int) -> bool:
 
 def _load(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:
     lanes, aligned = result.suffix, get(op, "aligned") and result.lanes > 1
+    if result.dtype == "float16":
+        wide = f"round_to_half{lanes}(vload_half{lanes}(0, {memory} + {offset}))"
+        return f"load_reals{lanes}({memory} + {offset})" if aligned else wide
     if memory.dtype == "float16":
         return f"load_halves{lanes}({memory} + {offset})" if aligned else f"vload_half{lanes}(0, {memory} + {offset})"
     if moves_bytes_as_words(op, result.lanes):
@@ -67,6 +70,11 @@ def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:
     return f"vstore{lanes}({text}, 0, {memory} + {offset});" if lanes else f"{memory}[{offset}] = {text};"
 
 
+def _read_image(op: ir.OpView, result: Expr, image: Pointer, x: Expr, y: Expr) -> str:
+    function = "read_image_reals" if result.dtype == "float16" else "read_imagef"
+    return f"{function}({image}, {'bordered' if 'ocl.bordered' in op.attributes else 'nearest'}, (int2)({x}, {y}))"
+
+
 LOADS: dict[str, Form] = {
     "ocl.address": lambda op, result, memory: f"(ulong){memory}",
     "ocl.load": _load,
@@ -82,7 +90,7 @@ LOADS: dict[str, Form] = {
     ),
     "ocl.dot": lambda op, result, lhs, rhs, addend: f"dot_bytes{result.suffix}({lhs}, {rhs}, {addend})",
     "ocl.quick_exp2": lambda op, result, value: f"ptx_exp2({value})",
-    "ocl.read_image": lambda op, result, image, x, y: f"read_imagef({image}, nearest, (int2)({x}, {y}))",
+    "ocl.read_image": _read_image,
 }
 
 STATEMENTS: dict[str, Form] = {

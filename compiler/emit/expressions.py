@@ -1,7 +1,8 @@
 """The OpenCL C of each op that makes a value: a table.
 
 Integers of data are unsigned in C, so that overflow wraps, and signed ops reinterpret them. An index is an `int`.
-A bool is a `uint`: 1 as a scalar and all ones in a vector, as C's comparisons give them. An f16 is held in a `float`.
+A bool is a `uint`: 1 as a scalar and all ones in a vector, as C's comparisons give them. An f16 is a `real`, which
+is a `half` or a `float`.
 """
 
 import math
@@ -16,7 +17,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, is_float
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
-_TYPES = {"bool": "uint", "index": "int", "float16": "float", "float32": "float", "float64": "double"}
+_TYPES = {"bool": "uint", "index": "int", "float16": "real", "float32": "float", "float64": "double"}
 _TYPES |= {f"int{width}": f"u{name}" for width, name in _INTEGERS.items()}
 
 
@@ -105,6 +106,9 @@ def _compare_integers(op: ir.OpView, result: Expr, a: Expr, b: Expr) -> str:
 def _select(op: ir.OpView, result: Expr, condition: Expr, a: Expr, b: Expr) -> str:
     if condition.lanes == 1:
         return f"{condition} ? {a} : {b}"
+    if result.dtype == "float16":  # A mask must be as wide as its operands, and a `real` may have either width.
+        wide = (f"convert_float{result.suffix}({each})" for each in (a, b))
+        return f"round_to_half{result.suffix}({condition.signed} ? {' : '.join(wide)})"
     return f"{result.convert(condition.signed, result.signed_type)} ? {a} : {b}"
 
 
@@ -115,7 +119,7 @@ def _to_integer(result: Expr, text: str) -> str:
 
 def _round_to_half(op: ir.OpView, result: Expr, a: Expr) -> str:
     return (
-        f"round_to_half{result.suffix}({result.convert(a.text)})"
+        f"round_to_half{result.suffix}({result.convert(a.text, f'float{result.suffix}')})"
         if result.dtype == "float16"
         else result.convert(a.text)
     )

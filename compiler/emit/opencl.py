@@ -10,7 +10,7 @@ from typing import Any
 from texelc.compiler.emit import custom, warpgroups
 from texelc.compiler.emit.accesses import LOADS, POINTERS, STATEMENTS, Pointer
 from texelc.compiler.emit.expressions import FORMS, Expr, literal
-from texelc.compiler.emit.preludes import DOUBLES, NEEDS, Prelude
+from texelc.compiler.emit.preludes import DOUBLES, NATIVE_HALF, NEEDS, Prelude, real_type
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.module import body_of
@@ -36,7 +36,9 @@ class Printed:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, hides_counts: bool) -> None:
+        self._hides_counts = hides_counts
+        """Mesa unrolls a short loop whatever its pragma says, and then spills, unless a zero hides the count."""
         self.lines: list[str] = []
         self.names: dict[ir.Value, Any] = {}
         self.preludes: dict[Prelude | None, None] = {}
@@ -50,6 +52,8 @@ class _Printer:
         shape, dtype = describe(value.type)
         if dtype == "float64":
             self.preludes[DOUBLES] = None
+        if dtype == "float16":
+            self.preludes[real_type(ops.elements(value))] = None
         self.names[value] = Expr(self._fresh("v"), dtype, shape[0] if shape else 1)
         return self.names[value]
 
@@ -104,7 +108,8 @@ class _Printer:
                 result = self._variable(op.result)
                 lines.append(f"{indent}const {result.type} {result} = {form(op, result, *operands)};")
             elif name == "arith.constant":
-                dtype = dtype_of(op.result)
+                if (dtype := dtype_of(op.result)) == "float16":
+                    self.preludes[real_type(1)] = None
                 names[op.result] = Expr(literal(get(op, "value"), dtype), dtype, 1)
             elif form := _STATEMENTS.get(name):
                 lines.append(indent + form(op, *operands))
@@ -141,7 +146,8 @@ class _Printer:
         if unroll := get(op, "ocl.unroll"):
             self.lines.append(f"{indent}#pragma unroll {unroll}")
         i = self._variable(counter)
-        self.lines.append(f"{indent}for (int {i} = {start}; {i} < {stop}; {i} += {step}) {{")
+        hidden = " + (int)get_group_id(1)" if unroll == 1 and self._hides_counts else ""
+        self.lines.append(f"{indent}for (int {i} = {start}; {i} < {stop}{hidden}; {i} += {step}) {{")
         self.block(body_of(op), indent + "  ", results)
         self.lines.append(f"{indent}}}")
 
@@ -186,7 +192,9 @@ def print_kernel(function: ir.OpView) -> Printed:
     """Prints a kernel, after the helpers that it needs and the other functions of its `gpu.module`."""
     if has_definition(function):
         return Printed(custom.kernel_source(function), 0, frozenset())
-    printer = _Printer()
+    printer = _Printer("ocl.hidden_counts" in function.attributes)
+    if "ocl.half" in function.attributes:
+        printer.preludes[NATIVE_HALF] = None
     callees = list(body_of(function.operation.parent).operations)[:-1]
     texts = [f"__attribute__((always_inline)) void {printer.function(callee)}" for callee in callees]
     texts.append(f"__kernel{''.join(_attributes(function))}\nvoid {printer.function(function)}")

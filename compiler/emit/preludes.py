@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texelc.compiler.emit import accesses, custom, dots, warpgroups
+from texelc.compiler.emit import accesses, custom, dots, halves, warpgroups
 from texelc.compiler.ir import ops
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get
@@ -16,27 +16,6 @@ _PREFETCH = """\
 #else
 #define PREFETCH(p) prefetch(p, 1)
 #endif"""
-
-_ROUND_TO_HALF = """\
-float{n} round_to_half{n}(float{n} x) {{
-  ushort{n} h;
-  vstore_half{n}_rte(x, 0, (half*)&h);
-  return vload_half{n}(0, (const half*)&h);
-}}"""
-
-# Some drivers split vloada_half into one access for each element. These move the bits at once.
-_LOAD_HALVES = """\
-float{n} load_halves{n}(__global const half* p) {{
-  const uint{words} h = *(__global const uint{words}*)p;
-  return vload_half{n}(0, (const half*)&h);
-}}"""
-
-_STORE_HALVES = """\
-void store_halves{n}(float{n} x, __global half* p) {{
-  uint{words} h;
-  vstore_half{n}_rte(x, 0, (half*)&h);
-  *(__global uint{words}*)p = h;
-}}"""
 
 _BYTES = """\
 uchar8 load_bytes8(__global const uchar* p) {
@@ -116,8 +95,6 @@ void ptx_await_groups(__global uint* done, uint wanted) {
     asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" \\
                  :: "l"(done), "r"((uint)get_num_groups(0) - 1) : "memory")"""
 
-_WORDS = {2: "", 4: "2", 8: "4", 16: "8"}
-
 
 @dataclass(frozen=True)
 class Prelude:
@@ -133,19 +110,22 @@ CHAINS = Prelude(_CHAIN, "ptx_chains")
 MATRICES = Prelude(_MMA, "ptx_mma")
 WARPGROUPS = Prelude(warpgroups.COMMON, "ptx_wgmma")
 SHUFFLES = Prelude(_EXCHANGE, "ptx_shuffle")
-_SAMPLER = "__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;"
+NATIVE_HALF = Prelude(halves.NATIVE)
+_SAMPLERS = """\
+__constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+__constant sampler_t bordered = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;"""
+IMAGES = Prelude(f"{_SAMPLERS}\n{halves.READ_TEXEL}")
 
 
 def _moving(template: str, op: ir.OpView, value: ir.Value) -> Prelude | None:
     if accesses.moves_bytes_as_words(op, lanes := ops.elements(value)):
         return Prelude(_BYTES)
     is_needed = lanes > 1 and dtype_of(op.memory) == "float16" and get(op, "aligned")
-    return Prelude(template.format(n=lanes, words=_WORDS[lanes])) if is_needed else None
+    return Prelude(template.format(n=lanes, words=halves.WORDS[lanes])) if is_needed else None
 
 
-def _rounding(op: ir.OpView) -> Prelude | None:
-    lanes = ops.elements(op.result)
-    return Prelude(_ROUND_TO_HALF.format(n=lanes if lanes > 1 else "")) if dtype_of(op.result) == "float16" else None
+def real_type(lanes: int) -> Prelude:
+    return Prelude(halves.REAL.format(n=lanes if lanes > 1 else ""))
 
 
 def _warpgroup_macro(op: ir.OpView) -> Prelude:
@@ -154,7 +134,6 @@ def _warpgroup_macro(op: ir.OpView) -> Prelude:
 
 NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     **dict.fromkeys(warpgroups.MACROS, _warpgroup_macro),
-    "arith.truncf": _rounding,
     "memref.alloca": lambda op: WARPGROUPS if ocl.is_large(op.result) else None,
     "nn.expression": lambda op: Prelude(custom.expression_function(op)),
     "ocl.await_copies": COPIES,
@@ -164,14 +143,14 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.enter_stage": CHAINS,
     "ocl.exchange": SHUFFLES,
     "ocl.leave_stage": CHAINS,
-    "ocl.load": lambda op: _moving(_LOAD_HALVES, op, op.result),
+    "ocl.load": lambda op: _moving(halves.LOAD_ALIGNED, op, op.result),
     "ocl.load_matrices": MATRICES,
     "ocl.mma": MATRICES,
     "ocl.pack_halves": Prelude(_PACK_HALVES),
     "ocl.prefetch": Prelude(_PREFETCH),
     "ocl.quick_exp2": MATRICES,
-    "ocl.read_image": Prelude(_SAMPLER),
-    "ocl.read_words": Prelude(_SAMPLER),
-    "ocl.store": lambda op: _moving(_STORE_HALVES, op, op.operands[0]),
+    "ocl.read_image": IMAGES,
+    "ocl.read_words": IMAGES,
+    "ocl.store": lambda op: _moving(halves.STORE_ALIGNED, op, op.operands[0]),
 }
 """For each op whose OpenCL form calls a helper, this holds the helper, or a function that picks it."""

@@ -13,7 +13,7 @@ from functools import cached_property
 from texelc.compiler.builder.control import branch, repeat
 from texelc.compiler.builder.index import Index, Indexish, as_index, common_bounds, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.summation import HALF_TERMS, Summation
 from texelc.compiler.builder.values import Val, constant, maximum, multiply_add
 from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
@@ -27,6 +27,8 @@ from texelc.runtime.sizes.dim import upper
 
 UNROLLED_TAPS = 25
 UNROLLED_ROW = 7
+_PATCHES = ((2, 4), 16), ((2, 2), 4), ((1, 2), 2), ((1, 1), 0)
+"""A GPU takes each of these once it has so many times the work that fills it."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,16 @@ class Window(Schedule[WindowConfig]):
 
     def complaints(self, config: WindowConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        if config.rows * config.columns > 16:
+        if config.rows * config.columns > 16 or self.exceeds_registers(config):
             yield "the patch needs too many registers"
 
     def registers(self, config: WindowConfig) -> int:
-        return (2 * config.rows * config.columns + 4) * config.vector
+        return (2 * config.rows * config.columns + 4 + config.rows * self._rolls_rows * config.columns) * config.vector
+
+    @property
+    def _rolls_rows(self) -> bool:
+        """A compiler issues all the loads of an unrolled window first, for which a small GPU has no registers."""
+        return not self.on_cpu and self.target.unit.register_budget < 128
 
     def default(self) -> WindowConfig:
         vector, choices = self.vector_for(self.shape[1]), self.choices()
@@ -98,9 +105,19 @@ class Window(Schedule[WindowConfig]):
             many_patches = math.prod(self.shape) // self.shape[1] // columns >= 4 * self.target.compute_units
             return WindowConfig(vector, 1, columns, all_channels=many_patches)
         spare = vectors // (self.target.compute_units * 512)
-        rows, columns = (2, 4) if spare >= 16 else (2, 2) if spare >= 4 else (1, 2) if spare >= 2 else (1, 1)
-        columns = max(n for n in choices["columns"] if n <= columns and n != 3)
-        return WindowConfig(vector, min(rows, choices["rows"][-1]), columns, self.default_work_group())
+        patches = [patch for patch, least in _PATCHES if spare >= least]
+        configs = (
+            WindowConfig(
+                vector,
+                min(rows, choices["rows"][-1]),
+                max(n for n in choices["columns"] if n <= columns and n != 3),
+                self.default_work_group(),
+            )
+            for rows, columns in patches
+        )
+        return next(
+            config for config in configs if config.columns * config.rows == 1 or not self.exceeds_registers(config)
+        )
 
     def packing(self, config: WindowConfig) -> dict[int, Layout]:
         number = packable_weight(self.dispatch)
@@ -144,6 +161,8 @@ class Window(Schedule[WindowConfig]):
         """Computes a patch, given the placed coordinates of its vectors."""
         source, taps = kernel.view(self.anchor.input), self.geometry.kernel
         is_max, identity = get(self.anchor, "kind") == "max", self.padding
+        dtype = "float16" if self.multiplies_halves and math.prod(taps) <= HALF_TERMS else self.dtype
+        source = source.in_halves if dtype == "float16" else source
         image, channel = pixels[0][:2]
         per_group = shape_of(self.anchor.weight)[1] if isinstance(self.anchor, nn.ConvOp) else 1
 
@@ -155,11 +174,12 @@ class Window(Schedule[WindowConfig]):
             ]
 
         def add_tap(tap: Sequence[Indexish], totals: list[Val]) -> list[Val]:
-            values = [source.masked(coords, bounds, identity).cast(self.dtype) for coords, bounds in reads(tap)]
+            values = [source.masked(coords, bounds, identity).cast(dtype) for coords, bounds in reads(tap)]
             if isinstance(self.anchor, nn.PoolOp):
                 return [maximum(t, value) if is_max else t + value for t, value in zip(totals, values, strict=True)]
             at = [channel // per_group, channel % per_group, Index(), *map(as_index, tap)]
-            weight = kernel.view(self.anchor.weight).load(at).cast(self.dtype)
+            weights = kernel.view(self.anchor.weight)
+            weight = (weights.in_halves if dtype == "float16" else weights).load(at).cast(dtype)
             return [multiply_add(value, weight, total) for total, value in zip(totals, values, strict=True)]
 
         def add_row(leading: Sequence[Indexish], totals: list[Val]) -> list[Val]:
@@ -175,13 +195,14 @@ class Window(Schedule[WindowConfig]):
             shared = common_bounds(bounds for tap in row for _, bounds in reads(tap)) if self.on_cpu else []
             return branch(shared, totals, add_all)
 
-        totals = [constant(identity, self.dtype, lanes)] * len(pixels)
-        fold = Summation(is_float(self.dtype) and not is_max).fold
-        if not taps or taps[-1] > UNROLLED_ROW:
-            return fold(math.prod(taps), totals, lambda tap, carried: add_tap(unflatten(tap, taps), carried))
-        if math.prod(taps) > UNROLLED_TAPS:
+        totals = [constant(identity, dtype, lanes)] * len(pixels)
+        fold, unroll = Summation(is_float(dtype) and not is_max).fold, int(self._rolls_rows)
+        if not taps or taps[-1] > (3 if self._rolls_rows else UNROLLED_ROW):
+            totals = fold(math.prod(taps), totals, lambda tap, sums: add_tap(unflatten(tap, taps), sums), unroll)
+        elif math.prod(taps) > UNROLLED_TAPS or self._rolls_rows:
             rows = math.prod(taps[:-1])
-            return fold(rows, totals, lambda row, carried: add_row(unflatten(row, taps[:-1]), carried), terms=taps[-1])
-        for leading in itertools.product(*map(range, taps[:-1])):
-            totals = add_row(leading, totals)
-        return totals
+            totals = fold(rows, totals, lambda row, sums: add_row(unflatten(row, taps[:-1]), sums), unroll, taps[-1])
+        else:
+            for leading in itertools.product(*map(range, taps[:-1])):
+                totals = add_row(leading, totals)
+        return [total.cast(self.dtype) for total in totals]

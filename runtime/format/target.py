@@ -10,7 +10,7 @@ FEATURES = {
     "dot_arm": "Arm's extension sums the products of four bytes.",
     "dot_khr": "So does `cl_khr_integer_dot_product`, in OpenCL C 3.0.",
     "dot_qcom": "So does Qualcomm's extension.",
-    "fp16": "The device can compute in half precision. No kernel relies on that: they only store halves.",
+    "fp16": "Kernels convert halves natively, and on a mobile GPU multiply them. They still run without it.",
     "fp64": "Kernels can compute in double precision.",
     "image_from_buffer": "An image can lie over a buffer.",
     "prefetch": "A hint can fetch memory into the cache early.",
@@ -51,7 +51,8 @@ class UnitLimits:
         return self.registers_per_item - self.spare_registers
 
 
-MALI_UNIT = UnitLimits(registers=1 << 15, registers_per_item=64, spare_registers=16, local_memory=32768, items=1024)
+MALI_UNIT = UnitLimits(registers=1 << 15, registers_per_item=64, spare_registers=16, local_memory=1 << 17, items=1024)
+"""A Mali's local memory is ordinary cached memory, so it does not limit the work-groups of a unit as others' does."""
 ADRENO_UNIT = UnitLimits(registers=49152, registers_per_item=96, spare_registers=24, local_memory=32768, groups=16)
 """An Adreno allows twice as many registers, but then runs too few waves to hide its loads."""
 INTEL_UNIT = UnitLimits(registers=114_688, registers_per_item=64, spare_registers=20, local_memory=65536, items=1792)

@@ -1,4 +1,4 @@
-"""Attention through tiles in local memory and tiles of registers: the shape for many queries on a desktop GPU.
+"""Attention through tiles in local memory and tiles of registers: the shape for many queries on a GPU.
 
 A team of work-items shares a few queries. Each member scores them against some keys of a block, the weights pass
 through local memory, and each member then sums some columns of the values.
@@ -50,11 +50,11 @@ class AttentionInTiles(Attention[TeamsConfig]):
     Config = TeamsConfig
 
     def applies(self) -> bool:
-        is_plain = self.target.kind == "desktop" and self.dtype == "float32"
+        is_plain = not self.on_cpu and self.dtype == "float32"
         return is_plain and self.is_valid(TeamsConfig(2, 1, 8, 4))
 
     def is_suited(self) -> bool:
-        return self.sizes[1] >= FEWEST_QUERIES
+        return self.sizes[1] >= FEWEST_QUERIES or sum(self.sizes[3:]) > self.target.unit.register_budget
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         buffers = [1, 2] if self.target.has("ptx_async_copy") else [1]
@@ -68,7 +68,12 @@ class AttentionInTiles(Attention[TeamsConfig]):
 
     def complaints(self, config: TeamsConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        if self.registers(config) > 176 or not self._needs(config).resident(self.target.unit):
+        most = min(176, self.target.unit.register_budget - 8)  # The exponentials need some more.
+        if (
+            self.registers(config) > 176
+            or self.exceeds_registers(config)
+            or not self._needs(config).resident(self.target.unit)
+        ):
             yield "it needs too many registers"
 
     def work_group(self, config: TeamsConfig) -> int:
@@ -136,7 +141,7 @@ class AttentionInTiles(Attention[TeamsConfig]):
         group, item = kernel.launch(heads * ceil_div(queries, config.span), self.work_group(config))
         head, tile = unflatten(group, [heads, ceil_div(queries, config.span)])
         team, member = unflatten(item, [config.teams, config.team])
-        sizes = self._own_elements(config)
+        sizes, unroll = self._own_elements(config), 8 if self.target.unit.register_budget > 128 else 1
         shared = kernel.local(sum(sizes), self.dtype, 4 * self.local_elements(config) > self.target.local_memory)
         query_start, weight_start, value_start = sizes[0], sizes[0] + sizes[1], config.block * pitch
         rows = [team * config.rows + row for row in range(config.rows)]
@@ -182,7 +187,14 @@ class AttentionInTiles(Attention[TeamsConfig]):
                 pairs = zip(itertools.product(range(config.rows), values), results, strict=True)
                 return [multiply_add(weights[row], value, result) for (row, value), result in pairs]
 
-            dots = iter(fold(depth // VECTOR, [constant(0, self.dtype)] * (config.rows * config.keys), add_terms, 4))
+            dots = iter(
+                fold(
+                    depth // VECTOR,
+                    [constant(0, self.dtype)] * (config.rows * config.keys),
+                    add_terms,
+                    unroll // 2 or 1,
+                )
+            )
             scores = [
                 join([self.score(kernel, next(dots), head, query_at(row), step * block + key) for row in rows])
                 for key in own_keys
@@ -194,7 +206,7 @@ class AttentionInTiles(Attention[TeamsConfig]):
                     shared[place] = weight.part(number * place.lanes, place.lanes)
             kernel.barrier()
             faded = [result * fade[at // len(columns)] for at, result in enumerate(state[2:])]
-            return [peak, sum(weights, state[1] * fade), *fold(block, faded, add_key, 8)]
+            return [peak, sum(weights, state[1] * fade), *fold(block, faded, add_key, unroll)]
 
         def merge(state: list[Val], other: list[Val]) -> list[Val]:
             peak, own, theirs = merge_peaks(state[0], other[0])

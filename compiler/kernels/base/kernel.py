@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from texelc.compiler.builder.control import holds, narrow, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, reshape, variable, within
-from texelc.compiler.builder.values import Val, create, provide_symbols
+from texelc.compiler.builder.values import Val, create, divide_by_multiplying, provide_symbols
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.views.arrays import Array, allocate
@@ -19,6 +19,7 @@ from texelc.compiler.kernels.views.words import InWords
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
+from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import upper
 
 
@@ -34,8 +35,10 @@ class _Known(View):
 
 
 class Kernel:
-    def __init__(self, dispatch: Dispatch, entry: ir.Block) -> None:
-        self._dispatch, self._entry = dispatch, entry
+    def __init__(self, dispatch: Dispatch, entry: ir.Block, target: Target) -> None:
+        self._dispatch, self._entry, self._target = dispatch, entry, target
+        if target.kind == "mobile":
+            divide_by_multiplying()
         self._arguments = list(entry.arguments)
         if dispatch.symbols:
             sizes = (Val(each, "index") for each in self._arguments[len(dispatch.arguments) :])
@@ -79,7 +82,9 @@ class Kernel:
 
     def _stored(self, tensor: ir.Value, number: int) -> Stored:
         memory = self._arguments[number]
-        return (Texture if mem.layout_of(memory).is_texture else Stored)(tensor, memory, self.private)
+        if not mem.layout_of(memory).is_texture:
+            return Stored(tensor, memory, self.private)
+        return Texture(tensor, memory, self.private, fills_image=self._target.has("image_from_buffer"))
 
     def view(self, tensor: ir.Value, in_words_along: int | None = None) -> View:
         """Returns any tensor of the dispatch, with all that is fused into it. Bytes may be asked for as words."""

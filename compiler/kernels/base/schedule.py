@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from texelc.compiler.builder.rounding import power_above, powers
 from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Pace
 from texelc.compiler.kernels.views.arrays import Array
@@ -64,6 +65,18 @@ class Schedule(ABC, Generic[C]):
     @abstractmethod
     def default(self) -> C:
         """A good config, found without running anything."""
+
+    @cached_property
+    def multiplies_halves(self) -> bool:
+        """Tells whether a product is to multiply in half precision. Its operands and its result must be stored so."""
+        if self.target.kind != "mobile" or not self.target.has("fp16") or not self.dispatch.traits.is_product:
+            return False
+        lhs, rhs = self.anchor.operands
+        has_halves = self.dispatch.is_in_halves(lhs) and (self.dispatch.is_in_halves(rhs) or Quantized.of(rhs))
+        return bool(has_halves) and self.dtype == "float32" and dtype_of(self.dispatch.output) == "float16"
+
+    def exceeds_registers(self, config: C) -> bool:
+        return not self.on_cpu and self.registers(config) > self.target.unit.register_budget
 
     def gains_by_tier(self) -> bool:
         """Tells whether a config for the typical sizes is worth a kernel beside the one for larger sizes."""

@@ -171,7 +171,12 @@ class Contraction(Schedule[C]):
     def operand(self, kernel: Kernel, number: int) -> View:
         """Returns the view that the coordinates of `product` address."""
         axis = weight_axes(self.anchor)[0][-1] if number else self.product.lhs_axis
-        return kernel.view(self.anchor.operands[number], in_words_along=axis if self.in_words else None)
+        view = kernel.view(self.anchor.operands[number], in_words_along=axis if self.in_words else None)
+        return view.in_halves if self.multiplies_halves else view
+
+    @property
+    def factor_dtype(self) -> str:
+        return "float16" if self.multiplies_halves else self.dtype
 
     def add_product(self, lhs: Val, rhs: Val, total: Val) -> Val:
         return dot_bytes(self.target, lhs, rhs, total) if self.in_words else multiply_add(lhs, rhs, total)
@@ -189,10 +194,10 @@ class Contraction(Schedule[C]):
         return self.product.rhs(batch, tap, c, n), self._in_sum(tap, c)
 
     def load_lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Val:
-        return self.operand(kernel, 0).masked(*self.lhs_access(kernel, batch, m, tap, c)).cast(self.dtype)
+        return self.operand(kernel, 0).masked(*self.lhs_access(kernel, batch, m, tap, c)).cast(self.factor_dtype)
 
     def load_rhs(self, kernel: Kernel, batch: Index, tap: Index, c: Index, n: Index) -> Val:
-        return self.operand(kernel, 1).masked(*self.rhs_access(batch, tap, c, n)).cast(self.dtype)
+        return self.operand(kernel, 1).masked(*self.rhs_access(batch, tap, c, n)).cast(self.factor_dtype)
 
     def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
         inside = within([m, n], [self.product.m, self.product.n])

@@ -31,6 +31,12 @@ CACHED_WEIGHTS = 256 << 10
 """Bytes of weights that stay in a core's cache while the input streams past."""
 
 
+def tile_registers(rows: int, width: int, depth: int, in_halves: bool) -> int:
+    """Returns the 32-bit registers of a tile on a GPU, with the inputs of a step and the weights of two channels."""
+    loaded = rows * depth + 2 * width
+    return rows * width + ((rows * width + loaded) // 2 if in_halves else loaded) + rows
+
+
 class Direct(Contraction[DirectConfig]):
     name = "direct"
     Config = DirectConfig
@@ -38,7 +44,7 @@ class Direct(Contraction[DirectConfig]):
     def choices(self) -> Mapping[str, Sequence[int]]:
         product, flags = self.product, [False, True] if self.on_cpu else [False]
         groups = [1] if self.on_cpu else powers(1, 64)
-        rows = range(1, 29) if self.on_cpu else (1, 2, 4, 7, 8)
+        rows = range(1, 29) if self.on_cpu else range(1, 9)
         can_prefetch = "prefetch" in self.target.features and packable_weight(self.dispatch) is not None
         return {
             "vector": self.vectors(),
@@ -57,7 +63,7 @@ class Direct(Contraction[DirectConfig]):
 
     def complaints(self, config: DirectConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        if config.rows * config.columns > (30 if self.on_cpu else 16):
+        if config.rows * config.columns > (30 if self.on_cpu else 16) or self.exceeds_registers(config):
             yield "the tile needs too many registers"
         if config.group_batches > 1 and config.split > 1:
             yield "a work-group that splits a sum takes one batch"
@@ -73,8 +79,7 @@ class Direct(Contraction[DirectConfig]):
         return self.work_group(config) * config.rows * config.columns * config.vector if config.split > 1 else 0
 
     def registers(self, config: DirectConfig) -> int:
-        loaded = (config.rows + config.columns * config.vector) * config.depth
-        return config.rows * config.columns * config.vector + loaded
+        return tile_registers(config.rows, config.columns * config.vector, config.depth, self.multiplies_halves)
 
     def packing(self, config: DirectConfig) -> dict[int, Layout]:
         return self.panels(config.vector * config.columns) if self.on_cpu else self.plain_rows(8)
@@ -125,7 +130,11 @@ class Direct(Contraction[DirectConfig]):
     def _for_gpu(self) -> DirectConfig:
         product, items = self.product, min(self.target.max_work_group, max(64, self.target.work_group_multiple))
         outputs = product.batches * product.m * product.n // self.target.compute_units
-        rows, columns = (4, 2) if outputs >= 32 * 512 else (2, 2) if outputs >= 16 * 512 else (2, 1)
+        tiles = [(6, 2), (5, 2), (4, 2), (3, 2), (2, 2), (4, 1), (3, 1), (2, 1)][2 * (self.target.kind == "desktop") :]
+        most = 6 if outputs >= 64 * 512 else 4 if outputs >= 32 * 512 else 2
+        tiles = [each for each in tiles if each[0] <= most and (each[1] == 1 or outputs >= 16 * 512)]
+        fitting = (each for each in tiles if not self.exceeds_registers(DirectConfig(TEXEL, *each, TEXEL)))
+        rows, columns = next(fitting, (1, 1))
         rows, columns = (rows if product.m >= rows else 1), (columns if product.n > TEXEL else 1)
         split = 1
         if self.target.kind == "desktop":
@@ -136,7 +145,8 @@ class Direct(Contraction[DirectConfig]):
         group_rows = min(power_above(ceil_div(product.m, rows)), items // split // group_columns, 64)
         depth = TEXEL if self.lhs_is_contiguous else 1
         batches = 1 if split > 1 else min(power_above(product.batches), min(items, 128) // group_rows // group_columns)
-        return DirectConfig(TEXEL, rows, columns, depth, 2, group_rows, group_columns, split, max(1, batches))
+        unroll = 2 if self.target.unit.register_budget > 128 else 1
+        return DirectConfig(TEXEL, rows, columns, depth, unroll, group_rows, group_columns, split, max(1, batches))
 
     def build(self, kernel: Kernel, config: DirectConfig) -> None:
         product, width = self.product, config.vector * config.columns

@@ -10,6 +10,7 @@ from math import gcd
 
 from texelc.compiler.builder.index import lane
 from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.summation import HALF_TERMS
 from texelc.compiler.builder.values import Val, multiply_add
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.ir.quantized import Quantized
@@ -32,7 +33,7 @@ DESKTOP_ROWS = 16
 
 def _accumulate(step: Step, channel: int, weights: Sequence[Val], totals: Sequence[Val | None]) -> list[Val]:
     """Adds the products of one channel to the tile. A total of None is zero."""
-    inputs = (step.inputs(row, channel) for row in range(step.config.rows))
+    inputs = (step.inputs(row, channel).cast(weights[0].dtype) for row in range(step.config.rows))
     pairs = zip(((x, weight) for x in inputs for weight in weights), totals, strict=True)
     return [x * weight if total is None else multiply_add(x, weight, total) for (x, weight), total in pairs]
 
@@ -136,6 +137,10 @@ class PackedProduct(PanelProduct):
             return None
         return self._weight.blocks[order[-1]] if scales.shape[order[-1]] > 1 else 0
 
+    def _in_halves(self, step: Step) -> bool:
+        """With a row or two, the reading of the weight takes the time."""
+        return self.multiplies_halves and step.config.rows > 2
+
     def _view(self, step: Step) -> Dequantize:
         return step.kernel.view(self.anchor.operands[1])  # type: ignore[return-value]
 
@@ -145,6 +150,8 @@ class PackedProduct(PanelProduct):
 
     def add_step(self, step: Step, totals: list[Val]) -> list[Val]:
         view, depth = self._view(step), self.depth(step.config)
+        if self._in_halves(step):
+            return self._add_halves(step, totals)
         if self._block is None or step.config.rows > 2:
             read = view.centred if self._block is None else view.load
             for channel in range(depth):
@@ -158,7 +165,17 @@ class PackedProduct(PanelProduct):
             totals = list(map(multiply_add, sums, self._scales(step, first), totals))
         return totals
 
+    def _add_halves(self, step: Step, totals: list[Val]) -> list[Val]:
+        """Each weight is scaled and rounded once for all rows. A sum of bare codes could overflow."""
+        view, depth = self._view(step), self.depth(step.config)
+        for first in range(0, depth, HALF_TERMS):
+            sums: Sequence = [None] * len(totals)
+            for channel in range(first, min(depth, first + HALF_TERMS)):
+                sums = _accumulate(step, channel, [view.in_halves.load(at) for at in step.weights(channel)], sums)
+            totals = [total + part.cast(total.dtype) for total, part in zip(totals, sums, strict=True)]
+        return totals
+
     def finish(self, step: Step, totals: list[Val]) -> list[Val]:
-        if self._block is not None or self._weight.scales is None:
+        if self._block is not None or self._weight.scales is None or self._in_halves(step):
             return totals
         return [total * scale for total, scale in zip(totals, self._scales(step, 0), strict=True)]

@@ -88,7 +88,9 @@ class PanelTile:
         return self.schedule.lhs_access(self.kernel, self.batch, m, tap, c + lane(lanes))
 
     def _load(self, row: Index, tap: Index, c: Index, lanes: int) -> Val:
-        return self.schedule.operand(self.kernel, 0).masked(*self._access(row, tap, c, lanes)).spread(lanes)
+        return (
+            self.kernel.view(self.schedule.anchor.operands[0]).masked(*self._access(row, tap, c, lanes)).spread(lanes)
+        )
 
     def _place(self, row: Index, tap: Index, c: Index) -> Index:
         return row * staged_pitch(self.schedule, self.depth) + tap * _tap_pitch(self.schedule, self.depth) + c

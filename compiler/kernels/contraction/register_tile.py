@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from texelc.compiler.builder.control import branch, clamp, repeat
-from texelc.compiler.builder.index import Index, as_index, common_bounds, lane
+from texelc.compiler.builder.index import Index, Indexish, as_index, common_bounds, lane
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.summation import Body, Summation
 from texelc.compiler.builder.values import Val, as_val, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
@@ -70,6 +70,11 @@ class RegisterTile:
     def _summation(self) -> Summation:
         return Summation.of_products(self.schedule.product.k, self.schedule.dtype)
 
+    def _fold_steps(self, count: Indexish, totals: list[Val], body: Body, unroll: int) -> list[Val]:
+        """Builds an innermost loop, each turn of which is one step."""
+        fold = self._summation.fold_halves if self.schedule.multiplies_halves else self._summation.fold
+        return fold(count, totals, body, unroll, self.config.depth)
+
     def _zeros(self) -> list[Val]:
         return [constant(0, self.schedule.dtype, self.config.vector)] * (len(self.rows) * len(self.columns))
 
@@ -125,14 +130,17 @@ class RegisterTile:
         def turn(step: Index, sums: list[Val]) -> list[Val]:
             return self._direct_step(Index(), first // depth + step, sums)
 
-        return self._summation.fold((count + (depth - 1)) // depth, totals, turn, self.config.unroll, depth)
+        return self._fold_steps((count + (depth - 1)) // depth, totals, turn, self.config.unroll)
 
     def whole_sum(self) -> list[Val]:
         product, config = self.schedule.product, self.config
         steps = ceil_div(product.channels, config.depth)
 
         is_thin = (
-            not config.stage and product.row_taps * upper(product.channels) <= UNROLLED_TERMS and not is_open(steps)
+            not config.stage
+            and self.schedule.target.kind != "mobile"
+            and product.row_taps * upper(product.channels) <= UNROLLED_TERMS
+            and not is_open(steps)
         )
         run = product.row_taps if is_thin else 1
 
@@ -144,7 +152,7 @@ class RegisterTile:
                     return self._staged_channels(number, totals)
                 sums, unroll = totals, steps if is_thin else config.unroll
                 for tap in taps:
-                    sums = self._summation.fold(steps, sums, partial(self._direct_step, tap), unroll, config.depth)
+                    sums = self._fold_steps(steps, sums, partial(self._direct_step, tap), unroll)
                 return sums
 
             accesses = (product.lhs(self.kernel, self.batch, row, tap, Index()) for tap in taps for row in self.rows)

@@ -87,7 +87,7 @@ class Staged(Contraction[S]):
         yield from super().complaints(config)
         registers, unit = self.registers(config), self.target.unit
         if (
-            registers > unit.registers_per_item * DATA_SHARE
+            registers > min(unit.register_budget, unit.registers_per_item * DATA_SHARE)
             or (registers + 32) * self.work_group(config) > unit.registers
         ):
             yield "it needs too many registers"

@@ -7,11 +7,12 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import lcm, prod
+from math import hypot, inf, lcm, prod
 from typing import NamedTuple
 
 from texelc.compiler.builder.rounding import aligned, ceil_div, power_above, powers
 from texelc.compiler.kernels.base.occupancy import Needs, Pace
+from texelc.compiler.kernels.contraction.direct import tile_registers
 from texelc.compiler.kernels.layers.runs import Run
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import Shape
@@ -21,11 +22,15 @@ PRIVATE_WORDS = 1 << 16
 """A work-item of a CPU keeps at most so many words of tiles."""
 CACHED_WORDS = 1 << 13
 """So many stay in a core's nearest cache."""
+MOBILE_CACHE = 1 << 20
+"""So many bytes of weights stay in the cache that the units of a mobile GPU share."""
 RESULT_SLOTS = 8
 """One vector takes so many in its epilogue and its store."""
+LOOP_REGISTERS = 6
+"""The loops over chunks and tiles keep so many more than a kernel of one layer does."""
 BARRIER_SLOTS = 16
-ITEMS_TO_FILL = 384
-"""A compute unit of a GPU with fewer work-items than these waits for its loads."""
+ITEMS_FOR_A_GFLOP = 1.15
+"""A compute unit of a GPU waits for its loads unless it has so many work-items for each GFLOP/s. This fits an H100."""
 
 
 @dataclass(frozen=True)
@@ -90,12 +95,12 @@ def scratch_limit(target: Target) -> int:
 
 
 def product_registers(rows: int, columns: int) -> int:
-    """Returns those that a register tile takes on a GPU, with the operands of one step."""
-    return TEXEL * (rows * columns + rows + 2 * columns)
+    """Returns those that a register tile takes on a GPU, in the precision that needs more."""
+    return LOOP_REGISTERS + max(tile_registers(rows, TEXEL * columns, TEXEL, each) for each in (False, True))
 
 
 def window_registers(span: int) -> int:
-    return TEXEL * (3 * span + 4)
+    return LOOP_REGISTERS + TEXEL * (3 * span + 4)
 
 
 def registers(config: LayersConfig) -> int:
@@ -134,6 +139,7 @@ class Model:
         self._run, self._target, self._on_cpu = run, target, target.kind == "cpu"
         self._vector = max(TEXEL, min(16, target.vector_width))
         self._slot_ns = 2 * self._vector * target.compute_units / target.gflops
+        self._items_to_fill = ITEMS_FOR_A_GFLOP * target.gflops / target.compute_units
         self._tiles, self._spans = register_tiles(target), spans(target)
         self._computed = functools.cache(run.computed)
         self._best_product = functools.cache(self._search_product)
@@ -173,13 +179,14 @@ class Model:
         chunks = ceil_div(run.channels, config.chunk) if run.outputs else 1
         slots = slots * chunks + ceil_div(prod(tile) * outputs, items) * RESULT_SLOTS
         busy = slots * aligned(items, max(1, self._target.work_group_multiple)) * self._slot_ns
-        if self._on_cpu:  # Each group reads the weights anew, and a large tile leaves the nearest cache.
-            weights = run.weights * chunks * config.chunk / run.channels * 4 / run.per_term
-            busy *= 1 + 0.03 * min(4, sum(scratch(run, config)) / CACHED_WORDS)
+        weights = run.weights * chunks * config.chunk / run.channels * 4 / run.per_term  # Each group reads these anew.
+        if self._on_cpu:  # A large tile leaves the nearest cache.
+            busy *= 1 + 0.02 * min(4, sum(scratch(run, config)) / CACHED_WORDS)
             return Pace(busy + weights / self._target.bandwidth_gbs / 2, 0)
-        if self._target.kind == "desktop":  # A narrow chunk uses little of each line of memory. This fits an H100.
-            busy *= 0.65 + 3.6 / config.chunk
-        return Pace(busy, busy * ITEMS_TO_FILL / items)
+        if self._target.kind == "mobile" and weights > MOBILE_CACHE:
+            busy += weights / self._target.bandwidth_gbs * self._target.compute_units
+        busy *= 0.65 + 3.6 / config.chunk  # A narrow chunk uses little of each line of memory. This fits an H100.
+        return Pace(busy, busy * self._items_to_fill / items)
 
     def nanoseconds(self, config: LayersConfig) -> float:
         """Returns the time of the one kernel, without its launch."""
@@ -187,22 +194,41 @@ class Model:
         if self._on_cpu:
             return each_unit * pace.busy
         needs = Needs(config.items, registers(config), 4 * sum(scratch(self._run, config)))
-        resident = max(1, min(each_unit, needs.resident(self._target.unit)))
-        return each_unit * pace.of(resident) / resident
+        resident = min(each_unit, needs.resident(self._target.unit))
+        return each_unit * pace.of(resident) / resident if resident else inf
+
+    def _alone(self, tiles: int, slots: float) -> float:
+        """Returns the time of a kernel with so many work-items. A mobile GPU cannot split sums to have more."""
+        each_unit = tiles / self._target.compute_units
+        return (
+            slots
+            * self._slot_ns
+            * (hypot(each_unit, self._items_to_fill) if self._target.kind == "mobile" else each_unit)
+        )
+
+    def _product_alone(self, pixels: int, channels: int, terms: int) -> float:
+        vectors, steps = ceil_div(channels, self._vector), ceil_div(terms, self._run.per_term)
+        return min(
+            self._alone(
+                ceil_div(pixels, rows) * ceil_div(vectors, columns), _product_slots(self._on_cpu, steps, rows, columns)
+            )
+            for rows, columns in self._tiles
+        )
 
     def nanoseconds_apart(self) -> float:
         """Returns the time of a kernel for each layer, without launches and traffic. Each has the best of tiles."""
-        run, vectors = self._run, ceil_div(self._run.channels, self._vector)
-        pixels, sources = prod(run.covered), prod(axis.source for axis in run.axes)
-        products = ((1, sources), vectors, run.terms), ((1, pixels), ceil_div(run.outputs, self._vector), run.channels)
-        slots = sum(self._product(*sizes, 1, *self._best_product(*sizes, 1, False)) for sizes in products if all(sizes))
-        slots += pixels * vectors * min(_window_slots(run, span) / span for span in self._spans) if run.taps else 0
-        return slots * self._slot_ns / self._target.compute_units
+        run, pixels = self._run, prod(self._run.covered)
+        total = self._product_alone(prod(axis.source for axis in run.axes), run.channels, run.terms) if run.terms else 0
+        total += self._product_alone(pixels, run.outputs, run.channels) if run.outputs else 0
+        vectors = pixels * ceil_div(run.channels, self._vector) * bool(run.taps)
+        return total + min(self._alone(vectors // span, _window_slots(run, span)) for span in self._spans) * bool(
+            run.taps
+        )
 
     def sizes(self, axis: int) -> list[int]:
         """Lists the heights or widths of tiles that cut an axis evenly."""
         size = self._run.covered[axis] if axis >= 0 else 1
-        return sorted({ceil_div(size, ceil_div(size, most)) for most in (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64)})
+        return sorted({ceil_div(size, ceil_div(size, most)) for most in (1, 2, 3, 4, 5, 7, 8, 14, 16, 28, 32, 56, 64)})
 
     def chunks(self) -> list[int]:
         step = lcm(self._vector, TEXEL * self._run.per_term)
@@ -211,7 +237,7 @@ class Model:
 
     def items(self) -> list[int]:
         return (
-            [1] if self._on_cpu else powers(min(32, self._target.max_work_group), min(256, self._target.max_work_group))
+            [1] if self._on_cpu else powers(min(32, self._target.max_work_group), min(512, self._target.max_work_group))
         )
 
     def candidates(self) -> Iterator[LayersConfig]:

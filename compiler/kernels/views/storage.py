@@ -3,6 +3,8 @@
 Each access is as wide as the address allows. Bounds that the coordinates' ranges prove cost nothing.
 """
 
+import copy
+import functools
 from collections.abc import Callable
 
 from texelc.compiler.builder.control import branch, holds, repeat, when
@@ -14,6 +16,7 @@ from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import dtype_of
+from texelc.runtime.sizes.dim import is_open
 
 UNROLLED_LANES = 4
 """A wider vector with a ragged edge moves in a loop over its lanes, to keep kernels short."""
@@ -42,6 +45,14 @@ class Stored(View):
         self._extent = list(self.shape)
         for axis, inner in self.layout.splits:
             self._extent[axis] += -self.shape[axis] % inner
+
+    @functools.cached_property
+    def in_halves(self) -> View:
+        if dtype_of(self.memory) != "float16":
+            return super().in_halves
+        halves = copy.copy(self)
+        halves.dtype, halves._array = "float16", Array(self.memory, "float16")
+        return halves
 
     def offset(self, coords: Coords) -> Index:
         layout, coords = self.layout, list(coords)
@@ -145,7 +156,33 @@ class Stored(View):
 
 
 class Texture(Stored):
-    """A tensor in an image. It may fill only a corner, so no access relies on the sampler's border."""
+    """A tensor in an image. Unless it `fills_image`, it may lie in a corner, and cannot rely on the border."""
+
+    def __init__(
+        self, tensor: ir.Value, memory: ir.Value, private: Callable[[int, str], Array], fills_image: bool
+    ) -> None:
+        super().__init__(tensor, memory, private)
+        layout, shape = self.layout, self.shape
+        is_picture = layout.order == (0, 2, 3, 1) and layout.axis == 1 and not layout.ring and not is_open(*shape)
+        self._has_border = (
+            fills_image
+            and is_picture
+            and layout.image_size(shape) == (shape[3] * self._extent[1] // TEXEL, shape[2])
+            and shape[0] == 1
+        )
+
+    def masked(self, coords: Coords, bounds: Bounds, fill: float = 0) -> Val:
+        """Where each row of a picture is a row of the image, the sampler's border is its zero padding."""
+        if fill or not bounds or not self._has_border or lanes_of(coords[2:]) > 1 or not self._is_one_access(coords[1]):
+            return super().masked(coords, bounds, fill)
+        spatial = {bound.key for bound in within(coords[2:], self.shape[2:])}
+        if coords[1].lanes != TEXEL or not spatial.issuperset(bound.key for bound in bounds):
+            return super().masked(coords, bounds, fill)
+        x, y = coords[3] * (self._extent[1] // TEXEL) + coords[1].at_lane(0) // TEXEL, coords[2]
+        operands, flag = [Val(self.memory, self.dtype), as_val(x), as_val(y)], {"ocl.bordered": ir.UnitAttr.get()}
+        return once(
+            (self, "bordered", x.key, y.key), lambda: create("ocl.read_image", self.dtype, TEXEL, operands, **flag)
+        )
 
     def _position(self, offset: Index) -> tuple[Index, Index]:
         texel = offset // TEXEL

@@ -1,5 +1,6 @@
 """A view: a tensor that a kernel can read at logical coordinates, wherever it comes from."""
 
+import functools
 from abc import ABC, abstractmethod
 
 from texelc.compiler.builder.control import branch, holds, unproven
@@ -71,3 +72,17 @@ class View(ABC):
 
     @abstractmethod
     def _load(self, coords: Coords) -> Val: ...
+
+    @functools.cached_property
+    def in_halves(self) -> "View":
+        """Gives the same floats as f16, for arithmetic in half precision."""
+        return _Halved(self)
+
+
+class _Halved(View):
+    def __init__(self, source: View) -> None:
+        self._source, self.shape, self.has_halo = source, source.shape, source.has_halo
+        self.dtype, self._is_rounded = "float16", False
+
+    def _load(self, coords: Coords) -> Val:
+        return self._source.load(coords).cast(self.dtype)

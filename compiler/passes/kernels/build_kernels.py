@@ -43,12 +43,16 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
     schedule, config = configured(dispatch, target)
     function, symbol = declare_kernel(name, dispatch.traits.kind, _parameters(dispatch, dispatch.symbols))
     with building(body_of(function)):
-        kernel = Kernel(dispatch, body_of(function))
+        kernel = Kernel(dispatch, body_of(function), target)
         schedule.build(kernel, config)
         kernel.finish()
     put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
     # Any width turns off a driver's vectoriser, which a lone work-item cannot use and on which Intel's can crash.
     put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))
+    if target.has("fp16"):
+        put(function, "ocl.half", ir.UnitAttr.get())
+    if target.kind == "mobile":
+        put(function, "ocl.hidden_counts", ir.UnitAttr.get())
     if "arena_offsets" in target.features:
         put(function, "ocl.offsets", ir.UnitAttr.get())
     if "ptx_chains" in target.features:

@@ -36,7 +36,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.runtime.common.byte_counts import format_size
 
-MARGIN = 0.92
+MARGIN = 0.95
 """One kernel must promise so much less time than its layers apart, since the estimates are rough."""
 MARGIN_FOR_MEMORY = 1.5
 """Where memory is short it may take so much longer, since stripes would cost more."""
