@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler import general
+from texelc.compiler import general, shortage
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.importer.assumptions import Settling, symbols_of, with_example
 from texelc.compiler.importer.coverage import check_supported
@@ -20,7 +20,7 @@ from texelc.compiler.importer.graph import InParts, import_model
 from texelc.compiler.importer.lowering import flow
 from texelc.compiler.importer.lowering.flow import FlowBuilder
 from texelc.compiler.importer.reading.source import Source
-from texelc.compiler.ir.module import GENERALITY, WITHOUT, Generality, describe_compilation, is_general
+from texelc.compiler.ir.module import AFFORDABLE, GENERALITY, WITHOUT, Generality, describe_compilation, is_general
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.pipeline import PIPELINE, Pass, between
@@ -149,6 +149,9 @@ class Compiler:
         if without := switches.recorded(module) if self.without is None else self.without:
             put(module.operation, WITHOUT, without)
         module.operation.verify()
+        budget = self.options.memory_budget
+        if budget is not None and generality is None and self.options.optimize != "size":
+            put(module.operation, AFFORDABLE, shortage.affordable_bytes(module, budget))
 
     def _before_configure(self, shapes: Shapes, inputs: Mapping[str, np.ndarray]) -> tuple[list[ir.Module], Shapes]:
         """Returns the modules as `configure` gets them, and the shapes as the import has settled them."""

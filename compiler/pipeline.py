@@ -21,23 +21,21 @@ from texelc.compiler.passes.schedule import (
 )
 from texelc.compiler.passes.simplify import (
     fold_batch_norm,
-    fold_dequantize,
     fold_movement,
     fold_pads,
     merge_matmuls,
-    multiply_bytes,
-    quantize_weights,
     recognise_attention,
     recognise_gelu,
     recognise_log_softmax,
     recognise_norm,
-    spell_out_codes,
+    spell_out_colours,
     split_rows,
     split_sums,
     stage_inputs,
     unfold_stems,
     widen_sums,
 )
+from texelc.compiler.passes.simplify.quantised import fold_dequantize, multiply_bytes, quantize_weights, spell_out_codes
 from texelc.compiler.passes.spaces import (
     assign_layouts,
     assign_precision,
@@ -114,6 +112,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         fold_movement,
         merge_matmuls,
         quantize_weights,
+        spell_out_colours,
         split_sums,
         split_rows,
         unfold_stems,

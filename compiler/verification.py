@@ -9,6 +9,7 @@ from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.dispatch import CONSTANTS, STRIPE, TIED, Dispatch, Stripe, Tie
 from texelc.compiler.ir.module import (
+    AFFORDABLE,
     GENERALITY,
     STATE,
     SWITCHES,
@@ -126,6 +127,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.records": (_Rule(_MODULE, tuple[StoredRecord, ...], _records),),
     GENERALITY: (_Rule(_MODULE, Generality),),
     WITHOUT: (_Rule(_MODULE, tuple[str, ...], _switches),),
+    AFFORDABLE: (_Rule(_MODULE, int, _count),),
     "texelc.regions": (_Rule(_MODULE, int, _count),),
     "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),

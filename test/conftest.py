@@ -34,3 +34,10 @@ def device():
 def each_device(request):
     """The `cl.Device` of each CPU driver in turn."""
     return drivers.find(request.param)
+
+
+@pytest.fixture
+def layers_apart(monkeypatch):
+    """Keeps a kernel for each layer, for a test that looks at the tensors between them."""
+    for name in "MARGIN", "MARGIN_FOR_MEMORY":
+        monkeypatch.setattr(f"texelc.compiler.passes.regions.fuse_layers.{name}", 0)

@@ -5,6 +5,7 @@ A "row" is an index of one axis. Shapes are static, so the answer is a table wit
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -124,8 +125,14 @@ def _matmul(op: ir.OpView, rows: Reach) -> Reads:
 
 
 def _reshape(op: ir.OpView, rows: Reach) -> Reads:
-    axis = ops.follow_axis(op, op.result, op.input, rows.axis, _EQUALLY_LONG)
-    yield op.input, None if axis is None else rows.moved(axis)
+    """Two axes lie along each other if the axes before them hold equally many elements. One may be the finer."""
+    source, result = shape_of(op.input), shape_of(op.result)
+    starts = (axis for axis, size in enumerate(source) if size > 1 and prod(source[:axis]) == prod(result[: rows.axis]))
+    if (axis := next(starts, None)) is None:
+        yield op.input, None
+        return
+    own, theirs = prod(result[rows.axis + 1 :]), prod(source[axis + 1 :])
+    yield op.input, Reach(axis, rows.low * own // theirs, ((rows.high + 1) * own - 1) // theirs)
 
 
 def _slice(op: ir.OpView, rows: Reach) -> Reads:

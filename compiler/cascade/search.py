@@ -244,18 +244,20 @@ class CascadeSearch:
             return None
         found = (self._cheapest(int(peak * slack), lambda run: run.launches) for slack in _SLACKS)
         plans = [*self._plain, *map(self._placed, dict.fromkeys(tuple(runs) for runs in found if runs))]
-        best = min(plans, key=lambda plan: (plan.size, _launches(plan)))
+        best = min(plans, key=lambda plan: (plan.size, added_launches(plan)))
         while best.size > peak and (smaller := self._fitting(best.size - 1)):  # a budget must not do better
             best = smaller
         return best
 
+    def fits_plainly(self, budget: int) -> bool:
+        """Tells whether a budget is met without cascades."""
+        return any(plan.size <= budget for plan in self._plain)
+
     def fastest(self, budget: int | None) -> Plan | None:
         """The fastest plan that fits. If none does, the smallest."""
         budget = IMPOSSIBLE - 1 if budget is None else min(budget, IMPOSSIBLE - 1)
-        if self._plain and self._plain[0].size <= budget:
-            return self._plain[0]
-        return self._fitting(budget) or self.smallest()
+        return self._plain[0] if self.fits_plainly(budget) else self._fitting(budget) or self.smallest()
 
 
-def _launches(plan: Plan) -> int:
+def added_launches(plan: Plan) -> int:
     return sum(len(stripes.times) - 1 for cascade in plan.cascades for stripes in cascade)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from texelc.compiler.emit import codes
-from texelc.compiler.ir.mapped import MappedFile, file_under
 from texelc.compiler.ir.quantized import untransposed
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects import mem, nn
@@ -16,6 +15,7 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import describe, dtype_of
+from texelc.runtime.common.mapped import MappedFile, file_under
 from texelc.runtime.format.plan import ImageSpec, Weight
 
 _ARITHMETIC = {"add": np.add, "mul": np.multiply, "div": np.divide}

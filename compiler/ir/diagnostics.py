@@ -53,9 +53,12 @@ class Remark:
 
 
 _sink: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
+_is_silent = ContextVar("is_silent", default=False)
 
 
 def remark(op: ir.OpView, message: str) -> None:
+    if _is_silent.get():
+        return
     note = Remark(node_names(op.location), line_of(op.location), message)
     _log.info("%s", note)
     if (sink := _sink.get()) is not None:
@@ -70,6 +73,16 @@ def collecting_remarks() -> Iterator[list[Remark]]:
         yield remarks
     finally:
         _sink.reset(token)
+
+
+@contextmanager
+def without_remarks() -> Iterator[None]:
+    """Silences the passes while they work on a copy that will be thrown away."""
+    token = _is_silent.set(True)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
 
 
 class PassError(Error):

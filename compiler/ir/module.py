@@ -24,6 +24,8 @@ SWITCHES = ("layers", "chains")
 """The tuner times a whole model with and without each of these ways to join launches."""
 WITHOUT = "texelc.without"
 """This attribute of a module lists the `SWITCHES` that are off."""
+AFFORDABLE = "texelc.affordable"
+"""A module's budget leaves room for tensors of so many bytes. Passes give up some speed to save larger ones."""
 STATE = "texelc.state"
 """This attribute of `@main` lists the inputs and outputs that are `Carried`."""
 
@@ -111,6 +113,12 @@ def state_of(main: ir.OpView) -> list[Carried]:
 def records_of(module: ir.Module) -> list[StoredRecord]:
     """Returns the tuning records, of which the earlier of two for one problem is the better."""
     return [_record(StoredRecord, each, "texelc.records") for each in get(module.operation, "texelc.records", ())]
+
+
+def is_short_of_memory(module: ir.Module, size: Size) -> bool:
+    """Tells whether tensors of so many bytes are likely to need stripes."""
+    usual = 0 if options_of(module).optimize == "size" else target_of(module).max_allocation
+    return not is_open(size) and size > get(module.operation, AFFORDABLE, usual)
 
 
 def is_turned_off(module: ir.Module, name: str) -> bool:

@@ -51,7 +51,7 @@ class Traits:
 
 MAP = Traits("map", stripes="any axis", can_overwrite=True)
 """These describe a dispatch that has no anchor."""
-REDUCE = Traits("reduce")
+REDUCE = Traits("reduce", stripes="any axis")
 """These describe a `linalg.generic` with a reduction."""
 
 

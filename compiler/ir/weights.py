@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from texelc.compiler.ir.mapped import file_under
 from texelc.runtime.common.errors import ModelError
+from texelc.runtime.common.mapped import file_under
 
 _fingerprints: dict[int, tuple[str, float]] = {}
 """By the identity of live arrays, so that each specialisation of a model does not hash its weights again."""

@@ -21,7 +21,7 @@ from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elemen
 from texelc.compiler.kernels.base.fragments import WARP, across_warp
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
-from texelc.compiler.kernels.views.producers import Generic, pick
+from texelc.compiler.kernels.views.producers import Generic, loops_at, pick
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -247,6 +247,8 @@ class Reduce(RowWise):
             for size, loop in zip(shape_of(operand), axes, strict=True):
                 if loop is not None:
                     sizes[loop] = size
+        if (stripe := self.dispatch.stripe) and (loop := ops.axis_maps(self.anchor)[-1][stripe.axis]) is not None:
+            sizes[loop] = stripe.rows
         return tuple(sizes)
 
     @cached_property
@@ -277,7 +279,9 @@ class Reduce(RowWise):
 
     def build(self, kernel: Kernel, config: RowsConfig) -> None:
         row, body = Row(kernel, self, config), Generic(self.anchor, kernel.view)
-        coords = pick(row.loops, ops.axis_maps(self.anchor)[-1])
+        kept = ops.axis_maps(self.anchor)[-1]
+        coords = kernel.place(pick(row.loops, kept))
+        row.loops = loops_at(coords, kept, len(row.loops))
         initial = kernel.view(self.anchor.operands[-1]).load(coords)
         if self._combiner is None:
             total = row.scan(initial, body.at)

@@ -17,6 +17,7 @@ from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduc
 from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
 from texelc.compiler.kernels.layers.schedule import Layers
+from texelc.compiler.kernels.layers.window import Window
 from texelc.compiler.kernels.map import Map, WriteRows
 from texelc.compiler.kernels.recurrent import Recurrent
 from texelc.compiler.kernels.rows import Normalise, Reduce
@@ -24,7 +25,6 @@ from texelc.compiler.kernels.scatter import Scatter
 from texelc.compiler.kernels.sort import MergeRuns, SortRuns
 from texelc.compiler.kernels.summaries import MergeSummaries, Summarise
 from texelc.compiler.kernels.suppress import Suppress
-from texelc.compiler.kernels.window import Window
 from texelc.dialects.attributes import get, put
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.typical import assuming

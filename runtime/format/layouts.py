@@ -11,7 +11,8 @@ from texelc.runtime.format.plan import ImageSpec, Port, PortLayout, Strided, Tex
 from texelc.runtime.format.schema import stored_as
 from texelc.runtime.sizes.dim import Dim, upper
 
-TEXEL_TYPES = ("float32", "float16")
+FLOAT_TYPES = ("float32", "float16")
+TEXEL_TYPES = (*FLOAT_TYPES, "uint8")
 NARROW_TYPES = {"bfloat16": "uint16"} | dict.fromkeys(("int4", "uint4", "int2", "uint2"), "uint8")
 """Numpy has these types once `ml_dtypes` is imported. A port holds the bits of each element in the second type."""
 MAX_ELEMENTS = 2**31 - 1
@@ -82,8 +83,11 @@ def resolve(layout: Layout | None, name: str, shape: Shape, dtype: str) -> PortL
     if layout is None:
         return None
     if isinstance(layout, Texture):
-        if layout.dtype not in TEXEL_TYPES or dtype not in TEXEL_TYPES:
-            raise InputError(f'"{name}" is {dtype} in a texture of {layout.dtype}: both must be float32 or float16')
+        if layout.dtype not in TEXEL_TYPES or dtype not in FLOAT_TYPES:
+            raise InputError(
+                f'"{name}" is {dtype} in a texture of {layout.dtype}: a tensor in a texture must be float32 or '
+                "float16, and the texture one of those or uint8"
+            )
         return layout if math.prod(shape) else None
     if isinstance(layout, Padded):
         layout = layout.strided(shape, dtype)

@@ -34,6 +34,7 @@ class Texture:
     """
 
     dtype: str = "float32"
+    """It may also be "float16", or "uint8" for bytes that stand for the numbers from 0 to 1."""
 
 
 PortLayout = Strided | Texture
@@ -56,7 +57,7 @@ class Port:
 
 @dataclass(frozen=True)
 class ImageSpec:
-    """The size of an RGBA `image2d` in pixels, and its channel type: "float32" or "float16"."""
+    """The size of an RGBA `image2d` in pixels, and its channel type: that of a `Texture`, or "uint32" for codes."""
 
     width: Size
     height: Size

@@ -50,6 +50,11 @@ class UnitLimits:
         """A work-item may keep so many 32-bit registers of data."""
         return self.registers_per_item - self.spare_registers
 
+    @property
+    def is_small(self) -> bool:
+        """Tells whether unrolled loops would spill, since a compiler issues all their loads first."""
+        return self.register_budget < 128
+
 
 MALI_UNIT = UnitLimits(registers=1 << 15, registers_per_item=64, spare_registers=16, local_memory=1 << 17, items=1024)
 """A Mali's local memory is ordinary cached memory, so it does not limit the work-groups of a unit as others' does."""

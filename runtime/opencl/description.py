@@ -91,6 +91,7 @@ def _work_group_multiple(device: cl.Device, kind: Kind, nvidia: bool) -> int:
 
 def _estimate_gflops(device: cl.Device, lanes: int) -> float:
     """Returns two thirds of the peak of so many multiply-adds in each cycle."""
-    # Some mobile drivers report a clock of 1 MHz.
-    gigahertz = max(device.max_clock_frequency, 600) / 1000
+    # Some mobile drivers report a clock of 1 MHz, and Intel's runtime none on other makers' processors.
+    least = 600 if device.max_clock_frequency or not device.type & cl.device_type.CPU else 2500
+    gigahertz = max(device.max_clock_frequency, least) / 1000
     return float(round(lanes * 2 * gigahertz * 2 / 3, 1))

@@ -13,7 +13,12 @@ from texelc.runtime.common.errors import InputError
 from texelc.runtime.format.layouts import Shape, image_bytes, image_for
 from texelc.runtime.format.plan import ImageSpec
 
-_CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+_CHANNEL_TYPES = {
+    "float32": cl.channel_type.FLOAT,
+    "float16": cl.channel_type.HALF_FLOAT,
+    "uint8": cl.channel_type.UNORM_INT8,
+}
+_WHITE = 255
 
 
 def image_format(dtype: str) -> cl.ImageFormat:
@@ -44,7 +49,7 @@ def texel_type(image: cl.Image, what: str = "the image") -> str:
         for dtype, channel_type in _CHANNEL_TYPES.items():
             if image.format.channel_data_type == channel_type:
                 return dtype
-    raise InputError(f"{what} must be a 2D RGBA image of FLOAT or HALF_FLOAT, not {image.format}")
+    raise InputError(f"{what} must be a 2D RGBA image of FLOAT, HALF_FLOAT or UNORM_INT8, not {image.format}")
 
 
 def corner(image: cl.Image, shape: Shape, what: str = "the image") -> ImageSpec:
@@ -61,6 +66,7 @@ def corner(image: cl.Image, shape: Shape, what: str = "the image") -> ImageSpec:
 def pack(tensor: np.ndarray, dtype: str) -> np.ndarray:
     """The texels of a tensor as `[height, width, 4]`. Lanes past the last channel are zero."""
     spec = image_for(tensor.shape, dtype)
+    tensor = np.rint(np.nan_to_num(tensor).clip(0, 1) * np.float32(_WHITE)) if dtype == "uint8" else tensor
     texels = np.zeros((spec.height, spec.width, 4), dtype)
     if tensor.ndim == 4:
         batch, _, height, width = tensor.shape
@@ -76,6 +82,7 @@ def pack(tensor: np.ndarray, dtype: str) -> np.ndarray:
 
 def unpack(texels: np.ndarray, shape: Shape) -> np.ndarray:
     """The inverse of `pack`."""
+    texels = texels / np.float32(_WHITE) if texels.dtype == np.uint8 else texels
     if len(shape) == 4:
         batch, channels, height, width = shape
         planes = texels.reshape(batch, -1, height, width, 4).transpose(0, 1, 4, 2, 3)
@@ -95,7 +102,7 @@ def read(queue: cl.CommandQueue, image: cl.Image, shape: Shape) -> np.ndarray:
     """Texture to host."""
     spec = corner(image, shape)
     if not image_bytes(spec):
-        return np.empty(shape, spec.dtype)
+        return np.empty(shape, "float32" if spec.dtype == "uint8" else spec.dtype)
     texels = np.empty((spec.height, spec.width, 4), spec.dtype)
     cl.enqueue_copy(queue, texels, image, origin=(0, 0), region=(spec.width, spec.height))
     return unpack(texels, shape)

@@ -30,7 +30,7 @@ def sources(model, folder):
 
 
 @pytest.mark.parametrize("memory", ["buffer", "texture"])
-def test_it_adds_no_launch_after_a_convolution(each_device, memory):
+def test_it_adds_no_launch_after_a_convolution(layers_apart, each_device, memory):
     model = texelc.compile(CUSTOM, each_device, custom_ops=[LEAKY], memory=memory)
     with counting() as calls:
         y = model.run(FEEDS)["y"]

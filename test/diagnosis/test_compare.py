@@ -47,7 +47,7 @@ def rows(output):
         "--layout x=texture --layout y=NHWC:1,2,3,4 --weight-budget 11000",
     ],
 )
-def test_every_stored_result_is_read_where_the_plan_keeps_it(command, flags):
+def test_every_stored_result_is_read_where_the_plan_keeps_it(layers_apart, command, flags):
     output = command("compare", network(), "--all", *flags.split())
     assert {"c", "d", "left", "right", "pool", "y"} <= rows(output).keys()
     assert rows(output)["c"][-2:] == ["Conv", "Tanh"]
@@ -62,21 +62,21 @@ def test_a_wrong_op_is_found_inside_its_fused_kernel(command, monkeypatch):
     assert 'Tanh "b" is the first node to depart from onnxruntime: by ' in output
 
 
-def test_it_measures_the_real_plan_with_its_cascades(command, monkeypatch):
+def test_it_measures_the_real_plan_with_its_cascades(layers_apart, command, monkeypatch):
     """A kernel that starts every stripe at row 0 is wrong only in a cascade."""
     monkeypatch.setattr(Kernel, "place", lambda self, coords: list(coords))
     command("compare", network())
     assert "DEPARTS" in rows(command("compare", network(), "--optimize", "size", status=1))["c"]
 
 
-def test_rows_that_a_cascade_leaves_out_raise_no_false_alarm(command):
+def test_rows_that_a_cascade_leaves_out_raise_no_false_alarm(layers_apart, command):
     model = named(
         "a = Conv(x, up)  y = Conv<strides = [5, 5]>(a, down)", up=random(32, 3, 1, 1), down=random(2, 32, 1, 1)
     )
     assert "a" in rows(command("compare", model, "--optimize", "size", "--all"))
 
 
-def test_it_finds_what_fp16_breaks_and_keeping_that_mends_it(command):
+def test_it_finds_what_fp16_breaks_and_keeping_that_mends_it(layers_apart, command):
     eye = np.eye(3, dtype=np.float32)[..., None, None]
     model = named(
         "a = Conv(x, eye)  b = Conv(a, up)  c = Conv(b, up)  y = Conv(c, down)", eye=eye, up=eye * 512, down=eye / 512
@@ -88,7 +88,7 @@ def test_it_finds_what_fp16_breaks_and_keeping_that_mends_it(command):
     assert [mended[name][1] for name in "bc"] == ["float16", "float32"]
 
 
-def test_it_blames_the_rounding_and_not_the_node_that_shows_it(command):
+def test_it_blames_the_rounding_and_not_the_node_that_shows_it(layers_apart, command):
     """Two branches add 1,000 to small values, and a later node takes it away again."""
     eye = np.eye(3, dtype=np.float32)[..., None, None]
     model = named(

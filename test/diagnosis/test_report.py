@@ -33,7 +33,7 @@ def boxes(kind):
     return page().findall(f".//rect[@class='{kind}']")
 
 
-def test_it_shows_each_kernel_with_its_source_and_time(command, tmp_path):
+def test_it_shows_each_kernel_with_its_source_and_time(layers_apart, command, tmp_path):
     command("report", network(), "--runs", "2")
     texelc.compile("m.onnx").save("m.texelc")
     (program,) = artifact.read("m.texelc").programs
@@ -45,7 +45,7 @@ def test_it_shows_each_kernel_with_its_source_and_time(command, tmp_path):
     assert all(re.fullmatch(r"\d+\.\d{3}", each.find("summary")[2].text) for each in layers)
 
 
-def test_it_says_why_each_kernel_is_in_a_region_or_not(command):
+def test_it_says_why_each_kernel_is_in_a_region_or_not(layers_apart, command):
     command("report", network(), "--target", "cpu")
     outside, *regions = (text(each) for each in page().findall("details") if each.find("table") is not None)
     assert "Conv#3 ACL has no grouped convolution" in outside
@@ -54,7 +54,7 @@ def test_it_says_why_each_kernel_is_in_a_region_or_not(command):
 
 
 @pytest.mark.parametrize("target", ["cpu", "adreno-650"])
-def test_the_chart_has_textures_that_never_overlap_and_needs_no_driver(command, monkeypatch, target):
+def test_the_chart_has_textures_that_never_overlap_and_needs_no_driver(layers_apart, command, monkeypatch, target):
     monkeypatch.setattr(drivers, "platforms", list)
     command("report", network(), "--target", target, "--memory", "texture")
     assert "Nothing was run or timed" in text(page())
@@ -70,7 +70,7 @@ def test_the_chart_has_textures_that_never_overlap_and_needs_no_driver(command, 
             assert min(across, down) < 0.02
 
 
-def test_the_chart_has_cascades_rings_and_streamed_weights(command):
+def test_the_chart_has_cascades_rings_and_streamed_weights(layers_apart, command):
     command("report", network(), "--target", "cpu", "--optimize", "size")
     assert boxes("cascade")
     assert re.search(r"Conv#0, Relu#1 float32\[1×32×48×10\].* as a ring of \d rows", text(boxes("ring")[0]))

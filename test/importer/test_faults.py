@@ -131,7 +131,7 @@ def test_integer_products_are_exact_on_both_sides_of_what_float32_holds(memory, 
     check(*convolution, [expected[:, :, None, None]], memory=memory, precision=precision)
 
 
-def test_halves_are_rounded_to_nearest(memory):
+def test_halves_are_rounded_to_nearest(layers_apart, memory):
     """OpenCL lets `write_imagef` round towards zero."""
     feeds, identity = {"x": random(1, 4, 16, 16)}, np.eye(4, dtype="float32")[..., None, None]
     rounded = feeds["x"].astype("float16").astype("float32")

@@ -108,7 +108,7 @@ def test_an_artifact_with_an_invalid_chain_is_refused(tmp_path, damage):
         artifact.read(tmp_path / "m.texelc")
 
 
-def test_a_run_launches_the_chains_and_a_profile_the_steps(device):
+def test_a_run_launches_the_chains_and_a_profile_the_steps(layers_apart, device):
     """Here a chain is the last step's own launch, so that any device can run it."""
     model, feeds = tower(3)
     program = compiled(model, feeds, description.describe(device))

@@ -36,7 +36,7 @@ def chain(height=64, layers=3):
 
 
 @pytest.mark.parametrize("memory", ["buffer", "texture"])
-def test_the_smallest_plan_is_right_on_each_driver(each_device, memory):
+def test_the_smallest_plan_is_right_on_each_driver(layers_apart, each_device, memory):
     model, feeds = awkward_network()
     stats = run_dirty(model, feeds, reference(model, feeds), device=each_device, memory=memory, optimize="size")
     plain = planned_bytes(model, {"x": feeds["x"].shape}, description.describe(each_device), memory=memory)
@@ -76,7 +76,7 @@ def test_rows_are_followed_through_data_movement(device, middle):
     run_dirty(model, feeds, reference(model, feeds), device=device, optimize="size")
 
 
-def test_products_run_in_stripes_of_their_rows(device):
+def test_products_run_in_stripes_of_their_rows(layers_apart, device):
     feeds = {"x": random(2, 50, 8)}
     model = graph("a = MatMul(x, up) b = Relu(a) y = MatMul(b, down)", feeds, up=random(8, 64), down=random(64, 8))
     stats = run_dirty(model, feeds, reference(model, feeds), device=device, memory_budget=5000)
@@ -144,7 +144,7 @@ def cl_array(compiled, shape):
     return pyopencl.array.to_device(compiled.queue, np.zeros(shape, np.float32))
 
 
-def test_stripes_that_may_end_before_a_barrier_are_right_on_each_driver(each_device):
+def test_stripes_that_may_end_before_a_barrier_are_right_on_each_driver(layers_apart, each_device):
     net, config = Network((1, 32, 8, 1)), {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "split": 2}
     model = net.model(net.conv(net.conv("x", kernel=1), 17, kernel=1))
     with pytest.MonkeyPatch.context() as patch:

@@ -17,7 +17,7 @@ PICTURE = {"input": (1, 3, 224, 224)}
 @pytest.mark.parametrize(
     ("name", "target", "options", "most"),
     [
-        ("mobilenetv2", CPU, {}, 6_021_120),
+        ("mobilenetv2", CPU, {}, 1_103_872),
         ("resnet50", CPU, {}, 5_218_304),
         ("mobilenetv2", CPU, {"optimize": "size"}, 573_440),
         ("resnet50", CPU, {"optimize": "size"}, 2_437_120),

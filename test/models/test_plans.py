@@ -1,6 +1,5 @@
 """The launches and the memory of the real models. Nothing runs here."""
 
-import functools
 from dataclasses import replace
 
 import pytest
@@ -19,14 +18,12 @@ TEXTURES = [
     ("resnet50", OVER_ARENA, 9.1e6),
 ]
 
-cached = functools.cache(planned)
-
 
 @pytest.mark.parametrize(
     ("name", "launches", "activation_bytes"), [("resnet50", 60, 7.6e6), ("mobilenetv2", 58, 6.4e6)]
 )
 def test_a_cnn_is_one_region_of_few_launches(name, launches, activation_bytes):
-    stats = statistics(cached(name, CPU))
+    stats = statistics(planned(name, CPU))
     assert stats["regions"] == 1
     assert stats["launches"] <= launches
     assert stats["activation_bytes"] <= activation_bytes
@@ -40,10 +37,10 @@ def test_minilm_takes_few_launches():
 
 
 @pytest.mark.parametrize(("name", "target", "activation_bytes"), TEXTURES, ids=lambda value: str(value)[:11])
-def test_in_textures_every_convolution_after_the_first_reads_images(name, target, activation_bytes):
+def test_in_textures_every_convolution_after_the_first_reads_images(layers_apart, name, target, activation_bytes):
     plan = planned(name, target, memory="texture")
     assert statistics(plan)["activation_bytes"] <= activation_bytes
-    assert len(steps.launches(plan)) <= len(steps.launches(cached(name, CPU))) + 2
+    assert len(steps.launches(plan)) <= len(steps.launches(planned(name, CPU))) + 2
     assert bool(plan.images) == (target is CPU)
     convolutions = [launch for launch in plan.steps if plan.kernels[launch.kernel].name == "conv"]
     assert len(convolutions) >= 52

@@ -48,7 +48,7 @@ def test_a_mean_of_large_squares():
     check(graph(body, feeds, axis=[1]), feeds, tolerance=1e-3, precision="fp16")
 
 
-def test_the_layers_before_the_last_product_of_a_classifier_are_still_halved():
+def test_the_layers_before_the_last_product_of_a_classifier_are_still_halved(layers_apart):
     feeds = {"x": random(64, 64)}
     body = "a = MatMul(x, w)  b = LeakyRelu(a)  c = MatMul(b, w)  y = ArgMax<axis = 1>(c)"
     model, sizes = graph(body, feeds, w=random(64, 64)), {}

@@ -23,6 +23,13 @@ from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.model import Model
 from texelc.runtime.opencl import devices
 
+
+def inverted_block(b):
+    wide = b.op("Conv", b.input([1, 5, 5, 7]), b.number(np.full([10, 5, 1, 1], 0.2)))
+    mixed = b.op("Conv", wide, b.positive([10, 1, 3, 3]), pads=[1] * 4, group=10)
+    return b.op("Conv", mixed, b.number(np.full([6, 10, 1, 1], 0.1)))
+
+
 PROBLEMS = {
     "conv": lambda b: b.op("Conv", b.input([1, 6, 5, 7]), b.positive([10, 6, 3, 3]), pads=[1] * 4, strides=[2, 1]),
     "matmul": lambda b: b.op("MatMul", b.input([19, 37]), b.input([37, 21])),
@@ -50,6 +57,7 @@ PROBLEMS = {
         "GRU", b.input([3, 2, 4]), b.weight([1, 27, 4]), b.weight([1, 27, 9], 9), hidden_size=9
     ),
     "transpose": lambda b: b.op("Transpose", b.input([9, 6])),
+    "layers": inverted_block,
 }
 
 

@@ -46,7 +46,7 @@ def simulated(*arguments, images=False):
 @pytest.mark.parametrize("seeds", ["default", pytest.param("1 2 3 4", marks=pytest.mark.slow)])
 def test_every_schedule_on_every_shape_of_device(memory, seeds):
     schedules = set()
-    for shape in ("cpu8", "desktop", "mobile"):
+    for shape in ("cpu8", "desktop", "mali"):
         ran, reports = simulated("-m", "safety.simulate", shape, memory, *seeds.split(), images=memory == "texture")
         assert not reports, reports
         schedules |= set(ran.split())

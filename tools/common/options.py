@@ -88,7 +88,7 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
         type=_layout,
         dest="layouts",
         metavar="NAME=LAYOUT",
-        help="how an input or output will be bound: texture[:float16], or NCHW or NHWC[:TOP,RIGHT,BOTTOM,LEFT]",
+        help="how an input or output will be bound: texture[:TYPE], or NCHW or NHWC[:TOP,RIGHT,BOTTOM,LEFT]",
     )
 
 
@@ -147,7 +147,7 @@ def named_shape(text: str) -> tuple[str, tuple[int | range, ...]]:
 
 def _layout(text: str) -> tuple[str, Layout]:
     name, _, form = text.rpartition("=")
-    if name and (match := re.fullmatch(r"texture(?::(float32|float16))?", form)):
+    if name and (match := re.fullmatch(r"texture(?::(float32|float16|uint8))?", form)):
         return name, texelc.Texture(match[1] or "float32")
     if name and (match := re.fullmatch(r"(NCHW|NHWC)(?::(\d+),(\d+),(\d+),(\d+))?", form.upper())):
         top, right, bottom, left = map(int, match.groups("0")[1:])

@@ -12,8 +12,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from texelc.compiler.importer.reading.limits import MAX_FOLDED, checked_shape
-from texelc.compiler.ir import mapped
 from texelc.dialects.types import DTYPES
+from texelc.runtime.common import mapped
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 
 _MAX_FILE = 2**31

@@ -51,7 +51,7 @@ class AttentionInTiles(Attention[TeamsConfig]):
 
     def applies(self) -> bool:
         is_plain = not self.on_cpu and self.dtype == "float32"
-        return is_plain and self.is_valid(TeamsConfig(2, 1, 8, 4))
+        return is_plain and any(self.is_valid(TeamsConfig(2, 1, team, teams)) for team, teams in ((8, 4), (16, 16)))
 
     def is_suited(self) -> bool:
         return self.sizes[1] >= FEWEST_QUERIES or sum(self.sizes[3:]) > self.target.unit.register_budget
@@ -69,11 +69,7 @@ class AttentionInTiles(Attention[TeamsConfig]):
     def complaints(self, config: TeamsConfig) -> Iterator[str]:
         yield from super().complaints(config)
         most = min(176, self.target.unit.register_budget - 8)  # The exponentials need some more.
-        if (
-            self.registers(config) > 176
-            or self.exceeds_registers(config)
-            or not self._needs(config).resident(self.target.unit)
-        ):
+        if self.registers(config) > most or not self._needs(config).resident(self.target.unit):
             yield "it needs too many registers"
 
     def work_group(self, config: TeamsConfig) -> int:
@@ -141,7 +137,7 @@ class AttentionInTiles(Attention[TeamsConfig]):
         group, item = kernel.launch(heads * ceil_div(queries, config.span), self.work_group(config))
         head, tile = unflatten(group, [heads, ceil_div(queries, config.span)])
         team, member = unflatten(item, [config.teams, config.team])
-        sizes, unroll = self._own_elements(config), 8 if self.target.unit.register_budget > 128 else 1
+        sizes, unroll = self._own_elements(config), 1 if self.target.unit.is_small else 8
         shared = kernel.local(sum(sizes), self.dtype, 4 * self.local_elements(config) > self.target.local_memory)
         query_start, weight_start, value_start = sizes[0], sizes[0] + sizes[1], config.block * pitch
         rows = [team * config.rows + row for row in range(config.rows)]

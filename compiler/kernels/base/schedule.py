@@ -108,7 +108,11 @@ class Schedule(ABC, Generic[C]):
             yield "it needs too much local memory"
 
     def is_valid(self, config: C) -> bool:
-        return next(self.complaints(config), None) is None
+        """Tells whether to propose a config. A record, which has been measured, may also exceed the registers."""
+        return next(self.complaints(config), None) is None and not self.may_spill(config)
+
+    def may_spill(self, config: C) -> bool:
+        return False
 
     def work_group(self, config: Any) -> int:
         return config.items

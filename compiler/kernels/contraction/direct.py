@@ -63,7 +63,7 @@ class Direct(Contraction[DirectConfig]):
 
     def complaints(self, config: DirectConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        if config.rows * config.columns > (30 if self.on_cpu else 16) or self.exceeds_registers(config):
+        if config.rows * config.columns > (30 if self.on_cpu else 16):
             yield "the tile needs too many registers"
         if config.group_batches > 1 and config.split > 1:
             yield "a work-group that splits a sum takes one batch"
@@ -71,6 +71,9 @@ class Direct(Contraction[DirectConfig]):
             yield "a staged input is read by single channels"
         if config.prefetch and not config.rows_first:
             yield "prefetching needs the panels in order"
+
+    def may_spill(self, config: DirectConfig) -> bool:
+        return self.exceeds_registers(config)
 
     def work_group(self, config: DirectConfig) -> int:
         return config.group_batches * config.group_rows * config.group_columns * config.split
@@ -145,7 +148,7 @@ class Direct(Contraction[DirectConfig]):
         group_rows = min(power_above(ceil_div(product.m, rows)), items // split // group_columns, 64)
         depth = TEXEL if self.lhs_is_contiguous else 1
         batches = 1 if split > 1 else min(power_above(product.batches), min(items, 128) // group_rows // group_columns)
-        unroll = 2 if self.target.unit.register_budget > 128 else 1
+        unroll = 1 if self.target.unit.is_small else 2
         return DirectConfig(TEXEL, rows, columns, depth, unroll, group_rows, group_columns, split, max(1, batches))
 
     def build(self, kernel: Kernel, config: DirectConfig) -> None:

@@ -17,7 +17,7 @@ from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.compiler.kernels.contraction.panel_tile import PanelConfig, Step
 from texelc.compiler.kernels.contraction.panels import PanelProduct
-from texelc.compiler.kernels.views.packed import Dequantize
+from texelc.compiler.kernels.views.packed import WORD, Dequantize
 from texelc.dialects import mem, nn
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, dtype_of
@@ -124,8 +124,10 @@ class PackedProduct(PanelProduct):
         return (12 if self.widest == 16 else 5, 2) if vectors > 1 else (12, 1)
 
     def depth(self, config: PanelConfig) -> int:
-        """A CPU with few rows takes several words, so that it scales their sum once."""
+        """A CPU with few rows takes several words, to scale their sum once. A small GPU with more rows takes one."""
         run = self.weight_layout.run
+        if not self.on_cpu and config.rows > 2 and self.target.unit.is_small:
+            return WORD // self.weight_bits
         return gcd(ceil_div(self.product.channels, run) * run, 32) if self.on_cpu and config.rows <= 2 else run
 
     @cached_property

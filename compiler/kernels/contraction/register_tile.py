@@ -22,6 +22,7 @@ from texelc.runtime.sizes.typical import typical
 STAGED_CHANNELS = 256
 UNROLLED_TERMS = 24
 """With so few terms in a row of taps, as in an image's first layer, unrolling it settles most padding tests."""
+UNROLLED_LOADS = 96
 CACHE_LINE = 64
 
 
@@ -136,12 +137,9 @@ class RegisterTile:
         product, config = self.schedule.product, self.config
         steps = ceil_div(product.channels, config.depth)
 
-        is_thin = (
-            not config.stage
-            and self.schedule.target.kind != "mobile"
-            and product.row_taps * upper(product.channels) <= UNROLLED_TERMS
-            and not is_open(steps)
-        )
+        terms, target = product.row_taps * upper(product.channels), self.schedule.target
+        has_room = target.kind == "cpu" or (not target.unit.is_small and terms * len(self.rows) <= UNROLLED_LOADS)
+        is_thin = has_room and not config.stage and terms <= UNROLLED_TERMS and not is_open(steps)
         run = product.row_taps if is_thin else 1
 
         def add_taps(number: Index, totals: list[Val]) -> list[Val]:

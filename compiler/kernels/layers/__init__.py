@@ -1,1 +1,1 @@
-"""The schedule that computes a run of layers in one kernel, tile by tile."""
+"""The schedules for pools and depthwise convolutions, and for runs of layers in one kernel."""

@@ -64,7 +64,7 @@ def _axes(op: ir.OpView, window: ir.OpView | None) -> tuple[Axis, ...]:
     return tuple(axes)
 
 
-def _is_pointwise(op: ir.OpView) -> bool:
+def is_pointwise(op: ir.OpView) -> bool:
     if isinstance(op, nn.MatmulOp):
         return True
     window = Geometry.of(op)
@@ -82,7 +82,7 @@ def obstacle(anchors: Sequence[ir.OpView]) -> str | None:
             return "a product's weight has batches"
         if isinstance(op, nn.ConvOp) and shape_of(op.weight)[1 if is_depthwise(op) else 0] > 1:
             return "a convolution has groups of several channels"
-    return None if roles[-1] == "w" or _is_pointwise(anchors[-1]) else "the last product is not pointwise"
+    return None if roles[-1] == "w" or is_pointwise(anchors[-1]) else "the last product is not pointwise"
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,10 @@ from texelc.compiler.kernels.contraction.register_tile import DirectConfig, Regi
 from texelc.compiler.kernels.layers import costs
 from texelc.compiler.kernels.layers.costs import LayersConfig
 from texelc.compiler.kernels.layers.runs import Run, channel_axis, is_window
+from texelc.compiler.kernels.layers.window import Window, WindowConfig
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.scratch import Scratch
 from texelc.compiler.kernels.views.view import working_dtype
-from texelc.compiler.kernels.window import Window, WindowConfig
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import Shape, dtype_of
 

@@ -9,20 +9,31 @@ a dispatch several results, so no grouping can make a cycle.
 """
 
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from math import inf
 
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, remark
-from texelc.compiler.ir.module import body_of, create_call, create_function, create_return, main_of
+from texelc.compiler.ir.module import (
+    body_of,
+    create_call,
+    create_function,
+    create_return,
+    is_short_of_memory,
+    main_of,
+    ports_of,
+)
 from texelc.compiler.ir.rewriting import copy_op, erase_unused
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of
-from texelc.dialects.types import bits, dtype_of, shape_of
-from texelc.runtime.sizes.dim import upper
+from texelc.dialects.types import bits, describe, dtype_of, itemsize, shape_of
+from texelc.runtime.format.plan import Port, Texture
+from texelc.runtime.sizes.dim import lower, upper
 
 MAX_OPS = 48
 """Bounds the size of a kernel and the depth of its views."""
@@ -77,6 +88,12 @@ class _Node:
             return not broadcast and value not in ops.gathered(self.op)
         return ops.traits_of(self.op).reads_once or not ops.is_anchor(self.op)
 
+    def reads(self, value: ir.Value) -> float:
+        """Returns how many elements of `value` one element of this op's result takes, at most."""
+        if ops.is_anchor(self.op) or "scf.for" in self.body:
+            return inf
+        return [*self.op.operands, *ops.gathered(self.op)].count(value)
+
 
 @dataclass(eq=False)
 class _Group:
@@ -85,6 +102,8 @@ class _Group:
     """Each with whether its elements are computed more than once."""
     inputs: set[ir.Value] = field(default_factory=set)
     repeated_cost: int = 0
+    evaluations: dict[_Node, float] = field(default_factory=dict)
+    """So many elements of each member are computed, at most."""
     further: list[_Node] = field(default_factory=list)
     """The results after that of `root`."""
 
@@ -93,6 +112,7 @@ class _Group:
         return [node.op.result for node in (self.root, *self.further)]
 
     def add(self, node: _Node, repeated: bool = False) -> None:
+        self.evaluations[node] = self._demand(node) or upper(ops.elements(node.op.result))
         self.members[node] = repeated
         self.inputs |= set(node.inputs)
         self.inputs -= {member.op.result for member in self.members}
@@ -103,9 +123,14 @@ class _Group:
         is_open = not ops.traits_of(self.root.op).is_custom and len(self.members) < MAX_OPS
         return is_open and len(self.inputs | set(node.inputs)) <= MAX_INPUTS
 
+    def _demand(self, node: _Node) -> float:
+        return sum(self.evaluations[user] * user.reads(node.op.result) for user in node.users if user in self.members)
+
     def repeats(self, node: _Node) -> bool:
+        """Whether it would compute more elements of a node than that has. A downscale may skip most of them."""
         readers = [user for user in node.users if user in self.members]
-        return any(self.members[user] or not user.reads_once(node.op.result) for user in readers)
+        may_repeat = any(self.members[user] or not user.reads_once(node.op.result) for user in readers)
+        return may_repeat and not self._demand(node) <= lower(ops.elements(node.op.result))
 
 
 def _graph(block: ir.Block) -> dict[ir.Value, _Node]:
@@ -158,6 +183,14 @@ def _with_epilogue(anchor: _Node) -> list[_Node]:
     return run[: length - is_needlessly_wide]
 
 
+def _keeping_rows(run: list[_Node]) -> list[_Node]:
+    """Cuts an epilogue before it interleaves the rows of a picture, as DepthToSpace does, so that it can be striped."""
+    before, after = (shape_of(node.op.result) for node in (run[0], run[-1]))
+    cuts = [number for number, node in enumerate(run) if node.name == "nn.reshape"]
+    interleaves = len(before) == len(after) > 2 and before[2] != after[2]
+    return run[: cuts[0]] if cuts and interleaves and ops.traits_of(run[0].op).stripes == "space" else run
+
+
 def _further_results(anchor: _Node) -> list[_Node]:
     return sorted((user for user in anchor.users if user.name == ops.RESULT), key=lambda node: get(node.op, "number"))
 
@@ -201,12 +234,13 @@ def _obstacle(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]) 
     return None
 
 
-def _partition(nodes: dict[ir.Value, _Node]) -> list[_Group]:
+def _partition(nodes: dict[ir.Value, _Node], is_short: Callable[[int], bool]) -> list[_Group]:
     groups = []
     backwards = list(nodes.values())[::-1]
     for anchor in backwards:  # of two anchors that meet in one op, the later takes it
         if ops.is_anchor(anchor.op):
             run = _with_epilogue(anchor)
+            run = _keeping_rows(run) if is_short(4 * ops.elements(anchor.op.result)) else run
             groups.append(_Group(run[-1]))
             groups[-1].further = _further_results(anchor)
             for node in run + groups[-1].further:
@@ -253,15 +287,22 @@ def _paired(groups: list[_Group]) -> list[_Group]:
     return kept
 
 
-def _give_each_output_a_producer(terminator: ir.OpView) -> None:
-    """Copies an output that is an input, a constant or an earlier output."""
-    seen = set()
-    for position, value in enumerate(terminator.operands):
+def _is_rounded(port: Port) -> bool:
+    """Tells whether a port's memory holds less than its tensor does."""
+    return isinstance(port.layout, Texture) and itemsize(port.layout.dtype) < itemsize(port.dtype)
+
+
+def _give_each_output_a_producer(main: ir.OpView) -> None:
+    """Copies an output that is an input, a constant or an earlier output, or that its readers would find rounded."""
+    terminator, seen = body_of(main).operations[-1], set()
+    ports = ports_of(main, "outputs", [describe(value.type) for value in terminator.operands])
+    for position, (value, port) in enumerate(zip(terminator.operands, ports, strict=True)):
         is_computed = ops.name_of(value.owner) not in ("", *_NOT_WORK)
-        if ops.elements(value) and (value in seen or not is_computed):
+        is_shared = value in seen or (_is_rounded(port) and len(list(value.uses)) > 1)
+        if ops.elements(value) and (is_shared or not is_computed):
             with ir.InsertionPoint(terminator):
                 terminator.operands[position] = tensors.pointwise(lambda x: x, Tensor.of(value)).value
-        seen.add(value)
+        seen.add(terminator.operands[position])
 
 
 def _name_every_result(block: ir.Block) -> None:
@@ -299,8 +340,8 @@ def run(module: ir.Module) -> None:
     block = body_of(main)
     erase_unused(block)
     _name_every_result(block)
-    _give_each_output_a_producer(block.operations[-1])
-    groups = _partition(_graph(block))
+    _give_each_output_a_producer(main)
+    groups = _partition(_graph(block), partial(is_short_of_memory, module))
     outlined = [_outline(group, f"dispatch_{number}", main) for number, group in enumerate(groups)]
     for number in reversed(range(len(groups))):  # a call is made before the values it reads are replaced
         group, (inputs, location) = groups[number], outlined[number]

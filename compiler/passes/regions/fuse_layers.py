@@ -24,6 +24,7 @@ from texelc.compiler.ir.module import (
     create_return,
     functions,
     is_general,
+    is_short_of_memory,
     is_turned_off,
     main_of,
     options_of,
@@ -40,6 +41,8 @@ MARGIN = 0.95
 """One kernel must promise so much less time than its layers apart, since the estimates are rough."""
 MARGIN_FOR_MEMORY = 1.5
 """Where memory is short it may take so much longer, since stripes would cost more."""
+APART_ON_CPU = 1.05
+"""On a CPU, layers apart take so much longer than their estimate. This fits MobileNets on two cores."""
 MATRIX_UNITS = 8
 """Products on matrix units, which a run does not use, are so many times faster."""
 MAX_INPUTS = 32
@@ -92,7 +95,7 @@ class _Region:
         self._dispatches = {call: Dispatch(callees[callee_of(call)]) for call in calls_in(function)}
         given = zip(body_of(function).arguments, outer_call.operands, strict=True)
         self._constants = {argument for argument, operand in given if nn.is_constant(operand)}
-        self._launch_ns = eligibility.launch_nanoseconds(module)
+        self._module, self._launch_ns = module, eligibility.launch_nanoseconds(module)
 
     def _is_layer(self, call: ir.OpView) -> bool:
         dispatch = self._dispatches[call]
@@ -139,15 +142,14 @@ class _Region:
         run, options = runs.Run.of(anchors), self._options
         model, in_halves = costs.Model(run, self._target), options.precision == "fp16"
         element_bytes = 1 if run.per_term > 1 else 2 if in_halves or dtype_of(anchors[0].result) == "float16" else 4
-        speed = MATRIX_UNITS if element_bytes < 4 and self._target.has("ptx_mma") else 1
+        speed = MATRIX_UNITS if element_bytes < 4 and self._target.has("ptx_mma") else 1.0
+        speed /= APART_ON_CPU if self._target.kind == "cpu" else 1
         saved = sum(run.inner_elements) * element_bytes
         apart = (
             model.nanoseconds_apart() / speed + 2 * saved / self._target.bandwidth_gbs + len(calls) * self._launch_ns
         )
         joined = model.nanoseconds(costs.ranked(run, self._target)[0]) + self._launch_ns
-        is_short = options.optimize == "size" or (
-            options.memory_budget is not None and options.memory_budget < 4 * saved
-        )
+        is_short = is_short_of_memory(self._module, saved)
         figures = f"an estimated {joined / 1e3:.0f} µs in place of {apart / 1e3:.0f}"
         gain = apart * (MARGIN_FOR_MEMORY if is_short else MARGIN) - joined
         if gain <= 0:

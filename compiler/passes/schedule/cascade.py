@@ -9,11 +9,12 @@ the target's largest allocation. No row is computed twice, and one kernel serves
 """
 
 import functools
+import logging
 from collections.abc import Callable
 
-from texelc.compiler.cascade.search import CascadeSearch, Plan, ring_layout
+from texelc.compiler.cascade.search import CascadeSearch, Plan, added_launches, ring_layout
 from texelc.compiler.cascade.stripes import Stripes, in_order
-from texelc.compiler.ir.dataflow import Dataflow, mark_constants
+from texelc.compiler.ir.dataflow import Dataflow, first_calls, mark_constants
 from texelc.compiler.ir.diagnostics import node_name, remark
 from texelc.compiler.ir.dispatch import STRIPE, Stripe
 from texelc.compiler.ir.module import (
@@ -26,6 +27,7 @@ from texelc.compiler.ir.module import (
     target_of,
     update_signature,
 )
+from texelc.compiler.kernels.selection import schedules_for
 from texelc.compiler.memory.live_ranges import CASCADE
 from texelc.dialects import mem
 from texelc.dialects.attributes import put
@@ -35,6 +37,10 @@ from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.common.errors import OptionError, UnsupportedError
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import NotGeneral
+
+NOTICEABLE_MS = 5
+
+_log = logging.getLogger("texelc")
 
 
 def _index(main: ir.OpView, number: int) -> ir.Value:
@@ -71,9 +77,24 @@ def _explain(flow: Dataflow, search: CascadeSearch, goal: int) -> None:
     """Remarks on the calls that stand between the plan and `goal`."""
     for call, plain, layer in zip(flow.calls, search.plain_runs, search.layers, strict=True):
         if plain.size >= goal and layer is None:
-            remark(call, "it joins no cascade: only convolutions, pools, products and pointwise ops run in stripes")
+            remark(
+                call,
+                "it joins no cascade: only convolutions, pools, products, reductions and pointwise ops run in stripes",
+            )
         elif plain.size >= goal and layer and not all(reader.reach for reader in layer.readers):
             remark(call, "its result is no ring: a reader needs all of it at once")
+
+
+def _warn_of_launches(flow: Dataflow, plan: Plan, target: Target) -> None:
+    added = added_launches(plan)
+    schedules = (schedules_for(dispatch, target)[-1] for dispatch in first_calls(flow))
+    arithmetic, launching = sum(each.flops for each in schedules) / target.gflops / 1e6, added * target.launch_us / 1e3
+    if launching > max(arithmetic, NOTICEABLE_MS):
+        _log.warning(
+            "to save memory the plan takes %d more launches, about %.0f ms on %s, where its arithmetic takes about "
+            "%.1f: a larger memory_budget would be much faster",
+            *(added, launching, target.name, arithmetic),
+        )
 
 
 def _too_large(search: CascadeSearch, target: Target) -> UnsupportedError:
@@ -109,6 +130,7 @@ def run(module: ir.Module) -> None:
         _explain(flow, search, plan.size)
     if budget is not None and plan.size > budget:
         raise _over_budget(plan, budget)
+    _warn_of_launches(flow, plan, target)
     index = functools.cache(functools.partial(_index, flow.main))
     for number, cascade in enumerate(plan.cascades):
         _unroll(flow, cascade, number, index)

@@ -14,7 +14,7 @@ from math import prod
 from texelc.compiler.builder.rounding import ceil_div, power_above
 from texelc.compiler.builder.values import Val, apply
 from texelc.compiler.ir import ops, tensors
-from texelc.compiler.ir.module import body_of, target_of
+from texelc.compiler.ir.module import body_of, is_short_of_memory, target_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.kernels.rows import combiner_of, identities
@@ -65,13 +65,15 @@ def _longest_run(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
     return max(runs, key=lambda run: typical(prod(shape[axis] for axis in run)))
 
 
-def _split_reduction(target: Target, op: ir.OpView) -> Tensor | None:
+def _split_reduction(module: ir.Module, op: ir.OpView) -> Tensor | None:
     combiner, maps = combiner_of(op), ops.axis_maps(op)
     if combiner is None or len(maps) != 2 or set(ops.yielded(op).owner.operands) != set(body_of(op).arguments):
         return None
     x, initial = map(Tensor.of, op.operands)
     loops, elements, rows = tuple(range(len(x.shape))), prod(x.shape), prod(initial.shape)
-    if maps[0] != loops or typical(elements // rows) < LONG_SUM or not _are_few(target, rows):
+    target = target_of(module)
+    gains = _are_few(target, rows) or is_short_of_memory(module, 4 * elements)  # The first stage can run in stripes.
+    if maps[0] != loops or typical(elements // rows) < LONG_SUM or not gains:
         return None
     run = _longest_run(x.shape, [axis for axis in loops if axis not in maps[1]])
     if is_line := len(run) > 1 and is_open(*(x.shape[each] for each in run)):
@@ -142,11 +144,11 @@ def _split_normalisation(target: Target, op: ir.OpView) -> Tensor | None:
         return tensors.pointwise(partial(_normalised, kind), x, shift, factor)
 
 
-def _split(target: Target, op: ir.OpView) -> Tensor | None:
+def _split(module: ir.Module, op: ir.OpView) -> Tensor | None:
     if isinstance(op, nn.NormOp | nn.SoftmaxOp):
-        return _split_normalisation(target, op)
-    return _split_reduction(target, op) if ops.is_reduction(op) else None
+        return _split_normalisation(target_of(module), op)
+    return _split_reduction(module, op) if ops.is_reduction(op) else None
 
 
 def run(module: ir.Module) -> None:
-    rewrite(module, partial(_split, target_of(module)))
+    rewrite(module, partial(_split, module))

@@ -45,7 +45,8 @@ def _port_type(port: Port, outermost: int) -> ir.Type:
         return mem.memref_type(shape, dtype, layout)
     if isinstance(port.layout, Texture):
         axis, width = texel_axis(shape), image_for(shape, port.layout.dtype).width
-        return mem.memref_type(shape, port.layout.dtype, Layout("texture", axis=axis, block=TEXEL, width=width))
+        texels = "float32" if port.layout.dtype == "uint8" else port.layout.dtype  # The image itself converts.
+        return mem.memref_type(shape, texels, Layout("texture", axis=axis, block=TEXEL, width=width))
     order = (outermost, *(axis for axis in range(len(shape)) if axis != outermost))
     return mem.memref_type(shape, dtype, Layout(order=order if outermost and all(shape) else ()))
 

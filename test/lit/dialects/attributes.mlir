@@ -275,3 +275,39 @@ module attributes {texelc.guarded = true} {
 func.func @f() attributes {texelc.state = [{input = "past"}]} {
   return
 }
+
+// -----
+
+// expected-error @below {{texelc.without}}
+module attributes {texelc.without = ["bananas"]} {
+}
+
+// -----
+
+// expected-error @below {{must not be negative}}
+module attributes {texelc.affordable = -1} {
+}
+
+// -----
+
+// expected-error @below {{texelc.bytes belongs on 'nn.conv'}}
+module attributes {texelc.bytes = true} {
+}
+
+// -----
+
+// expected-error @below {{ocl.bordered belongs on 'ocl.read_image'}}
+module attributes {ocl.bordered = true} {
+}
+
+// -----
+
+// expected-error @below {{ocl.half belongs on 'gpu.func'}}
+module attributes {ocl.half = true} {
+}
+
+// -----
+
+// expected-error @below {{ocl.hidden_counts belongs on 'gpu.func'}}
+module attributes {ocl.hidden_counts = true} {
+}

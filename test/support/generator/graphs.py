@@ -16,7 +16,7 @@ FAMILIES = {
 
 _THEMES = (
     "conv conv conv depthwise depthwise pool activation activation binary binary batch_norm residual_block "
-    "padded_conv grouped_conv concat clip global_pool partial_function resize",
+    "padded_conv grouped_conv concat clip global_pool partial_function resize run_of_layers run_of_layers upscale",
     "matmul matmul sibling_matmuls softmax norm spelled_out_norm spelled_out_gelu spelled_out_attention "
     "exported_attention "
     "binary binary activation transpose reshape reduce gather",

@@ -61,6 +61,26 @@ def residual_block(b):
     b.op("Add", b.op("Conv", y, b.weight([channels, wide, 1, 1], wide)), x)
 
 
+def run_of_layers(b):
+    """Two or three layers that one kernel can take."""
+    x, roles = _image(b), b.choice("pwp", "pwp", "pw", "wp", "pp")
+    for number, role in enumerate(roles):
+        if role == "w" and b.chance(0.3):
+            x = b.op(b.choice("MaxPool", "AveragePool"), x, **_window(b, x))
+        elif role == "w":
+            x = _convolve(b, x, x.shape[1], 1)
+        elif number == 0 and b.chance(0.5):
+            x = _convolve(b, x, 1, b.size())
+        else:
+            x = b.op("Conv", x, b.weight([b.size(), x.shape[1], *[1] * (x.rank - 2)], x.shape[1]))
+        x = b.op(b.choice("Relu", "Sigmoid", "Neg"), x) if b.chance(0.7) else x
+
+
+def upscale(b):
+    x = _convolve(b, b.pick(4, 4), 1, 4 * b.integer(1, 3))
+    _convolve(b, b.op("DepthToSpace", x, blocksize=2, mode=b.choice("DCR", "CRD")), 1, b.size())
+
+
 def conv_transpose(b):
     x = _image(b)
     groups, kernel = _groups(b, x.shape[1]), b.integers(x.rank - 2, 1, 4)

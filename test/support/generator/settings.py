@@ -13,6 +13,7 @@ from texelc.compiler.ir.module import generality_of
 from texelc.compiler.kernels.selection import as_fields, default_config, schedules_for, set_choice
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
+from texelc.runtime.format.target import MALI_UNIT
 from texelc.runtime.opencl import description
 from texelc.runtime.sizes.typical import assuming
 
@@ -22,6 +23,8 @@ DEVICE_SHAPES = {
     "desktop": {"kind": "desktop", "vector_width": 4, "work_group_multiple": 32, "compute_units": 48},
     "mobile": {"kind": "mobile", "vector_width": 4, "work_group_multiple": 16, "compute_units": 3},
 }
+DEVICE_SHAPES["mali"] = DEVICE_SHAPES["mobile"] | {"unit": MALI_UNIT}
+"""This one has few registers, and multiplies in half."""
 _TRIES = 30
 
 
@@ -52,6 +55,7 @@ class Settings:
         own = description.describe(device)
         features = set(own.features) - (set() if self.image_from_buffer else {"image_from_buffer"})
         features |= {"arena_offsets"} if self.arena_offsets else set()
+        features |= {"fp16"} if self.shape == "mali" else set()
         features |= {"ptx_chains"} if self.chains else set()
         return replace(
             own,

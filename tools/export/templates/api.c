@@ -161,7 +161,8 @@ static NAME_status bind_port(model *m, int port, cl_mem memory) {
     if (context != m->context) fail(m, NAME_BAD_ARGUMENT, "the memory belongs to another OpenCL context");
     if (texels ? format.order != CL_RGBA || format.type != texels : type != CL_BUFFER)
       fail(m, NAME_BAD_ARGUMENT, "\"%s\" needs %s", port_specs[port].name,
-           !texels ? "a buffer" : texels == CL_FLOAT16 ? "an RGBA image of halves" : "an RGBA image of floats");
+           !texels ? "a buffer" : texels == CL_FLOAT32 ? "an RGBA image of floats"
+           : texels == CL_FLOAT16 ? "an RGBA image of halves" : "an RGBA image of normalised bytes");
     if (m->status) return m->status;
     m->cl.RetainMemObject(memory);
   }

@@ -84,16 +84,18 @@ class Window(Schedule[WindowConfig]):
 
     def complaints(self, config: WindowConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        if config.rows * config.columns > 16 or self.exceeds_registers(config):
+        if config.rows * config.columns > 16:
             yield "the patch needs too many registers"
 
     def registers(self, config: WindowConfig) -> int:
         return (2 * config.rows * config.columns + 4 + config.rows * self._rolls_rows * config.columns) * config.vector
 
+    def may_spill(self, config: WindowConfig) -> bool:
+        return self.exceeds_registers(config)
+
     @property
     def _rolls_rows(self) -> bool:
-        """A compiler issues all the loads of an unrolled window first, for which a small GPU has no registers."""
-        return not self.on_cpu and self.target.unit.register_budget < 128
+        return not self.on_cpu and self.target.unit.is_small
 
     def default(self) -> WindowConfig:
         vector, choices = self.vector_for(self.shape[1]), self.choices()

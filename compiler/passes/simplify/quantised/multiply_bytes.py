@@ -126,9 +126,9 @@ class _Product:
         after[1 if self._is_conv else -1] = missing
         if self._is_conv and (x.zero or x.zeros):
             window = Geometry.of(self._op)
-            last = window.source([size - 1 for size in self._shape[2:]], [size - 1 for size in window.kernel])  # type: ignore[misc]
+            axes = zip(self._shape[2:], x.codes.shape[2:], map(window.reach, range(len(window.kernel))), strict=True)
             before[2:] = [larger(0, pad) for pad in window.pads]
-            after[2:] = [larger(0, at + 1 - size) for at, size in zip(last, x.codes.shape[2:], strict=True)]
+            after[2:] = [larger(0, (n - 1) * step + start + extent - size) for n, size, (step, start, extent) in axes]
             self._window["pads"] = list(map(operator.sub, window.pads, before[2:]))
         return _padded(x, before, after)
 

@@ -83,7 +83,7 @@ def _dequantize(op: ir.OpView) -> Tensor | None:
     x = Quantized.of(op.result)
     if x is None or nn.is_constant(x.codes.value) or x.codes.dtype != "int8" or max(x.blocks, default=1) > 1:
         return None
-    scale = x.scales and number_in(x.scales)
+    scale = None if x.scales is None else number_in(x.scales)
 
     def whole(code: Val) -> Val:
         return code if is_float(code.dtype) else code.cast("int8" if x.signed else "uint8").cast("int32")
@@ -96,7 +96,7 @@ def _dequantize(op: ir.OpView) -> Tensor | None:
     def element(code: Val, *parameters: Val) -> Val:
         value = centred(code)
         value = value - whole(parameters[-1]).cast(x.dtype) if x.zeros else value
-        return value * (parameters[0] if scale is None else scale) if x.scales else value
+        return value if x.scales is None else value * (parameters[0] if scale is None else scale)
 
     with replacing(op):
         return tensors.pointwise(element, x.codes, *x.parameters[scale is not None :], dtype=x.dtype)

@@ -1,0 +1,1 @@
+"""The passes of the phase "simplify" that deal with quantised tensors."""
