@@ -275,6 +275,13 @@ class QuickExp2Op(Dialect.Operation, name="quick_exp2"):
     output: ext.Result[ir.F32Type]
 
 
+class QuickReciprocalOp(Dialect.Operation, name="quick_reciprocal"):
+    """PTX `rcp.approx.ftz`: within one unit of the last place. A subnormal operand or result counts as zero."""
+
+    input: ext.Operand[ir.F32Type]
+    output: ext.Result[ir.F32Type]
+
+
 class PackHalvesOp(Dialect.Operation, name="pack_halves"):
     """Eight floats, each rounded to the nearest f16, two to a word."""
 

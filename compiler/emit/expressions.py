@@ -69,6 +69,11 @@ class Expr:
         type_ = type_ or self.type
         return f"convert_{type_}({text})" if self.lanes > 1 else f"({type_})({text})"
 
+    def from_integer(self, text: str, source: "Expr", type_: str | None = None) -> str:
+        """Converts an integer that is as wide as `source`. NVIDIA's compiler cannot see through a `convert_`."""
+        keeps_width = self.signed_type == source.signed_type and "float16" not in (self.dtype, source.dtype)
+        return f"as_{type_ or self.type}({text})" if keeps_width and self.lanes > 1 else self.convert(text, type_)
+
 
 def literal(number: float, dtype: str) -> str:
     if dtype == "index":
@@ -90,9 +95,9 @@ def _compare_floats(op: ir.OpView, result: Expr, a: Expr, b: Expr) -> str:
     others = {6: f"islessgreater({a}, {b})", 7: f"isordered({a}, {b})", 8: f"!islessgreater({a}, {b})"}
     code = get(op, "predicate")
     if code in ordered:
-        return result.convert(f"{a} {ordered[code]} {b}")
-    return result.convert(
-        f"!({a} {negated[code]} {b})" if code in negated else others.get(code, f"isunordered({a}, {b})")
+        return result.from_integer(f"{a} {ordered[code]} {b}", a)
+    return result.from_integer(
+        f"!({a} {negated[code]} {b})" if code in negated else others.get(code, f"isunordered({a}, {b})"), a
     )
 
 
@@ -100,7 +105,7 @@ def _compare_integers(op: ir.OpView, result: Expr, a: Expr, b: Expr) -> str:
     code = get(op, "predicate")
     relation = ("==", "!=", *("<", "<=", ">", ">=") * 2)[code]
     sides = (a.text, b.text) if code < 2 else (a.signed, b.signed) if code < 6 else (a.unsigned, b.unsigned)
-    return result.convert(f" {relation} ".join(sides))
+    return result.from_integer(f" {relation} ".join(sides), a)
 
 
 def _select(op: ir.OpView, result: Expr, condition: Expr, a: Expr, b: Expr) -> str:
@@ -109,7 +114,7 @@ def _select(op: ir.OpView, result: Expr, condition: Expr, a: Expr, b: Expr) -> s
     if result.dtype == "float16":  # A mask must be as wide as its operands, and a `real` may have either width.
         wide = (f"convert_float{result.suffix}({each})" for each in (a, b))
         return f"round_to_half{result.suffix}({condition.signed} ? {' : '.join(wide)})"
-    return f"{result.convert(condition.signed, result.signed_type)} ? {a} : {b}"
+    return f"{result.from_integer(condition.signed, condition, result.signed_type)} ? {a} : {b}"
 
 
 def _to_integer(result: Expr, text: str) -> str:
@@ -171,8 +176,8 @@ FORMS: dict[str, Form] = {
     "math.fma": lambda op, result, a, b, c: (
         f"{a} * {b} + {c}"
     ),  # contracted where the device can; fma() may be emulated
-    "math.isinf": lambda op, result, a: result.convert(f"isinf({a})"),
-    "math.isnan": lambda op, result, a: result.convert(f"isnan({a})"),
+    "math.isinf": lambda op, result, a: result.from_integer(f"isinf({a})", a),
+    "math.isnan": lambda op, result, a: result.from_integer(f"isnan({a})", a),
     "math.powf": _call("pow"),
     "math.roundeven": _call("rint"),
     "arith.addf": _infix("+"),

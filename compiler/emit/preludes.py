@@ -69,9 +69,15 @@ uint4 ptx_mma_bytes(uint4 a, uint2 b, uint4 c) {
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+r"(x), "+r"(y), "+r"(z), "+r"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
   return (uint4)(x, y, z, w);
-}
+}"""
+
+_QUICK = """\
 float ptx_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+float ptx_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }"""
 
@@ -108,6 +114,7 @@ DOUBLES = Prelude("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", "fp64")
 COPIES = Prelude(_COPY, "ptx_async_copy")
 CHAINS = Prelude(_CHAIN, "ptx_chains")
 MATRICES = Prelude(_MMA, "ptx_mma")
+QUICK = Prelude(_QUICK, "ptx_mma")
 WARPGROUPS = Prelude(warpgroups.COMMON, "ptx_wgmma")
 SHUFFLES = Prelude(_EXCHANGE, "ptx_shuffle")
 NATIVE_HALF = Prelude(halves.NATIVE)
@@ -148,7 +155,8 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.mma": MATRICES,
     "ocl.pack_halves": Prelude(_PACK_HALVES),
     "ocl.prefetch": Prelude(_PREFETCH),
-    "ocl.quick_exp2": MATRICES,
+    "ocl.quick_exp2": QUICK,
+    "ocl.quick_reciprocal": QUICK,
     "ocl.read_image": IMAGES,
     "ocl.read_words": IMAGES,
     "ocl.store": lambda op: _moving(halves.STORE_ALIGNED, op, op.operands[0]),

@@ -122,7 +122,7 @@ def test_a_run_launches_the_chains_and_a_profile_the_steps(layers_apart, device)
     assert len(calls.launches) == chained.stats()["launches"] == 1
 
 
-def test_chains_on_several_queues_at_once_never_read_stale_memory(device):
+def test_chains_on_several_queues_at_once_never_read_stale_memory(layers_apart, device):
     drivers.needs(device, "ptx_chains")
     model, feeds = tower(30)
     inputs = [{"x": feeds["x"] * scale} for scale in (1, -0.5, 2)]

@@ -115,7 +115,7 @@ def test_passes_run_in_the_order_given_and_mix_with_upstream_ones(call):
     names += ["form-regions", "fuse-layers", "inline-regions"]
     assert status == 0 and "texelc.region = 0" in output and "loc(" in output
     assert dumps == names
-    assert [line.split()[-1] for line in errors.splitlines()[-7:]] == [*names, "Total"]
+    assert [line.split()[-1] for line in errors.splitlines()[-len(names) - 1 :]] == [*names, "Total"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import BUILT_IN
 from texelc.compiler.passes.regions import fuse_layers
 from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.format import steps
 from texelc.runtime.format.plan import Request
 from texelc.runtime.format.statistics import statistics
 from texelc.runtime.model import Model
@@ -88,7 +89,7 @@ def test_runs_work_in_stripes(always, device, shape):
     with dirty_memory(), Model(Catalogue(compiler.signature, compiler), device) as compiled:
         assert_close(*compiled.run(net.feeds).values(), reference(model, net.feeds)[0])
     plan = compiler.program.plan
-    names = [plan.kernels[launch.kernel].name for launch in plan.steps]
+    names = [plan.kernels[launch.kernel].name for launch in steps.launches(plan)]
     assert names.count("layers") > sum(kernel.name == "layers" for kernel in plan.kernels)
 
 

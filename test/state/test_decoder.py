@@ -1,5 +1,7 @@
 """A small decoder in the form that onnxruntime-genai writes, with its weights in a file beside it."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ from support.onnx_graphs import reference
 from zoo.llama import Llama
 
 import texelc
+from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime.common import mapped
 
 SMALL = Llama(layers=2, hidden=256, heads=4, kv_heads=2, depth=64, inner=384, vocabulary=200)
@@ -35,6 +38,7 @@ def expected_logits(file):
 )
 def test_a_prompt_and_its_tokens_give_the_logits_of_the_whole_text(device, file, target, quantize):
     options = {"state": "auto", "last_position": ["logits"], "precision": "fp16", "quantize": quantize}
+    target = target and replace(BUILT_IN[target], alignment=512, image_pitch_alignment=0, features=("fp16",))
     model, expected = texelc.compile(file, device, target, **options), expected_logits(file)
     state, tolerance = model.new_state(), (3e-2 if quantize == "int8" else 1e-2) * np.abs(expected).max()
     for start, end in (0, 9), (9, 10), (10, 11), (11, 12):

@@ -76,7 +76,6 @@ uint4 mma_bytes(__local uint* all, uint4 a, uint2 b, uint4 c) {
 #define ptx_load_matrices(row) load_matrices(exchange, row)
 #define ptx_load_transposed(row) load_transposed(exchange, row)
 #define ptx_mma(a, b, c) mma(exchange, a, b, c)
-#define ptx_exp2 exp2
 """
 
 # The swizzle works on the bits of an address, as on the device, and knows nothing of how the compiler lays tiles out.
@@ -145,6 +144,7 @@ _STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head =
 def _portable(source):
     for prelude, stand_in in {preludes.COPIES: _COPY, preludes.SHUFFLES: _EXCHANGE, preludes.MATRICES: _MMA}.items():
         source = source.replace(prelude.source, stand_in)
+    source = source.replace(preludes.QUICK.source, "#define ptx_exp2 exp2\n#define ptx_reciprocal(x) (1 / (x))")
     source = source.replace(preludes.WARPGROUPS.source, _WARPGROUPS)
     macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"
     source = re.sub(macro, _warpgroup_macro, source)

@@ -7,7 +7,7 @@ import onnx.parser
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support.onnx_graphs import parsed, random
+from support.onnx_graphs import graph, parsed, random, reference
 from support.plans import fixed_model
 from support.ptx import EMULATED, emulated
 
@@ -38,8 +38,8 @@ def two_convolutions():
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [2, 3, 5, 9])
     y = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
     constants = [numpy_helper.from_array(random.standard_normal(s, np.float32), n) for n, s in weights.items()]
-    graph = helper.make_graph(nodes, "two", [x], [y], constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    two = helper.make_graph(nodes, "two", [x], [y], constants)
+    return helper.make_model(two, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
 def with_config(model, shapes, call, config, **options):
@@ -188,3 +188,13 @@ def test_attention_and_products_take_open_sizes_with_every_feature(width):
     shapes = {"x": (range(1, 9), 12, range(1, 513), width)}
     (program,) = contents_of(texelc.compile(source, target=target, precision="fp16", shapes=shapes)).programs
     assert {"ptx_mma", "ptx_wgmma"} <= {feature for tier in program.plan.tiers for feature in tier.features}
+
+
+@pytest.mark.parametrize("activation", ["Sigmoid", "Gelu"])
+def test_an_activation_in_half_takes_the_quick_instructions(device, activation):
+    x = np.float32([-6e4, -200, 200, 6e4, *np.linspace(-12, 12, 4092)]).reshape(64, 64)
+    model = graph(f"a = {activation}(x)  y = MatMul(a, eye)", {"x": x}, eye=np.eye(64, dtype=np.float32))
+    program = Compiler(model, TARGET, precision="fp16").specialise(Request({"x": x.shape}))
+    assert any("ptx_reciprocal(v" in kernel.source for kernel in program.plan.kernels)
+    actual = fixed_model(device, emulated(program)).run({"x": x})["y"]
+    np.testing.assert_allclose(actual, reference(model, {"x": x})[0], rtol=2.0**-10, atol=1e-4)

@@ -163,8 +163,10 @@ class Schedule(ABC, Generic[C]):
         return prod(self.shape) * len(self.dispatch.ops)
 
     def vectors(self) -> list[int]:
-        in_halves = self.target.kind == "desktop" and dtype_of(self.dispatch.output) == "float16"
-        return powers(self.narrowest, max(self.widest, 2 * TEXEL if in_halves else TEXEL))
+        """A desktop GPU moves up to 16 bytes at once."""
+        dtype = dtype_of(self.dispatch.output)
+        is_narrow = self.target.kind == "desktop" and dtype in ("float16", "int8")
+        return powers(self.narrowest, max(self.widest, 16 // itemsize(dtype) if is_narrow else TEXEL))
 
     def vector_for(self, size: int) -> int:
         """A vector width for an axis of `size`: one that divides it, unless that would be much narrower."""

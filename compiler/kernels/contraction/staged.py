@@ -8,12 +8,14 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
 from texelc.compiler.builder.control import clamp, fold
 from texelc.compiler.builder.index import Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, constant
+from texelc.compiler.ir import ops
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs, Pace
 from texelc.compiler.kernels.base.schedule import LATENCY_NS
@@ -139,6 +141,19 @@ class Staged(Contraction[S]):
     def _stores(self, config: S) -> float:
         return self.costs.result * config.tile[0] * config.tile[1] * config.split
 
+    @cached_property
+    def _has_residual(self) -> bool:
+        """Tells whether the epilogue reads another tensor as large as the result."""
+        inside = {self.dispatch.computed, *(op.result for op, _ in self.dispatch.epilogue)}
+        others = {value for op, _ in self.dispatch.epilogue for value in ops.tensor_inputs(op)} - inside
+        return ops.elements(self.dispatch.computed) in map(ops.elements, others)
+
+    def _waits_for_residual(self, config: S) -> float:
+        """Returns how long a work-group waits for loads after its sum. Only other work-groups can hide that."""
+        results = config.tile[0] * config.tile[1] // self.work_group(config)
+        waits = ceil_div(results, BATCH_OF_RESULTS) if self._has_residual else 0
+        return waits * self.costs.latency
+
     def pace(self, config: S, groups: int) -> Pace:
         step, steps = self._step_pace(config), self.steps(config)
         return Pace(step.busy * steps + self._stores(config), step.alone * steps + LATENCY_NS)
@@ -156,7 +171,7 @@ class Staged(Contraction[S]):
         """Returns the kernel's time in nanoseconds, without its launch."""
         resident = self.resident(config)
         each = self.steps(config) * self._step_pace(config).of(resident) / resident + self._stores(config)
-        return self._groups(config) * each
+        return self._groups(config) * (each + self._waits_for_residual(config) / resident)
 
     def start(self, kernel: Kernel, config: S, is_large: bool = False) -> Place:
         m, n, _ = config.tile

@@ -130,5 +130,7 @@ def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) 
     if name in ("arith.extf", "arith.truncf"):
         return operands[0].cast(dtype).cast(working_dtype(dtype))
     lanes = max(operand.lanes for operand in operands)
+    if name.startswith("ocl."):  # PTX has no vector forms.
+        return join([apply(name, operands[0][one]) for one in range(lanes)])
     attributes = {key: op.attributes[key] for key in ("predicate", "definition") if key in op.attributes}
     return create(name, working_dtype(dtype), lanes, [operand.spread(lanes) for operand in operands], **attributes)

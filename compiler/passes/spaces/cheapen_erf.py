@@ -1,20 +1,23 @@
-"""On a GPU, replaces erf, and on a mobile one exp and tanh too, by short formulas where their errors cannot show.
+"""On a GPU, replaces erf and exp, and on a mobile one tanh too, by short formulas where their errors cannot show.
 
     erf(y)    ->    2 / (1 + exp2(-y · (a + b·y² + c·y⁴))) - 1
 
 A mobile GPU's library takes hundreds of instructions for each. docs/precision.md states the errors.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 
 from texelc.compiler.builder.values import Val, apply, building, select
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import options_of, target_of
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
+
+Formula = Callable[..., Val]
 
 _COEFFICIENTS = -3.254833, -0.301285, 0.0055697
 _LAST_SQUARE = 16
@@ -42,9 +45,7 @@ def _erf_for_half(y: Val) -> Val:
 def _erf_for_gelu(y: Val) -> Val:
     size = apply("math.absf", y)
     near = apply("arith.minnumf", size, math.sqrt(_LAST_SQUARE))
-    slope = functools.reduce(
-        lambda total, term: total * near + term, _LOG_OF_REST[2:], near * _LOG_OF_REST[0] + _LOG_OF_REST[1]
-    )
+    slope = reduce(lambda total, term: total * near + term, _LOG_OF_REST[2:], near * _LOG_OF_REST[0] + _LOG_OF_REST[1])
     return apply("math.copysign", 1 - apply("math.exp2", slope * size), y)
 
 
@@ -56,26 +57,44 @@ def _tanh(x: Val) -> Val:
     return select(apply("math.absf", x) < _SMALL, x, 1 - 2 / (_exp(x * 2) + 1))
 
 
-def _formula(op: ir.OpView, is_mobile: bool, in_halves: bool) -> Callable[[Val], Val] | None:
+def _meets_one(value: ir.Value) -> bool:
+    """Tells whether 1 is added to a value wherever it is used. Then only its absolute error counts."""
+    users = ops.users(value)
+    return all(ops.name_of(user) == "arith.addf" and 1 in map(ops.scalar_constant, user.operands) for user in users)
+
+
+def _portable(is_mobile: bool, in_halves: bool, op: ir.OpView) -> Formula | None:
     name = ops.name_of(op)
     if name == "math.erf" and in_halves:
         return _erf_for_half
-    if name == "math.erf" and is_mobile:  # Where 1 is added, only the absolute error counts.
-        adds = (
-            ops.name_of(user) == "arith.addf" and 1 in map(ops.scalar_constant, user.operands)
-            for user in ops.users(op.result)
-        )
-        return _erf_for_gelu if all(adds) else None
-    return {"math.exp": _exp, "math.tanh": _tanh}.get(name) if is_mobile and in_halves else None
+    if name == "math.erf" and is_mobile:
+        return _erf_for_gelu if _meets_one(op.result) else None
+    return {"math.exp": _exp, "math.tanh": _tanh if is_mobile else None}.get(name) if in_halves else None
+
+
+def _in_ptx(op: ir.OpView) -> Formula | None:
+    """Gives the two steps of `x / (1 + 2ʸ)` one instruction each, where NVIDIA's library takes three and eight."""
+    if ops.name_of(op) == "math.exp2" and _meets_one(op.result):
+        return partial(apply, "ocl.quick_exp2")
+    total = ops.producer(op.operands[1], "arith.addf") if ops.name_of(op) == "arith.divf" else None
+    if total is not None and any(ops.producer(term, "ocl.quick_exp2") for term in total.operands):
+        return lambda dividend, divisor: dividend * apply("ocl.quick_reciprocal", divisor)
+    return None
+
+
+def _replace(dispatch: Dispatch, choose: Callable[[ir.OpView], Formula | None]) -> None:
+    for op in [each for outer in dispatch.ops for each in ops.nested(outer) if len(each.results) == 1]:
+        if dtype_of(op.result) == "float32" and (formula := choose(op)):
+            with building(op.operation.block, before=op), op.location:
+                op.result.replace_all_uses_with(formula(*map(Val.of, op.operands)).value)
+            op.erase()
 
 
 def run(module: ir.Module) -> None:
-    if (kind := target_of(module).kind) == "cpu":
+    if (target := target_of(module)).kind == "cpu":
         return
     for dispatch in Dataflow(module).dispatches.values():
         in_halves = options_of(module).precision == "fp16" and dtype_of(dispatch.output) == "float16"
-        for op in [each for outer in dispatch.ops for each in ops.nested(outer) if len(each.results) == 1]:
-            if dtype_of(op.result) == "float32" and (formula := _formula(op, kind == "mobile", in_halves)):
-                with building(op.operation.block, before=op), op.location:
-                    op.result.replace_all_uses_with(formula(Val.of(op.operands[0])).value)
-                op.erase()
+        _replace(dispatch, partial(_portable, target.kind == "mobile", in_halves))
+        if in_halves and target.has("ptx_mma"):
+            _replace(dispatch, _in_ptx)

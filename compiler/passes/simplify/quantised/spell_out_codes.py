@@ -8,9 +8,11 @@ layers, the division by the scale becomes a multiplication or folds into constan
 """
 
 import operator
+from functools import partial
 
-from texelc.compiler.builder.values import Val, create, maximum, minimum
+from texelc.compiler.builder.values import Val, apply, create, maximum, minimum
 from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.module import target_of
 from texelc.compiler.ir.quantized import Quantized, number, number_in
 from texelc.compiler.ir.rewriting import operands_of, replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
@@ -61,18 +63,23 @@ def _divided(value: ir.Value, scale: float) -> Tensor:
     return result
 
 
-def _rounded(op: ir.OpView, x: Val) -> Val:
-    """Returns a quotient that is clamped to the codes of an `nn.quantize`, plus `_ROUNDER`."""
-    least = -128 * get(op, "signed") - get(op, "zero")
-    return minimum(maximum(x, float(least)), float(least + 255)) + _ROUNDER
+def _rounded(op: ir.OpView, x: Val, on_cpu: bool) -> Val:
+    """Returns a quotient that is clamped to the codes of an `nn.quantize`, plus `_ROUNDER`.
+
+    NaN has no code, so each kind of device takes the form of clamping that is one instruction there.
+    """
+    least = -128.0 * get(op, "signed") - get(op, "zero")
+    if on_cpu:
+        return minimum(maximum(x, least), least + 255) + _ROUNDER
+    return apply("arith.minnumf", apply("arith.maxnumf", x, least), least + 255) + _ROUNDER
 
 
-def _quantize(op: ir.OpView) -> Tensor | None:
+def _quantize(on_cpu: bool, op: ir.OpView) -> Tensor | None:
     if not isinstance(op, nn.QuantizeOp):
         return None
 
     def code(x: Val) -> Val:
-        bits = create("arith.bitcast", "int32", 1, [_rounded(op, x)])
+        bits = create("arith.bitcast", "int32", 1, [_rounded(op, x, on_cpu)])
         return bits + zero if (zero := get(op, "zero")) else bits
 
     with replacing(op):
@@ -103,5 +110,5 @@ def _dequantize(op: ir.OpView) -> Tensor | None:
 
 
 def run(module: ir.Module) -> None:
-    rewrite(module, _quantize)
+    rewrite(module, partial(_quantize, target_of(module).kind == "cpu"))
     rewrite(module, _dequantize)
