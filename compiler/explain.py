@@ -19,7 +19,7 @@ from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
-from texelc.dialects.types import Shape, describe
+from texelc.dialects.types import Shape, describe, dtype_of, itemsize
 from texelc.runtime.common.errors import UnsupportedError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.format.plan import Argument, Program, Request
@@ -74,6 +74,8 @@ class Layer:
     region: int | None
     cascade: int | None
     config: dict[str, Any]
+    inner_bytes: tuple[int, ...]
+    """These are the sizes of the tensors between its layers, which never reach global memory."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def _layers(flow: Dataflow) -> list[Layer]:
 
 
 def _layer(dispatch: Dispatch, calls: dict[int, ir.OpView], flow: Dataflow, places: Places) -> Layer:
-    call = next(iter(calls.values()))
+    call, inner = next(iter(calls.values())), dispatch.layers[:-1] if dispatch.traits.kind == "layers" else ()
     return Layer(
         dispatch.traits.kind,
         node_names(call.location),
@@ -122,6 +124,7 @@ def _layer(dispatch: Dispatch, calls: dict[int, ir.OpView], flow: Dataflow, plac
         get(call, "texelc.region"),
         get(call, CASCADE),
         get(dispatch.function, "texelc.config", {}),
+        tuple(ops.elements(each.result) * itemsize(dtype_of(each.result)) for each in inner),
     )
 
 

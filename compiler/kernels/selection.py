@@ -1,5 +1,6 @@
 """All schedules, and the choice among them that a dispatch carries as `texelc.config`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -86,6 +87,13 @@ def _is_suited(schedule: Schedule) -> bool:
 def default_choice(dispatch: Dispatch, target: Target) -> Choice:
     schedule = next(filter(_is_suited, schedules_for(dispatch, target)))
     return schedule, default_config(schedule)
+
+
+def missed_for(chosen: Schedule) -> Iterator[str]:
+    """Says why each faster schedule that a user would expect cannot take the dispatch of a chosen one."""
+    for cls in SCHEDULES[: SCHEDULES.index(type(chosen))]:
+        if chosen.dispatch.traits.kind in cls.kinds and (excuse := cls(chosen.dispatch, chosen.target).excuse()):
+            yield f'it takes the schedule "{chosen.name}", and not the faster "{cls.name}": {excuse}'
 
 
 def as_fields(schedule: Schedule, config: Any) -> dict[str, Any]:

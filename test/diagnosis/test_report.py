@@ -53,6 +53,11 @@ def test_it_says_why_each_kernel_is_in_a_region_or_not(layers_apart, command):
     assert "Softmax#4 ACL has an operator for softmax" in regions[1]
 
 
+def test_it_says_what_a_region_gained(command):
+    command("report", network(), "--target", "cpu")
+    assert "Region 0: 1 kernel. Joining layers spares it 1 tensor of 60 KiB in all" in text(page())
+
+
 @pytest.mark.parametrize("target", ["cpu", "adreno-650"])
 def test_the_chart_has_textures_that_never_overlap_and_needs_no_driver(layers_apart, command, monkeypatch, target):
     monkeypatch.setattr(drivers, "platforms", list)

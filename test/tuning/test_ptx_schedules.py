@@ -16,6 +16,7 @@ from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir import targets
 from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.kernels.selection import CONFIG
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
@@ -198,3 +199,21 @@ def test_an_activation_in_half_takes_the_quick_instructions(device, activation):
     assert any("ptx_reciprocal(v" in kernel.source for kernel in program.plan.kernels)
     actual = fixed_model(device, emulated(program)).run({"x": x})["y"]
     np.testing.assert_allclose(actual, reference(model, {"x": x})[0], rtol=2.0**-10, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "depth", "message"),
+    [
+        ("y = MatMul(a, w)", 20, 'not the faster "matrix": its 20 input channels are no multiple of 8'),
+        ("y = Attention(a, x, a)", 64, 'not the faster "attention-matrix": an operand is not stored in fp16'),
+        ("y = MatMul(a, w)", 24, None),
+        ("y = Attention(a, a, a)", 64, None),
+    ],
+)
+def test_a_fall_to_a_slower_schedule_leaves_a_remark(body, depth, message):
+    feeds = {"x": random(1, 2, 256, depth)}
+    model = graph(f"a = Softmax(x)  {body}", feeds, opset=23, w=random(depth, 64))
+    with collecting_remarks() as remarks:
+        Compiler(model, TARGET, precision="fp16").specialise(Request({"x": feeds["x"].shape}))
+    falls = [each.message for each in remarks if "faster" in each.message]
+    assert message in falls[0] if message else not falls

@@ -112,7 +112,9 @@ class _Page:
         )
         for region in sorted(groups, key=lambda region: -1 if region is None else region):
             title = "Outside the regions" if region is None else f"Region {region}"
-            heading = tag("summary", f"{title}: {_count(len(groups[region]), 'kernel')}")
+            inner = [size for each in self._explanation.layers if each.region == region for size in each.inner_bytes]
+            gain = f". Joining layers spares it {_count(len(inner), 'tensor')} of {format_size(sum(inner))} in all"
+            heading = tag("summary", f"{title}: {_count(len(groups[region]), 'kernel')}{gain if inner else ''}")
             shown = {"open": ""} if region is None else {}
             yield tag("details", heading, table(["kernel", "ONNX nodes", "why"], groups[region]), **shown)
 

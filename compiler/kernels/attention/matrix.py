@@ -72,6 +72,10 @@ class AttentionInWarps(Attention[WarpsConfig]):
     def applies(self) -> bool:
         return self.target.has("ptx_mma", "ptx_shuffle", "ptx_async_copy") and self.obstacle() is None
 
+    def excuse(self) -> str | None:
+        is_narrow = any(map(self.dispatch.is_in_halves, list(self.anchor.operands)[:3]))
+        return self.obstacle() if self.target.has("ptx_mma") and is_narrow else None
+
     def obstacle(self) -> str | None:
         if self.output_layout.is_texture:
             return "its result is a texture"

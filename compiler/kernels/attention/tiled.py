@@ -53,6 +53,11 @@ class AttentionInTiles(Attention[TeamsConfig]):
         is_plain = not self.on_cpu and self.dtype == "float32"
         return is_plain and any(self.is_valid(TeamsConfig(2, 1, team, teams)) for team, teams in ((8, 4), (16, 16)))
 
+    def excuse(self) -> str | None:
+        if self.on_cpu or self.applies():
+            return None
+        return "its heads are too deep for the target" if self.dtype == "float32" else f"it computes in {self.dtype}"
+
     def is_suited(self) -> bool:
         return self.sizes[1] >= FEWEST_QUERIES or sum(self.sizes[3:]) > self.target.unit.register_budget
 

@@ -58,6 +58,10 @@ class Schedule(ABC, Generic[C]):
         """Returns why it does not apply, if that is a fault of the dispatch that its author may want to know of."""
         return None
 
+    def excuse(self) -> str | None:
+        """Returns why it does not apply, if the target has it and a user would expect it for this dispatch."""
+        return None
+
     def is_suited(self) -> bool:
         """Whether to take this schedule untuned, ahead of a later one that also applies."""
         return True

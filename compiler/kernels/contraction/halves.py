@@ -28,6 +28,10 @@ class HalfProduct(Staged[S]):
     def applies(self) -> bool:
         return super().applies() and self.target.has("ptx_mma", "ptx_async_copy") and self.obstacle() is None
 
+    def excuse(self) -> str | None:
+        is_narrow = self.in_words or any(map(self.dispatch.is_in_halves, self.anchor.operands))
+        return self.obstacle() if super().applies() and self.target.has("ptx_mma") and is_narrow else None
+
     def obstacle(self) -> str | None:
         lhs, rhs = list(self.anchor.operands)[:2]
         if self.in_words:

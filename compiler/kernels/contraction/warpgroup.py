@@ -57,6 +57,10 @@ class Warpgroup(HalfProduct[WarpgroupConfig]):
             return False
         return not Summation.of_products(self.product.k // FRAGMENT, self.dtype).is_blocked
 
+    def excuse(self) -> str | None:
+        is_refused = self.target.has("ptx_wgmma") and super().applies() and not self.applies()
+        return "its sum is so long that it must be taken in blocks" if is_refused else None
+
     def is_suited(self) -> bool:
         if self.product.m < 128:
             return False
