@@ -51,7 +51,9 @@ class AttentionInTiles(Attention[TeamsConfig]):
 
     def applies(self) -> bool:
         is_plain = not self.on_cpu and self.dtype == "float32"
-        return is_plain and any(self.is_valid(TeamsConfig(2, 1, team, teams)) for team, teams in ((8, 4), (16, 16)))
+        return is_plain and any(
+            self.is_valid(TeamsConfig(2, 1, team, teams)) for team, teams in ((8, 4), (16, 16), (32, 16))
+        )
 
     def excuse(self) -> str | None:
         if self.on_cpu or self.applies():
@@ -105,10 +107,18 @@ class AttentionInTiles(Attention[TeamsConfig]):
     def local_limit(self) -> int:
         return self.target.largest_local_memory
 
+    def _in_flight(self, config: TeamsConfig) -> int:
+        """Returns the elements of the next keys and values that wait in a work-item's registers."""
+        return config.block * sum(self._depths(config)) // self.work_group(config) if config.buffers == 1 else 0
+
     def registers(self, config: TeamsConfig) -> int:
-        depth, width = self._depths(config)
-        in_flight = config.block * (depth + width) // self.work_group(config) if config.buffers == 1 else 0
-        return config.rows * (config.keys + width // config.team + 4) + 2 * (config.rows + config.keys) + in_flight
+        results = config.rows * (config.keys + self._depths(config)[1] // config.team + 4)
+        return results + 2 * (config.rows + config.keys) + self._in_flight(config)
+
+    def _is_tight(self, config: TeamsConfig) -> bool:
+        """Tells whether it may spill, since the loads in flight have addresses and bounds too."""
+        unit = self.target.unit
+        return unit.is_small and self.registers(config) + self._in_flight(config) > unit.register_budget
 
     def explicit_lanes(self, config: TeamsConfig) -> int:
         return 1
@@ -132,7 +142,8 @@ class AttentionInTiles(Attention[TeamsConfig]):
 
     def promising(self) -> Sequence[TeamsConfig]:
         configs = itertools.starmap(TeamsConfig, itertools.product(*self.choices().values()))
-        return list(itertools.islice(filter(self.is_valid, sorted(configs, key=self._estimate)), 16))
+        ranked = sorted(configs, key=lambda config: (self._is_tight(config), self._estimate(config)))
+        return list(itertools.islice(filter(self.is_valid, ranked), 16))
 
     def default(self) -> TeamsConfig:
         return self.promising()[0]

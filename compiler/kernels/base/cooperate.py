@@ -10,6 +10,8 @@ from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.views.arrays import Array
 
 FAN_IN = 16
+LOADS_AT_ONCE = 8
+"""A GPU with few registers combines more elements than this in a loop."""
 
 
 def all_reduce_elements(teams: int, members: int, lanes: int) -> int:
@@ -32,7 +34,12 @@ def all_reduce(
         kernel.barrier()
         fan_in = min(members, FAN_IN)
         first = member % (members // fan_in) * fan_in
-        value = functools.reduce(combine, [shared[slot(first + other)] for other in range(fan_in)])
+        if kernel.target.unit.is_small and fan_in * value.lanes > LOADS_AT_ONCE:
+            (value,) = fold(
+                fan_in - 1, [shared[slot(first)]], lambda n, x: [combine(x[0], shared[slot(first + n + 1)])], unroll=1
+            )
+        else:
+            value = functools.reduce(combine, [shared[slot(first + other)] for other in range(fan_in)])
         members //= fan_in
     return value
 

@@ -36,7 +36,7 @@ class _Known(View):
 
 class Kernel:
     def __init__(self, dispatch: Dispatch, entry: ir.Block, target: Target) -> None:
-        self._dispatch, self._entry, self._target = dispatch, entry, target
+        self._dispatch, self._entry, self.target = dispatch, entry, target
         if target.kind == "mobile":
             divide_by_multiplying()
         self._arguments = list(entry.arguments)
@@ -84,7 +84,7 @@ class Kernel:
         memory = self._arguments[number]
         if not mem.layout_of(memory).is_texture:
             return Stored(tensor, memory, self.private)
-        return Texture(tensor, memory, self.private, fills_image=self._target.has("image_from_buffer"))
+        return Texture(tensor, memory, self.private, fills_image=self.target.has("image_from_buffer"))
 
     def view(self, tensor: ir.Value, in_words_along: int | None = None) -> View:
         """Returns any tensor of the dispatch, with all that is fused into it. Bytes may be asked for as words."""

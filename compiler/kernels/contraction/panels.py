@@ -138,7 +138,9 @@ class PanelProduct(Contraction[PanelConfig]):
     def _for_gpu(self) -> PanelConfig:
         """The tile grows, and the sum is split less, for as long as there are enough work-items to hide latency."""
         product, is_desktop = self.product, self.target.kind == "desktop"
-        rows = ceil_div(product.m, ceil_div(product.m, 8 if is_desktop else 4))
+        is_tight = self.multiplies_halves and self.target.unit.register_budget < 64  # Sums in half come on top.
+        most = 8 if is_desktop else 3 if is_tight else 4
+        rows = ceil_div(product.m, ceil_div(product.m, most))
         rows = min(rows, max(1, staged_limit(self.target) // product.k)) if self.computes_input else rows
         config = PanelConfig(self.lanes()[0], rows)
         steps, wanted = product.taps * ceil_div(product.channels, self.depth(config)), self.target.compute_units * 512
