@@ -150,6 +150,9 @@ class RowWise(Schedule[RowsConfig]):
         vectors = [1] if self.lanes_loop is None else self.vectors()
         return {"vector": vectors, "team": groups if self.can_split else [1], "teams": groups}
 
+    def is_risky(self, config: RowsConfig) -> bool:
+        return self.on_cpu and config.team > 1
+
     def work_group(self, config: RowsConfig) -> int:
         return config.team * config.teams
 

@@ -40,6 +40,9 @@ class Suppress(Schedule[SuppressConfig]):
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {"vector": powers(1, self.widest), "items": self.work_groups()}
 
+    def is_risky(self, config: SuppressConfig) -> bool:
+        return self.on_cpu and config.items > 1
+
     def default(self) -> SuppressConfig:
         return SuppressConfig(self.widest, 1) if self.on_cpu else SuppressConfig(1, min(256, self.work_groups()[-1]))
 

@@ -112,10 +112,14 @@ class Schedule(ABC, Generic[C]):
             yield "it needs too much local memory"
 
     def is_valid(self, config: C) -> bool:
-        """Tells whether to propose a config. A record, which has been measured, may also exceed the registers."""
-        return next(self.complaints(config), None) is None and not self.may_spill(config)
+        """Tells whether to propose a config. A record may hold a risky one, since it was timed and checked."""
+        return next(self.complaints(config), None) is None and not self.is_risky(config)
 
-    def may_spill(self, config: C) -> bool:
+    def is_risky(self, config: C) -> bool:
+        """Tells whether a config can be built, but may spill registers, or has a barrier on a CPU.
+
+        Intel's CPU runtime miscompiles some kernels with barriers, and a core gains nothing by one.
+        """
         return False
 
     def work_group(self, config: Any) -> int:

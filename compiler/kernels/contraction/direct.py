@@ -72,7 +72,7 @@ class Direct(Contraction[DirectConfig]):
         if config.prefetch and not config.rows_first:
             yield "prefetching needs the panels in order"
 
-    def may_spill(self, config: DirectConfig) -> bool:
+    def is_risky(self, config: DirectConfig) -> bool:
         return self.exceeds_registers(config)
 
     def work_group(self, config: DirectConfig) -> int:

@@ -90,7 +90,7 @@ class Window(Schedule[WindowConfig]):
     def registers(self, config: WindowConfig) -> int:
         return (2 * config.rows * config.columns + 4 + config.rows * self._rolls_rows * config.columns) * config.vector
 
-    def may_spill(self, config: WindowConfig) -> bool:
+    def is_risky(self, config: WindowConfig) -> bool:
         return self.exceeds_registers(config)
 
     @property
