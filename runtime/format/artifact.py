@@ -1,4 +1,4 @@
-"""The `.texelc` file: an uncompressed ZIP archive of a JSON manifest, OpenCL sources and raw weights."""
+"""The `.texelc` file: a ZIP archive of a JSON manifest, deflated OpenCL sources and raw weights."""
 
 import functools
 import hashlib
@@ -6,6 +6,7 @@ import json
 import os
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ VERSION = 1 + len(migrations.ARTIFACT)
 
 _MANIFEST = "manifest.json"
 _CHECKSUM = "manifest.sha256"
+_MAX_SOURCE_BYTES = 512 << 20
 _MAX_TEXT_BYTES = 64 << 20
 _QUICK_TO_PARSE = 1 << 20
 _PAGE, _CACHE_LINE = 4096, 128
@@ -93,16 +95,21 @@ def write(
         plans = tuple(_with_sources(program.plan, sources) for program in programs)
         manifest = _Manifest(FORMAT, VERSION, signature, plans, weights, checksums, memory_budget, layouts or {})
         text = json.dumps(schema.encode(manifest), separators=(",", ":")).encode()
-        if len(text) > _MAX_TEXT_BYTES:
+        if len(text) > _MAX_TEXT_BYTES or sum(len(each.encode()) for each in sources) > _MAX_SOURCE_BYTES:
             raise ArtifactError(f'cannot write "{path}": its plans are too long; save fewer shapes in one file')
         _add(archive, _MANIFEST, text)
         _add(archive, _CHECKSUM, hashlib.sha256(text).hexdigest().encode())
+
+
+def _is_source(name: str) -> bool:
+    return name.startswith("kernels/")
 
 
 def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview, alignment: int = 1) -> int:
     """Writes a member whose data starts at a multiple of `alignment`, and returns its checksum."""
     member = zipfile.ZipInfo(name)
     member.create_system, member.external_attr, member.file_size, member.CRC = 3, 0o644 << 16, len(data), 0
+    member.compress_type = zipfile.ZIP_DEFLATED if _is_source(name) else zipfile.ZIP_STORED
     is_large = len(data) >= 1 << 30
     if alignment > 1:
         padding = -(archive.start_dir + len(member.FileHeader(is_large)) + 6) % alignment
@@ -150,17 +157,21 @@ def _reading(path: PathLike) -> Iterator[None]:
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise ArtifactError(f'cannot load "{path}": {error.strerror}') from None
     # zipfile reports a damaged header as any of these.
-    except (zipfile.BadZipFile, OSError, EOFError, ValueError, OverflowError, RuntimeError) as error:
+    except (zipfile.BadZipFile, OSError, EOFError, ValueError, OverflowError, RuntimeError, zlib.error) as error:
         raise ArtifactError(f'cannot load "{path}": it is damaged, or not a texelc artifact ({error})') from None
 
 
 def _check_members(archive: zipfile.ZipFile, file_size: int) -> None:
-    """Without compression, nothing that is read can be larger than the file."""
+    """Only the sources may be larger than they are in the file, and only up to a limit."""
     members = archive.infolist()
-    if any(each.compress_type != zipfile.ZIP_STORED or each.compress_size != each.file_size for each in members):
-        raise schema.Invalid("it has compressed members, so it is damaged or not a texelc artifact")
-    if sum(each.file_size for each in members) > file_size:
+    deflated = [each for each in members if each.compress_type == zipfile.ZIP_DEFLATED and _is_source(each.filename)]
+    stored = [each for each in members if each.compress_type == zipfile.ZIP_STORED]
+    if len(deflated) + len(stored) < len(members) or any(each.compress_size != each.file_size for each in stored):
+        raise schema.Invalid("it has compressed members other than kernels, so it is damaged or not a texelc artifact")
+    if sum(each.compress_size for each in members) > file_size:
         raise schema.Invalid("it is damaged: its members are larger than the file")
+    if sum(each.file_size for each in deflated) > _MAX_SOURCE_BYTES:
+        raise schema.Invalid(f"its kernels are larger than the limit of {_MAX_SOURCE_BYTES} bytes")
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:

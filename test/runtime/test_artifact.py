@@ -148,6 +148,15 @@ def test_what_is_not_an_artifact_is_refused(path):
             texelc.load(other)
 
 
+def test_kernels_are_deflated_up_to_a_limit(path, monkeypatch):
+    with zipfile.ZipFile(path) as archive:
+        kernel = archive.getinfo("kernels/0.cl")
+    assert kernel.compress_size < kernel.file_size
+    monkeypatch.setattr(artifact, "_MAX_SOURCE_BYTES", kernel.file_size - 1)
+    with pytest.raises(texelc.ArtifactError, match="its kernels are larger than the limit"):
+        texelc.load(path)
+
+
 def test_a_slice_outside_its_arena_is_refused(path):
     program = plans.scale_and_shift(SHAPES[0])
     artifact.write(path, plans.SIGNATURE, [replace(program, plan=replace(program.plan, arenas=(Arena(1119),)))])
