@@ -1,5 +1,7 @@
 """The quantised ops that onnxruntime's tools write, against onnxruntime."""
 
+import platform
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -51,6 +53,14 @@ def test_an_op_with_a_quantised_result(device, name):
     model, feeds = single(f"com.microsoft.{name}", *operands)
     model.graph.node[0].attribute.extend(helper.make_attribute(*each) for each in attributes.items())
     assert_same_codes(model, feeds, device)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="onnxruntime rounds otherwise on Arm")
+def test_every_sum_of_two_codes_rounds_as_in_onnxruntime(device):
+    """With these scales, half of the sums are ties but for rounding."""
+    a, b = np.indices((256, 256), np.uint8)
+    operands = a, F(0.1), ZERO, b, F(0.3), np.uint8(90), F(0.2), np.uint8(101)
+    check(*single("com.microsoft.QLinearAdd", *operands), device=device)
 
 
 def test_concat_and_where(device):

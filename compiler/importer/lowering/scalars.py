@@ -241,6 +241,7 @@ sqrt, power, copysign = _math("sqrt", np.sqrt), _math("powf", np.power), _math("
 exp, expm1 = _math("exp", np.exp), _math("expm1", np.expm1)
 log, log1p = _math("log", np.log), _math("log1p", np.log1p)
 erf = _math("erf", np.vectorize(math.erf, otypes=[np.float64]))
+multiply_add = _math("fma", lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype))
 sin, cos, tan = _math("sin", np.sin), _math("cos", np.cos), _math("tan", np.tan)
 sinh, cosh, tanh = _math("sinh", np.sinh), _math("cosh", np.cosh), _math("tanh", np.tanh)
 asin, acos, atan = _math("asin", np.arcsin), _math("acos", np.arccos), _math("atan", np.arctan)

@@ -7,7 +7,7 @@ from typing import Any
 
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_rank, op
-from texelc.compiler.importer.lowering.scalars import select
+from texelc.compiler.importer.lowering.scalars import multiply_add, select
 from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise, reshape, size_of
 from texelc.compiler.importer.ops import activations, norms, pooling, recurrent, reductions
 from texelc.compiler.importer.ops.linear import swap_last
@@ -24,25 +24,43 @@ def _like(x: Value, result: Value, scale: Value, zero: Value | None) -> Value:
     return quantize_linear(result, scale, values.full((), 0, dtype_of(x)) if zero is None else zero)
 
 
-def _binary(combine: Callable[..., Any]) -> Callable[..., Value]:
-    def lower(
-        a: Value,
-        a_scale: Value,
-        a_zero: Value | None,
-        b: Value,
-        b_scale: Value,
-        b_zero: Value | None,
-        scale: Value,
-        zero: Value | None = None,
-    ) -> Value:
-        operands = dequantize_linear(a, a_scale, a_zero), dequantize_linear(b, b_scale, b_zero)
-        return _like(a, pointwise(combine, *operands), scale, zero)
+@op("com.microsoft.QLinearAdd")
+def _add(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+) -> Value:
+    """It takes two multiply-adds of the codes. That is how onnxruntime rounds too, so that ties go the same way."""
+    one, nothing = (values.full((), number, "float32") for number in (1, 0))
+    a_ratio, b_ratio = (pointwise(operator.truediv, each, scale) for each in (a_scale, b_scale))
+    zeros = (nothing if each is None else values.cast(each, "float32") for each in (a_zero, b_zero, zero))
+    offset = pointwise(lambda p, q, at_a, at_b, at: at - (p * at_a + q * at_b), a_ratio, b_ratio, *zeros)
+    levels = pointwise(
+        lambda x, y, p, q, c: multiply_add(x, p, multiply_add(y, q, c)),
+        *(dequantize_linear(each, one) for each in (a, b)),
+        *(a_ratio, b_ratio, offset),
+    )
+    return _like(a, levels, one, None)
 
-    return lower
 
-
-op("com.microsoft.QLinearAdd")(_binary(operator.add))
-op("com.microsoft.QLinearMul")(_binary(operator.mul))
+@op("com.microsoft.QLinearMul")
+def _multiply(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+) -> Value:
+    operands = dequantize_linear(a, a_scale, a_zero), dequantize_linear(b, b_scale, b_zero)
+    return _like(a, pointwise(operator.mul, *operands), scale, zero)
 
 
 def _unary(op_type: str) -> Callable[[Callable[..., Value]], None]:
