@@ -121,7 +121,9 @@ class PackedProduct(PanelProduct):
         vectors = ceil_div(self.product.n, self.weight_layout.block)
         if typical(self.product.m) <= 2:
             return 2, min(vectors, 4 if self.widest == 16 else 2)
-        return (12 if self.widest == 16 else 5, 2) if vectors > 1 else (12, 1)
+        if typical(self.product.m) <= 5:
+            return 5, min(vectors, 2)
+        return 16 if self.widest == 16 else 12, 1  # All the rows share the unpacking of a vector.
 
     def depth(self, config: PanelConfig) -> int:
         """A CPU with few rows takes several words, to scale their sum once. A small GPU with more rows takes one."""
