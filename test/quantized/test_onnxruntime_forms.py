@@ -75,6 +75,17 @@ def test_products_with_a_float_result(device):
     check(*single("com.microsoft.DynamicQuantizeMatMul", random(2, 4, 33), weight, COLUMNS, None, bias), device=device)
 
 
+@pytest.mark.parametrize("has_segments", [True, False])
+def test_an_embedding_with_its_norm(device, has_segments):
+    ids, mask = np.int32([[3, 0, 10, 7], [1, 1, 9, 2]]), np.int32([[1, 1, 1, 0], [1, 1, 0, 0]])
+    tables = [codes(11, 40), codes(6, 40, seed=1), codes(2, 40, seed=2), codes(40, seed=3), codes(40, seed=4)]
+    scales, zeros = list(F([0.02, 0.01, 0.005, 0.01, 0.003])), list(np.uint8([121, 90, 130, 7, 200]))
+    for parts in () if has_segments else (tables, scales, zeros):
+        parts[2] = None
+    operands = ids, ids % 2 if has_segments else None, *tables, mask, *scales, *zeros
+    check(*single("com.microsoft.QEmbedLayerNormalization", *operands, fed=2, outputs=2), device=device)
+
+
 def test_an_lstm_is_within_the_rounding_that_onnxruntime_adds(device):
     weights = codes(2, 5, 32, dtype="int8"), codes(2, 8, 32, dtype="int8", seed=1)
     steps = F([0.01, 0.007]), np.zeros(2, "i1")

@@ -10,6 +10,7 @@ from texelc.compiler.importer.lowering.registry import Site, axis_of, check, che
 from texelc.compiler.importer.lowering.scalars import multiply_add, select
 from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise, reshape, size_of
 from texelc.compiler.importer.ops import activations, norms, pooling, recurrent, reductions
+from texelc.compiler.importer.ops.fused import embed_layer_norm
 from texelc.compiler.importer.ops.linear import swap_last
 from texelc.compiler.importer.ops.quantized import (
     dequantize_linear,
@@ -220,3 +221,24 @@ def lstm(
 
     weights = widened(weight, weight_scale, weight_zero), widened(recurrence, recurrence_scale, recurrence_zero)
     return recurrent.lstm(x, *weights, bias, lengths, initial_h, initial_c, peepholes, site=site, **attributes)
+
+
+@op("com.microsoft.QEmbedLayerNormalization")
+def _embed_layer_norm(
+    input_ids: Value,
+    segment_ids: Value | None,
+    *operands: Value | None,
+    epsilon: float = 1e-12,
+    site: Site,
+) -> list[Value]:
+    """The operands are three tables, the scale and the bias; the mask; and the scales and zero points of those five."""
+    check(len(operands) == 16, f"it takes 18 inputs, not {len(operands) + 2}")
+    parts = zip(operands[:5], operands[6:11], operands[11:], strict=True)
+    floats: list = [
+        None if x is None or scale is None else dequantize_linear(x, scale, zero) for x, scale, zero in parts
+    ]
+    check(sum(each is None for each in floats) == (floats[2] is None), "only the segment embedding may be left out")
+    words, places, segments, gamma, beta = floats
+    return embed_layer_norm(
+        input_ids, segment_ids, words, places, segments, gamma, beta, operands[5], epsilon=epsilon, site=site
+    )[:2]

@@ -11,14 +11,15 @@ from math import gcd
 from texelc.compiler.builder.index import lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import HALF_TERMS
-from texelc.compiler.builder.values import Val, multiply_add
+from texelc.compiler.builder.values import Val, as_val, multiply_add
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.compiler.kernels.contraction.panel_tile import PanelConfig, Step
 from texelc.compiler.kernels.contraction.panels import PanelProduct
-from texelc.compiler.kernels.views.packed import WORD, Dequantize
+from texelc.compiler.kernels.views.packed import WORD, Dequantize, Packed
 from texelc.dialects import mem, nn
+from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, dtype_of
 from texelc.runtime.sizes.typical import typical
@@ -156,6 +157,8 @@ class PackedProduct(PanelProduct):
         view, depth = self._view(step), self.depth(step.config)
         if self._in_halves(step):
             return self._add_halves(step, totals)
+        if self.on_cpu and step.config.rows <= 2 and self.target.has("prefetch"):
+            self._prefetch(step)
         if self._block is None or step.config.rows > 2:
             read = view.centred if self._block is None else view.load
             for channel in range(depth):
@@ -168,6 +171,19 @@ class PackedProduct(PanelProduct):
                 sums = _accumulate(step, channel, [view.centred(at) for at in step.weights(channel)], sums)
             totals = list(map(multiply_add, sums, self._scales(step, first), totals))
         return totals
+
+    def _prefetch(self, step: Step) -> None:
+        """Fetches this step's words of the next tile. The panels are too short for the processor to notice them."""
+        codes = step.kernel.view(self._weight.codes.value)
+        if not isinstance(codes, Packed) or codes.words.layout.is_texture:
+            return
+        per_word, config = WORD // self.weight_bits, step.config
+        tile = self.product.k // per_word * config.vector * config.columns
+        for channel in range(0, self.depth(config), per_word):
+            for coords in step.weights(channel):
+                at = [index.at_lane(0) // (per_word if axis == codes.axis else 1) for axis, index in enumerate(coords)]
+                offset = (codes.words.offset(at) + tile) * (WORD // 8)
+                ir.Operation.create("ocl.prefetch", operands=[codes.words.memory, as_val(offset).value])
 
     def _add_halves(self, step: Step, totals: list[Val]) -> list[Val]:
         """Each weight is scaled and rounded once for all rows. A sum of bare codes could overflow."""
