@@ -19,8 +19,8 @@ PICTURE = {"input": (1, 3, 224, 224)}
     [
         ("mobilenetv2", CPU, {}, 1_103_872),
         ("resnet50", CPU, {}, 5_218_304),
-        ("mobilenetv2", CPU, {"optimize": "size"}, 573_440),
-        ("resnet50", CPU, {"optimize": "size"}, 2_437_120),
+        ("mobilenetv2", CPU, {"optimize": "size"}, 309_120),
+        ("resnet50", CPU, {"optimize": "size"}, 2_236_416),
         ("mobilenetv2", CPU, {"memory": "texture"}, 9_100_000),
         ("resnet50", CPU, {"memory": "texture"}, 10_900_000),
         ("mobilenetv2", OVER_ARENA, {"memory": "texture"}, 7_600_000),

@@ -24,6 +24,8 @@ from texelc.runtime.format.target import Target
 CACHED_WEIGHTS = 256 << 10
 """So many bytes of weights stay in a core's cache while the input streams past."""
 TASKS_PER_CORE = 8
+LARGE_WEIGHT = 1 << 22
+"""With so many floats, work-groups get as narrow as one sector of memory, so that each unit of a GPU has one."""
 
 
 def staged_limit(target: Target) -> int:
@@ -151,6 +153,8 @@ class PanelProduct(Contraction[PanelConfig]):
         across = ceil_div(product.n, config.vector * config.columns)
         items = min(self.target.max_work_group, 256 if is_desktop else max(64, self.target.work_group_multiple))
         fewest = 1 if self.is_along_sum else min(8, power_above(across), items)
+        if is_desktop and product.k * product.n >= LARGE_WEIGHT and self.weight_bits >= 16:
+            fewest = min(fewest, powers(2, max(2, tiles * across // self.target.compute_units))[-1])
         split = max(power_above(wanted // (tiles * across)), 32 if self.is_along_sum else 1)
         split = min(split, powers(1, steps)[-1], items // fewest)
         group_columns = min(power_above(across), items // split, 128 if product.m == rows else 16)
