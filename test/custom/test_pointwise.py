@@ -1,4 +1,5 @@
 import re
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +27,8 @@ STANDARD = between_convolutions("LeakyRelu<alpha = 0.25>(a)")
 def sources(model, folder):
     """The OpenCL in a model's artifact."""
     model.save(folder / "m.texelc")
-    return (folder / "m.texelc").read_bytes().decode(errors="ignore")
+    with zipfile.ZipFile(folder / "m.texelc") as archive:
+        return "\n".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(".cl"))
 
 
 @pytest.mark.parametrize("memory", ["buffer", "texture"])
