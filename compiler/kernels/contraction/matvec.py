@@ -181,7 +181,7 @@ class PackedProduct(PanelProduct):
         tile = self.product.k // per_word * config.vector * config.columns
         for channel in range(0, self.depth(config), per_word):
             for coords in step.weights(channel):
-                at = [index.at_lane(0) // (per_word if axis == codes.axis else 1) for axis, index in enumerate(coords)]
+                at = codes.word_at([index.at_lane(0) for index in coords])
                 offset = (codes.words.offset(at) + tile) * (WORD // 8)
                 ir.Operation.create("ocl.prefetch", operands=[codes.words.memory, as_val(offset).value])
 

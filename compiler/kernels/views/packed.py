@@ -63,11 +63,15 @@ class Packed(View):
         self.dtype, self.bits, self.axis = "int8", bits(dtype_of(memory)), mem.layout_of(memory).run_axis
         self.words = Words(tensor, memory, private)
 
+    def word_at(self, coords: Coords) -> Coords:
+        """Returns the coordinates, in `words`, of the word that holds a code."""
+        at = list(coords)
+        at[self.axis] //= WORD // self.bits
+        return at
+
     def locate(self, coords: Coords) -> tuple[Val, Index]:
         """Returns the word that holds a code, and the number of the code's lowest bit."""
-        at, per_word = list(coords), WORD // self.bits
-        at[self.axis] //= per_word
-        return self.words.load(at), coords[self.axis] % per_word * self.bits
+        return self.words.load(self.word_at(coords)), coords[self.axis] % (WORD // self.bits) * self.bits
 
     def _load(self, coords: Coords) -> Val:
         word, bit = self.locate(coords)

@@ -87,9 +87,10 @@ def _explain(flow: Dataflow, search: CascadeSearch, goal: int) -> None:
 
 def _warn_of_launches(flow: Dataflow, plan: Plan, target: Target) -> None:
     added = added_launches(plan)
+    if (launching := added * target.launch_us / 1e3) <= NOTICEABLE_MS:
+        return
     schedules = (schedules_for(dispatch, target)[-1] for dispatch in first_calls(flow))
-    arithmetic, launching = sum(each.flops for each in schedules) / target.gflops / 1e6, added * target.launch_us / 1e3
-    if launching > max(arithmetic, NOTICEABLE_MS):
+    if launching > (arithmetic := sum(each.flops for each in schedules) / target.gflops / 1e6):
         _log.warning(
             "to save memory the plan takes %d more launches, about %.0f ms on %s, where its arithmetic takes about "
             "%.1f: a larger memory_budget would be much faster",
