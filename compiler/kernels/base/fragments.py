@@ -5,12 +5,13 @@ further on.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from texelc.compiler.builder.index import Index, Indexish, lane
+from texelc.compiler.builder.control import holds
+from texelc.compiler.builder.index import Index, Indexish, lane, variable
 from texelc.compiler.builder.rounding import powers
-from texelc.compiler.builder.values import Val, as_val, create, join
+from texelc.compiler.builder.values import Val, as_val, create, join, once, select
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
 
@@ -21,12 +22,23 @@ FRAGMENT = 16
 """Rows of the first operand, and terms of the sum, in one product."""
 
 
+def swizzled(vector: Index, row: Index, vectors: int) -> Index:
+    """Returns where a row of so many `vectors` of 16 bytes keeps one, so that eight rows never meet in a bank.
+
+    A vector stays in its 128 bytes, since a copy of a cache line is slower if it lands in two.
+    """
+    line = min(vectors, 8)
+    own, turn = vector % line, row // (8 // line) % line
+    moved = once(("xor", own.key, turn.key), lambda: variable(as_val(own) ^ as_val(turn), 0, line - 1))
+    return vector // line * line + moved
+
+
 @dataclass(frozen=True)
 class HalfTile:
     """Rows of `columns` halves, two to a word, from word `start` of an array in local memory.
 
-    Eight neighbouring rows must not meet in a bank. If a row is a power of two of vectors, each row rotates them by
-    its own amount; otherwise it is padded.
+    Eight neighbouring rows must not meet in a bank. So a row is swizzled if it is a power of two of vectors, and
+    otherwise padded.
     """
 
     array: Array
@@ -41,7 +53,7 @@ class HalfTile:
         """Of the vector of eight halves that begins at `column`."""
         vector, vectors = column // HALVES, self.columns // HALVES
         if self.pitch(self.columns) * 2 == self.columns:
-            vector = (vector + row // max(1, 8 // vectors) % 8) % vectors
+            vector = swizzled(vector, row, vectors)
         return self.start + row * self.pitch(self.columns) + vector * 4
 
     def word_offset(self, row: Index, words: Index) -> Index:
@@ -82,8 +94,26 @@ def quick_exp(values: Val, factor: float) -> Val:
     return join([create("ocl.quick_exp2", "float32", 1, [exponents[one]]) for one in range(values.lanes)])
 
 
+def _from_neighbour(value: Val, mask: int) -> Val:
+    return join(
+        [create("ocl.exchange", "float32", 1, [value[one]], mask=to_attribute(mask)) for one in range(value.lanes)]
+    )
+
+
 def across_warp(combine: Callable[[Val, Val], Val], value: Val, members: int) -> Val:
     """Gives each run of `members` neighbours in a warp, a power of two, the combination of their floats."""
     for mask in powers(1, members // 2):
-        value = combine(value, create("ocl.exchange", "float32", 1, [value], mask=to_attribute(mask)))
+        value = combine(value, _from_neighbour(value, mask))
     return value
+
+
+def transposed(member: Index, values: Sequence[Val]) -> list[Val]:
+    """Of as many neighbours in a warp as each has `values`, gives number `i` the value number `i` of each."""
+    held = list(values)
+    for mask in powers(1, len(held) // 2):
+        is_upper = holds([member // mask % 2 - 1])
+        for low in (number for number in range(len(held)) if not number & mask):
+            pair = held[low], held[low + mask]
+            taken = _from_neighbour(select(is_upper, *pair), mask)
+            held[low], held[low + mask] = select(is_upper, taken, pair[0]), select(is_upper, pair[1], taken)
+    return held

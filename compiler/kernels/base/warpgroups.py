@@ -7,9 +7,9 @@ the fragments in fragments.py.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from texelc.compiler.builder.index import Index, Indexish, as_index, variable
-from texelc.compiler.builder.values import Val, as_val, join, once
-from texelc.compiler.kernels.base.fragments import HALVES, WARP, HalfTile
+from texelc.compiler.builder.index import Index, Indexish, as_index
+from texelc.compiler.builder.values import Val, as_val, join
+from texelc.compiler.kernels.base.fragments import HALVES, WARP, HalfTile, swizzled
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
@@ -19,10 +19,6 @@ ROWS = 64
 """One product has so many rows."""
 PANEL = 64
 """A tile with more columns than this is stored as panels of so many, one after another."""
-
-
-def _exclusive_or(one: Index, other: Index, limit: int) -> Index:
-    return once(("xor", one.key, other.key), lambda: variable(as_val(one) ^ as_val(other), 0, limit - 1))
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class SwizzledTile(HalfTile):
 
     def offset(self, row: Index, column: Index) -> Index:
         vectors = self._width // HALVES
-        vector = _exclusive_or(column // HALVES % vectors, row // (8 // vectors) % vectors, vectors)
+        vector = swizzled(column // HALVES % vectors, row, vectors)
         return self.corner(row, column // self._width * self._width) + vector * 4
 
 

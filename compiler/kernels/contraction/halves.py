@@ -1,7 +1,8 @@
 """What the products on NVIDIA's matrix units share: f16 tiles in local memory, and results in fragments.
 
 The columns of a weight are shuffled on their way to local memory, so that each work-item ends with eight neighbouring
-results and stores them at once. An operand that is computed as it is read is rounded to f16, as if it were stored.
+results and stores them at once. If the second operand has a row for each term, the results are exchanged instead.
+An operand that is computed as it is read is rounded to f16, as if it were stored.
 A product of bytes lies in its tiles just so, with two bytes in the place of each half.
 """
 
@@ -11,7 +12,7 @@ from functools import cached_property
 from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.builder.values import Val, join
 from texelc.compiler.ir.geometry import weight_axes
-from texelc.compiler.kernels.base.fragments import HALVES, HalfTile
+from texelc.compiler.kernels.base.fragments import HALVES, HalfTile, transposed
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Access, packable_weight
 from texelc.compiler.kernels.contraction.prefetching import Tile
@@ -91,20 +92,24 @@ class HalfProduct(Staged[S]):
             Tile(second, *shape, HALVES, access, rhs.offset, in_halves=True),
         ]
 
+    @property
+    def _lanes(self) -> int:
+        return 2 if self.rhs_by_terms and not self.target.has("ptx_shuffle") else HALVES
+
     def spots(self, member: Index, top: Index, left: Index, columns: int) -> list[Spot]:
         """Returns the vectors that a work-item holds of 16 rows by some `columns` of a tile."""
-        lanes = 2 if self.rhs_by_terms else HALVES
         return [
-            (top + half * 8 + member // 4, left + start + member % 4 * lanes + lane(lanes))
-            for start in range(0, columns, 4 * lanes)
+            (top + half * 8 + member // 4, left + start + member % 4 * self._lanes + lane(self._lanes))
+            for start in range(0, columns, 4 * self._lanes)
             for half in range(2)
         ]
 
-    def vectors_of(self, results: Sequence[Val]) -> list[Val]:
+    def vectors_of(self, member: Index, results: Sequence[Val]) -> list[Val]:
         """Returns the value at each of the `spots`, given the fragments from left to right."""
-        count = 1 if self.rhs_by_terms else 4
-        return [
-            join([result.part(2 * half, 2) for result in results[start : start + count]])
+        count = self._lanes // 2
+        rows = (
+            [result.part(2 * half, 2) for result in results[start : start + count]]
             for start in range(0, len(results), count)
             for half in range(2)
-        ]
+        )
+        return [join(transposed(member, pairs) if self.rhs_by_terms else pairs) for pairs in rows]

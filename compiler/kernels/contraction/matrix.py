@@ -111,4 +111,4 @@ class Matrix(HalfProduct[MatrixConfig]):
         self.preload(kernel, config, place, spots)
         zeros = [constant(0, self.dtype, 4)] * (config.rows * config.columns * 4)
         totals = pipeline.finish(zeros, compute, config.depth // FRAGMENT)
-        self.finish(kernel, config, place, part, spots, self.vectors_of(totals))
+        self.finish(kernel, config, place, part, spots, self.vectors_of(member, totals))

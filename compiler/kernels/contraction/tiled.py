@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
-from texelc.compiler.builder.rounding import ceil_div, power_above, powers
+from texelc.compiler.builder.rounding import aligned, power_above, powers
 from texelc.compiler.builder.values import Val, constant
 from texelc.compiler.ir.geometry import weight_axes
+from texelc.compiler.kernels.base.fragments import swizzled
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Access, packable_weight
 from texelc.compiler.kernels.contraction.prefetching import Tile
@@ -44,9 +46,14 @@ class TiledConfig:
 
     @property
     def lhs_pitch(self) -> int:
-        """Padded by a vector, against bank conflicts."""
+        """Against bank conflicts, a row is padded by a vector, or swizzled if it is copied asynchronously."""
         m, _, k = self.tile
-        return ceil_div(m if self.transpose else k, VECTOR) * VECTOR + VECTOR
+        return k if self.asynchronous else aligned(m if self.transpose else k, VECTOR) + VECTOR
+
+    def lhs_offset(self, row: Index, term: Index) -> Index:
+        if self.asynchronous:
+            term = swizzled(term // VECTOR, row, self.lhs_pitch // VECTOR) * VECTOR + term % VECTOR
+        return term * self.lhs_pitch + row if self.transpose else row * self.lhs_pitch + term
 
     @property
     def lhs_size(self) -> int:
@@ -82,8 +89,8 @@ class Tiled(Staged[TiledConfig]):
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
-            "rows": [1, 2, 4, 7, 8],
-            "columns": [1, 2],
+            "rows": [1, 2, 3, 4, 5, 6, 7, 8],
+            "columns": [1, 2, 3],
             "group_rows": [1, 2, 4, 7, 8, 16, 32],
             "group_columns": powers(1, 32),
             "split": powers(1, 32),
@@ -123,6 +130,10 @@ class Tiled(Staged[TiledConfig]):
                 yield TiledConfig(*tile, split, depth, 2, tile[0] == 8)
                 if self._can_copy:
                     yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
+        fitting = itertools.product(range(3, 9), (1, 2, 3), (4, 8, 16), (4, 8, 16), powers(1, 16), (8, 16))
+        for *tile, split, depth in fitting if self._can_copy else ():
+            if split * depth < 2 * self.product.k and prod(tile[2:]) * split in (128, 256, 512):
+                yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
 
     def step_work(self, config: TiledConfig) -> Work:
         reads = (config.rows / 4 + config.columns) * config.depth * 2
@@ -132,9 +143,6 @@ class Tiled(Staged[TiledConfig]):
 
     def _tiles(self, kernel: Kernel, config: TiledConfig, place: Place) -> list[Tile]:
         """Each is copied along the axis on which its operand is contiguous."""
-
-        def lhs_offset(row: Index, term: Index) -> Index:
-            return term * config.lhs_pitch + row if config.transpose else row * config.lhs_pitch + term
 
         def rhs_offset(term: Index, column: Index) -> Index:
             return config.lhs_size + term * config.tile[1] + column
@@ -149,7 +157,7 @@ class Tiled(Staged[TiledConfig]):
         product, is_packed, (m, n, k) = self.product, packable_weight(self.dispatch) is not None, config.tile
         along_sum = VECTOR if product.channels % VECTOR == 0 else 1
         first, second = self.operand(kernel, 0), self.operand(kernel, 1)
-        lhs = Tile(first, m, k, along_sum if self.lhs_is_contiguous else 1, lhs_access, lhs_offset)
+        lhs = Tile(first, m, k, along_sum if self.lhs_is_contiguous else 1, lhs_access, config.lhs_offset)
         rhs = Tile(second, k, n, VECTOR if is_packed or product.n % VECTOR == 0 else 1, rhs_access, rhs_offset)
         rhs_along_sum = self.dispatch.is_contiguous(self.anchor.operands[1], weight_axes(self.anchor)[0][-1])
         return [
@@ -169,7 +177,7 @@ class Tiled(Staged[TiledConfig]):
             def add_terms(number: Index, sums: list[Val]) -> list[Val]:
                 first = part * config.depth + number * VECTOR
                 if not config.transpose:
-                    along = [shared[start + row * config.lhs_pitch + first + lane(VECTOR)] for row in rows]
+                    along = [shared[start + config.lhs_offset(row, first + lane(VECTOR))] for row in rows]
                 for term in range(VECTOR):
                     if config.transpose:
                         at = start + (first + term) * config.lhs_pitch

@@ -137,5 +137,5 @@ class Warpgroup(HalfProduct[WarpgroupConfig]):
             lambda steps, turn: fold(steps, [], turn, 1), compute, True, partial(warpgroups.wait, int(config.overlap))
         )
         warpgroups.finish(every)
-        values = [value for totals in every for value in self.vectors_of(totals.read())]
+        values = [value for totals in every for value in self.vectors_of(member, totals.read())]
         self.finish(kernel, config, place, Index(), spots, values)
