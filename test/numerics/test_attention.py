@@ -37,3 +37,24 @@ def test_a_guarded_query_that_sees_no_key_gives_zeros(device, shape, schedule):
     (actual,) = run_shaped(device, model, feeds, shape, schedule=schedule)
     assert not actual[:, 0].any()
     np.testing.assert_allclose(actual, reference(model, feeds)[0], atol=1e-5)
+
+
+PADDED = """
+    visible = And(stored, kept)
+    bias = Where(visible, zero, hidden)
+    scores = MatMul(q, k)
+    biased = Add(scores, bias)
+    weights = Softmax(biased)
+    y = MatMul(weights, v)
+"""
+
+
+@pytest.mark.parametrize("last_row_differs", [False, True])
+def test_a_mask_is_read_as_one_row_only_if_all_its_rows_are_the_same(device, last_row_differs):
+    feeds = {"q": random(2, 3, 5, 8), "k": random(2, 3, 8, 37), "v": random(2, 3, 37, 12)}
+    feeds["kept"] = np.arange(37) < np.reshape([20, 31], (2, 1, 1, 1))
+    stored = np.ones((2, 1, 5, 37), bool)
+    stored[1, 0, -1, 3] = not last_row_differs
+    model = graph(PADDED, feeds, stored=stored, hidden=np.float32(-1e38), zero=np.float32(0))
+    (actual,) = run_shaped(device, model, feeds, "desktop")
+    np.testing.assert_allclose(actual, reference(model, feeds)[0], atol=1e-5)

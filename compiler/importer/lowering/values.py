@@ -81,6 +81,15 @@ def _compact(array: np.ndarray) -> np.ndarray:
     return array[tuple(slice(None if stride else 1) for stride in array.strides)]
 
 
+def _without_repeats(array: np.ndarray) -> np.ndarray:
+    """Does as `_compact` does, but also compares the elements of a mask, which exporters store spread out."""
+    array = _compact(array)
+    for axis in range(array.ndim if array.dtype == bool else 0):
+        first = array.take([0], axis)
+        array = first if (array == first).all() else array
+    return array
+
+
 def number_in(value: Value) -> Any:
     """The number that fills a constant, or None."""
     return compact.item() if isinstance(value, np.ndarray) and (compact := _compact(value)).size == 1 else None
@@ -162,7 +171,7 @@ def pointwise(
     shape = broadcast_shapes(shape, *(operand.shape for operand in operands))
     if 0 in shape:
         return full(shape, 0, result)
-    compacts = [o if isinstance(o, Tensor) else _compact(o) for o in operands]
+    compacts = [o if isinstance(o, Tensor) else _without_repeats(o) for o in operands]
     if arrays := constants(prod(broadcast_shapes(*(o.shape for o in compacts))), compacts):
         own = broadcast_shapes(*(array.shape for array in arrays)) if is_open(*shape) else shape
         with suppress(NotGeneral):  # the body may use an open size
