@@ -2,7 +2,8 @@
 
     conv(x: 3 channels, w: 7x7)    ->    conv(u: 24 channels, w: 7x1)
 
-The channels of `u` are the taps along the last axis for each pixel of the result, and then some zeros.
+The channels of `u` are the taps along the last axis for each pixel of the result, and then some zeros. An input of
+the model is unfolded even if it has more channels, since they are not neighbours in memory.
 """
 
 from collections.abc import Sequence
@@ -26,9 +27,10 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe, is_float
 from texelc.runtime.sizes.typical import typical
 
-LEAST_PRODUCTS = 200_000_000
+LEAST_PRODUCTS = 100_000_000
 """With fewer, the launch that writes the copy costs more than the matrix units save."""
 LEAST_FILTERS = 32
+MOST_CHANNELS = 256
 
 
 def _unfolded_weight(weight: Tensor, channels: int) -> Tensor:
@@ -54,13 +56,15 @@ def _unfold(in_halves: bool, op: ir.OpView) -> Tensor | None:
     groups, filters, inputs = weight.shape[:3]
     is_bytes = nn.BYTES in op.attributes
     multiple = 2 * HALVES if is_bytes else HALVES
-    if groups > 1 or inputs >= multiple or not (is_bytes or (in_halves and is_float(dtype))) or not geometry.kernel:
+    if groups > 1 or not (is_bytes or (in_halves and is_float(dtype))) or not geometry.kernel:
+        return None
+    taps, is_input = geometry.kernel[-1] * inputs, isinstance(op.input.owner, ir.Block) and not is_bytes
+    if inputs >= multiple and not (is_input and taps <= MOST_CHANNELS):
         return None
     products = typical(prod(shape)) * prod(weight.shape[2:])
     if not nn.is_constant(op.weight) or filters < LEAST_FILTERS or products < LEAST_PRODUCTS:
         remark(op, "its few channels are not unfolded for the matrix units: it is small, or its weight is computed")
         return None
-    taps = geometry.kernel[-1] * inputs
 
     def element(coords: Sequence[Index]) -> Val:
         image, channel, *place = coords
