@@ -57,6 +57,7 @@ class _Estimate:
 @dataclass(frozen=True)
 class _Members:
     kernels: tuple[str, ...]
+    together: tuple[int, ...]
     row: int
 
 

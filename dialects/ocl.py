@@ -348,11 +348,28 @@ class ViewOp(Dialect.Operation, name="view"):
 
 
 class EnterStageOp(Dialect.Operation, name="enter_stage"):
-    """Ends all but the first `items` work-items, and has those wait until `counter` has reached `start`."""
+    """Ends all but the first `items` work-items. Those then wait for each other."""
+
+    items: Address
+
+
+class AwaitStageOp(Dialect.Operation, name="await_stage"):
+    """Has the work-group wait until `counter` has reached `start`."""
 
     counter: Memory
     start: Address
-    items: ir.IntegerAttr
+
+
+class AwaitedOp(Dialect.Operation, name="awaited"):
+    """The same buffer, but the driver's compiler can move no access to it ahead of an earlier `ocl.await_stage`."""
+
+    memory: Memory
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if is_local(self.memory) or layout_of(self.memory).is_texture or self.output.type != self.memory.type:
+            yield "takes a global buffer to one of the same type"
 
 
 class LeaveStageOp(Dialect.Operation, name="leave_stage"):

@@ -27,6 +27,7 @@ class Member:
     groups: int
     needs: Needs
     pace: Pace
+    can_share_group: bool
 
     def _time(self, groups: int, resident: int) -> float:
         """The microseconds for some work-groups on one unit."""
@@ -37,8 +38,14 @@ class Member:
         """Returns its microseconds in a launch of its own, which deals its work-groups out evenly."""
         return self._time(ceil_div(self.groups, target.compute_units), max(1, self.needs.resident(target.unit)))
 
-    def chained(self, target: Target, resident: int) -> float:
+    def together(self, target: Target, family: Needs) -> int:
+        """Returns how many of its work-groups lie side by side in one of a family's. Each unit still gets some."""
+        each = ceil_div(self.groups, target.compute_units)
+        return min(each, family.items // self.needs.items) if self.can_share_group else 1
+
+    def chained(self, target: Target, family: Needs) -> float:
         """Returns its microseconds in a chain, where work-groups go wherever there is room, so some units get more."""
+        resident = family.resident(target.unit) * self.together(target, family)
         even, costs = ceil_div(self.groups, target.compute_units), target.chain_costs
         worst = max(even, min(resident, self.groups, 2 * even))
         waits = (ceil_div(even, resident) - 1) * costs.wait_us
@@ -65,9 +72,9 @@ class Planner:
 
     def _lost(self, family: Family) -> float:
         needs, target = greatest(self._members[name].needs for name in family), self._target
-        if not (resident := needs.resident(target.unit)) or needs.local_bytes > target.largest_local_memory:
+        if not needs.resident(target.unit) or needs.local_bytes > target.largest_local_memory:
             return math.inf
-        chained = sum(self._launches[name] * self._members[name].chained(target, resident) for name in family)
+        chained = sum(self._launches[name] * self._members[name].chained(target, needs) for name in family)
         return chained - self._launched(family)
 
     def _families(self, worth: float, members: int) -> list[Family]:
@@ -91,11 +98,15 @@ class Planner:
         device += (costs.wait_us - costs.gap_us) * saved + sum(map(self._lost, families))
         return (host**4 + device**4) ** 0.25
 
+    def together(self, family: Family) -> dict[str, int]:
+        needs = greatest(self._members[name].needs for name in family)
+        return {name: self._members[name].together(self._target, needs) for name in family}
+
     def max_registers(self, family: Family) -> int:
-        """Leaves room for the work-groups of the largest stage, as far as the estimates promised."""
+        """Leaves room for the work-groups of the largest stage and of the next, as far as the estimates promised."""
         members = [self._members[name] for name in family]
         needs = greatest(member.needs for member in members)
-        wanted = ceil_div(max(member.groups for member in members), self._target.compute_units)
+        wanted = ceil_div(max(member.groups for member in members), self._target.compute_units) + 1
         return registers_within(self._target.unit, needs.items, min(needs.resident(self._target.unit), wanted))
 
     def best(self) -> list[Family]:

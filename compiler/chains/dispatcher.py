@@ -5,29 +5,33 @@ that reaches the first of its own stage, and the last of all returns it to zero.
 starts work-groups in the order of their numbers.
 
 The driver charges for each argument, so the kernel takes the counter, one table, and each buffer once. The table has a
-row for each stage: its member, the work-group at which it ends, and its arguments.
+row for each stage: its member, the work-group at which it ends, the work-groups of the member's own launch, and its
+arguments.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from texelc.compiler.builder.control import branch_on, switch, when
 from texelc.compiler.builder.index import variable
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.compiler.builder.values import Val, as_val, building, create
-from texelc.compiler.ir import ops
+from texelc.compiler.builder.values import Val, as_val, building, create, minimum
+from texelc.compiler.chains.members import add_member
 from texelc.compiler.ir.launches import MAX_REGISTERS, MEMBERS, declare_kernel
-from texelc.compiler.ir.module import body_of, create_call, create_return, update_signature
+from texelc.compiler.ir.module import body_of, create_call
 from texelc.compiler.kernels.views.arrays import Array, allocate, array_type, local_offsets
 from texelc.dialects import mem, ocl
-from texelc.dialects.attributes import get, put, to_attribute
+from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import value_type
 
 BUFFERS = 256
 """In the table, a pointer is its offset times this, plus the number of its buffer."""
+HEAD = 3
+"""So many entries of a row come before the arguments."""
 _ADDRESS_BYTES = 8
 
 
@@ -39,40 +43,32 @@ class Capacity:
     buffers: int
 
 
+class Callee(NamedTuple):
+    """A member of a family."""
+
+    kernel: ir.OpView
+    together: int
+    """So many of its work-groups lie side by side in one of the chain's."""
+    constants: Collection[int]
+    """No stage writes the arguments with these numbers."""
+
+    @property
+    def items(self) -> int:
+        return get(self.kernel, "known_block_size")[0]
+
+
+class _Stage(NamedTuple):
+    """What a work-group knows of its stage, and its own number in it."""
+
+    counter: ir.Value
+    start: Val
+    groups: Val
+    entries: Sequence[Val]
+    number: Val
+
+
 def _position(name: str) -> Val:
     return create(name, "index", 1, [], dimension=ir.Attribute.parse("#gpu<dim x>"))
-
-
-def _copy_as_function(kernel: ir.OpView, name: str, pool: ir.Type) -> None:
-    """The copy takes the number of its work-group and a pool of local memory before the kernel's own arguments."""
-    clone = kernel.clone()
-    function = ir.Operation.create("func.func", attributes={"sym_name": to_attribute(name)}, regions=1)
-    body_of(clone).append_to(function.regions[0])
-    clone.erase()
-    body = body_of(function)
-    old = list(body.arguments)
-    types = [value_type("index"), pool, *(argument.type for argument in old)]
-    group, memory, *arguments = [body.add_argument(each, kernel.location) for each in types]
-    for before, after in zip(old, arguments, strict=True):
-        before.replace_all_uses_with(after)
-    for _ in old:
-        body.erase_argument(0)
-    offsets, _ = local_offsets(body)
-    for op in list(body.operations):
-        with ir.InsertionPoint(op):
-            if ops.name_of(op) == "gpu.return":
-                create_return()
-            elif ops.name_of(op) == "gpu.block_id":
-                op.result.replace_all_uses_with(group)
-            elif ops.name_of(op) == "memref.alloca" and op.result in offsets:
-                part = ocl.ViewOp(memory, to_attribute(offsets.pop(op.result)), op.result.type)
-                op.result.replace_all_uses_with(part.output)
-            else:
-                continue
-        op.erase()
-    update_signature(function)
-    if "ocl.aliased" in kernel.attributes:
-        put(function, "ocl.aliased", ir.UnitAttr.get())
 
 
 def _find_row(table: Array, width: int, stages: int, group: Val) -> list[Val]:
@@ -80,7 +76,7 @@ def _find_row(table: Array, width: int, stages: int, group: Val) -> list[Val]:
 
     def row(stage: int) -> list[Val]:
         entries = [table[stage * width + column] for column in range(width)]
-        return [*(entry.cast("index") for entry in entries[:2]), *entries[2:]]
+        return [*(entry.cast("index") for entry in entries[:HEAD]), *entries[HEAD:]]
 
     found = [as_val(0), *row(0)]
     for stage in range(1, stages):
@@ -88,36 +84,35 @@ def _find_row(table: Array, width: int, stages: int, group: Val) -> list[Val]:
     return found
 
 
-def _run_member(
-    kernel: ir.OpView,
-    name: str,
-    leading: Sequence[Val],
-    entries: Sequence[Val],
-    addresses: Array,
-    counter: ir.Value,
-    start: Val,
-) -> None:
-    arguments = [each.value for each in leading]
-    for argument, entry in zip(body_of(kernel).arguments, entries, strict=False):
+def _run_member(member: Callee, name: str, stage: _Stage, pool: Array) -> None:
+    arguments = []
+    for argument, entry in zip(body_of(member.kernel).arguments, stage.entries, strict=False):
         if isinstance(argument.type, ir.MemRefType):
-            base = addresses[variable((entry % BUFFERS).cast("index"), 0, BUFFERS - 1)]
+            base = pool[variable((entry % BUFFERS).cast("index"), 0, BUFFERS - 1)]
             arguments.append(ocl.MemoryAtOp((base + entry / BUFFERS).value, argument.type).output)
         else:
             arguments.append(entry.cast("index").value)
-    ocl.EnterStageOp(counter, start.value, to_attribute(get(kernel, "known_block_size")[0]))
-    create_call(name, arguments)
+    group, item, items = stage.number, _position("gpu.thread_id"), as_val(member.items)
+    if member.together > 1:
+        first, wide = group * member.together, variable(item, 0, 1 << 16)
+        group, item = first + as_val(wide // member.items), as_val(wide % member.items)
+        items *= minimum(stage.groups - first, member.together)
+    ocl.EnterStageOp(items.value)
+    create_call(name, [stage.counter, stage.start.value, pool.memory, group.value, item.value, *arguments])
 
 
-def build_dispatcher(name: str, members: Mapping[str, ir.OpView], capacity: Capacity, max_registers: int) -> None:
+def build_dispatcher(name: str, members: Mapping[str, Callee], capacity: Capacity, max_registers: int) -> None:
     """Adds the `gpu.module` called `name`, which holds a copy of each member and the kernel that calls them."""
-    width = 2 + max(len(body_of(member).arguments) for member in members.values())
-    words = ceil_div(max(local_offsets(body_of(member))[1] for member in members.values()), _ADDRESS_BYTES)
-    is_large = any(ocl.is_large(array) for member in members.values() for array in local_offsets(body_of(member))[0])
+    bodies = [body_of(member.kernel) for member in members.values()]
+    width = HEAD + max(len(body.arguments) for body in bodies)
+    words = ceil_div(max(local_offsets(body)[1] for body in bodies), _ADDRESS_BYTES)
+    is_large = any(ocl.is_large(array) for body in bodies for array in local_offsets(body)[0])
     word = mem.memref_type([1], "int32", Layout())
     table_type = array_type(capacity.stages * width, "uint64", "private")
     # It requires no size of work-group, since the driver would then ignore the limit on registers.
     function, _ = declare_kernel(name, "chain", [word, table_type, *[word] * capacity.buffers])
-    put(function, MEMBERS, {"kernels": list(members), "row": width})
+    together = [member.together for member in members.values()]
+    put(function, MEMBERS, {"kernels": list(members), "together": together, "row": width})
     put(function, MAX_REGISTERS, max_registers)
     put(function, "ocl.aliased", ir.UnitAttr.get())
     counter, table, *buffers = body_of(function).arguments
@@ -127,16 +122,12 @@ def build_dispatcher(name: str, members: Mapping[str, ir.OpView], capacity: Capa
             for number, buffer in enumerate(buffers):  # the pool holds their addresses until a member starts
                 pool[number] = Val(ocl.AddressOp(buffer, value_type("uint64")).output, "uint64")
         group = _position("gpu.block_id")
-        start, member, _, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
+        start, chosen, _, groups, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
         ir.Operation.create("gpu.barrier")
-        leading = group - start, Val(pool.memory, pool.dtype)
-        cases = [
-            partial(_run_member, kernel, f"member{number}", leading, entries, pool, counter, start)
-            for number, kernel in enumerate(members.values())
-        ]
-        switch(member, cases)
+        stage, numbered = _Stage(counter, start, groups, entries, group - start), list(enumerate(members.values()))
+        switch(chosen, [partial(_run_member, member, f"member{number}", stage, pool) for number, member in numbered])
         ocl.LeaveStageOp(counter)
         ir.Operation.create("gpu.return")
     with ir.InsertionPoint(function):
-        for number, kernel in enumerate(members.values()):
-            _copy_as_function(kernel, f"member{number}", pool.memory.type)
+        for number, member in numbered:
+            add_member(member.kernel, f"member{number}", word, pool.memory.type, member.constants)

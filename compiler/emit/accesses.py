@@ -99,7 +99,8 @@ STATEMENTS: dict[str, Form] = {
     "ocl.await_copies": lambda op: f"ptx_await_copies({get(op, 'pending')});",
     "ocl.commit_copies": lambda op: "ptx_commit_copies();",
     "ocl.copy_async": lambda op, to, at, source, start, valid: f"ptx_copy({to} + {at}, {source} + {start}, {valid});",
-    "ocl.enter_stage": lambda op, counter, start: f"ptx_enter({counter}, {start}, {get(op, 'items')});",
+    "ocl.enter_stage": lambda op, items: f"ptx_enter({items});",
+    "ocl.await_stage": lambda op, counter, start: f"ptx_await_stage({counter}, {start});",
     "ocl.leave_stage": lambda op, counter: f"ptx_leave({counter});",
     "func.call": lambda op, *arguments: f"{get(op, 'callee')}({', '.join(map(str, arguments))});",
     "ocl.exit_unless": lambda op, condition: f"if (!{condition}) return;",
@@ -110,6 +111,7 @@ STATEMENTS: dict[str, Form] = {
 
 
 POINTERS: dict[str, Form] = {
+    "ocl.awaited": lambda op, memory: f"{memory} + ptx_zero()",
     "ocl.memory_at": lambda op, address: address.text,
     "ocl.view": lambda op, pool: f"(__local char*){pool} + {get(op, 'offset')}",
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.chains.dispatcher import BUFFERS
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
@@ -48,9 +49,10 @@ def chain_launch(
     entries: list[int] = []
     end = 0
     for op in launches:
-        end += grid_of(op)[0]
+        member, groups = members["kernels"].index(kernel_name(op)), grid_of(op)[0]
+        end += ceil_div(groups, members["together"][member])
         operands = (_entry(arguments[value], buffers) for value in list(op.operands)[GRID_OPERANDS:])
-        row = [members["kernels"].index(kernel_name(op)), end, *operands]
+        row = [member, end, groups, *operands]
         entries += row + [0] * (members["row"] - len(row))
     if len(entries) > ops.elements(table) or len(buffers) > len(slots):
         raise PassError(launches[0], "a chain has more stages or buffers than its kernel takes")

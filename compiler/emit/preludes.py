@@ -91,10 +91,17 @@ void ptx_await_groups(__global uint* done, uint wanted) {
   }
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(wanted) : "l"(done) : "memory");
 }
-#define ptx_enter(done, start, items) \\
+int ptx_zero(void) {
+  int zero;
+  asm volatile("mov.u32 %0, 0;" : "=r"(zero) :: "memory");
+  return zero;
+}
+#define ptx_enter(items) \\
   if (get_local_id(0) >= items) return; \\
+  barrier(CLK_LOCAL_MEM_FENCE)
+#define ptx_await_stage(done, start) \\
   if (get_local_id(0) == 0 && start) ptx_await_groups(done, start); \\
-  barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE)
+  barrier(CLK_GLOBAL_MEM_FENCE)
 #define ptx_leave(done) \\
   barrier(CLK_GLOBAL_MEM_FENCE); \\
   if (get_local_id(0) == 0) \\
@@ -144,6 +151,8 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "memref.alloca": lambda op: WARPGROUPS if ocl.is_large(op.result) else None,
     "nn.expression": lambda op: Prelude(custom.expression_function(op)),
     "ocl.await_copies": COPIES,
+    "ocl.await_stage": CHAINS,
+    "ocl.awaited": CHAINS,
     "ocl.commit_copies": COPIES,
     "ocl.copy_async": COPIES,
     "ocl.dot": lambda op: Prelude(*dots.helper(op)),

@@ -12,7 +12,8 @@ GRID_OPERANDS = 6
 ESTIMATE = "texelc.estimate"
 """On a kernel: its schedule's estimates of the `registers` and the `pace`."""
 MEMBERS = "ocl.members"
-"""On the kernel that runs the chains of a family, this lists the kernels that it holds copies of."""
+"""On the kernel that runs a family's chains: its `kernels`, how many work-groups of each lie `together` in one of its
+own, and the length of a `row` of its table."""
 MAX_REGISTERS = "ocl.max_registers"
 """A work-item of this kernel may take so many registers, so that the device holds as many work-groups as planned."""
 CHAIN = "texelc.chain"

@@ -30,6 +30,8 @@ from texelc.runtime.sizes.dim import is_open
 
 UNROLLED_STEPS = 4
 """A work-item with no more steps than this keeps its part of the row in registers."""
+STEPS_IN_WARP = 8
+"""So it does with this many, if that lets one warp take the row, which then needs no barrier."""
 COALESCED_LENGTH = 128
 """From this length, rows that lie across memory are bound by its bandwidth, and no longer by its latency."""
 
@@ -66,7 +68,7 @@ class Row:
         for loop, index in zip(kept, unflatten(clamp(row, 0, rows - 1), grid), strict=True):
             self.loops[loop] = index * config.vector + lane(config.vector) if loop == across else index
         self._steps = ceil_div(schedule.length, self._width * config.team)
-        self._is_rolled = is_open(self._steps) or self._steps > UNROLLED_STEPS
+        self._is_rolled = is_open(self._steps) or self._steps > schedule.unrolled_steps(config)
 
     def _at(self, step: Index) -> tuple[list[Index], Bounds]:
         position = (step * self._config.team + self._member) * self._width + lane(self._width)
@@ -161,6 +163,9 @@ class RowWise(Schedule[RowsConfig]):
         is_whole = self.along and self.work_group(config) % WARP == 0
         return is_whole and self.dtype == "float32" and self.target.has("ptx_shuffle")
 
+    def unrolled_steps(self, config: RowsConfig) -> int:
+        return STEPS_IN_WARP if config.team == WARP and self.has_warps(config) else UNROLLED_STEPS
+
     def local_elements(self, config: RowsConfig) -> int:
         return 3 * all_reduce_elements(config.teams, config.team, 1 if self.along else config.vector)
 
@@ -175,6 +180,8 @@ class RowWise(Schedule[RowsConfig]):
         to_fill = power_above(self.target.compute_units * 512 // rows)
         team = min(power_above(ceil_div(steps, UNROLLED_STEPS)), max(to_fill, 32 if self.along else 1), largest)
         team = team if self.can_split else 1
+        if team > WARP and steps <= WARP * self.unrolled_steps(RowsConfig(vector, WARP)):
+            team = WARP
         spread = max(1 if self.along else 8, rows // self.target.compute_units)
         teams = powers(1, max(1, min(min(largest, 128) // team, spread, rows)))[-1]
         if not self.along and self.length >= COALESCED_LENGTH:

@@ -1,5 +1,6 @@
 """Chained launches. On a device without the feature, their programs run stage by stage."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir import targets
 from texelc.compiler.kernels.base.occupancy import registers_within
+from texelc.compiler.kernels.map import Map, MapConfig
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.runtime.build import programs
 from texelc.runtime.format import artifact, steps
@@ -68,6 +70,34 @@ def test_a_family_with_large_work_groups_launches(device, monkeypatch):
 @pytest.mark.parametrize(("items", "resident", "registers"), [(128, 4, 128), (448, 1, 128), (64, 1, 255), (96, 5, 128)])
 def test_the_limit_on_registers_lets_the_planned_work_groups_in(items, resident, registers):
     assert registers_within(UnitLimits(), items, resident) == registers
+
+
+def test_small_work_groups_share_one_of_the_family(device, monkeypatch):
+    """The last work-group of the stage is not full."""
+    monkeypatch.setattr(Map, "default", lambda _: MapConfig(items=32))
+    monkeypatch.setattr(Normalise, "default", lambda _: RowsConfig(team=128))
+    net = Network((1, 5, 7, 127))
+    model = net.model(net.node("Softmax", [scaled := net.node("Tanh", ["x"])]), scaled)
+    program = compiled(model, net.feeds)
+    ((launch, stages),) = [(chain.launch, chain.stages) for chain in steps.chains(program.plan)]
+    assert [stage.global_size[0] // stage.local_size[0] for stage in stages] == [139, 35]
+    assert launch.global_size[0] // 128 < 139
+    actual = runnable(device, program).run(net.feeds).values()
+    for one, expected in zip(actual, reference(model, net.feeds), strict=True):
+        np.testing.assert_allclose(one, expected, rtol=0, atol=1e-6)
+
+
+def test_only_constants_are_read_ahead_of_the_wait():
+    net = Network((1, 64, 12, 12))
+    model = net.model(net.conv(net.conv("x", kernel=1), kernel=1))
+    target = replace(CHAINED, features=(*CHAINED.features, "ptx_async_copy"))
+    family = compiled(model, net.feeds, target).plan.kernels[-1].source
+    members = re.findall(r"void member\d\((.*?)\) \{(.*?)ptx_await_stage", family, re.S)
+    assert members
+    for parameters, early in members:
+        source, weight, *_, result = re.findall(r"p\d+", parameters)[2:]
+        read = set(re.findall(r"\bp\d+", early))
+        assert weight in read and not read & {source, result}
 
 
 def test_one_program_serves_every_chain_of_a_family():

@@ -134,8 +134,10 @@ _EXCHANGE = """
 """
 
 _CHAIN = """
-#define ptx_enter(done, start, items) barrier(CLK_LOCAL_MEM_FENCE)
-#define ptx_leave(done) barrier(CLK_LOCAL_MEM_FENCE)
+#define ptx_enter(items) barrier(CLK_LOCAL_MEM_FENCE); if (get_local_id(0) >= items) return
+#define ptx_await_stage(done, start)
+#define ptx_zero() 0
+#define ptx_leave(done)
 """
 
 _STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head = 0, tail = 0, groups = 0;"
@@ -166,9 +168,8 @@ def emulated(program):
     return _changed(program, EMULATED, kernels=kernels)
 
 
-def _one_member(source, member, items):
+def _one_member(source, member):
     """Each member gets a program whose switch is constant, to spare a CPU driver barriers inside a switch."""
-    assert re.search(rf"ptx_enter\(\w+, \w+, {items}\);\s+member{member}\(", source)
     source = re.sub(r"switch \(\w+\)", f"switch ({member})", source.replace(preludes.CHAINS.source, _CHAIN))
     source = source.replace(" restrict", "")  # Oclgrind cannot inline it
     source = source.replace("void chain(", "__attribute__((vec_type_hint(float4))) void chain(int first_group, ")
@@ -185,15 +186,17 @@ def in_stages(program):
             continue
         members, source = families[chain.launch.kernel], plan.kernels[chain.launch.kernel].source
         table, first = chain.launch.arguments[1].values, 0
-        width = max(call.count(",") for call in re.findall(r"^ +member\d+\(.*", source, re.MULTILINE)) + 1
+        width = max(call.count(",") for call in re.findall(r"^ +member\d+\(.*", source, re.MULTILINE)) - 1
         for row, step in enumerate(chain.stages):
-            member = table[row * width]  # Two members may print as one kernel.
+            member, end, groups = table[row * width :][:3]  # Two members may print as one kernel.
             if member not in members:
                 members[member] = step.kernel, len(kernels)
-                kernels.append(_one_member(source, member, step.local_size[0]))
-            unchained, kernel = members[member]
-            steps.append(replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments)))
-            first += step.global_size[0] // step.local_size[0]
-            assert (unchained, table[row * width + 1]) == (step.kernel, first)
+                kernels.append(_one_member(source, member))
+            (unchained, kernel), (items,) = members[member], step.local_size
+            assert (unchained, groups * items) == (step.kernel, step.global_size[0])
+            items = items if end - first == groups else chain.launch.local_size[0]
+            sizes = {"global_size": ((end - first) * items,), "local_size": (items,)}
+            steps.append(replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments), **sizes))
+            first = end
         assert chain.launch.global_size[0] == first * chain.launch.local_size[0]
     return _changed(program, ["ptx_chains"], kernels=tuple(kernels), steps=tuple(steps))

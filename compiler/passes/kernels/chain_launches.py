@@ -12,10 +12,11 @@ from itertools import groupby
 
 from texelc.compiler.chains import eligibility
 from texelc.compiler.chains.chain_cost import MAX_STAGES, Family, Member, Planner
-from texelc.compiler.chains.dispatcher import Capacity, build_dispatcher
+from texelc.compiler.chains.dispatcher import Callee, Capacity, build_dispatcher
+from texelc.compiler.chains.members import can_share_group
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import remark
-from texelc.compiler.ir.launches import CHAIN, ESTIMATE, FAMILY, grid_of, kernel_name, kernels_of
+from texelc.compiler.ir.launches import CHAIN, ESTIMATE, FAMILY, GRID_OPERANDS, grid_of, kernel_name, kernels_of
 from texelc.compiler.ir.module import body_of, main_of, target_of
 from texelc.compiler.kernels.base.occupancy import Needs, Pace
 from texelc.compiler.kernels.views.arrays import local_offsets
@@ -30,7 +31,7 @@ from texelc.runtime.sizes.typical import typical
 def _member(launch: ir.OpView, function: ir.OpView) -> Member:
     (groups, items), estimate = grid_of(launch), get(function, ESTIMATE, {})
     needs = Needs(items, estimate.get("registers", 0), local_offsets(body_of(function))[1])
-    return Member(typical(groups), needs, Pace(*estimate.get("pace", (0, 0))))
+    return Member(typical(groups), needs, Pace(*estimate.get("pace", (0, 0))), can_share_group(function))
 
 
 def _buffer_of(memory: ir.Value) -> object:
@@ -44,6 +45,16 @@ def _buffer_of(memory: ir.Value) -> object:
 def _buffers(chain: Sequence[ir.OpView]) -> int:
     memories = (each for launch in chain for each in launch.operands if isinstance(each.type, ir.MemRefType))
     return len(set(map(_buffer_of, memories)))
+
+
+def _constants(chains: Sequence[Sequence[ir.OpView]]) -> dict[str, list[int]]:
+    """Returns for each kernel the numbers of the arguments that are constants in all its launches."""
+    constants: dict[str, list[int]] = {}
+    for launch in (launch for chain in chains for launch in chain):
+        operands, name = list(launch.operands)[GRID_OPERANDS:], kernel_name(launch)
+        so_far = constants.get(name, range(len(operands)))
+        constants[name] = [number for number in so_far if isinstance(operands[number].owner, mem.PackOp)]
+    return constants
 
 
 def _chains(launches: list[ir.OpView], families: list[Family]) -> Iterator[tuple[int, list[ir.OpView]]]:
@@ -66,7 +77,8 @@ def _chain(launches: list[ir.OpView], functions: dict[str, ir.OpView], planner: 
             put(launch, CHAIN, number)
             put(launch, FAMILY, f"family_{family}")
     for family, chains in by_family.items():
-        members = {name: functions[name] for chain in chains for name in map(kernel_name, chain)}
+        together = planner.together(families[family])
+        members = {name: Callee(functions[name], together[name], own) for name, own in _constants(chains).items()}
         capacity = Capacity(max(map(len, chains)), max(map(_buffers, chains)))
         with ir.InsertionPoint(launches[0].operation.parent):
             build_dispatcher(f"family_{family}", members, capacity, planner.max_registers(families[family]))

@@ -2,10 +2,13 @@
 
 // Three short launches of two kernels become one chain, and the kernels one family.
 // CHECK: gpu.module @family_0
-// CHECK: func.func @member0(%{{.*}}: index,
+// CHECK: func.func @member0(
 // CHECK-NOT: gpu.block_id
+// CHECK-NOT: ocl.load
+// CHECK: ocl.await_stage
+// CHECK-NEXT: ocl.awaited
 // CHECK: func.func @member1(
-// CHECK: gpu.func @chain{{.*}}ocl.members = {kernels = ["kernel_0", "kernel_1"], row = 4
+// CHECK: gpu.func @chain{{.*}}ocl.members = {kernels = ["kernel_0", "kernel_1"], row = 5
 // CHECK: scf.index_switch
 // CHECK: ocl.enter_stage
 // CHECK-NEXT: call @member0
