@@ -17,6 +17,7 @@ from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir import targets
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import collecting_remarks
+from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
 from texelc.compiler.kernels.selection import CONFIG
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
@@ -43,9 +44,9 @@ def two_convolutions():
     return helper.make_model(two, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
-def with_config(model, shapes, call, config, **options):
+def with_config(model, shapes, call, config, target=TARGET, **options):
     with mlir_context():
-        module, store = Compiler(model, TARGET, **options).import_model(Request(shapes))
+        module, store = Compiler(model, target, **options).import_model(Request(shapes))
         run_passes(module, between(stop="configure"))
         if config:
             flow = Dataflow(module)
@@ -74,6 +75,7 @@ TILED = {"schedule": "tiled", "asynchronous": True}
         ("fp16", 2e-3, {"schedule": "warpgroup", "group_rows": 2, "columns": 3, "depth": 128}),
         ("fp32", 1e-5, TILED | {"rows": 4, "group_rows": 4, "group_columns": 8, "split": 2, "buffers": 4}),
         ("fp32", 1e-5, TILED | {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "depth": 16}),
+        ("fp32", 1e-5, TILED | {"rows": 5, "columns": 3, "group_rows": 4, "group_columns": 4, "split": 8, "depth": 8}),
     ],
 )
 def test_matches_onnxruntime(device, precision, tolerance, config):
@@ -104,6 +106,20 @@ def test_a_computed_input_times_a_row_major_matrix_matches_numpy(device, config)
     feeds = {name: random.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
     actual = fixed_model(device, emulated(with_config(model, shapes, 0, config))).run(feeds)["y"]
     expected = np.maximum(feeds["a"], 0).astype(np.float32) @ feeds["b"] + feeds["c"]
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("first", ["Identity", "Relu"])
+def test_work_groups_that_stay_compute_every_tile(device, monkeypatch, first):
+    """Two work-groups share 15 tiles."""
+    monkeypatch.setattr(Warpgroup, "resident", lambda *_: 1)
+    feeds = {"a": random(150, 200).astype(np.float16)}
+    model = graph(f"r = {first}(a)  y = MatMul(r, b)", feeds, b=(b := random(200, 136).astype(np.float16)))
+    config = {"schedule": "warpgroup", "stays": True}
+    program = with_config(model, {"a": (150, 200)}, 0, config, replace(TARGET, compute_units=2))
+    assert program.plan.steps[0].global_size == (2 * 128,)
+    expected = (np.maximum(feeds["a"], 0) if first == "Relu" else feeds["a"]).astype(np.float32) @ b
+    actual = fixed_model(device, emulated(program)).run(feeds)["y"]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
 
 

@@ -130,18 +130,30 @@ class Pipeline:
         operands = [self._shared.memory, to.value, memory, as_val(offset).value, valid.value]
         ir.Operation.create("ocl.copy_async", operands=operands)
 
+    def _sort_shares(self, ahead: int) -> None:
+        self._ahead, any_step = ahead, variable(None, 0, self._steps + ahead)
+        shares, self._fetched = self._fetched, []
+        for share in shares:
+            (self._copied if ahead and share.source(any_step) else self._fetched).append(share)
+
     def start(self, ahead: int = 0) -> None:
         """Starts to bring the first tiles.
 
         Vectors of 16 aligned bytes are copied `ahead` steps early without passing through registers, which needs more
         buffers than that. The others, and all if `ahead` is 0, are loaded one step early.
         """
-        self._ahead, any_step = ahead, variable(None, 0, self._steps + ahead)
-        shares, self._fetched = self._fetched, []
-        for share in shares:
-            (self._copied if ahead and share.source(any_step) else self._fetched).append(share)
+        self.copy_first(ahead)
+        self._first = self._fetch(Index())
+
+    def copy_first(self, ahead: int) -> None:
+        """Does the part of `start` that passes through no registers."""
+        self._sort_shares(ahead)
         for step in range(ahead):
             self._issue(as_index(step))
+
+    def resume(self, ahead: int) -> None:
+        """Does the rest of `start`, once another pipeline of the same tiles has done `copy_first`."""
+        self._sort_shares(ahead)
         self._first = self._fetch(Index())
 
     def finish(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:

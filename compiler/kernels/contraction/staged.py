@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple, Protocol, TypeVar
 
 from texelc.compiler.builder.control import clamp, fold
@@ -158,10 +159,14 @@ class Staged(Contraction[S]):
         step, steps = self._step_pace(config), self.steps(config)
         return Pace(step.busy * steps + self._stores(config), step.alone * steps + LATENCY_NS)
 
+    def grid(self, config: S) -> list[int]:
+        """Returns the tiles of the output: its batches, rows and columns."""
+        m, n, _ = config.tile
+        return [self.product.batches, ceil_div(self.product.m, m), ceil_div(self.product.n, n)]
+
     def _groups(self, config: S) -> int:
-        """Returns the work-groups of the busiest unit."""
-        product, (m, n, _) = self.product, config.tile
-        return ceil_div(product.batches * ceil_div(product.m, m) * ceil_div(product.n, n), self.target.compute_units)
+        """Returns the tiles of the busiest unit."""
+        return ceil_div(prod(self.grid(config)), self.target.compute_units)
 
     def resident(self, config: S) -> int:
         needs = Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
@@ -173,13 +178,16 @@ class Staged(Contraction[S]):
         each = self.steps(config) * self._step_pace(config).of(resident) / resident + self._stores(config)
         return self._groups(config) * (each + self._waits_for_residual(config) / resident)
 
+    def place(self, config: S, tile: Index, item: Index, shared: Array) -> Place:
+        batch, row, column = unflatten(tile, self.grid(config))
+        return Place(item, batch, row * config.tile[0], column * config.tile[1], shared)
+
     def start(self, kernel: Kernel, config: S, is_large: bool = False) -> Place:
-        m, n, _ = config.tile
-        grid = [self.product.batches, ceil_div(self.product.m, m), ceil_div(self.product.n, n)]
-        group, item = kernel.launch(grid[0] * grid[1] * grid[2], self.work_group(config))
-        batch, tile_m, tile_n = unflatten(group, grid)
-        self.exit_past_stripe(kernel, batch, tile_m * m)
-        return Place(item, batch, tile_m * m, tile_n * n, self.local(kernel, config, is_large))
+        """Launches a work-group for each tile."""
+        group, item = kernel.launch(prod(self.grid(config)), self.work_group(config))
+        place = self.place(config, group, item, self.local(kernel, config, is_large))
+        self.exit_past_stripe(kernel, place.batch, place.top)
+        return place
 
     def pipeline(self, kernel: Kernel, config: S, place: Place, tiles: Sequence[Tile]) -> Pipeline:
         size, steps = self.buffer_size(config), self.steps(config)

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
 from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane, unflatten
@@ -131,9 +130,9 @@ class Tiled(Staged[TiledConfig]):
                 if self._can_copy:
                     yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
         fitting = itertools.product(range(3, 9), (1, 2, 3), (4, 8, 16), (4, 8, 16), powers(1, 16), (8, 16))
-        for *tile, split, depth in fitting if self._can_copy else ():
-            if split * depth < 2 * self.product.k and prod(tile[2:]) * split in (128, 256, 512):
-                yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
+        for rows, columns, down, across, split, depth in fitting if self._can_copy else ():
+            if split * depth < 2 * self.product.k and down * across * split in (128, 256, 512):
+                yield TiledConfig(rows, columns, down, across, split, depth, 3, asynchronous=True)
 
     def step_work(self, config: TiledConfig) -> Work:
         reads = (config.rows / 4 + config.columns) * config.depth * 2
