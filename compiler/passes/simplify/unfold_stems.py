@@ -1,6 +1,6 @@
 """Gives a large convolution of a few channels to the matrix units, which take 8 halves or 16 bytes at once.
 
-    conv(x: 3 channels, w: 7x7)    ->    conv(u: 24 channels, w: 7x1)
+    conv(x: 3 channels, w: 7x7)    ->    conv(u: 32 channels, w: 7x1)
 
 The channels of `u` are the taps along the last axis for each pixel of the result, and then some zeros. An input of
 the model is unfolded even if it has more channels, since they are not neighbours in memory.
@@ -12,7 +12,7 @@ from math import prod
 
 from texelc.compiler.builder.control import holds
 from texelc.compiler.builder.index import Index, within
-from texelc.compiler.builder.rounding import aligned
+from texelc.compiler.builder.rounding import aligned, power_above
 from texelc.compiler.builder.values import Val, select
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import remark
@@ -31,6 +31,8 @@ LEAST_PRODUCTS = 100_000_000
 """With fewer, the launch that writes the copy costs more than the matrix units save."""
 LEAST_FILTERS = 32
 MOST_CHANNELS = 256
+STEP = 64
+"""Up to so many channels are padded to a power of two, so that a step of the product takes whole taps."""
 
 
 def _unfolded_weight(weight: Tensor, channels: int) -> Tensor:
@@ -72,8 +74,10 @@ def _unfold(in_halves: bool, op: ir.OpView) -> Tensor | None:
         value, inside = x.at(image, channel % inputs, *place[:-1], along), within([along, channel], [x.shape[-1], taps])
         return select(holds(inside), value, 0) if inside else value
 
+    channels = aligned(taps, multiple)
+    channels = power_above(channels) if channels <= STEP and not is_bytes else channels
     with replacing(op):
-        unfolded = tensors.indexed((shape[0], aligned(taps, multiple), *x.shape[2:-1], shape[-1]), x.dtype, element)
+        unfolded = tensors.indexed((shape[0], channels, *x.shape[2:-1], shape[-1]), x.dtype, element)
         return tensors.build(
             "nn.conv",
             shape,

@@ -1,8 +1,8 @@
 // RUN: texelc-opt %s --unfold-stems 2> %t | FileCheck %s
 // RUN: FileCheck %s --check-prefix REMARK < %t
 
-// Seven taps of three channels, and three zeros, make 24 channels. The last axis is then that of the result.
-// CHECK: "nn.conv"({{.*}} pads = [3, 0], strides = [2, 1]{{.*}} (tensor<8x24x224x112xf32>, tensor<1x64x24x7x1xf32>)
+// Seven taps of three channels, and eleven zeros, make 32 channels. The last axis is then that of the result.
+// CHECK: "nn.conv"({{.*}} pads = [3, 0], strides = [2, 1]{{.*}} (tensor<8x32x224x112xf32>, tensor<1x64x32x7x1xf32>)
 // CHECK: "nn.conv"(%arg1, {{.*}} pads = [3, 3]
 // An input of the model is unfolded although its 80 channels would do, but the result of a layer is not.
 // CHECK: "nn.conv"({{.*}} (tensor<1x240x6000xf32>, tensor<1x80x240x1xf32>)
