@@ -106,6 +106,8 @@ class Window(Schedule[WindowConfig]):
             columns = min(choices["columns"], key=lambda n: ceil_div(self.shape[-1], n) * (n + 2))
             many_patches = math.prod(self.shape) // self.shape[1] // columns >= 4 * self.target.compute_units
             return WindowConfig(vector, 1, columns, all_channels=many_patches)
+        if self._suits_pairs():
+            return self._in_pairs()
         spare = vectors // (self.target.compute_units * 512)
         patches = [patch for patch, least in _PATCHES if spare >= least]
         configs = (
@@ -120,6 +122,19 @@ class Window(Schedule[WindowConfig]):
         return next(
             config for config in configs if config.columns * config.rows == 1 or not self.exceeds_registers(config)
         )
+
+    def _suits_pairs(self) -> bool:
+        is_in_halves = isinstance(self.anchor, nn.ConvOp) and dtype_of(self.dispatch.output) == "float16"
+        has_room = 2 in self.choices()["rows"] and 4 in self.choices()["columns"]
+        return self.target.kind == "desktop" and is_in_halves and has_room and 2 in self.vectors()
+
+    def _in_pairs(self) -> WindowConfig:
+        """Two halves fill a desktop GPU's word, and the registers that this saves go to a larger patch."""
+        if math.prod(self.shape) < 10 * 512 * self.target.compute_units:
+            patch = 1, 2
+        else:
+            patch = (1, 7) if self.geometry.kernel[-1] >= 5 and self.shape[-1] % 7 == 0 else (2, 4)
+        return WindowConfig(2, *patch, self.default_work_group())
 
     def packing(self, config: WindowConfig) -> dict[int, Layout]:
         number = packable_weight(self.dispatch)
