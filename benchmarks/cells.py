@@ -1,6 +1,6 @@
 """Times models from torch.onnx.export against torch.compile on an NVIDIA GPU, or against onnxruntime on a CPU.
 
-    python benchmarks/cells.py --precisions fp16 fp32 --tuning none benchmarks/tuning/h200.tuning --json results.json
+    python benchmarks/cells.py --precisions fp16 fp32 --tuning none benchmarks/tuning/h100.tuning --json results.json
     python benchmarks/cells.py --cells bert-base:1 vit-b16:32
 
 A cell is a model and a batch size; in fp32 only those of batch 1 run. Several processes prepare the cells, and then

@@ -1,6 +1,6 @@
 """Tunes benchmark models, or the shapes of matmul.py, into one file of records.
 
-    python benchmarks/tune.py benchmarks/tuning/h200.tuning --models resnet50 --batches 1 32 --budget 60
+    python benchmarks/tune.py benchmarks/tuning/h100.tuning --models resnet50 --batches 1 32 --budget 60
 
 It keeps one tuner for all cells, where `texelc tune` would start one for each.
 """
@@ -8,8 +8,11 @@ It keeps one tuner for all cells, where `texelc tune` would start one for each.
 import argparse
 import itertools
 import logging
+import multiprocessing
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import cells as cells_benchmark
 import matmul
@@ -24,15 +27,21 @@ from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
 
 
+def exported(cell: str) -> Path:
+    name, batch = cell.split(":")
+    return cells_benchmark.exported(name, int(batch))
+
+
 def cells(arguments: argparse.Namespace, target: Target) -> Iterator[tuple[str, list[Task]]]:
     for precision, batch, name in itertools.product(arguments.precisions, arguments.batches, arguments.models):
         shapes = {key: array.shape for key, array in models.feeds(name, batch).items()}
         compiler = Compiler(models.path(name), target, precision=precision)
         yield f"{name} {precision} batch {batch}", compiler.tasks([shapes], {})
-    for cell in arguments.cells:
-        name, batch = cell.split(":")
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        files = list(pool.map(exported, arguments.cells))
+    for cell, file in zip(arguments.cells, files, strict=True):
         for precision in arguments.precisions:
-            compiler = Compiler(cells_benchmark.exported(name, int(batch)), target, precision=precision)
+            compiler = Compiler(file, target, precision=precision)
             yield (
                 f"{cell} {precision}",
                 compiler.tasks([{each.name: each.shape for each in compiler.signature.inputs}], {}),
