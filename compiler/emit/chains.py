@@ -57,6 +57,7 @@ def chain_launch(
     if len(entries) > ops.elements(table) or len(buffers) > len(slots):
         raise PassError(launches[0], "a chain has more stages or buffers than its kernel takes")
     entries += [0] * (ops.elements(table) - len(entries))
-    items = max(get(functions[name], "known_block_size")[0] for name in members["kernels"])
+    sizes = (get(functions[name], "known_block_size")[0] for name in members["kernels"])
+    items = max(size * together for size, together in zip(sizes, members["together"], strict=True))
     passed = _COUNTER, plan.Table(tuple(entries)), *buffers, *[_NULL] * (len(slots) - len(buffers))
     return plan.Launch(numbers[family], passed, (end * items,), (items,))

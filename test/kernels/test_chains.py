@@ -20,6 +20,7 @@ from texelc.compiler.ir import targets
 from texelc.compiler.kernels.base.occupancy import registers_within
 from texelc.compiler.kernels.map import Map, MapConfig
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
+from texelc.compiler.passes.kernels import chain_launches
 from texelc.runtime.build import programs
 from texelc.runtime.format import artifact, steps
 from texelc.runtime.format.plan import Chain, Request, Table, WholeArena
@@ -82,6 +83,21 @@ def test_small_work_groups_share_one_of_the_family(device, monkeypatch):
     ((launch, stages),) = [(chain.launch, chain.stages) for chain in steps.chains(program.plan)]
     assert [stage.global_size[0] // stage.local_size[0] for stage in stages] == [139, 35]
     assert launch.global_size[0] // 128 < 139
+    actual = runnable(device, program).run(net.feeds).values()
+    for one, expected in zip(actual, reference(model, net.feeds), strict=True):
+        np.testing.assert_allclose(one, expected, rtol=0, atol=1e-6)
+
+
+def test_a_kernel_left_out_of_its_family_does_not_size_the_work_groups(device, monkeypatch):
+    """The softmax has the largest work-groups, and is left over after the last full chain."""
+    monkeypatch.setattr(Map, "default", lambda _: MapConfig(items=32))
+    monkeypatch.setattr(Normalise, "default", lambda _: RowsConfig(team=128))
+    monkeypatch.setattr(chain_launches, "MAX_STAGES", 2)
+    net = Network((1, 5, 7, 127))
+    turned = net.node("Transpose", [scaled := net.node("Tanh", ["x"])], perm=[0, 2, 1, 3])
+    model = net.model(net.node("Softmax", [turned]), turned, scaled)
+    program = compiled(model, net.feeds)
+    assert [len(chain.stages) for chain in steps.chains(program.plan)] == [2]
     actual = runnable(device, program).run(net.feeds).values()
     for one, expected in zip(actual, reference(model, net.feeds), strict=True):
         np.testing.assert_allclose(one, expected, rtol=0, atol=1e-6)

@@ -69,19 +69,20 @@ def _chains(launches: list[ir.OpView], families: list[Family]) -> Iterator[tuple
 
 def _chain(launches: list[ir.OpView], functions: dict[str, ir.OpView], planner: Planner) -> set[str]:
     """Marks the chains and builds their kernels. Returns the names of the kernels that are in some chain."""
-    families = planner.best()
     by_family: dict[int, list[list[ir.OpView]]] = {}
-    for number, (family, chain) in enumerate(_chains(launches, families)):
+    for number, (family, chain) in enumerate(_chains(launches, planner.best())):
         by_family.setdefault(family, []).append(chain)
         for launch in chain:
             put(launch, CHAIN, number)
             put(launch, FAMILY, f"family_{family}")
     for family, chains in by_family.items():
-        together = planner.together(families[family])
-        members = {name: Callee(functions[name], together[name], own) for name, own in _constants(chains).items()}
+        constants = _constants(chains)
+        names = list(constants)  # A kernel of the planned family may be in none of its chains, and then sizes nothing.
+        together = planner.together(names)
+        members = {name: Callee(functions[name], together[name], constants[name]) for name in names}
         capacity = Capacity(max(map(len, chains)), max(map(_buffers, chains)))
         with ir.InsertionPoint(launches[0].operation.parent):
-            build_dispatcher(f"family_{family}", members, capacity, planner.max_registers(families[family]))
+            build_dispatcher(f"family_{family}", members, capacity, planner.max_registers(names))
     return {kernel_name(launch) for launch in launches if CHAIN in launch.attributes}
 
 
