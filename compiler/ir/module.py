@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 MAIN = "main"
 GENERALITY = "texelc.generality"
-SWITCHES = ("layers", "chains")
-"""The tuner times a whole model with and without each of these ways to join launches."""
+SWITCHES = ("layers", "chains", "configs")
+"""The tuner times a whole model with and without each: two ways to join launches, and the kernels' recorded configs."""
 WITHOUT = "texelc.without"
 """This attribute of a module lists the `SWITCHES` that are off."""
 AFFORDABLE = "texelc.affordable"
@@ -112,7 +112,8 @@ def state_of(main: ir.OpView) -> list[Carried]:
 
 def records_of(module: ir.Module) -> list[StoredRecord]:
     """Returns the tuning records, of which the earlier of two for one problem is the better."""
-    return [_record(StoredRecord, each, "texelc.records") for each in get(module.operation, "texelc.records", ())]
+    stored = () if is_turned_off(module, "configs") else get(module.operation, "texelc.records", ())
+    return [_record(StoredRecord, each, "texelc.records") for each in stored]
 
 
 def is_short_of_memory(module: ir.Module, size: Size) -> bool:

@@ -1,4 +1,4 @@
-"""The tuning record of a whole model, which says whether it is faster without one of the ways to join launches."""
+"""The tuning record of a whole model, which says whether it is faster without some of the `SWITCHES`."""
 
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import SWITCHES, body_of, is_general, main_of, options_of, records_of

@@ -1,6 +1,5 @@
-"""The tuner's last step: it times a whole model with and without runs of layers and chains, and records the best."""
+"""The tuner's last step: it times a whole model with and without each of the `SWITCHES`, and records the best."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Mapping
@@ -11,7 +10,6 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir.module import SWITCHES
 from texelc.compiler.tuning import switches
 from texelc.compiler.tuning.records import Record, Records
 from texelc.compiler.tuning.tuner import NOISE
@@ -24,13 +22,14 @@ from texelc.runtime.model import Model
 
 ROUNDS = 7
 ROUND_SECONDS = 0.03
-EVERY_CHOICE = [each for count in range(len(SWITCHES) + 1) for each in itertools.combinations(SWITCHES, count)]
+CHOICES = ((), ("layers",), ("chains",), ("layers", "chains"), ("configs",))
+"""What to go without. The last is the untuned plan: a config that wins alone may lose in a chain."""
 
 
 def _distinct_programs(compiler: Compiler, request: Request) -> dict[tuple[str, ...], Program]:
     """Returns a program for each choice that makes a difference. A budget may rule some out."""
     programs: dict[tuple[str, ...], Program] = {}
-    for without in EVERY_CHOICE:
+    for without in CHOICES:
         if len(without) > 1 and not all((name,) in programs for name in without):
             continue
         compiler.without = without
@@ -72,5 +71,5 @@ def choose(
     best = min(times, key=lambda without: times[without] / NOISE ** len(without))
     records, target = Records.read(path), compiler.target
     record = Record(target.name, target.driver, problem, switches.as_fields(best), round(times[best], 2))
-    records.add(record, retimed=list(map(switches.as_fields, EVERY_CHOICE)))
+    records.add(record, retimed=[old.config for _, old in records.nearest(problem, target)])
     records.write(path)

@@ -37,7 +37,7 @@ def tune(
     """Searches for the fastest config of each kernel of a model, and adds what it finds to the file `tuning`.
 
     Args:
-        budget: Seconds to search for. Timing the whole model with and without joined launches comes on top.
+        budget: Seconds to search for. Timing the whole model comes on top.
         inputs: Example inputs. They give shapes, and the values that decide a shape or a branch.
         scheduler: The address of a Dask scheduler. Its workers that have the target's device do the timing.
         options: Those of `texelc.compile`, such as `precision`. The other arguments are as there too.

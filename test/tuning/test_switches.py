@@ -1,4 +1,6 @@
-"""The tuner times a whole model with and without joined launches, and a compile follows its record."""
+"""The tuner times a whole model in several ways, and a compile follows its record."""
+
+import itertools
 
 import pytest
 from support import drivers
@@ -7,7 +9,12 @@ from support.onnx_graphs import check
 
 import texelc
 from texelc import _switches
+from texelc.compiler.driver import Compiler
 from texelc.compiler.passes.regions import fuse_layers
+from texelc.compiler.tuning.records import Record, Records
+from texelc.compiler.tuning.search import Search
+from texelc.dialects.context import mlir_context
+from texelc.runtime.format.plan import Request
 
 
 @pytest.mark.parametrize(("faster", "launches"), [("joined", 1), ("apart", 2)])
@@ -23,3 +30,23 @@ def test_the_faster_plan_is_recorded(device, tmp_path, monkeypatch, faster, laun
     texelc.tune(source, records, 0.1, device=device, target=target)
     assert texelc.compile(source, device, target, tuning=records).stats()["launches"] == launches
     check(source, net.feeds, device=device, target=target, tuning=records)
+
+
+@pytest.mark.parametrize("faster", ["tuned", "untuned"])
+def test_configs_that_slow_the_whole_model_are_set_aside(device, tmp_path, monkeypatch, faster):
+    net, path, target = Network((1, 8, 32, 32)), tmp_path / "model.tuning", drivers.unchained(device)
+    source, shapes = net.model(net.node("Tanh", ["x"])), {"x": (1, 8, 32, 32)}
+    (task,) = Compiler(source, target).tasks([shapes], {})
+    with mlir_context():
+        config = Search(task, []).default | {"vector": 1, "repeat": 2}
+    Records([Record(target.name, target.driver, task.problem, config, 1.0)]).write(path)
+
+    def plan(tuning):
+        return Compiler(source, target, tuning=tuning).specialise(Request(shapes)).plan
+
+    plans = {"tuned": plan(path), "untuned": plan(None)}
+    assert plans["tuned"] != plans["untuned"]
+    times = itertools.cycle(100 if name == faster else 200 for name in plans)
+    monkeypatch.setattr(_switches, "_turn", lambda model, feeds: next(times))
+    _switches.choose(Compiler(source, target, tuning=path), device, shapes, {}, path)
+    assert plan(path) == plans[faster]
