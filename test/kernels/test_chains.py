@@ -9,8 +9,9 @@ import pyopencl as cl
 import pytest
 from support import drivers
 from support.counting import counting
+from support.generator.settings import RandomCompiler, Settings
 from support.networks import Network, random_network
-from support.onnx_graphs import reference
+from support.onnx_graphs import graph, random, reference
 from support.plans import fixed_model, signature_of
 from support.ptx import in_stages
 
@@ -22,10 +23,12 @@ from texelc.compiler.kernels.map import Map, MapConfig
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.compiler.passes.kernels import chain_launches
 from texelc.runtime.build import programs
+from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.format import artifact, steps
 from texelc.runtime.format.plan import Chain, Request, Table, WholeArena
 from texelc.runtime.format.statistics import statistics
 from texelc.runtime.format.target import UnitLimits
+from texelc.runtime.model import Model
 from texelc.runtime.opencl import description, devices
 
 UNCHAINED = targets.resolve("desktop-gpu")
@@ -101,6 +104,16 @@ def test_a_kernel_left_out_of_its_family_does_not_size_the_work_groups(device, m
     actual = runnable(device, program).run(net.feeds).values()
     for one, expected in zip(actual, reference(model, net.feeds), strict=True):
         np.testing.assert_allclose(one, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_kernel_may_have_no_work_at_the_typical_size(device, count):
+    """The slice runs backwards from the first row to the last but one, so it is empty unless there is one row."""
+    feeds = {"x": random(8, 3), "keep": np.arange(8) < count}
+    body = "kept = Compress<axis = 0>(x, keep) y = Slice(kept, zero, end, zero, step)"
+    compiler = RandomCompiler(graph(body, feeds, zero=[0], end=[-2], step=[-1]), device, Settings(chains=True))
+    with Model(Catalogue(compiler.signature, compiler), device) as model:
+        np.testing.assert_array_equal(model.run(feeds)["y"], feeds["x"][:count][0:-2:-1], strict=True)
 
 
 def test_only_constants_are_read_ahead_of_the_wait():

@@ -171,6 +171,8 @@ def emulated(program):
 def _one_member(source, member):
     """Each member gets a program whose switch is constant, to spare a CPU driver barriers inside a switch."""
     source = re.sub(r"switch \(\w+\)", f"switch ({member})", source.replace(preludes.CHAINS.source, _CHAIN))
+    # A member that shares no work-group is launched at its own size. PoCL miscompiles barriers that follow a return.
+    source = re.sub(r"ptx_enter\(\d+\)", "barrier(CLK_LOCAL_MEM_FENCE)", source)
     source = source.replace(" restrict", "")  # Oclgrind cannot inline it
     source = source.replace("void chain(", "__attribute__((vec_type_hint(float4))) void chain(int first_group, ")
     return Kernel("chain", source.replace("get_group_id(0)", "get_group_id(0) + first_group"))

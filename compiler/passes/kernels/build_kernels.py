@@ -57,7 +57,7 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
         put(function, "ocl.offsets", ir.UnitAttr.get())
     if "ptx_chains" in target.features:
         with schedule.at_typical_sizes() as usual:
-            pace = [round(nanoseconds) for nanoseconds in usual.pace(config, typical(kernel.groups))]
+            pace = [round(nanoseconds) for nanoseconds in usual.pace(config, max(1, typical(kernel.groups)))]
             put(function, ESTIMATE, {"registers": usual.registers(config), "pace": pace})
     with schedule.at_typical_sizes() as usual:
         if target.has("ptx_wgmma") and (registers := usual.max_registers(config)):
