@@ -1,13 +1,13 @@
 """Compiles one ONNX model for one target, at whatever shapes it is asked for."""
 
+import copy
 import difflib
 import logging
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +20,15 @@ from texelc.compiler.importer.graph import InParts, import_model
 from texelc.compiler.importer.lowering import flow
 from texelc.compiler.importer.lowering.flow import FlowBuilder
 from texelc.compiler.importer.reading.source import Source
-from texelc.compiler.ir.module import AFFORDABLE, GENERALITY, WITHOUT, Generality, describe_compilation, is_general
+from texelc.compiler.ir.module import (
+    AFFORDABLE,
+    CHECKS,
+    GENERALITY,
+    WITHOUT,
+    Generality,
+    describe_compilation,
+    is_general,
+)
 from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.pipeline import PIPELINE, Pass, between
@@ -30,9 +38,11 @@ from texelc.compiler.tuning.tasks import Task, collect_tasks
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
+from texelc.runtime.common import errors
 from texelc.runtime.common.errors import InputError, ModelError, OptionError, UnsupportedError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.custom import CustomOp
+from texelc.runtime.format.checks import Check
 from texelc.runtime.format.feeds import quoted, show_shape
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.plan import NeedsValue, Plan, Program, Request
@@ -97,14 +107,23 @@ class Compiler:
         last_position: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        self._source = Source(source, outputs, state, last_position, options.get("precision") == "fp16")
-        self.options = Options(keep_fp32=_known_nodes(keep_fp32, self._source), **options)
+        source = Source(source, outputs, state, last_position)
+        self.options = Options(keep_fp32=_known_nodes(keep_fp32, source), **options)
+        self._source = source.under(self.options)
         self.target, self._tuning = target, tuning
         self.without: tuple[str, ...] | None = None
         """These switches are off, whatever the tuning records say."""
         self._custom = CustomOps(custom_ops, target)
         check_supported(self._source, self._custom.lowerings)
         self.signature, self.data_files = self._source.signature, self._source.data_files
+
+    def keeping(self, nodes: Sequence[str], is_survey: bool = False) -> Self:
+        """Returns a compiler that also keeps these nodes in fp32. The plans of a survey are only to find more."""
+        other, kept = copy.copy(self), tuple(dict.fromkeys((*self.options.keep_fp32, *nodes)))
+        other.options = replace(self.options, keep_fp32=kept, is_survey=is_survey)
+        other._source = self._source.under(other.options)
+        other.signature = other._source.signature
+        return other
 
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
         """Returns the module before any pass, and its weights. Call it inside `mlir_context`."""
@@ -205,10 +224,8 @@ class Compiler:
         """Returns the plan for exact shapes, or the general one that serves the request's example."""
         try:
             return self._compile(settling := Settling(request), progress)
-        except Exception as error:
-            if isinstance(error, NeedsValue):
-                raise
-            # Nobody asked for a general plan, and the exact one will tell if the model is at fault.
+        except (ModelError, UnsupportedError) as error:
+            # The model may be invalid only for the formulas, or the guesses, that stand for its sizes.
             if request.example:
                 raise NotGeneral(str(error)) from error
             if not settling.has_computed_sizes or not isinstance(error, NotGeneral | ModelError):
@@ -220,7 +237,7 @@ class Compiler:
         return ()
 
     def cover(
-        self, request: Request, progress: Progress | None = None, warn: Callable[[str], object] = warnings.warn
+        self, request: Request, progress: Progress | None = None, warn: Callable[[str], object] = errors.warn
     ) -> list[Program]:
         """Returns plans for all sizes of a request at which the model is valid. One is enough for most models."""
         waiting = [request]
@@ -243,24 +260,37 @@ class Compiler:
         return programs
 
     def _compile(self, settling: Settling, progress: Progress | None) -> Program:
+        checks: list[Check] = []
         with mlir_context():
             imported, store = self._import(settling)
-            if not isinstance(imported, InParts):
-                return self._program(imported, store, progress)
-            programs = [self._program(part.module, store, progress) for part in imported.parts]
-        symbols = ([symbol(*astuple(each)) for each in part.symbols] for part in imported.parts)
-        parts = tuple(replace(each.plan, symbols=tuple(own)) for each, own in zip(programs, symbols, strict=True))
-        return _joined(replace(imported.plan, parts=parts), programs)
+            modules = [part.module for part in imported.parts] if isinstance(imported, InParts) else [imported]
+            programs = [self._program(module, store, checks, progress) for module in modules]
+        plan = programs[0].plan if not isinstance(imported, InParts) else imported.plan
+        if isinstance(imported, InParts):
+            symbols = ([symbol(*astuple(each)) for each in part.symbols] for part in imported.parts)
+            parts = (replace(each.plan, symbols=tuple(own)) for each, own in zip(programs, symbols, strict=True))
+            plan = replace(plan, parts=tuple(parts))
+        return _joined(replace(plan, checks=tuple(checks)), programs)
 
-    def _program(self, module: ir.Module, store: WeightStore, progress: Progress | None) -> Program:
-        if not is_general(module):
-            self.lower(module, progress)
-            return self.emit(module, store)
-        programs = []
-        for tier, surplus in self._tiers(module, progress):
-            run_passes(tier, between("configure")[1:], progress)
+    def _program(
+        self, module: ir.Module, store: WeightStore, checks: list[Check], progress: Progress | None
+    ) -> Program:
+        """Adds the module's checks to those of the modules before it, since all share one status buffer."""
+
+        def finished(tier: ir.Module, lower: Callable[[], None], surplus: Size = 0) -> Program:
+            if checks:
+                put(tier.operation, CHECKS, checks)
+            lower()
             program = self.emit(tier, store)
-            programs.append(replace(program, plan=replace(program.plan, surplus=surplus)))
+            checks[:] = program.plan.checks
+            return replace(program, plan=replace(program.plan, surplus=surplus, checks=()))
+
+        if not is_general(module):
+            return finished(module, lambda: self.lower(module, progress))
+        programs = [
+            finished(tier, lambda: run_passes(tier, between("configure")[1:], progress), surplus)
+            for tier, surplus in self._tiers(module, progress)
+        ]
         first, *others = (program.plan for program in programs)
         return _joined(replace(first, tiers=tuple(replace(tier, inputs=(), outputs=()) for tier in others)), programs)
 
@@ -276,10 +306,10 @@ class Compiler:
         tiers: list[tuple[ir.Module, Size]] = []
         for lesser in reversed(smaller):
             if is_apart := unfused is not None and lesser is smaller[0]:  # A decoder's single tokens fuse otherwise.
-                general.set_typical(copy := unfused, lesser)
-                run_passes(copy, between("stage-inputs", "configure"), progress)
-                self.configure(copy)
-            if is_apart or general.reconfigure(copy := general.clone(module), lesser):
+                general.set_typical(tier := unfused, lesser)
+                run_passes(tier, between("stage-inputs", "configure"), progress)
+                self.configure(tier)
+            if is_apart or general.reconfigure(tier := general.clone(module), lesser):
                 tiers.insert(0, (module, work - 1 - math.isqrt(at(work, sizes) * at(work, lesser))))
-            module, sizes = copy, lesser
+            module, sizes = tier, lesser
         return [(module, 0), *tiers]

@@ -45,6 +45,7 @@ from texelc.compiler.passes.spaces import (
     cheapen_erf,
     fit_custom_ops,
     pack_codes,
+    round_exactly,
 )
 from texelc.dialects.bindings import PassManager, ir
 from texelc.runtime.sizes.typical import assuming
@@ -128,6 +129,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         bufferize,
         assign_layouts,
         assign_precision,
+        round_exactly,
         cheapen_erf,
         assign_spaces,
         pack_codes,

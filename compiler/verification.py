@@ -7,9 +7,10 @@ from typing import Any
 
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
-from texelc.compiler.ir.dispatch import CONSTANTS, STRIPE, TIED, Dispatch, Stripe, Tie
+from texelc.compiler.ir.dispatch import CONSTANTS, LIMIT, STRIPE, TIED, WIDE_OPERANDS, Dispatch, Stripe, Tie
 from texelc.compiler.ir.module import (
     AFFORDABLE,
+    CHECKS,
     GENERALITY,
     STATE,
     SWITCHES,
@@ -26,9 +27,11 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.mem import ROOM
 from texelc.dialects.nn import BYTES, GUARDED
+from texelc.dialects.ocl import EXACT
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
+from texelc.runtime.format import checks
 from texelc.runtime.format.plan import Carried
 from texelc.runtime.format.profiles import check_target
 from texelc.runtime.format.schema import Invalid, decode_as
@@ -129,6 +132,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     GENERALITY: (_Rule(_MODULE, Generality),),
     WITHOUT: (_Rule(_MODULE, tuple[str, ...], _switches),),
     AFFORDABLE: (_Rule(_MODULE, int, _count),),
+    CHECKS: (_Rule(_MODULE, tuple[checks.Check, ...]),),
     "texelc.regions": (_Rule(_MODULE, int, _count),),
     "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
@@ -138,6 +142,8 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     CONSTANTS: (_Rule(_FUNCTION, tuple[int, ...], _memories),),
     STRIPE: (_Rule(_FUNCTION, Stripe, _stripe),),
     TIED: (_Rule(_FUNCTION, tuple[Tie, ...], _ties),),
+    LIMIT: (_Rule(_FUNCTION, float, _count),),
+    WIDE_OPERANDS: (_Rule(_FUNCTION, bool),),
     "texelc.cascade": (_Rule(_CALL, int, _count),),
     "texelc.recompute": tuple(_Rule(name, bool) for name in (ops.GENERIC, "nn.norm", "tensor.concat")),
     "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
@@ -150,6 +156,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.traffic": (_Rule(_LAUNCH, Size, _count),),
     "ocl.aliased": (_Rule(_KERNEL, bool), _Rule(_FUNCTION, bool)),
     "ocl.bordered": (_Rule("ocl.read_image", bool),),
+    EXACT: tuple(_Rule(name, bool) for name in ("arith.mulf", "arith.divf", "math.sqrt", "math.log", "math.powf")),
     "ocl.half": (_Rule(_KERNEL, bool),),
     "ocl.hidden_counts": (_Rule(_KERNEL, bool),),
     "ocl.max_registers": (_Rule(_KERNEL, int, _count),),

@@ -226,6 +226,17 @@ class CornerOp(Dialect.Operation, name="corner"):
             yield "does not fit in its image"
 
 
+class StatusOp(Dialect.Operation, name="status"):
+    """The buffer in which kernels report what went wrong. The module's `texelc.checks` say what each word means."""
+
+    output: NewMemory
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if describe(self.output.type) != ((1,), "int32"):
+            yield "must be a memref<1xi32>"
+
+
 class PrefetchOp(Dialect.Operation, name="prefetch"):
     """Starts to upload a packed constant, which stays on the host, into `to`. Its first reader waits for it."""
 

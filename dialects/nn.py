@@ -460,6 +460,7 @@ class WriteRowsOp(Dialect.Operation, name="write_rows", traits=[ext.Pure]):
     """Writes `rows` into a `state` along `axis`, from the row in `starts`. That has one i32, or one for each of axis 0.
 
     The result must be an output that runs in place. Its other rows are what the caller's memory holds.
+    It may have two further results, which can undo it: the rows that it writes over, and where each run of them starts.
     """
 
     rows: Operand
@@ -475,6 +476,26 @@ class WriteRowsOp(Dialect.Operation, name="write_rows", traits=[ext.Pure]):
             yield f"cannot write {rows} into {result} along axis {axis}"
         if dtype_of(self.starts) != "int32" or shape_of(self.starts) not in ((1,), rows[:1]):
             yield "needs one i32 start, or one for each index of the first axis"
+
+
+class CheckOp(Dialect.Operation, name="check", traits=[ext.Pure]):
+    """Gives `value`, in the body of a `linalg.generic`. The run fails if it is ever computed where `holds` is false.
+
+    `kind` is "index" or "overflow". For an index, `rule` ends the sentence "the index 7 ...".
+    """
+
+    value: ext.Operand[Any]
+    holds: ext.Operand[ir.IntegerType]
+    kind: ir.StringAttr
+    rule: ir.StringAttr
+    output: ext.Result[Any]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if self.value.type != self.output.type or dtype_of(self.holds) != "bool":
+            yield "needs a value of the type of its result, and an i1"
+        if get(self, "kind") != ("overflow" if is_float(dtype_of(self.value)) else "index"):
+            yield 'needs the kind "index" for an integer, and "overflow" for a float'
 
 
 class ExpressionOp(Dialect.Operation, name="expression", traits=[ext.Pure]):
@@ -501,6 +522,12 @@ class ResultOp(Dialect.Operation, name="result", traits=[ext.Pure]):
     @verifier
     def verify_invariants(self) -> Complaints:
         owner, number = self.first.owner, get(self, "number")
+        if isinstance(owner, WriteRowsOp) and number in (1, 2):
+            rows = shape_of(owner.rows)
+            wanted = owner.rows.type if number == 1 else tensor_type(rows[: get(owner, "axis")], "int32")
+            if self.output.type != wanted:
+                yield f"must be {wanted}, but is {self.output.type}"
+            return
         if not isinstance(owner, CustomOp) or not 0 < number < len(definition_of(owner).outputs):
             yield f"needs the first result of an op that has a result number {number}"
         defined = definition_of(owner).outputs[number]

@@ -14,6 +14,8 @@ from texelc.dialects.verify import Complaints, verifier
 
 Address = ext.Operand[ir.IndexType]
 LARGE_ALIGNMENT = 1024
+EXACT = "ocl.exact"
+"""A product, quotient, root, logarithm or power of floats with this attribute is correctly rounded."""
 
 
 class Dialect(ext.Dialect, name="ocl"):
@@ -345,6 +347,13 @@ class ViewOp(Dialect.Operation, name="view"):
             yield "needs local memory"
         if not 0 <= get(self, "offset") <= size_of(self.pool) - size_of(self.output):
             yield "does not fit in its pool"
+
+
+class TakeTicketOp(Dialect.Operation, name="take_ticket"):
+    """Gives how many work-groups of this launch have asked before. The launch's last returns the count to zero."""
+
+    counter: Memory
+    output: ext.Result[ir.IndexType]
 
 
 class EnterStageOp(Dialect.Operation, name="enter_stage"):

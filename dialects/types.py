@@ -21,6 +21,9 @@ DTYPES = frozenset(_SPELLING) - {"index", "int4", "uint4"}
 """The ops of a model can compute on these. Four bits are for the codes of weights."""
 Shape = tuple[int, ...]
 
+HALF_OVERFLOW = 65520.0
+"""This is the least number that rounds to infinity in half."""
+
 
 def is_float(dtype: str) -> bool:
     return dtype[0] == "f"

@@ -1,8 +1,9 @@
 """A model that is bound to the caller's memory."""
 
+import copy
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -10,19 +11,21 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from texelc.runtime.caller_memory import Borrowed
+from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError
-from texelc.runtime.common.progress import Progress
+from texelc.runtime.entries import Entry
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.flow import Flow, runner_of
 from texelc.runtime.execute.session import port_memory
+from texelc.runtime.execute.status import Overflow, StatusBuffer
 from texelc.runtime.execute.tiers import Tiers
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format.general import Sizes
 from texelc.runtime.format.layouts import byte_range
 from texelc.runtime.format.plan import Input, Output, Port, Program
 from texelc.runtime.opencl import failures, host_memory
-from texelc.runtime.opencl.events import enqueue_wait
+from texelc.runtime.opencl.events import CheckedEvent, enqueue_wait
 from texelc.runtime.opencl.sub_buffers import SubBuffers
 
 
@@ -37,6 +40,23 @@ def copies_needed(device: cl.Device, program: Program, tensors: Sequence[Borrowe
     }
 
 
+class BoundPlan:
+    """The specialisation that a binding runs, at the sizes of the bound memory."""
+
+    def __init__(self, catalogue: Catalogue, entry: Entry) -> None:
+        self.catalogue, self._entry = catalogue, copy.copy(entry)  # The entry's sizes follow the model's runs.
+        self._entry.session = None
+        self.program = entry.to_bind()
+        self.sizes: Sizes = entry.sizes if self.program.plan.flow else {}
+
+    def in_fp32(self, overflow: Overflow, run: Callable[["BoundPlan"], object]) -> "BoundPlan":
+        """Returns the plan once the nodes that overflow are kept in fp32. Raises `overflow` if that cannot be done."""
+        catalogue, entry = self.catalogue, self._entry
+        shapes = {port.name: port.shape for port in self.program.plan.inputs}
+        catalogue.keep_in_fp32(overflow, entry, shapes, lambda survey: run(BoundPlan(catalogue, survey)))
+        return BoundPlan(catalogue, catalogue.laid_out(shapes, entry.request.values, entry.layouts))
+
+
 class Binding:
     """Made by `Model.bind`. It keeps the bound memory alive, and works until it or its model is closed."""
 
@@ -45,15 +65,13 @@ class Binding:
 
     def __init__(
         self,
-        program: Program,
-        sizes: Sizes,
+        plan: BoundPlan,
         workspace: Workspace,
         lock: threading.RLock,
         tensors: Sequence[Borrowed],
         given: tuple[Mapping[str, Any], Mapping[str, Any]],
-        progress: Progress | None,
     ) -> None:
-        self._queue, self._lock = workspace.queue, lock
+        self._queue, self._lock, self._workspace, program = workspace.queue, lock, workspace, plan.program
         forks.never_free_in_child(self)
         self._transfers: deque[cl.Event] = deque()
         self.copies = copies_needed(self._queue.device, program, tensors)
@@ -63,14 +81,27 @@ class Binding:
         self._before: list[host_memory.HostLink] = []
         self._after: list[host_memory.HostLink] = []
         bound = {(tensor.name, tensor.output): tensor for tensor in tensors}
-        inputs = [self._memory(port, bound.get((port.name, False))) for port in program.plan.inputs]
-        outputs = [self._memory(port, bound.get((port.name, True))) for port in program.plan.outputs]
-        self._executable: Tiers | Flow | None = runner_of(program, workspace, progress)
-        self._executable.resize(sizes)
-        for side, memories in (Input, inputs), (Output, outputs):
-            for index, memory in enumerate(memories):
-                if memory is not None:
-                    self._executable.point_at(side(index), memory)
+        sides = (Input, program.plan.inputs), (Output, program.plan.outputs)
+        self._memories: dict[Input | Output, Memory] = {
+            side(index): self._memory(port, bound.get((port.name, side is Output)))
+            for side, ports in sides
+            for index, port in enumerate(ports)
+        }
+        self._is_for_host = all(isinstance(tensor.memory, np.ndarray) for tensor in tensors if tensor.output)
+        self._unchecked = 0
+        """So many runs have started since the last wait."""
+        self._executable: Tiers | Flow | None
+        self._take(plan)
+
+    def _take(self, plan: BoundPlan) -> None:
+        status = StatusBuffer(self._queue, plan.program.plan.checks)
+        executable = runner_of(plan.program, self._workspace, status, plan.catalogue.progress)
+        executable.resize(plan.sizes)
+        for port, memory in self._memories.items():
+            if memory is not None:
+                executable.point_at(port, memory)
+        self._plan, self._status, self._executable = plan, status, executable
+        self._has_checks = bool(plan.program.plan.checks)
 
     def _memory(self, port: Port, tensor: Borrowed | None) -> Memory:
         """What the kernels get for a port. An output that the caller does not want goes to private memory."""
@@ -93,16 +124,62 @@ class Binding:
         return link.buffer
 
     def run(self, wait_for: Sequence[cl.Event] | cl.Event | None = None) -> cl.Event:
-        """Enqueues one run after `wait_for`, without blocking. The outputs are ready when the event is."""
+        """Enqueues one run after `wait_for`, without blocking. The outputs are ready when the event is.
+
+        The event's `wait` raises an `InputError` if the run went wrong. So does a later `run`, or `close`.
+        """
         forks.check_driver()
         awaited = self._awaited(wait_for) if wait_for is not None else []
         with self._lock:
             if self._executable is None:
                 raise InputError("the binding or its model is closed")
             try:
-                return self._enqueue(self._executable, awaited)
+                if self._status.shows_fault:
+                    self._status.settle()
+                event = self._enqueue(awaited)
+            except Overflow as overflow:
+                raise self._mend(overflow) from None
             except (cl.Error, MemoryError) as error:
                 raise failures.translate(error) from error
+            self._unchecked += 1
+        return CheckedEvent(event, self._check) if self._has_checks else event
+
+    def wait(self) -> None:
+        """Waits for all runs so far, and raises an `InputError` if one went wrong."""
+        forks.check_driver()
+        with failures.driver_errors():
+            self._queue.finish()
+        self._check()
+
+    def _check(self) -> None:
+        """Reports what the runs that have ended found. A lone run for the host is repeated if it overflowed half."""
+        with self._lock:
+            is_lone, self._unchecked = self._unchecked == 1, 0
+            while self._executable is not None:
+                try:
+                    return self._status.check()
+                except Overflow as overflow:
+                    with failures.driver_errors():
+                        error = self._mend(overflow)
+                        if not is_lone or not self._is_for_host:  # Something may have used the outputs already.
+                            raise error from None
+                        self._enqueue([]).wait()
+
+    def _mend(self, overflow: Overflow) -> InputError:
+        """Takes a plan that keeps the guilty nodes in fp32, and returns the error for the run that is lost."""
+
+        def survey(plan: BoundPlan) -> None:
+            self._take(plan)
+            self._enqueue([])
+            self._status.settle()
+
+        plan = self._plan
+        try:
+            plan = plan.in_fp32(overflow, survey)
+        finally:
+            if plan is not self._plan:
+                self._take(plan)
+        return InputError(f'a run overflowed fp16 at "{overflow.nodes[0]}", which is now kept in fp32: run it again')
 
     def _awaited(self, wait_for: Any) -> list[cl.Event]:
         events = list(wait_for) if isinstance(wait_for, Sequence) else [wait_for]
@@ -113,8 +190,9 @@ class Binding:
                 raise InputError("an event in wait_for belongs to another OpenCL context")
         return events
 
-    def _enqueue(self, executable: Tiers | Flow, awaited: list[cl.Event]) -> cl.Event:
-        queue = self._queue
+    def _enqueue(self, awaited: list[cl.Event]) -> cl.Event:
+        queue, executable = self._queue, self._executable
+        assert executable is not None
         # A pyopencl array lists the events that may still be writing it.
         enqueue_wait(queue, awaited + [event for array in self._read + self._written for event in array.events])
         # pyopencl blocks when the event of an unfinished transfer is dropped.
@@ -122,7 +200,8 @@ class Binding:
             self._transfers.popleft()
         self._transfers.extend(link.to_device() for link in self._before)
         event = executable.enqueue()
-        if self._after or event is None:
+        if (fetched := self._status.fetch(queue)) or self._after or event is None:
+            self._transfers.extend(fetched)
             self._transfers.extend(link.to_host() for link in self._after)
             event = cl.enqueue_marker(queue)
             queue.flush()
@@ -132,16 +211,19 @@ class Binding:
         return event
 
     def close(self) -> None:
-        """Waits for the runs in flight, and lets go of the bound memory."""
+        """Waits for the runs in flight, and lets go of the bound memory. It then raises any error that is left."""
         if forks.driver_inherited():  # The runs are the parent's to wait for.
             return
         with self._lock, failures.driver_errors():
-            if self._executable is not None:
-                self._queue.finish()
-            self._executable = None
+            if self._executable is None:
+                return
+            self._queue.finish()
+            self._executable, self._memories = None, {}
+            del self._plan
             self._tensors, self._read, self._written, self._before, self._after = [], [], [], [], []
             self._transfers.clear()
             self._sub_buffers.release()
+            self._status.check()
 
     def __enter__(self) -> Self:
         return self

@@ -1,17 +1,27 @@
 """The specialisations of one model: which there are, which one fits, and how to get another."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
-from texelc.runtime.common.errors import InputError, UnsupportedError
+from texelc.runtime.common.errors import (
+    DeviceError,
+    InputError,
+    ModelError,
+    OptionError,
+    OutOfRange,
+    UnsupportedError,
+    warn,
+)
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.entries import Entry, Values, show_request
 from texelc.runtime.execute.flow import Miss
+from texelc.runtime.execute.status import Overflow
 from texelc.runtime.format import feeds, general, layouts, ranges
-from texelc.runtime.format.actions import is_probe
+from texelc.runtime.format.actions import Read, is_probe, nested
 from texelc.runtime.format.layouts import Layout, Shape
 from texelc.runtime.format.plan import NeedsValue, Port, PortLayout, Program, Request, Signature
 from texelc.runtime.sizes.dim import NotGeneral, lower, upper
@@ -45,6 +55,9 @@ class GeneralCompiler(Compiler, Protocol):
     def remembered(self) -> Sequence[Program]:
         """Returns the general plans that earlier processes made unasked."""
 
+    def keeping(self, nodes: Sequence[str], is_survey: bool = False) -> Self:
+        """Returns a compiler that also keeps these nodes in fp32. The plans of a survey are only to find more."""
+
 
 class ValuesMissing(InputError):
     """The inputs that decide a shape or a branch were not given as host arrays."""
@@ -69,6 +82,9 @@ class Catalogue:
         self._compiler = compiler
         self._recent = list(self.entries)
         self._attempts = 0
+        self._kept: frozenset[str] = frozenset()
+        """These nodes have overflowed half, or come near that."""
+        self._warned: set[str] = set()
 
     def touch(self, entry: Entry) -> Entry:
         """Marks an entry as the one used last."""
@@ -118,8 +134,10 @@ class Catalogue:
             raise InputError("an artifact cannot be compiled for ranges: compile its ONNX model")
         else:
             request = Request(dict(shapes), layouts=self.declared)  # type: ignore[arg-type]
-            for program in _supplying(values, request, lambda each: compiler.cover(each, self.progress)):
-                self._add(Entry.of(program, pinned=True))
+            request, programs = _supplying(values, request, lambda each: (each, compiler.cover(each, self.progress)))
+            cover = functools.lru_cache(maxsize=1)(lambda other: other.cover(request, self.progress))
+            for piece, program in enumerate(programs):
+                self._add(Entry.of(program, pinned=True)).remake = lambda other, piece=piece: cover(other)[piece]
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
         """Compiles in advance, unless the plan also depends on the value of an input."""
@@ -139,7 +157,42 @@ class Catalogue:
         self._check_rows(shapes)
         if self._compiler is None:
             raise self._none_fits(request, values)
-        return self._add((None if exact else self._general(request, values)) or self._exact(request, values))
+        refusals: list[str] = []
+        entry = self._add((None if exact else self._general(request, values, refusals)) or self._exact(request, values))
+        if refusals and not entry.is_general:
+            self._warn_once("general", f"the model is compiled again for each new shape: {refusals[-1]}")
+        return entry
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warn(message)
+
+    def keep_in_fp32(
+        self, overflow: Overflow, entry: Entry, shapes: Mapping[str, Shape], run: Callable[[Entry], object]
+    ) -> None:
+        """Compiles every plan again after `entry` has overflowed half, with the guilty nodes in fp32.
+
+        What follows an overflow sees only infinities. So `run` first gets a survey, which finds all such nodes at once.
+        """
+        if not isinstance(compiler := self._compiler, GeneralCompiler) or entry.kept.issuperset(overflow.nodes):
+            raise overflow
+        if self._kept.issuperset(overflow.nodes):
+            return
+        nodes = list(overflow.nodes)
+        request = Request(dict(shapes), entry.request.values, entry.layouts, computed=entry.request.computed)
+        try:
+            run(Entry(request, compiler.keeping(nodes, is_survey=True).specialise(request, self.progress)))
+        except Overflow as more:
+            nodes += (node for node in more.nodes if node not in nodes)
+        except (OptionError, DeviceError, InputError, UnsupportedError) as error:
+            _log.info("remark: the nodes that overflow are found one at a time, since a survey fails: %s", error)
+        compiler, kept = compiler.keeping(nodes), self._kept.union(nodes)
+        remade = {each: each.remade(compiler, kept) for each in self.entries}
+        self.entries, self._recent = ([remade[each] for each in side] for side in (self.entries, self._recent))
+        self._compiler, self._kept, self.signature = compiler, kept, getattr(compiler, "signature", self.signature)
+        listed = feeds.quoted(nodes[:_LISTED]) + f" and {len(nodes) - _LISTED} more" * (len(nodes) > _LISTED)
+        self._warn_once("overflow", f"values pass the range of fp16, so these nodes are now kept in fp32: {listed}")
 
     def after_misses(self, misses: Sequence[tuple[Entry, Miss]], shapes: Mapping[str, Shape], values: Values) -> Entry:
         """Returns the next plan to try in a run whose computed numbers some plans did not serve.
@@ -167,7 +220,7 @@ class Catalogue:
             shapes_of_plan = {port.name: port.shape for port in entry.program.plan.inputs}
             opened = replace(request, shapes=shapes_of_plan, layouts=self.declared, example=entry.sizes)  # type: ignore[arg-type]
             with suppress(NotGeneral):
-                if (wider := Entry.of(self._compiler.specialise(opened, self.progress))).accepts(shapes, values):
+                if (wider := self._opened(opened)).accepts(shapes, values):
                     wider.request = replace(wider.request, computed=miss.computed)
                     return self._add_first(wider, entry)
         return self._add_first(self._exact(request, values), entry)
@@ -191,7 +244,10 @@ class Catalogue:
                 )
 
     def _add(self, entry: Entry) -> Entry:
+        entry.kept = self._kept
         self.entries.append(self.touch(entry))
+        if entry.program.plan.pins_computed and not is_probe(entry.program.plan.flow):
+            self._warn_once("computed", "the model is compiled again for each new value of a size that it computes")
         for stale in [each for each in self._recent if not each.pinned][CAPACITY:]:
             self._remove(stale)
         return entry
@@ -220,20 +276,35 @@ class Catalogue:
         for entry in self._fitting(shapes, values):
             return replace(entry.port(name), layout=None)
         declared = next(each for each in self.signature.outputs if each.name == name)
-        shape = feeds.known_shape(declared, feeds.check_shapes(self.signature, shapes))
+        feeds.check_shapes(self.signature, shapes)
+        shape = feeds.known_shape(declared, {})  # The name of a dimension is only a hint.
         if shape is not None and declared.dtype:
             return Port(name, declared.dtype, shape)
         return self.laid_out(shapes, values, {}).port(name)
 
+    def _remake(self, request: Request) -> Callable[[Any], Program]:
+        progress = self.progress
+        return lambda compiler: compiler.specialise(request, progress)
+
     def _exact(self, request: Request, values: Values) -> Entry:
         def compile(asked: Request) -> Entry:
-            program = cast(Compiler, self._compiler).specialise(asked, self.progress)
-            return Entry(asked, program, seen=[asked.shapes])
+            remake = self._remake(asked)
+            return Entry(asked, remake(self._compiler), seen=[asked.shapes], remake=remake)
 
-        return _supplying(values, request, compile)
+        try:
+            return _supplying(values, request, compile)
+        except ModelError as error:
+            if isinstance(error, OutOfRange) or not (clash := feeds.clash_of_names(self.signature, request.shapes)):
+                raise
+            raise InputError(f"{clash}, and the model fails on that: {error}") from None
 
-    def _general(self, request: Request, values: Values) -> Entry | None:
-        """Returns a general plan for a request, if the model has met other shapes and can have one."""
+    def _opened(self, request: Request) -> Entry:
+        """Returns the general plan that serves a request's example."""
+        remake = self._remake(request)
+        return replace(Entry.of(remake(self._compiler)), remake=remake)
+
+    def _general(self, request: Request, values: Values, refusals: list[str]) -> Entry | None:
+        """Returns a general plan for a request, if the model has met other shapes. `refusals` gets why it has none."""
         if not isinstance(compiler := self._compiler, GeneralCompiler):
             return None
 
@@ -241,7 +312,8 @@ class Catalogue:
             return entry.accepts(request.shapes, values) and entry.layouts == request.layouts
 
         if known := next(filter(fits, map(Entry.of, compiler.remembered())), None):
-            known.seen = [request.shapes]
+            known.seen, own = [request.shapes], known.request
+            known.remake = self._remake(Request(own.shapes, own.values, self.declared, known.sizes))  # type: ignore[arg-type]
             return known
         ranks = {name: len(shape) for name, shape in request.shapes.items()}
         kin = [each for each in self.entries if each.has_values(values) and each.seen]
@@ -254,19 +326,22 @@ class Catalogue:
         request_in_general = Request(request.shapes, {**deciding, **request.values}, self.declared)  # type: ignore[arg-type]
         for asked in ranges.generous(self.signature, seen, request_in_general):
             if self._attempts >= GENERAL_ATTEMPTS:
+                refusals.append(f"it has made {GENERAL_ATTEMPTS} attempts at a general plan")
                 break
             try:
-                entry = Entry.of(compiler.specialise(asked, self.progress))
+                entry = self._opened(asked)
             except NeedsValue as need:
-                return self._general(_with_values(request, need.names, values), values)
+                return self._general(_with_values(request, need.names, values), values, refusals)
             except NotGeneral as error:
                 _log.info("remark: no general plan serves %s: %s", show_request(asked), error)
+                refusals.append(str(error))
             else:
                 if fits(entry):
                     self._attempts += 1
                     entry.seen = [*seen, request.shapes]
                     self._retire(kin, entry)
                     return entry
+                refusals.append("a general plan would need more memory at these sizes than it may have")
         self._attempts += FAILURE
         return None
 
@@ -278,7 +353,9 @@ class Catalogue:
             is_served = each.request.layouts.keys() == successor.request.layouts.keys() and all(
                 map(fit.sizes, each.seen)
             )
-            if is_served and not each.pinned and not is_free:
+            # A plan that reads numbers back may serve some that its successor does not.
+            reads = any(isinstance(action, Read) for action in nested(each.program.plan.flow))
+            if is_served and not each.pinned and not is_free and not reads:
                 held = each.session.weights if each.session else {}
                 successor.inherited += [data for weight, data in held.items() if weight.key in weights]
                 self._remove(each)

@@ -1,8 +1,9 @@
 """One specialisation of a model: its plan, which inputs that serves, and its session on the device."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,10 @@ class Entry:
     """These are the shapes that it was made for, or that its predecessors were."""
     inherited: list[Held] = field(default_factory=list)
     """These weights of its predecessors stay on the device until its own session holds them."""
+    remake: Callable[[Any], Program] | None = None
+    """It has another compiler make the plan for the same request."""
+    kept: frozenset[str] = frozenset()
+    """These nodes had been found to overflow half when its plan was made."""
 
     @staticmethod
     def of(program: Program, pinned: bool = False) -> "Entry":
@@ -42,6 +47,11 @@ class Entry:
             {port.name: port.layout for port in _ports(plan) if port.layout is not None},
         )
         return Entry(request, program, pinned, sizes={each.name: each.high for each in general.symbols_of(plan)})
+
+    def remade(self, compiler: Any, kept: frozenset[str]) -> "Entry":
+        """Returns the entry as another compiler makes it."""
+        assert self.remake is not None
+        return replace(self, program=self.remake(compiler), session=None, inherited=[], kept=kept)
 
     @property
     def is_general(self) -> bool:

@@ -2,13 +2,15 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
 from texelc.runtime import caller_memory
-from texelc.runtime.binding import Binding, copies_needed
+from texelc.runtime.binding import Binding, BoundPlan, copies_needed
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import DeviceError, InputError, UnsupportedError
@@ -17,13 +19,14 @@ from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.entries import Entry, Values
 from texelc.runtime.execute.flow import Miss
 from texelc.runtime.execute.session import Session, Timing
+from texelc.runtime.execute.status import Overflow
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import artifact, feeds, ranges
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.plan import Declared, Metadata
-from texelc.runtime.format.statistics import statistics
 from texelc.runtime.opencl import devices, failures, host_memory
 from texelc.runtime.state import State
+from texelc.runtime.statistics import statistics
 
 Feeds = Mapping[str, np.typing.ArrayLike]
 T = TypeVar("T")
@@ -94,10 +97,12 @@ class Model:
         """
         if not is_count(runs):
             raise InputError(f"runs must be a count, not {runs!r}")
-        return self._running(inputs, state, lambda session, arrays: session.profile(arrays, runs))
+        return self._running(
+            inputs, state, lambda session, arrays: session.profile(arrays, runs, partial(self._undo, session, state))
+        )
 
     def _running(self, inputs: Feeds, state: State | None, work: Callable[[Session, Values], T]) -> T:
-        """Holds the lock, and calls `work` with a session that is ready for these inputs: with another if it misses."""
+        """Holds the lock, and calls `work` with a session that is ready for these inputs: with another if it must."""
         self._check_state(state)
         arrays = feeds.as_arrays(self._given, inputs)
         with self._lock:
@@ -108,18 +113,49 @@ class Model:
                 shapes = state._shapes(shapes, [each.request.shapes for each in self._catalogue.entries if each.pinned])
             entry = self._catalogue.any_layout(shapes, arrays)
             misses: list[tuple[Entry, Miss]] = []
+
+            def survey(session: Session) -> None:
+                session.run(arrays)
+                self._undo(session, state)
+
             while True:
                 try:
-                    session, budget = self._session(entry), self._memory_budget
-                    if state is not None:
-                        room = None if budget is None else budget - session.activation_bytes
-                        session.lend(state._lend(entry.program.plan, entry.sizes, shapes, self._open(), room))
-                    return work(session, arrays)
+                    return self._attempt(entry, shapes, state, lambda session: work(session, arrays))
                 except Miss as miss:
                     misses.append((entry, miss))
-                except (cl.Error, MemoryError) as error:
-                    raise self._recover(entry, error) from None
-                entry = self._catalogue.after_misses(misses, shapes, arrays)
+                    failure: Miss | Overflow = miss
+                except Overflow as overflow:
+                    failure = overflow
+                if isinstance(failure, Miss):
+                    entry = self._catalogue.after_misses(misses, shapes, arrays)
+                else:
+                    self._catalogue.keep_in_fp32(
+                        failure, entry, shapes, lambda each: self._attempt(each, shapes, state, survey)
+                    )
+                    entry, misses = self._catalogue.any_layout(shapes, arrays), []
+
+    def _attempt(
+        self, entry: Entry, shapes: Mapping[str, Shape], state: State | None, work: Callable[[Session], T]
+    ) -> T:
+        """Calls `work` with the session of one plan. If that fails, the state stays as it was."""
+        try:
+            session, budget = self._session(entry), self._memory_budget
+            if state is None:
+                return work(session)
+            room = None if budget is None else budget - session.activation_bytes
+            session.lend(state._lend(entry.program.plan, entry.sizes, shapes, self._open(), room))
+            try:
+                return work(session)
+            except Exception as error:
+                if not isinstance(error, cl.Error | MemoryError):
+                    self._undo(session, state)
+                raise
+        except (cl.Error, MemoryError) as error:
+            raise self._recover(entry, error) from None
+
+    def _undo(self, session: Session, state: State | None) -> None:
+        if state is not None:
+            state._undo(self._open().queue, session.journals())
 
     def _check_state(self, state: State | None) -> None:
         if state is None and self.has_state:
@@ -158,17 +194,8 @@ class Model:
                 reasons = "; ".join(f'"{name}": {reason}' for name, reason in copies.items())
                 raise InputError(f"allow_copies is off, but every run would copy {reasons}")
             workspace.check(program.plan, entry.sizes)
-            progress = self._catalogue.progress
             try:
-                binding = Binding(
-                    program,
-                    entry.sizes if program.plan.flow else {},
-                    workspace,
-                    self._lock,
-                    tensors,
-                    (inputs, outputs),
-                    progress,
-                )
+                binding = Binding(BoundPlan(self._catalogue, entry), workspace, self._lock, tensors, (inputs, outputs))
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
             self._bindings.add(binding)
@@ -208,14 +235,17 @@ class Model:
         """Frees the model's memory now, and closes its bindings."""
         if forks.driver_inherited():  # The memory is the parent's to free.
             return
-        with self._lock:
+        with self._lock, ExitStack() as closing:  # A binding may still have a fault to report.
             self._closed = True
+            closing.callback(self._release)
             for binding in list(self._bindings):
-                binding.close()
-            self._catalogue.clear()
-            if self._workspace is not None:
-                self._workspace.release()
-            self._workspace = self._device = None
+                closing.callback(binding.close)
+
+    def _release(self) -> None:
+        self._catalogue.clear()
+        if self._workspace is not None:
+            self._workspace.release()
+        self._workspace = self._device = None
 
     def __enter__(self) -> Self:
         return self

@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
@@ -17,7 +17,7 @@ from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import feeds
 from texelc.runtime.format.layouts import Shape, is_count
-from texelc.runtime.format.plan import Carried, Declared, Input, Output, Plan, Signature
+from texelc.runtime.format.plan import Carried, Declared, Input, Output, Plan, Port, Signature
 from texelc.runtime.opencl.buffers import allocate
 from texelc.runtime.sizes.dim import at
 
@@ -40,6 +40,20 @@ class _Slot:
     def bytes_for(self, shape: Shape) -> int:
         return math.prod(shape) * np.dtype(self.declared.dtype).itemsize
 
+    def convert(self, queue: cl.CommandQueue, dtype: str) -> None:
+        """Changes the type of its elements, once a cache has overflowed half and the model keeps it in fp32."""
+        memory = None
+        if self.shape is not None and self.memory is not None:
+            cl.enqueue_copy(
+                queue, held := np.empty(self.memory.size // self.bytes_for(()), self.declared.dtype), self.memory
+            )
+            memory = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=held.astype(dtype))
+        self.memory, self.spare, self.declared = memory, None, replace(self.declared, dtype=dtype)
+
+    def clear_from(self, queue: cl.CommandQueue, start: int) -> None:
+        if self.memory is not None and start < self.memory.size:
+            cl.enqueue_fill_buffer(queue, self.memory, np.uint8(0), start, self.memory.size - start)
+
 
 def _size(memory: Memory) -> int:
     return 0 if memory is None else memory.size
@@ -57,7 +71,7 @@ class _Change:
     def __post_init__(self) -> None:
         carried = self.slot.carried
         kept = [[n for axis, n in enumerate(shape) if axis != carried.axis] for shape in (self.before, self.after)]
-        if kept[0] != kept[1] and all(self.after):
+        if kept[0] != kept[1]:
             raise ModelError(
                 f'"{carried.output}" is {list(self.after)}, so it cannot be the next value of "{carried.input}", '
                 f"which is {list(self.before)}"
@@ -86,9 +100,9 @@ class _Routine:
 
     def __init__(self, plan: Plan, changes: Sequence[_Change], lent: dict[Input | Output, Memory]) -> None:
         self.plan, self.lent = plan, lent
-        formulas = {port.name: port.shape for port in plan.outputs}
+        formulas = {port.name: port.shape for port in plan.outputs if not port.unchanged}
         self._kinds: dict[tuple[Shape, int], list[_Slot]] = {}
-        for slot in (change.slot for change in changes):
+        for slot in (change.slot for change in changes if change.slot.carried.output in formulas):
             capacity = _size(slot.memory) // slot.bytes_for(())
             self._kinds.setdefault((formulas[slot.carried.output], capacity), []).append(slot)
 
@@ -119,7 +133,7 @@ class State:
     @property
     def length(self) -> int:
         """The rows that its caches hold: for a decoder, the tokens so far."""
-        caches = (each for each in self._slots if each.carried.grows)
+        caches = (each for each in self._slots if each.carried.has_rows)
         return max((each.shape[each.carried.axis or 0] for each in caches if each.shape), default=0)
 
     @property
@@ -177,14 +191,18 @@ class State:
         self._changes = []
         for slot in self._slots:
             port = plan.outputs[outputs[slot.carried.output]]
-            self._changes.append(_Change(slot, shapes[slot.carried.input], shape_of(port.shape), port.in_place))
+            before = shapes[slot.carried.input]
+            after = before if port.unchanged else shape_of(port.shape)
+            self._changes.append(_Change(slot, before, after, port.in_place or port.unchanged))
+            if port.dtype != slot.declared.dtype:
+                slot.convert(workspace.queue, port.dtype)
         if not all(change.fits() for change in self._changes) or (room is not None and self.nbytes > room):
             self._grow(workspace, room)
         lent: dict[Input | Output, Memory] = {}
         for change in self._changes:
             slot = change.slot
-            if slot.shape is None and slot.memory is not None:
-                cl.enqueue_fill_buffer(workspace.queue, slot.memory, np.uint8(0), 0, slot.memory.size)
+            if slot.shape is None:
+                slot.clear_from(workspace.queue, 0)
             lent[Input(inputs[slot.carried.input])] = slot.memory
             lent[Output(outputs[slot.carried.output])] = slot.spare if change.swaps else slot.memory
         self._lent = plan, lent
@@ -220,9 +238,23 @@ class State:
             self._routine = _Routine(self._lent[0], self._changes, self._lent[1])
         for change in self._changes:
             slot = change.slot
-            slot.shape = change.after if all(change.after) else change.before
+            slot.shape = change.after
             if change.swaps:
                 slot.memory, slot.spare = slot.spare, slot.memory
+
+    def _undo(self, queue: cl.CommandQueue, journals: Mapping[str, tuple[Port, Memory]]) -> None:
+        """Takes back what a run that failed has written in place."""
+        for slot in self._slots:
+            if slot.carried.grows and slot.shape is not None:  # Masked rows are read, and a NaN there would spread.
+                slot.clear_from(queue, slot.bytes_for(slot.shape))
+            if not slot.carried.journal or not all(journals[slot.carried.journal[0]][0].shape):
+                continue
+            (rows, old), (starts, offsets) = map(journals.__getitem__, slot.carried.journal)
+            cl.enqueue_copy(queue, elements := np.empty(math.prod(starts.shape), np.int32), offsets)
+            length = slot.bytes_for(rows.shape) // elements.size
+            for number, element in enumerate(elements.tolist() if elements.min() >= 0 else ()):
+                places = {"src_offset": number * length, "dst_offset": slot.bytes_for((element,))}
+                cl.enqueue_copy(queue, slot.memory, old, byte_count=length, **places)
 
 
 def _moved(queue: cl.CommandQueue, old: Memory, used: int, size: int) -> Memory:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from texelc.compiler.builder.index import Bounds, Index, Indexish, as_index, variable
-from texelc.compiler.builder.values import Val, as_val, building, compare, maximum, minimum, once, recall
+from texelc.compiler.builder.values import Val, as_address, as_val, building, compare, maximum, minimum, once, recall
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import value_type
@@ -37,7 +37,7 @@ def fold(
     if turns.low == turns.high == 1:
         return list(body(Index(), list(initial)))
     types = [value_type(value.dtype, value.lanes) for value in initial]
-    operands = [value.value for value in (as_val(0), as_val(turns), as_val(1), *initial)]
+    operands = [value.value for value in (as_val(0), as_address(turns), as_val(1), *initial)]
     attributes = {"ocl.unroll": to_attribute(unroll)} if unroll else {}
     op = ir.Operation.create("scf.for", types, operands, attributes, regions=1)
     block = op.regions[0].blocks.append(value_type("index"), *types)

@@ -58,8 +58,16 @@ class Summation:
         zeros = [constant(0, total.dtype, total.lanes) for total in totals]
         return _add(list(totals), self.merged(count, zeros, body, _add, unroll, terms))
 
-    def fold_halves(self, count: Indexish, totals: Sequence[Val], body: Body, unroll: int, terms: int) -> list[Val]:
-        """Works as `fold` does, for a `body` that adds to sums in half precision."""
+    def fold_halves(
+        self,
+        count: Indexish,
+        totals: Sequence[Val],
+        body: Body,
+        unroll: int,
+        terms: int,
+        check: Callable[[list[Val]], None],
+    ) -> list[Val]:
+        """Works as `fold` does, for a `body` that adds to sums in half precision. `check` gets each block of those."""
         span, last = max(1, HALF_TERMS // terms), as_index(count).most - 1
 
         def add_block(number: Index, sums: list[Val]) -> list[Val]:
@@ -67,6 +75,7 @@ class Summation:
             turns = span if is_whole else clamp(as_index(count) - number * span, 0, span)
             zeros = [constant(0, "float16", total.lanes) for total in totals]
             parts = fold(turns, zeros, lambda turn, state: body(narrow(number * span + turn, 0, last), state), unroll)
+            check(parts)
             return [total + part.cast(total.dtype) for total, part in zip(sums, parts, strict=True)]
 
         return self.fold((as_index(count) + (span - 1)) // span, totals, add_block, 1, terms * span)

@@ -1,6 +1,8 @@
 """Scalars and vectors with Python operators. Each operator appends an op at the insertion point.
 
 A Python number or an `Index` takes the type of the other operand, and a scalar spreads to its width.
+
+On tensors, an index is a mathematical integer. In a kernel it has 32 bits, and one that may not fit is an int64.
 """
 
 from __future__ import annotations
@@ -9,20 +11,21 @@ import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import starmap
 from typing import Any, TypeVar
 
 from texelc.compiler.builder.index import Atom, Index
+from texelc.compiler.builder.widths import Widths, fits_32_bits
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
+from texelc.dialects.ocl import EXACT
 from texelc.dialects.types import bits, describe, is_float, is_unsigned, value_type
-from texelc.runtime.sizes.dim import Dim, Quotient, Size, Symbol, lower, text_of
+from texelc.runtime.sizes.dim import Dim, NotGeneral, Quotient, Size, Symbol, lower, size_of, text_of
 
 T = TypeVar("T")
 
 _scopes: list[dict[Hashable, Any]] = []
 """What each open block has already built. The lock of the MLIR context guards it."""
-_BLOCK, _SYMBOLS, _MULTIPLIES = "block", "symbols", "multiplies"
+_BLOCK, _SYMBOLS, _WIDTHS, _MULTIPLIES = "block", "symbols", "widths", "multiplies"
 
 
 @contextmanager
@@ -34,6 +37,17 @@ def building(block: ir.Block, before: ir.OpView | None = None) -> Iterator[None]
             yield
     finally:
         _scopes.pop()
+
+
+@contextmanager
+def building_apart(point: ir.InsertionPoint) -> Iterator[None]:
+    """Builds at an earlier point, where nothing that the open blocks have built can be used."""
+    outer, _scopes[:] = _scopes[:], [{_BLOCK: point.block}]
+    try:
+        with point:
+            yield
+    finally:
+        _scopes[:] = outer
 
 
 def recall(key: Hashable) -> Any:
@@ -51,9 +65,9 @@ def once(key: Hashable, build: Callable[[], T]) -> T:
     return result
 
 
-def provide_symbols(values: Mapping[Symbol, Val]) -> None:
-    """Has the sizes in this block computed from the values of their symbols, as in a kernel."""
-    _scopes[-1][_SYMBOLS] = values
+def start_kernel(symbols: Mapping[Symbol, Val], widths: Widths) -> None:
+    """Has the sizes in this block computed from the values of their symbols, and each index in a width that fits."""
+    _scopes[-1] |= {_SYMBOLS: symbols, _WIDTHS: widths}
 
 
 def divide_by_multiplying() -> None:
@@ -228,8 +242,12 @@ def constant(number: float, dtype: str, lanes: int = 1) -> Val:
     def build() -> Val:
         if is_float(dtype):
             attribute = ir.FloatAttr.get(value_type(dtype), float(number))
+        elif dtype == "index" and _is_narrow(int(number), int(number)):
+            attribute = ir.IntegerAttr.get(value_type(dtype), int(number))
         else:
             half = 1 << (bits(dtype) - 1)
+            if dtype == "index" or not -half <= number < 2 * half:  # The IR's integers have no sign.
+                raise NotGeneral(f"it needs the number {number}, which does not fit in {bits(dtype)} bits")
             attribute = ir.IntegerAttr.get(value_type(dtype), (int(number) + half) % (2 * half) - half)
         return create("arith.constant", dtype, 1, [], value=attribute)
 
@@ -237,53 +255,90 @@ def constant(number: float, dtype: str, lanes: int = 1) -> Val:
 
 
 def as_val(operand: Operand, dtype: str = "index") -> Val:
-    """A number or an index as a value of `dtype`. A value stays as it is."""
+    """A number or an index as a value of `dtype`. A value stays as it is, and an index that may not fit is an int64."""
     if isinstance(operand, Val):
         return operand
-    if isinstance(operand, Dim):
-        return _size_value(operand).cast(dtype)
-    return _index_value(operand).cast(dtype) if isinstance(operand, Index) else constant(operand, dtype)
+    if not isinstance(operand, Index | Dim):
+        return constant(operand, "int64" if dtype == "index" and not _is_narrow(operand, operand) else dtype)  # type: ignore[arg-type]
+    value = _index_value(operand) if isinstance(operand, Index) else _size_value(operand)
+    if is_float(dtype) and not fits_32_bits(operand.low, operand.high) and recall(_WIDTHS) is None:
+        value = value.cast("int64")
+    return value if dtype == "index" else value.cast(dtype)
 
 
-def _nonzero(divisor: Size) -> Operand:
+def as_address(index: Operand) -> Val:
+    """Returns an offset or a count in 32 bits. No tensor has more elements than those can count."""
+    return as_val(index).cast("index")
+
+
+def _is_narrow(least: Size, most: Size) -> bool:
+    return fits_32_bits(least, most) or (widths := recall(_WIDTHS)) is None or widths.is_narrow(least, most)
+
+
+def _in_width(function: Callable[[Val, Val], Val], lhs: Val, rhs: Val, least: Size, most: Size) -> Val:
+    """Computes a result from `least` to `most`, in 64 bits if it or an operand needs them."""
+    if _is_narrow(least, most):
+        return function(lhs, rhs).cast("index")
+    return function(lhs.cast("int64"), rhs.cast("int64"))
+
+
+def _nonzero(divisor: Size) -> Val:
     """The length of an empty axis counts as 1. Nothing uses such a quotient, but a driver may trap on it."""
-    return divisor if lower(divisor) > 0 else maximum(as_val(divisor), 1)
+    return as_val(divisor) if lower(divisor) > 0 else maximum(as_val(divisor), 1)
+
+
+def _quotient(dividend: Val, divisor: Val) -> Val:
+    return apply("arith.divui", dividend, divisor)
 
 
 def _size_value(size: Dim) -> Val:
     if (symbols := recall(_SYMBOLS)) is None:
         return once(size.text, lambda: create("size.value", "index", 1, [], value=to_attribute(size)))
 
-    def atom_value(atom: Symbol | Quotient) -> Val:
+    def atom_value(atom: Symbol | Quotient) -> tuple[Val, Size]:
         if isinstance(atom, Symbol):
-            return symbols[atom]
-        return once(atom.text, lambda: apply("arith.divui", atom.dividend, _nonzero(atom.divisor)))
+            return symbols[atom], size_of(atom)
+        operands = as_val(atom.dividend), _nonzero(atom.divisor)
+        return once(atom.text, lambda: _in_width(_quotient, *operands, 0, size_of(atom))), size_of(atom)
 
-    def term_value(atoms: Sequence[Symbol | Quotient], factor: int) -> Val:
-        factors = [*map(atom_value, atoms), *([as_val(factor)] if factor != 1 or not atoms else [])]
-        return functools.reduce(operator.mul, factors)
+    def combined(function: Callable[[Any, Any], Any], parts: Sequence[tuple[Val, Size]]) -> tuple[Val, Size]:
+        value, formula = parts[0]
+        for other, its_formula in parts[1:]:
+            formula = function(formula, its_formula)
+            value = _in_width(function, value, other, formula, formula)
+        return value, formula
+
+    def term_value(atoms: Sequence[Symbol | Quotient], factor: int) -> tuple[Val, Size]:
+        coefficient = [(as_val(factor), factor)] if factor != 1 or not atoms else []
+        return combined(operator.mul, [*map(atom_value, atoms), *coefficient])
 
     def build() -> Val:
-        return functools.reduce(operator.add, starmap(term_value, size.terms))
+        return combined(operator.add, [term_value(*term) for term in size.terms])[0]
 
     return _hoisted(Index(), lambda: once(size.text, build))
 
 
 def _index_value(index: Index) -> Val:
+    def of_parts(function: Callable[[Val, Val], Val], lhs: Operand, rhs: Operand) -> Val:
+        return _in_width(function, as_val(lhs), as_val(rhs), index.least, index.most)
+
     def build() -> Val:
         if index.lanes > 1:
             step = index.lane_step
             if step is None:
-                return join([_index_value(index.at_lane(lane)) for lane in range(index.lanes)])
-            return as_val(index.at_lane(0)) + join([as_val(step * lane) for lane in range(index.lanes)])
+                return join(_unify([index.at_lane(lane) for lane in range(index.lanes)]))
+            first = as_val(index.at_lane(0))
+            return of_parts(operator.add, first, join(_unify([step * lane for lane in range(index.lanes)])))
         if not index.terms:
             return as_val(index.constant)
         if index.constant:
-            return _index_value(Index(index.terms)) + index.constant
+            return of_parts(operator.add, Index(index.terms), index.constant)
         if len(index.terms) > 1:
-            return _index_value(Index(index.terms[:-1])) + _index_value(Index(index.terms[-1:]))
+            return of_parts(operator.add, Index(index.terms[:-1]), Index(index.terms[-1:]))
         atom, factor = index.terms[0]
-        return _atom_value(atom) if factor == 1 else _index_value(Index([(atom, 1)])) * factor
+        if factor != 1:
+            return of_parts(operator.mul, Index([(atom, 1)]), factor)
+        return _atom_value(atom).cast("index" if _is_narrow(index.least, index.most) else "int64")
 
     return once(index.key, build)
 
@@ -303,7 +358,7 @@ def _atom_value(atom: Atom) -> Val:
     def divide() -> Val:
         """A driver does not move a division by a variable out of a loop, since it might trap."""
         key = "quotient", atom.source.key, text_of(atom.divisor)
-        quotient = once(key, lambda: apply("arith.divui", as_val(atom.source), _nonzero(atom.divisor)))
+        quotient = once(key, lambda: _quotient(as_val(atom.source), _nonzero(atom.divisor)))
         if atom.kind == "div":
             return quotient
         return once((*key, "rest"), lambda: as_val(atom.source) - quotient * atom.divisor)
@@ -314,6 +369,8 @@ def _atom_value(atom: Atom) -> Val:
 def _unify(operands: Sequence[Operand]) -> list[Val]:
     dtype = next((operand.dtype for operand in operands if isinstance(operand, Val)), "index")
     values = [as_val(operand, dtype) for operand in operands]
+    if {value.dtype for value in values} == {"index", "int64"}:
+        values = [value.cast("int64") for value in values]
     lanes = max(value.lanes for value in values)
     return [value.spread(lanes) for value in values]
 
@@ -322,6 +379,13 @@ def apply(name: str, *operands: Operand) -> Val:
     """An op whose operands and result have one type, such as "math.exp"."""
     values = _unify(operands)
     return create(name, values[0].dtype, values[0].lanes, values)
+
+
+def exactly(name: str, *operands: Operand) -> Val:
+    """Does as `apply` does, for an op whose result must be correctly rounded on any device."""
+    result = apply(name, *operands)
+    result.value.owner.attributes[EXACT] = ir.UnitAttr.get()
+    return result
 
 
 def _binary(floating: str, signed: str, unsigned: str, lhs: Operand, rhs: Operand) -> Val:

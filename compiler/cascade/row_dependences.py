@@ -77,6 +77,7 @@ def _gathers(op: ir.OpView, rows: Reach) -> Reads:
     loops = {loop: (np.array(0), np.array(size - 1)) for loop, size in zip(output, shape, strict=True)}
     loops[output[rows.axis]] = rows.low, rows.high
     known: dict[ir.Value, Interval | None] = {}
+    is_checked = ops.CHECK in ops.body_names(op)  # The stale rows of a ring could fail a check.
 
     def interval_of(value: ir.Value) -> Interval | None:
         if dtype_of(value) not in ("index", "int32", "int64"):
@@ -93,7 +94,7 @@ def _gathers(op: ir.OpView, rows: Reach) -> Reads:
             known[body_of(inner).arguments[0]] = intervals[0][0].min(), intervals[1][1].max() - 1
         elif name == "tensor.extract":
             varying = (Reach(axis, *each) for axis, each in enumerate(intervals[1:]) if each and each[0].ndim)
-            yield inner.operands[0], next(varying, None)
+            yield inner.operands[0], None if is_checked else next(varying, None)
         elif len(inner.results) == 1 and all(intervals):
             known[inner.result] = _interval(inner, [each for each in intervals if each])
 

@@ -1,10 +1,11 @@
 """Builds the kernel that runs any chain of one family's kernels.
 
-Work-groups are numbered through all the stages of a chain. One counter holds how many have finished: each waits until
-that reaches the first of its own stage, and the last of all returns it to zero. This cannot deadlock, since the device
-starts work-groups in the order of their numbers.
+Work-groups are numbered through all the stages of a chain, and each takes its number from a counter as it starts.
+Another counter holds how many have finished: each waits until that reaches the first of its own stage. The last of all
+returns both to zero. This cannot deadlock in whatever order the device starts work-groups, since each waits only for
+those with lower numbers, which are running.
 
-The driver charges for each argument, so the kernel takes the counter, one table, and each buffer once. The table has a
+The driver charges for each argument, so the kernel takes the counters, one table, and each buffer once. The table has a
 row for each stage: its member, the work-group at which it ends, the work-groups of the member's own launch, and its
 arguments.
 """
@@ -117,13 +118,14 @@ def build_dispatcher(name: str, members: Mapping[str, Callee], capacity: Capacit
     put(function, "ocl.aliased", ir.UnitAttr.get())
     counter, table, *buffers = body_of(function).arguments
     with building(body_of(function)):
-        pool = allocate(body_of(function), max(words, capacity.buffers), "uint64", "workgroup", is_large)
+        pool = allocate(body_of(function), max(words, capacity.buffers + 1), "uint64", "workgroup", is_large)
         with when([-1 * variable(_position("gpu.thread_id"), 0, 1 << 16)]):
             for number, buffer in enumerate(buffers):  # the pool holds their addresses until a member starts
                 pool[number] = Val(ocl.AddressOp(buffer, value_type("uint64")).output, "uint64")
-        group = _position("gpu.block_id")
-        start, chosen, _, groups, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
+            pool[capacity.buffers] = Val(ocl.TakeTicketOp(counter, value_type("index")).output, "index").cast("uint64")
         ir.Operation.create("gpu.barrier")
+        group = pool[capacity.buffers].cast("index")
+        start, chosen, _, groups, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
         stage, numbered = _Stage(counter, start, groups, entries, group - start), list(enumerate(members.values()))
         switch(chosen, [partial(_run_member, member, f"member{number}", stage, pool) for number, member in numbered])
         ocl.LeaveStageOp(counter)

@@ -5,7 +5,7 @@ from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of, has_definition
 
-MAX_ARGUMENTS = 12
+MAX_ARGUMENTS = 14
 """One stage may have so many, which keeps a chain within the 4 KiB of arguments that a kernel may take."""
 CPU_LAUNCHES = 4
 """On a CPU the threads also wake and wait for each other, so that a kernel costs so many of the target's launches."""

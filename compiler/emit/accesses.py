@@ -92,6 +92,7 @@ LOADS: dict[str, Form] = {
     "ocl.quick_exp2": lambda op, result, value: f"ptx_exp2({value})",
     "ocl.quick_reciprocal": lambda op, result, value: f"ptx_reciprocal({value})",
     "ocl.read_image": _read_image,
+    "ocl.take_ticket": lambda op, result, counter: f"ptx_ticket({counter})",
 }
 
 STATEMENTS: dict[str, Form] = {

@@ -39,6 +39,8 @@ class Places:
                 self.arguments[op.output] = self.arguments[op.whole]
             elif isinstance(op, mem.CornerOp):
                 self.arguments[op.output] = plan.PooledImage(self.images[op.image])
+            elif isinstance(op, mem.StatusOp):
+                self.arguments[op.output] = plan.Status()
             elif isinstance(op, mem.PackOp):
                 weight, evaluate = packed_weight(op, store)
                 self.arguments[op.output], self.weights[weight.key] = weight, evaluate

@@ -14,10 +14,10 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.runtime.format import plan
 
-_COUNTER = plan.Weight("counter", 4, writable=True)
+_COUNTER = plan.Weight("counters", 260, writable=True)
 _NULL = plan.Weight("null", 0)
 WEIGHTS: dict[str, Callable[[], np.ndarray]] = {
-    _COUNTER.key: lambda: np.zeros(1, np.uint32),
+    _COUNTER.key: lambda: np.zeros(_COUNTER.size, np.uint8),
     _NULL.key: lambda: np.zeros(0, np.uint8),
 }
 """The launches of chains add these to a plan."""

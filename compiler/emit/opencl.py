@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from texelc.compiler.emit import custom, warpgroups
+from texelc.compiler.emit import custom, exact, warpgroups
 from texelc.compiler.emit.accesses import LOADS, POINTERS, STATEMENTS, Pointer
 from texelc.compiler.emit.expressions import FORMS, Expr, literal
 from texelc.compiler.emit.preludes import DOUBLES, NATIVE_HALF, NEEDS, Prelude, real_type
@@ -104,7 +104,9 @@ class _Printer:
             operands = [names[value] for value in op.operands]
             if need := NEEDS.get(name):
                 self.preludes[need(op) if callable(need) else need] = None
-            if form := _VALUES.get(name):
+            if is_exact := ocl.EXACT in op.attributes:
+                self.preludes[Prelude(exact.helper(op))] = None
+            if form := exact.form if is_exact else _VALUES.get(name):
                 result = self._variable(op.result)
                 lines.append(f"{indent}const {result.type} {result} = {form(op, result, *operands)};")
             elif name == "arith.constant":

@@ -82,6 +82,7 @@ float ptx_reciprocal(float x) {
 }"""
 
 # A work-item that returns no longer counts at barriers. Relaxed loads poll, since one that acquires empties the cache.
+# The tickets lie in another cache line than the count that is polled.
 _CHAIN = """\
 void ptx_await_groups(__global uint* done, uint wanted) {
   for (uint count;;) {
@@ -90,6 +91,12 @@ void ptx_await_groups(__global uint* done, uint wanted) {
     asm volatile("nanosleep.u32 %0;" :: "r"(min(2 * (wanted - count), 1500u)));
   }
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(wanted) : "l"(done) : "memory");
+}
+int ptx_ticket(__global uint* done) {
+  uint ticket;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1+256], %2;"
+               : "=r"(ticket) : "l"(done), "r"((uint)get_num_groups(0) - 1));
+  return ticket;
 }
 int ptx_zero(void) {
   int zero;
@@ -168,6 +175,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.quick_reciprocal": QUICK,
     "ocl.read_image": IMAGES,
     "ocl.read_words": IMAGES,
+    "ocl.take_ticket": CHAINS,
     "ocl.store": lambda op: _moving(halves.STORE_ALIGNED, op, op.operands[0]),
 }
 """For each op whose OpenCL form calls a helper, this holds the helper, or a function that picks it."""

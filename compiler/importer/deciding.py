@@ -77,9 +77,12 @@ class Decider:
             return [size for piece in self._pieces[value] for size in self._sizes(piece)]
         return flow.current().once(("read", value), lambda: flow.current().read(_flat(value, "int64")))
 
-    def truth(self, operand: Value) -> Size:
-        """Returns a size that is 1 where one truth value holds, and else 0."""
-        self.check_inputs([operand])
+    def truth(self, operand: Value, by_value: bool = True) -> Size:
+        """Returns a size that is 1 where one truth value holds, and else 0.
+
+        If some small inputs decide it, the plan is for their values, unless `by_value` is off.
+        """
+        self.check_inputs([operand] if by_value else [])
         builder = flow.current()
         if isinstance(operand, np.ndarray):
             return int(bool(operand.item()))

@@ -72,15 +72,17 @@ def import_model(
     with ir.InsertionPoint(module.body):
         types = [tensor_type(port.shape, NARROW_TYPES.get(port.dtype, port.dtype)) for port in ports.inputs]
         main = create_function(MAIN, types)
-    builder.start(main, len(source.declared.outputs))
+    builder.start(main, len(source.signature.outputs))
     budget = limits.FOLDING_BUDGET + 4 * source.weight_elements
     with ir.InsertionPoint(body_of(main)), values.importing(store, budget):
         importer = _Importer(source, extras or {}, ports, unrolls or builder.is_pinned)
         try:
             results = importer.run_main(ports.feeds(list(body_of(main).arguments)))
-            outputs, returned = zip(*map(ports.output, source.declared.outputs, results), strict=True)
+            outputs, returned = zip(*ports.outputs(results), strict=True)
         except flow.Probing:
-            outputs = tuple(Port(each.name, each.dtype or "float32", (0,)) for each in source.signature.outputs)
+            outputs = tuple(
+                Port(each.name, each.dtype or "float32", (0,), unchanged=True) for each in source.signature.outputs
+            )
             returned = ()
         if builder.main.events:
             return _in_parts(source, ports.inputs, outputs, returned)

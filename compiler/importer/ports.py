@@ -1,12 +1,13 @@
 """The inputs and outputs of `@main`, and the values of the graph that they stand for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from texelc.compiler.importer.lowering import flow, narrow, values
-from texelc.compiler.importer.lowering.caches import Cache
+from texelc.compiler.importer.lowering.caches import Cache, as_stored
 from texelc.compiler.importer.lowering.containers import Container
 from texelc.compiler.importer.lowering.registry import check_rank
 from texelc.compiler.importer.lowering.values import Value
@@ -34,7 +35,8 @@ class Ports:
         self._stored = {port.name: port.dtype for port in self.inputs}
         self._carried = {use.carried.output: name for name, use in source.state.items()}
         self._fed: dict[str, Value] = {}
-        self._written: dict[Value, Tensor] = {}
+        self._written: dict[Value, Sequence[Tensor]] = {}
+        self._journals: dict[str, Tensor] = {}
 
     def _layout(self, name: str, shape: Shape, dtype: str) -> PortLayout | None:
         return layouts.resolve(self._request.layouts.get(name), name, shape, dtype)
@@ -77,8 +79,15 @@ class Ports:
             operands[0] = _last_position(given[0]) if isinstance(given[1], np.ndarray) else given[0]
         return operands
 
-    def output(self, declared: Declared, result: Value) -> tuple[Port, Tensor]:
-        """Returns an output's port, and the tensor to return for it."""
+    def outputs(self, results: Sequence[Value]) -> list[tuple[Port, Tensor]]:
+        """Returns each output's port, and the tensor to return for it. The journals of the state come last."""
+        found = list(map(self._output, self._source.declared.outputs, results))
+        for hidden in self._source.signature.outputs[len(found) :]:
+            tensor = self._journals.get(hidden.name) or values.tensor(values.full([0], 0, hidden.dtype))
+            found.append((Port(hidden.name, hidden.dtype, tensor.shape), tensor))
+        return found
+
+    def _output(self, declared: Declared, result: Value) -> tuple[Port, Tensor]:
         if isinstance(result, Container):
             raise UnsupportedError(f'the output "{declared.name}" is no tensor')
         name, dtype, result = declared.name, narrow.type_of(result), narrow.to_port(result)
@@ -92,9 +101,13 @@ class Ports:
             result = _last_position(result)
         if past is None:
             return Port(name, dtype, result.shape, self._layout(name, result.shape, dtype)), values.tensor(result)
-        port = Port(name, self._stored[past], result.shape)
+        port, use = Port(name, self._stored[past], result.shape), self._source.state[past]
         if isinstance(result, Tensor) and result in self._written:
-            return replace(port, in_place=True), self._written[result]
-        if result is self._fed[past]:
-            return replace(port, shape=(0,)), values.tensor(values.full([0], 0, port.dtype))
-        return port, values.tensor(values.cast(result, layouts.NARROW_TYPES.get(port.dtype, port.dtype)))
+            stored, *journal = self._written[result]
+            self._journals |= zip(use.carried.journal, journal, strict=False)
+            return replace(port, in_place=True), stored
+        is_placeholder = use.has_placeholder and isinstance(result, np.ndarray) and not result.size
+        if result is self._fed[past] or is_placeholder:
+            return replace(port, shape=(0,), unchanged=True), values.tensor(values.full([0], 0, port.dtype))
+        with ir.Location.name(next(iter(use.nodes), name)):
+            return port, values.tensor(as_stored(result, layouts.NARROW_TYPES.get(port.dtype, port.dtype)))

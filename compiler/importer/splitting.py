@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from texelc.compiler.importer.lowering.flow import Event, FlowBuilder, Scope
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.module import MAIN, body_of, create_function, create_return, set_ports
+from texelc.compiler.ir.module import HIDDEN, MAIN, body_of, create_function, create_return, set_ports
 from texelc.compiler.ir.rewriting import copy_op
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe, shape_of
@@ -122,7 +122,7 @@ class Splitter:
         if slot < len(self._ports):
             return self._ports[slot]
         shape, dtype = describe(value.type)
-        return Port(f"\N{SECTION SIGN}{slot}", dtype, shape)
+        return Port(f"{HIDDEN}{slot}", dtype, shape)
 
     def _part(self, inputs: Sequence[ir.Value], members: Sequence[ir.Value], stores: Sequence[Store]) -> Run:
         module = ir.Module.create()

@@ -14,7 +14,7 @@ from texelc.compiler.ir.module import body_of, is_general
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
+from texelc.dialects.types import HALF_OVERFLOW, Shape, dtype_of, is_float, shape_of
 from texelc.runtime.sizes.dim import Symbol, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
 from texelc.runtime.sizes.typical import estimating
@@ -27,6 +27,8 @@ CONSTANTS = "texelc.constants"
 """This attribute lists the arguments that a schedule may pack as it likes."""
 WIDE_OPERANDS = "texelc.wide_operands"
 """A dispatch with this attribute must not round its anchor's operands to half."""
+LIMIT = "texelc.limit"
+"""A dispatch with this attribute reports any finite element of its result whose magnitude reaches that number."""
 
 _NOT_WORK = ("mem.read", "mem.write", ops.RESULT, "arith.constant", "tensor.empty", "func.return")
 
@@ -139,6 +141,17 @@ class Dispatch:
     @property
     def memories(self) -> list[ir.Value]:
         return [self.arguments[number] for number in self.signature.memories]
+
+    @property
+    def limit(self) -> float | None:
+        """Gives the magnitude that no finite element of the first result may reach: by default, that of half."""
+        is_rounded = (dtype_of(self.result), dtype_of(self.output)) == ("float32", "float16")
+        return get(self.function, LIMIT, HALF_OVERFLOW if is_rounded else None)
+
+    @cached_property
+    def checks(self) -> list[ir.OpView]:
+        """Lists the `nn.check` ops in the bodies of its ops."""
+        return [inner for op in self.ops for inner in ops.nested(op) if ops.name_of(inner) == ops.CHECK]
 
     @property
     def constants(self) -> tuple[int, ...]:
@@ -256,3 +269,8 @@ class Layer(Dispatch):
     @property
     def output(self) -> ir.Value:
         return self._whole.output
+
+    def is_in_halves(self, value: ir.Value) -> bool:
+        """In a stripe, an inner layer also computes on stale rows. In half, those could look like an overflow."""
+        is_inner = self.result != self._whole.result and not self.traits.pairs
+        return super().is_in_halves(value) and not (is_inner and self._whole.stripe)

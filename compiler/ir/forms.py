@@ -33,7 +33,7 @@ MEMORY = _form(
     "calls on memory that has no place yet", "func.call", "mem.alloc", "mem.pack", "mem.part", "mem.prefetch"
 )
 PLACED = _form("calls on placed memory", "func.call", *_PLACED)
-LAUNCHES = _form("launches on placed memory", "gpu.launch_func", *_PLACED)
+LAUNCHES = _form("launches on placed memory", "gpu.launch_func", "mem.status", *_PLACED)
 
 
 def check_form(module: ir.Module, form: Form, consequence: str) -> None:

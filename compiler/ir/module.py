@@ -11,6 +11,7 @@ from texelc.dialects.attributes import from_attribute, get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.format import schema
+from texelc.runtime.format.checks import Check
 from texelc.runtime.format.layouts import Layout
 from texelc.runtime.format.plan import Carried, Port, PortLayout, Signature, Strided, Texture
 from texelc.runtime.format.target import Target
@@ -19,6 +20,8 @@ from texelc.runtime.sizes.dim import NotGeneral, Size, is_open, lower, symbol, u
 T = TypeVar("T")
 
 MAIN = "main"
+HIDDEN = "\N{SECTION SIGN}"
+"""This starts the name of each port that no caller sees."""
 GENERALITY = "texelc.generality"
 SWITCHES = ("layers", "chains", "configs")
 """The tuner times a whole model with and without each: two ways to join launches, and the kernels' recorded configs."""
@@ -26,6 +29,8 @@ WITHOUT = "texelc.without"
 """This attribute of a module lists the `SWITCHES` that are off."""
 AFFORDABLE = "texelc.affordable"
 """A module's budget leaves room for tensors of so many bytes. Passes give up some speed to save larger ones."""
+CHECKS = "texelc.checks"
+"""This attribute of a module lists the `Check` of each word of the status buffer. Several modules may share one."""
 STATE = "texelc.state"
 """This attribute of `@main` lists the inputs and outputs that are `Carried`."""
 
@@ -108,6 +113,10 @@ def interface_of(module: ir.Module) -> Interface | None:
 
 def state_of(main: ir.OpView) -> list[Carried]:
     return [_record(Carried, fields, STATE) for fields in get(main, STATE, ())]
+
+
+def checks_of(module: ir.Module) -> list[Check]:
+    return [_record(Check, fields, CHECKS) for fields in get(module.operation, CHECKS, ())]
 
 
 def records_of(module: ir.Module) -> list[StoredRecord]:
@@ -211,6 +220,7 @@ class StoredPort:
     texture: Texture | None = None
     value: tuple[float, ...] | None = None
     in_place: bool = False
+    unchanged: bool = False
 
 
 def set_ports(main: ir.OpView, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
@@ -219,7 +229,7 @@ def set_ports(main: ir.OpView, inputs: Sequence[Port], outputs: Sequence[Port]) 
     def stored(port: Port) -> StoredPort:
         layout = port.layout
         strided, texture = (layout, None) if isinstance(layout, Strided) else (None, layout)
-        return StoredPort(port.name, port.dtype, strided, texture, port.value, port.in_place)
+        return StoredPort(port.name, port.dtype, strided, texture, port.value, port.in_place, port.unchanged)
 
     put(main, "texelc.inputs", [stored(port) for port in inputs])
     put(main, "texelc.outputs", [stored(port) for port in outputs])
@@ -238,7 +248,6 @@ def ports_of(main: ir.OpView, side: str, types: Sequence[tuple[tuple[int, ...], 
             layout = _record(Strided, fields["strided"], f"texelc.{side}")
         elif "texture" in fields:
             layout = _record(Texture, fields["texture"], f"texelc.{side}")
-        ports.append(
-            Port(fields["name"], fields["dtype"], shape, layout, fields.get("value"), fields.get("in_place", False))
-        )
+        roles = (fields.get(name, False) for name in ("in_place", "unchanged"))
+        ports.append(Port(fields["name"], fields["dtype"], shape, layout, fields.get("value"), *roles))
     return ports

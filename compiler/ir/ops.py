@@ -20,6 +20,7 @@ from texelc.runtime.sizes.dim import Size, upper
 GENERIC = "linalg.generic"
 CUSTOM = "nn.custom"
 RESULT = "nn.result"
+CHECK = "nn.check"
 RECOMPUTE = "texelc.recompute"
 """Marks an op that is worth computing again wherever it is read, whatever it costs. Such a norm is no anchor."""
 MAX_RECOMPUTE_COST = 6

@@ -8,7 +8,7 @@ from typing import Any
 from texelc.compiler.builder.control import narrow, repeat, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, lane, unflatten, variable, within
 from texelc.compiler.builder.rounding import ceil_div, powers
-from texelc.compiler.builder.values import maximum, minimum
+from texelc.compiler.builder.values import as_val, maximum, minimum
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
@@ -77,7 +77,10 @@ class Map(Schedule[MapConfig]):
 
 
 class WriteRows(Map):
-    """It runs over the new rows of a state alone, or of two: the keys and the values."""
+    """It runs over the new rows of a state alone, or of two: the keys and the values.
+
+    A start that is out of range, which a check elsewhere reports, counts as the nearest one that is not.
+    """
 
     name = "write-rows"
     kinds = ("write_rows",)
@@ -97,8 +100,15 @@ class WriteRows(Map):
             write: Any = layer.anchor
             rows, starts = map(kernel.view, write.operands)
             axis, placed = get(write, "axis"), list(coords)
-            length = upper(shape_of(write.result)[axis])
+            last = shape_of(write.result)[axis] - self.shape[axis]
             start = starts.load([coords[0] if upper(starts.shape[0]) > 1 else Index()])
-            placed[axis] += variable(minimum(maximum(start, -length), length).cast("index"), -length, length)
+            first = variable(maximum(minimum(start.cast("index"), last), 0), 0, last)
+            placed[axis] += first
             output = kernel.outputs[list(self.dispatch.writes).index(write.result)]
-            kernel.for_layer(layer, (), output).store(placed, rows.load(coords), within(coords, self.shape))
+            inside = within(coords, self.shape)
+            if len(kernel.outputs) > len(self.dispatch.layers):
+                old_rows, offsets = kernel.outputs[1:]
+                corner = [*coords[:axis], first, *[Index()] * (len(coords) - axis - 1)]
+                old_rows.store(coords, output.load(placed), inside)
+                offsets.store(coords[:axis], as_val(output.offset(corner), "int32"), [])
+            kernel.for_layer(layer, (), output).store(placed, rows.load(coords), inside)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from texelc.compiler.builder.control import branch_on, fold, narrow, repeat, when
 from texelc.compiler.builder.index import Index, lane, variable, within
 from texelc.compiler.builder.rounding import ceil_div, powers
-from texelc.compiler.builder.values import Val, apply, as_val, constant, maximum, minimum, select
+from texelc.compiler.builder.values import Val, apply, as_val, constant, exactly, maximum, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
 
@@ -22,14 +22,15 @@ class SuppressConfig:
 
 
 def _area(box: Sequence[Val]) -> Val:
-    return (box[2] - box[0]) * (box[3] - box[1])
+    return exactly("arith.mulf", box[2] - box[0], box[3] - box[1])
 
 
 def _overlaps(one: Sequence[Val], other: Sequence[Val], threshold: Val) -> Val:
     low = [apply("arith.maxnumf", other[axis], one[axis]) for axis in (0, 1)]
     high = [apply("arith.minnumf", other[axis], one[axis]) for axis in (2, 3)]
     shared = _area(low + high)
-    return (high[0] > low[0]) & (high[1] > low[1]) & (shared / (_area(one) + _area(other) - shared) > threshold)
+    share = exactly("arith.divf", shared, _area(one) + _area(other) - shared)
+    return (high[0] > low[0]) & (high[1] > low[1]) & (share > threshold)
 
 
 class Suppress(Schedule[SuppressConfig]):

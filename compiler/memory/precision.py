@@ -4,7 +4,7 @@ Half has 11 bits. That is plenty for an activation, whose errors a product avera
 3,000 radians, for a position, or for a value that is compared with another.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
@@ -20,16 +20,19 @@ FEW_TERMS = 8
 
 _PERIODIC = ("math.sin", "math.cos", "math.tan", "arith.remf")
 _STEPWISE = ("math.floor", "math.ceil", "math.roundeven", "arith.fptosi", "arith.fptoui", "arith.bitcast")
-_USES = {
+DELICATE = {
     **dict.fromkeys(_PERIODIC, "it feeds a periodic function"),
     **dict.fromkeys(_STEPWISE, "it feeds an index, an order or a rounding to whole numbers"),
     "arith.cmpf": "it feeds a comparison",
 }
+"""The least change in an operand of these may change the result by much."""
 _POSITIONS = "it derives from integers"
 _SQUARES = "it holds squares"
+_SMALL = "it feeds a logarithm or a divisor, and may be too small for fp16"
+_BITS = "its bits are those of another type, such as bfloat16"
 
 
-def _averages(op: ir.OpView) -> bool:
+def averages(op: ir.OpView) -> bool:
     """Tells whether an op mixes so many elements that the rounding of each matters no more than in any layer."""
     traits = ops.traits_of(op)
     if traits.terms is not None:
@@ -37,58 +40,81 @@ def _averages(op: ir.OpView) -> bool:
     return traits.rescales and traits.channel_axis is not None
 
 
-def _sources(op: ir.OpView, scalar: ir.OpView) -> Iterator[ir.Value]:
-    """Yields the tensors from which an op in the body of `op` is computed."""
+def feeders(op: ir.OpView, roots: Iterable[ir.Value]) -> tuple[list[ir.OpView], list[ir.Value]]:
+    """Returns the ops in the body of `op` from which some of its values come, and the tensors that they read."""
     operands = dict(zip(body_of(op).arguments, op.operands, strict=True))
-    waiting, seen = list(scalar.operands), set()
+    scalars: list[ir.OpView] = []
+    tensors: list[ir.Value] = []
+    waiting, seen = list(roots), set()
     while waiting:
         if (value := waiting.pop()) in seen:
             continue
         seen.add(value)
         if value in operands:
-            yield operands[value]
+            tensors.append(operands[value])
         elif ops.producer(value, "tensor.extract") is not None:
-            yield value.owner.operands[0]
+            tensors.append(value.owner.operands[0])
         elif ops.producer(value, "scf.for") is not None:
-            yield from ops.tensor_inputs(op)
+            tensors += ops.tensor_inputs(op)
+            scalars += (each for each in ops.nested(op) if len(each.results) == 1)
         elif not isinstance(value.owner, ir.Block):
+            scalars.append(value.owner)
             waiting += value.owner.operands
+    return scalars, tensors
 
 
 def _delicate_inputs(op: ir.OpView) -> Iterator[tuple[ir.Value, str]]:
     """Yields each tensor in which the least change may change the result of `op` by much, with the reason."""
     if ops.traits_of(op).compares:
-        yield from ((tensor, _USES["arith.cmpf"]) for tensor in op.operands)
+        yield from ((tensor, DELICATE["arith.cmpf"]) for tensor in op.operands)
     for scalar in ops.nested(op) if ops.name_of(op) == ops.GENERIC else ():
         name = ops.name_of(scalar)
         # An activation compares too, but only to join two curves. And rounding neither makes nor hides a NaN.
         is_harmless = name == "arith.cmpf" and (is_float(dtype_of(op.result)) or same(*scalar.operands))
-        if name in _USES and not is_harmless:
-            yield from ((tensor, _USES[name]) for tensor in _sources(op, scalar))
+        if name in DELICATE and not is_harmless:
+            yield from ((tensor, DELICATE[name]) for tensor in feeders(op, scalar.operands)[1])
 
 
 def _is_square(op: ir.OpView) -> bool:
     return any(same(*factors) for factors in operands_of(op.result, "arith.mulf"))
 
 
+def _must_not_vanish(op: ir.OpView) -> Iterator[ir.Value]:
+    """Yields each tensor that an op takes the logarithm of, or divides by."""
+    operands = dict(zip(body_of(op).arguments, op.operands, strict=True)) if ops.name_of(op) == ops.GENERIC else {}
+    for scalar in ops.nested(op) if operands else ():
+        if ops.name_of(scalar) in ("math.log", "arith.divf") and scalar.operands[-1] in operands:
+            yield operands[scalar.operands[-1]]
+
+
+class Steps:
+    """The ops of all dispatches, in order."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self._holders: dict[ir.Value, ir.Value] = {}
+        self.ops: list[ir.OpView] = []
+        for call in flow.calls:
+            dispatch = flow.dispatch(call)
+            self._holders |= {tensor: call.operands[n] for tensor, n in (dispatch.reads | dispatch.writes).items()}
+            self.ops += dispatch.ops
+
+    def held(self, tensor: ir.Value) -> ir.Value:
+        """Returns what stands for a tensor in all dispatches: its memref, if it is stored."""
+        return self._holders.get(tensor, tensor)
+
+
 class WideTensors:
     """Knows why a memref of `@main` must stay in fp32, if it must."""
 
     def __init__(self, flow: Dataflow) -> None:
-        self._holders: dict[ir.Value, ir.Value] = {}
-        steps = []
-        for call in flow.calls:
-            dispatch = flow.dispatch(call)
-            self._holders |= {tensor: call.operands[n] for tensor, n in (dispatch.reads | dispatch.writes).items()}
-            steps += dispatch.ops
+        steps = Steps(flow)
+        self._held = steps.held
         self.reasons: dict[ir.Value, str] = {}
-        self._follow_positions(steps)
-        self._follow_uses(steps)
-        self._follow_squares(steps)
-
-    def _held(self, tensor: ir.Value) -> ir.Value:
-        """Returns what stands for a tensor in all dispatches: its memref, if it is stored."""
-        return self._holders.get(tensor, tensor)
+        self._follow_positions(steps.ops)
+        self._follow_small(steps.ops)
+        self._follow_uses(steps.ops)
+        self._follow_squares(steps.ops)
+        self._follow_bits(steps.ops)
 
     def _is_constant(self, tensor: ir.Value) -> bool:
         return isinstance(self._held(tensor).owner, mem.PackOp)
@@ -104,11 +130,11 @@ class WideTensors:
             result, inputs = self._held(op.result), ops.tensor_inputs(op)
             varying = [self._held(each) for each in inputs if not self._is_constant(each)]
             if not is_float(dtype_of(result)):
-                if _averages(op) or not activations.isdisjoint(varying):
+                if averages(op) or not activations.isdisjoint(varying):
                     activations.add(result)
                 continue
             floats = [each for each in varying if is_float(dtype_of(each))]
-            if _averages(op) or not positions.issuperset(floats) or not activations.isdisjoint(varying):
+            if averages(op) or not positions.issuperset(floats) or not activations.isdisjoint(varying):
                 continue
             has_integers = not inputs or any(bits(dtype_of(each)) > 8 for each in varying)
             if floats or (has_integers and {"arith.sitofp", "arith.uitofp"} & set(ops.body_names(op))):
@@ -121,7 +147,7 @@ class WideTensors:
         for op in reversed(steps):
             feeding |= {self._held(tensor): use for tensor, use in _delicate_inputs(op)}
             use = feeding.get(self._held(op.result))
-            if use and is_float(dtype_of(op.result)) and not _averages(op):
+            if use and is_float(dtype_of(op.result)) and not averages(op):
                 feeding |= dict.fromkeys(map(self._held, ops.tensor_inputs(op)), use)
         self.reasons |= feeding
 
@@ -135,3 +161,22 @@ class WideTensors:
             if _is_square(op) or (keeps_range and inputs and squares.issuperset(map(self._held, inputs))):
                 squares.add(self._held(op.result))
         self.reasons |= dict.fromkeys(squares, _SQUARES)
+
+    def _follow_small(self, steps: list[ir.OpView]) -> None:
+        """Marks what must not become zero, back to the nearest anchor or exponential."""
+        small: set[ir.Value] = set()
+        for op in reversed(steps):
+            small.update(map(self._held, _must_not_vanish(op)))
+            if self._held(op.result) in small and not ops.is_anchor(op) and "math.exp" not in ops.body_names(op):
+                small.update(map(self._held, ops.tensor_inputs(op)))
+        self.reasons |= dict.fromkeys(small, _SMALL)
+
+    def _follow_bits(self, steps: list[ir.OpView]) -> None:
+        """Marks the floats that are made from bits, which have the range of fp32, with their copies."""
+        made: set[ir.Value] = set()
+        for op in steps:
+            is_made = ops.name_of(op) == ops.GENERIC and ops.producer(ops.yielded(op), "arith.bitcast") is not None
+            is_copy = not ops.is_anchor(op) and not ops.body_names(op)
+            if is_made or (is_copy and not made.isdisjoint(map(self._held, ops.tensor_inputs(op)))):
+                made.add(self._held(op.result))
+        self.reasons |= dict.fromkeys(made, _BITS)

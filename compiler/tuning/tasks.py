@@ -15,6 +15,7 @@ from texelc.compiler.ir.launches import grid_of, kernels_of
 from texelc.compiler.ir.module import (
     MAIN,
     body_of,
+    checks_of,
     create_call,
     create_function,
     create_index,
@@ -120,7 +121,6 @@ def generate(task: Task, fields: Fields) -> Candidate:
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
         kernel = plan_kernel(function, print_kernel(function).source)
-        trial = Trial(
-            kernel, *grid_of(launch), operands, scalars, "ocl.offsets" in function.attributes, task.model_weights
-        )
+        takes_offsets, words = "ocl.offsets" in function.attributes, len(checks_of(module))
+        trial = Trial(kernel, *grid_of(launch), operands, scalars, takes_offsets, task.model_weights, words)
         return Candidate(trial, layouts)

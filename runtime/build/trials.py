@@ -14,6 +14,7 @@ from texelc.runtime.build import programs
 from texelc.runtime.common.sandbox import Sandbox
 from texelc.runtime.format.plan import ImageSpec, Kernel
 from texelc.runtime.opencl import description, devices, images, invokers
+from texelc.runtime.opencl.buffers import allocate
 
 PERIOD = 100_003
 """Seeded data repeats after this many elements, a prime, so that no wrong stride lands on the right value."""
@@ -52,6 +53,8 @@ class Trial:
     """Whether the byte offset into each buffer follows the other arguments."""
     model_weights: int
     """The bytes of all weights of the model: that much passes through the caches between two uses of one."""
+    status_words: int = 0
+    """If it has any, a status buffer and the first word in it follow the scalars."""
 
 
 Weights = dict[int, np.ndarray]
@@ -119,12 +122,14 @@ class Bench:
     def _kernel(self, trial: Trial, memories: list[Any]) -> Callable[[dict[int, int]], cl.Event]:
         with invokers.deferred_invokers():
             kernel = cl.Kernel(programs.build(self.queue.context, self.queue.device, trial.kernel), trial.kernel.name)
+        status = allocate(self.queue.context, 4 * trial.status_words)
 
         def launch(offsets: dict[int, int]) -> cl.Event:
             arguments = [*memories, *map(np.int32, trial.scalars)]
             starts = (np.uint64(offsets.get(n, 0)) for n, operand in enumerate(trial.operands) if operand.image is None)
+            arguments += [status, np.int32(0)] if status else []
             if trial.takes_offsets:
-                arguments += starts
+                arguments += [*starts, *[np.uint64(0)] * bool(status)]
             else:
                 for number, offset in offsets.items():
                     arguments[number] = memories[number].get_sub_region(offset, trial.operands[number].size)

@@ -17,6 +17,7 @@ from texelc.runtime.format.plan import (
     PooledImage,
     Scalar,
     Slice,
+    Status,
     Table,
     Weight,
     WholeArena,
@@ -38,7 +39,7 @@ class Arguments:
         self,
         tenant: Tenant,
         workspace: Workspace,
-        ports: Mapping[Input | Output, Memory],
+        ports: Mapping[Input | Output | Status, Memory],
         weights: Mapping[Weight, Held],
         stretches: Mapping[str, int],
     ) -> None:
@@ -51,7 +52,7 @@ class Arguments:
 
     def value(self, argument: Argument) -> Value:
         """A sub-buffer or an image over one is made when first asked for."""
-        if isinstance(argument, Input | Output):
+        if isinstance(argument, Input | Output | Status):
             return self._ports[argument]
         if argument not in self._known:
             self._known[argument] = self._resolve(substituted(argument, self._stretches))

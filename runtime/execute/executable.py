@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -17,7 +17,19 @@ from texelc.runtime.execute.open_launches import OpenLaunches, follows_sizes
 from texelc.runtime.execute.replay import Call, Replay
 from texelc.runtime.execute.workspace import Block, Workspace
 from texelc.runtime.format import general, steps
-from texelc.runtime.format.plan import Argument, HostCall, Input, Launch, Output, Plan, Program, Texture, Upload, Weight
+from texelc.runtime.format.plan import (
+    Argument,
+    HostCall,
+    Input,
+    Launch,
+    Output,
+    Plan,
+    Program,
+    Status,
+    Texture,
+    Upload,
+    Weight,
+)
 from texelc.runtime.opencl import failures, invokers, vendors
 from texelc.runtime.sizes.dim import lower, upper
 from texelc.runtime.sizes.formulas import evaluator, substituted
@@ -73,14 +85,13 @@ class Executable:
         self,
         program: Program,
         workspace: Workspace,
-        inputs: Sequence[Memory],
-        outputs: Sequence[Memory],
+        status: Memory,
         progress: Progress | None = None,
     ) -> None:
         self.plan = plan = program.plan
         self._workspace, self._functions = workspace, program.functions
-        self._ports: dict[Input | Output, Memory] = {Input(index): each for index, each in enumerate(inputs)}
-        self._ports |= {Output(index): each for index, each in enumerate(outputs)}
+        ports: list[Input | Output] = [*map(Input, range(len(plan.inputs))), *map(Output, range(len(plan.outputs)))]
+        self._ports: dict[Input | Output | Status, Memory] = {**dict.fromkeys(ports), Status(): status}
         self._progress = progress
         self._kernels = [_Kernels(plan, steps.enqueued(plan), workspace, progress)]
         """The last of these has the unchained launches, once a trace has needed them."""

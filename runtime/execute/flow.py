@@ -14,12 +14,13 @@ from texelc.runtime.common.errors import ArtifactError, InputError, OptionError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.executable import HEADROOM, Observer, Traced
+from texelc.runtime.execute.status import StatusBuffer
 from texelc.runtime.execute.tiers import Tiers, build_kernels
 from texelc.runtime.execute.workspace import Held, Workspace
-from texelc.runtime.format import general
+from texelc.runtime.format import general, steps
 from texelc.runtime.format.actions import Action, Assign, Branch, Copy, Draw, Loop, Read, Require, Run, node_of
 from texelc.runtime.format.layouts import byte_range
-from texelc.runtime.format.plan import Input, Output, Program, Texture, Weight
+from texelc.runtime.format.plan import Input, Output, Program, Status, Texture, Weight
 from texelc.runtime.opencl.buffers import allocate
 from texelc.runtime.sizes.dim import Dim, Size, at, lower, upper
 from texelc.runtime.sizes.formulas import evaluator
@@ -50,6 +51,7 @@ class _Part:
         """Each port goes with its slot."""
         laid = (*plan.inputs, *plan.outputs)
         self.bytes = evaluator(0 if isinstance(each.layout, Texture) else byte_range(each)[1] for each in laid)
+        self.has_checks = any(Status() in steps.arguments(tier) for tier in general.tiers_of(plan))
         self.pointed: dict[Input | Output, Memory] = {}
         self.last: tuple[list[int], int] | None = None
         """It last ran at these values of its symbols, after so many moves of slots."""
@@ -58,13 +60,15 @@ class _Part:
 class Flow:
     """It answers as `Tiers` does. An output whose size is computed needs no `point_at`: see `memory`."""
 
-    def __init__(self, program: Program, workspace: Workspace, progress: Progress | None = None) -> None:
-        self.plan, self._workspace = program.plan, workspace
-        self._parts = [Tiers(replace(program, plan=part), workspace, progress) for part in self.plan.parts]
+    def __init__(self, program: Program, workspace: Workspace, status: StatusBuffer, progress: Progress | None) -> None:
+        self.plan, self._workspace, self._status = program.plan, workspace, status
+        self._parts = [
+            Tiers(replace(program, plan=part), workspace, status.memory, progress) for part in self.plan.parts
+        ]
         self._slots: dict[int, Memory] = {}
         self._own: dict[int, int] = {}
         """These are the bytes of each slot that is no input or output."""
-        self._moves = 0
+        self._moves, self._may_have_failed = 0, False
         self.sizes: dict[str, int] = {}
         """After a run, this has the value of each symbol that it came across."""
         self._computed: dict[str, tuple[int, ...]] = {}
@@ -105,11 +109,13 @@ class Flow:
         return traced
 
     def _follow(self, queue: cl.CommandQueue, traced: list[Traced] | None) -> None:
+        self._may_have_failed = False
         self._queue, self._traced, self._computed, draws = queue, traced, {}, self._workspace.draws
         try:
             self._main()
         except Miss:
             self._workspace.draws = draws
+            self._status.settle()  # Rubbish may have caused the miss, and must not be blamed on the next run.
             raise
         if (budget := self._workspace.budget) is not None and self.activation_bytes > budget:
             raise OptionError(
@@ -172,7 +178,11 @@ class Flow:
             cl.enqueue_copy(self._queue, array, self._holding(each.slot, array.nbytes), is_blocking=False)
             for each, array in zip(reads, arrays, strict=True)
         ]
+        if self._may_have_failed:  # Its numbers would then be rubbish, on which a loop might never end.
+            transfers += self._status.fetch(self._queue)
         transfers[-1].wait()
+        self._may_have_failed = False
+        self._status.check()
         found = [tuple(array.tolist()) for array in arrays]
         self._computed |= {each.origin: numbers for each, numbers in zip(reads, found, strict=True)}
         for each, numbers in zip(reads, found, strict=True):
@@ -215,6 +225,7 @@ class Flow:
         if (values, self._moves) != part.last:
             self._ready(part, dict(zip(part.names, values, strict=True)))
             part.last = values, self._moves
+        self._may_have_failed |= part.has_checks
         if self._traced is None:
             part.tiers.enqueue()
         else:
@@ -234,6 +245,8 @@ class Flow:
         part.tiers.resize(sizes)
 
 
-def runner_of(program: Program, workspace: Workspace, progress: Progress | None) -> Tiers | Flow:
+def runner_of(program: Program, workspace: Workspace, status: StatusBuffer, progress: Progress | None) -> Tiers | Flow:
     build_kernels(program.plan, workspace.queue, progress)
-    return (Flow if program.plan.flow else Tiers)(program, workspace, progress)
+    if program.plan.flow:
+        return Flow(program, workspace, status, progress)
+    return Tiers(program, workspace, status.memory, progress)

@@ -1,6 +1,7 @@
 """Runs a plan on numpy arrays, through device memory of its own for the inputs and outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.executable import HEADROOM, Observer
 from texelc.runtime.execute.flow import Flow, runner_of
+from texelc.runtime.execute.status import Overflow, StatusBuffer
 from texelc.runtime.execute.workspace import Held, Workspace
 from texelc.runtime.format import general, steps
 from texelc.runtime.format.actions import Run, nested
@@ -55,10 +57,13 @@ class Session:
         """The memory of the ports in `state` comes from `lend`."""
         plan, self._queue = program.plan, workspace.queue
         self._largest = workspace.target.max_allocation
-        self._runner = runner_of(program, workspace, progress)
+        self._status = StatusBuffer(self._queue, plan.checks)
+        self._runner = runner_of(program, workspace, self._status, progress)
         used = {argument for tier in general.tiers_of(plan) for argument in steps.arguments(tier)}
         used |= {Input(slot) for each in nested(plan.flow) if isinstance(each, Run) for slot in each.inputs}
         inputs, outputs = {each.input for each in state}, {each.output for each in state}
+        self._journals = {name for each in state for name in each.journal}
+        self._may_stop_early = bool(plan.flow or program.functions)
         self._lent: Mapping[Input | Output, Memory] = {}
         self._ports: dict[Input | Output, Port] = {
             **{Input(n): port for n, port in enumerate(plan.inputs) if Input(n) in used and port.name not in inputs},
@@ -123,21 +128,35 @@ class Session:
         queue = self._queue
         # Dropping the event of a transfer waits for it, so all are kept until the end.
         transfers = [_write(queue, port, memory, feeds[port.name]) for port, memory in self._inputs]
+        for _, memory in self.journals().values() if self._may_stop_early else ():
+            if memory is not None:
+                cl.enqueue_fill_buffer(queue, memory, np.int8(-1), 0, memory.size)
         if observer is None:
             self._runner.enqueue()
         else:
             self._runner.trace(queue, observer)
-        results = {}
+        reads, results = self._status.fetch(queue), {}
         for port, memory in self._results():
+            if port.name in self._journals:
+                continue
             if port.layout is None:
                 results[port.name] = array = np.empty(port.shape, port.dtype)
                 if array.size:
-                    transfers.append(cl.enqueue_copy(queue, as_bytes(array), memory, is_blocking=False))
+                    reads.append(cl.enqueue_copy(queue, as_bytes(array), memory, is_blocking=False))
             else:
                 results[port.name] = _read_laid_out(queue, port, memory)
-        if transfers:
-            transfers[-1].wait()
+        if reads:
+            reads[-1].wait()
+        else:
+            queue.finish()
+        del transfers
+        with suppress(Overflow) if observer else nullcontext():  # An observer wants to see what became of it.
+            self._status.check()
         return results
+
+    def journals(self) -> dict[str, tuple[Port, Memory]]:
+        """Returns the journals of the last run. One that the run did not get to has offsets of -1."""
+        return {port.name: (port, memory) for port, memory in self._outputs.values() if port.name in self._journals}
 
     def _results(self) -> Iterable[tuple[Port, Memory]]:
         """Returns each output of the run that has just been enqueued, with its memory."""
@@ -149,13 +168,19 @@ class Session:
             if isinstance(place, Output)
         ]
 
-    def profile(self, feeds: Mapping[str, np.ndarray], runs: int) -> list[list[Timing]]:
-        """Times every launch of each of several runs."""
+    def profile(
+        self, feeds: Mapping[str, np.ndarray], runs: int, undo: Callable[[], None] = lambda: None
+    ) -> list[list[Timing]]:
+        """Times every launch of each of several runs. `undo` is called after each, to restore the state."""
         self.run(feeds)
-        self._queue.finish()
         profiling = cl.command_queue_properties.PROFILING_ENABLE
-        queue = cl.CommandQueue(self._queue.context, self._queue.device, profiling)
-        return [self._time(queue) for _ in range(runs)]
+        queue, timings = cl.CommandQueue(self._queue.context, self._queue.device, profiling), []
+        for _ in range(runs):
+            undo()
+            self._queue.finish()
+            timings.append(self._time(queue))
+        undo()
+        return timings
 
     def _time(self, queue: cl.CommandQueue) -> list[Timing]:
         try:

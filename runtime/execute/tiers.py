@@ -1,6 +1,5 @@
 """Runs a plan in whichever of its tiers suits the sizes."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import pyopencl as cl
@@ -24,11 +23,12 @@ def build_kernels(plan: Plan, queue: cl.CommandQueue, progress: Progress | None)
 class Tiers:
     """A general plan needs `resize` before its first run, and every port that is used needs `point_at`."""
 
-    def __init__(self, program: Program, workspace: Workspace, progress: Progress | None = None) -> None:
+    def __init__(
+        self, program: Program, workspace: Workspace, status: Memory = None, progress: Progress | None = None
+    ) -> None:
         self.plan = plan = program.plan
-        empty: Sequence[list[Memory]] = [None] * len(plan.inputs), [None] * len(plan.outputs)
         tiers = (replace(program, plan=tier) for tier in general.leaves_of(plan))
-        self._tiers = [Executable(tier, workspace, empty[0], empty[1], progress) for tier in tiers]
+        self._tiers = [Executable(tier, workspace, status, progress) for tier in tiers]
         self.executable = self._tiers[0]
         self._sizes: general.Sizes = {}
 

@@ -97,8 +97,11 @@ def with_shapes_of(arrays: Mapping[str, np.ndarray], shapes: Mapping[str, Any]) 
 
 
 def check_shapes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """Checks ranks and sizes, and returns the size of each symbolic dimension."""
-    symbols: dict[str, tuple[int, str]] = {}
+    """Checks ranks and fixed sizes, and returns the first size that each name of a dimension has.
+
+    Names are hints, as in onnxruntime: two axes of one name may differ.
+    """
+    symbols: dict[str, int] = {}
     for declared in signature.inputs:
         name, shape = declared.name, shapes.get(declared.name)
         if shape is None or declared.shape is None:
@@ -114,10 +117,19 @@ def check_shapes(signature: Signature, shapes: Mapping[str, Shape]) -> dict[str,
                     f'input "{name}" must have the shape {show_shape(declared.shape)}, '
                     f"not {show_shape(shape)}: axis {axis} differs"
                 )
-            if isinstance(wanted, str) and symbols.setdefault(wanted, (size, name))[0] != size:
-                earlier, owner = symbols[wanted]
-                raise InputError(f'the dimension "{wanted}" is {earlier} in "{owner}" but {size} in "{name}"')
-    return {symbol: size for symbol, (size, _) in symbols.items()}
+            if isinstance(wanted, str):
+                symbols.setdefault(wanted, size)
+    return symbols
+
+
+def clash_of_names(signature: Signature, shapes: Mapping[str, Shape]) -> str | None:
+    """Describes two axes of one name and different sizes, if there are such."""
+    first: dict[object, tuple[int, str]] = {}
+    for each in signature.inputs:
+        for size, name in zip(shapes.get(each.name, ()), each.shape or (), strict=False):
+            if isinstance(name, str) and first.setdefault(name, (size, each.name))[0] != size:
+                return f'the dimension "{name}" is {first[name][0]} in "{first[name][1]}" but {size} in "{each.name}"'
+    return None
 
 
 def _named_size(name: str, symbols: Mapping[str, int]) -> int | None:

@@ -5,14 +5,16 @@ The shapes of the inputs give each symbol its value. Those values choose a tier,
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from texelc.runtime.format import layouts
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.plan import Plan, Port
 from texelc.runtime.format.schema import Invalid
 from texelc.runtime.sizes.dim import Dim, Symbol, at, symbols_in
-from texelc.runtime.sizes.formulas import dims_in, substituted
+from texelc.runtime.sizes.formulas import dims_in, evaluator, substituted
+
+_evaluator_of = lru_cache(maxsize=256)(evaluator)
 
 Sizes = Mapping[str, int]
 """The value of each symbol, by its name."""
@@ -43,13 +45,13 @@ def stretched(tier: Plan, sizes: Sizes) -> dict[str, int]:
 
 
 def meets_guards(tier: Plan, sizes: Sizes) -> bool:
-    return all(at(guard, sizes) >= 0 for guard in tier.guards)
+    return min(_evaluator_of(tier.guards)(sizes), default=0) >= 0
 
 
 def port_at(port: Port, sizes: Sizes) -> Port:
     shape = tuple([at(size, sizes) for size in port.shape])
     layout = port.layout and layouts.resolve(substituted(port.layout, sizes), port.name, shape, port.dtype)
-    return Port(port.name, port.dtype, shape, layout, port.value, port.in_place)
+    return Port(port.name, port.dtype, shape, layout, port.value, port.in_place, port.unchanged)
 
 
 def with_ports(plan: Plan, tier: Plan) -> Plan:
@@ -69,7 +71,7 @@ def exact_at(plan: Plan, sizes: Sizes) -> Plan:
         parts = tuple(exact_at(part, {**least_sizes(part), **sizes}) for part in plan.parts)
         return replace(plan, inputs=inputs, outputs=outputs, parts=parts, guards=())
     bare = replace(tier, inputs=inputs, outputs=outputs, stretches={}, guards=(), tiers=(), surplus=0, symbols=())
-    return substituted(bare, stretched(tier, sizes))
+    return replace(substituted(replace(bare, checks=()), stretched(tier, sizes)), checks=plan.checks)
 
 
 def least_sizes(plan: Plan) -> Sizes:

@@ -105,6 +105,15 @@ def _artifact_from_version_1(manifest: Document) -> Document:
     return manifest
 
 
+def _artifact_from_version_2(manifest: Document) -> Document:
+    """An output of a state that had an empty axis left the state as it was."""
+    carried = {each["output"] for each in manifest["signature"].get("state", ())}
+    for plan in manifest["plans"]:
+        for port in plan["outputs"]:
+            port["unchanged"] = port["name"] in carried and 0 in port["shape"]
+    return manifest
+
+
 def _profile_from_version_1(profile: Document) -> Document:
     """The feature "ptx_mma" also stood for asynchronous copies and warp shuffles."""
     target = profile.get("target")
@@ -113,5 +122,5 @@ def _profile_from_version_1(profile: Document) -> Document:
     return profile
 
 
-ARTIFACT: Migrations = (_artifact_from_version_1,)
+ARTIFACT: Migrations = (_artifact_from_version_1, _artifact_from_version_2)
 PROFILE: Migrations = (_profile_from_version_1,)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from texelc.runtime.format.actions import Action
+from texelc.runtime.format.checks import Check
 from texelc.runtime.format.schema import stored_as
 from texelc.runtime.sizes.dim import Size
 
@@ -53,6 +54,8 @@ class Port:
     """For an input that decides a shape or a branch, the flattened value that the plan was compiled for."""
     in_place: bool = False
     """This output of a state must get the memory of its input, since the plan writes only the rows that change."""
+    unchanged: bool = False
+    """The plan does not write this output of a state, which keeps the value of its input."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,13 @@ class Table:
     values: tuple[Size, ...]
 
 
-Argument = Input | Output | Slice | WholeArena | PooledImage | ArenaImage | Weight | Scalar | Table
+@stored_as("status")
+@dataclass(frozen=True)
+class Status:
+    """The buffer that has a 32-bit word for each of the plan's `checks`."""
+
+
+Argument = Input | Output | Slice | WholeArena | PooledImage | ArenaImage | Weight | Scalar | Table | Status
 
 
 STANDARD_OPTIONS = "-cl-std=CL1.2"
@@ -258,6 +267,8 @@ class Plan:
     """Its flow serves only one value of each number that it reads."""
     symbols: tuple[Size, ...] = ()
     """A part takes the values of these symbols from the flow."""
+    checks: tuple[Check, ...] = ()
+    """Its kernels make these as they run. Its tiers and parts share them, and list none of their own."""
 
 
 @dataclass(frozen=True)
@@ -314,7 +325,7 @@ class Metadata:
 
 @dataclass(frozen=True)
 class Carried:
-    """An input that gets what an output held after the run before. An empty output leaves it as it was."""
+    """An input that gets what an output held after the run before."""
 
     input: str
     output: str
@@ -324,6 +335,16 @@ class Carried:
     """Each run adds rows along `axis`. That axis is stored outermost, so no row ever moves."""
     recurs: bool = False
     """It is computed from earlier state in some other way, so it cannot be taken back."""
+    journal: tuple[str, ...] = ()
+    """If a plan may write over its old rows, these two hidden outputs undo that after a run that fails.
+
+    The first has the rows as they were, in equally long runs. The second has the element at which each run starts.
+    """
+
+    @property
+    def has_rows(self) -> bool:
+        """Tells whether its length along `axis` follows from earlier runs, unlike that of a cache written once."""
+        return self.grows or (self.recurs and self.axis is not None)
 
 
 @dataclass(frozen=True)
@@ -333,9 +354,13 @@ class Signature:
     metadata: Metadata | None = field(default=None, compare=False)
     state: tuple[Carried, ...] = ()
 
+    @property
+    def state_outputs(self) -> set[str]:
+        return {name for each in self.state for name in (each.output, *each.journal)}
+
     def without_state(self) -> "Signature":
         """Returns the inputs and outputs that the caller deals with."""
-        inputs, outputs = {each.input for each in self.state}, {each.output for each in self.state}
+        inputs, outputs = {each.input for each in self.state}, self.state_outputs
         return Signature(
             tuple(each for each in self.inputs if each.name not in inputs),
             tuple(each for each in self.outputs if each.name not in outputs),

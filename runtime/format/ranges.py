@@ -42,15 +42,17 @@ class _Room:
         return range(min(1, *sizes), min(bound, MAX_ELEMENTS) + 1)
 
 
-def with_symbols(signature: Signature, shapes: Mapping[str, Any]) -> dict[str, Any]:
-    """Replaces each range by a formula. The axes that the model gives one name share a symbol."""
+def with_symbols(
+    signature: Signature, shapes: Mapping[str, Any], seen: Sequence[Mapping[str, Shape]] = ()
+) -> dict[str, Any]:
+    """Replaces each range by a formula. Axes of one name and range share a symbol, unless they differ in `seen`."""
     symbols: dict[tuple, Size] = {}
     names: set[str] = set()
 
     def formula(name: str, axis: int, declared: object, given: range) -> Size:
         if not given or given.step < 1 or given.start < 0 or given[-1] > MAX_ELEMENTS:
             raise InputError(f'axis {axis} of "{name}" is given {given}, but needs some sizes, from least to greatest')
-        key = (declared, given) if isinstance(declared, str) else (name, axis)
+        key = (declared, given, *(each[name][axis] for each in seen)) if isinstance(declared, str) else (name, axis)
         if key not in symbols:
             label = declared if isinstance(declared, str) else f"{name}_{axis}"
             label = re.sub(r"\W+", "_", label, flags=re.ASCII)[:40]
@@ -116,7 +118,8 @@ def _opened(signature: Signature, seen: Sequence[Mapping[str, Shape]], request: 
                 each[0] if port.shape and isinstance(port.shape[axis], int) else room.around(axis, set(each))
                 for axis, each in enumerate(sizes)
             ]
-    shapes = with_symbols(signature, shapes | {name: request.shapes[name] for name in request.values})
+    fixed = {name: request.shapes[name] for name in request.values}
+    shapes = with_symbols(signature, shapes | fixed, [request.shapes, *seen])
     pairs = (pair for name, shape in shapes.items() for pair in zip(shape, request.shapes[name], strict=True))
     example = {each.name: value for size, value in pairs if isinstance(size, Dim) for each in size.symbols}
     return Request(shapes, request.values, request.layouts, example)

@@ -15,7 +15,7 @@ FEATURES = {
     "image_from_buffer": "An image can lie over a buffer.",
     "prefetch": "A hint can fetch memory into the cache early.",
     "ptx_async_copy": "Copies to local memory can bypass the registers, through NVIDIA's `cp.async`.",
-    "ptx_chains": "Work-groups start in order, and can wait for earlier ones.",
+    "ptx_chains": "A work-group can wait for others that have started.",
     "ptx_dp4a": "NVIDIA's `dp4a` sums the products of four bytes.",
     "ptx_mma": "NVIDIA's matrix units multiply halves and bytes.",
     "ptx_shuffle": "The work-items of a warp can exchange values, through NVIDIA's `shfl`.",

@@ -23,13 +23,14 @@ from texelc.runtime.format.plan import (
     Scalar,
     Signature,
     Slice,
+    Status,
     Table,
     Upload,
     Weight,
     WholeArena,
 )
 from texelc.runtime.format.schema import Invalid
-from texelc.runtime.format.steps import arena_range, every_step
+from texelc.runtime.format.steps import arena_range, arguments, every_step
 from texelc.runtime.sizes.dim import symbol, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
 from texelc.runtime.sizes.typical import middle
@@ -47,6 +48,8 @@ _MAX_READ = 1 << 16
 def validate(plan: Plan, signature: Signature) -> None:
     """Raises `Invalid`, or `InputError` for a port that no caller could pass."""
     _require(not plan.symbols, "it has a size that no input gives")
+    has_status = any(Status() in arguments(leaf) for leaf in general.leaves_of(plan))
+    _require(bool(plan.checks) or not has_status, "it has a status buffer, but no checks")
     if general.symbols_of(plan):
         general.Fit(plan)
     if plan.parts or plan.flow:
@@ -149,6 +152,8 @@ def _check_signature(plan: Plan, signature: Signature) -> None:
     for pair in signature.state:
         is_pair = pair.input in shapes and pair.output in results and results[pair.output].dtype == types[pair.input]
         _require(is_pair, f'the state "{pair.input}" is no input and output of one type')
+        is_journal = len(pair.journal) in (0, 2) and results.keys() >= set(pair.journal)
+        _require(is_journal, f'the journal of the state "{pair.input}" is no pair of outputs')
         has_axis = not pair.grows if pair.axis is None else 0 <= pair.axis < len(shapes[pair.input])
         _require(has_axis, f'the state "{pair.input}" lacks its axis')
     feeds.check_shapes(signature, shapes)
@@ -210,6 +215,8 @@ def _is_in_bounds(argument: Argument, plan: Plan) -> bool:
             return size >= 0 if image is None else _is_image(image) and layouts.image_bytes(image) == size
         case Scalar(value, dtype):
             return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+        case Status():
+            return True
         case Table(values):
             return bool(values) and all(0 <= value < 1 << 63 for value in values)
 

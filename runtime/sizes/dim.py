@@ -140,7 +140,7 @@ class Dim(_Number):
                 if isinstance(atom, Quotient):
                     product *= at(atom.dividend, values) // (at(atom.divisor, values) or 1)
                 else:
-                    product *= values[atom.name] if atom.name in values else _of(atom)
+                    product *= values[atom.name] if atom.name in values else size_of(atom)
             total += product
         return total
 
@@ -228,7 +228,7 @@ Size = int | Dim
 
 
 def symbol(name: str, low: int, high: int) -> Size:
-    return low if low == high else _of(Symbol(name, low, high))
+    return low if low == high else size_of(Symbol(name, low, high))
 
 
 def lower(size: Size) -> int:
@@ -356,7 +356,8 @@ _cached = functools.lru_cache(maxsize=1 << 14, typed=True)
 _interned = _cached(Dim)
 
 
-def _of(atom: Atom) -> Size:
+def size_of(atom: Atom) -> Size:
+    """Returns the formula that is one symbol or quotient."""
     return atom.low if atom.low == atom.high else _interned((((atom,), 1),))
 
 
@@ -417,7 +418,7 @@ def _open_floor(dividend: Size, divisor: Size) -> Size:
         case [((Quotient(inner, first),), 1)]:
             return whole + _floor(inner + constant * first, first * divisor)
     shift = min(0, lower(rest) // max(1, lower(divisor)))
-    return whole + shift + _of(Quotient(rest - shift * divisor, divisor))
+    return whole + shift + size_of(Quotient(rest - shift * divisor, divisor))
 
 
 def _lowest(size: Size) -> int:

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import json
 import os
-import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from texelc.runtime.common import cache
+from texelc.runtime.common.errors import warn
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.format import schema
 from texelc.runtime.format.artifact import weight_data
@@ -106,7 +106,7 @@ def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tu
     # Numpy learns the narrow types when the compiler is imported.
     if signature and NARROW_TYPES.keys().isdisjoint(each.dtype for each in (*signature.inputs, *signature.outputs)):
         waiting = [data]  # The bytes are dropped once the real compiler has read them.
-        return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning)
+        return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning).as_remembered()
     del data
     compiler = start(source)
     with suppress(OSError):
@@ -115,7 +115,7 @@ def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tu
                 key += repr([(str(file), _stamp(file)) for file in compiler.data_files])
             else:
                 _write(key, compiler.signature)
-            return CachingCompiler(key, compiler.signature, lambda: compiler, tuning)
+            return CachingCompiler(key, compiler.signature, lambda: compiler, tuning).as_remembered()
     return compiler
 
 
@@ -126,13 +126,33 @@ class CachingCompiler:
         self._model_key, self.signature, self._tuning = key, signature, tuning
         self._compiler = functools.cache(start)
         self._remembered: dict[str, Sequence[Program]] = {}
+        self._kept: tuple[str, ...] = ()
+        """These nodes have overflowed half, in this process or an earlier one."""
+
+    def as_remembered(self) -> "CachingCompiler":
+        """Returns the compiler that keeps in fp32 what earlier processes found to overflow."""
+        found = _read(_Overflows, repr((self._model_key, "overflows")))
+        return self if found is None else self._with(found)
+
+    def keeping(self, nodes: Sequence[str], is_survey: bool = False) -> Any:
+        compiler = self._compiler().keeping(nodes, is_survey)
+        if is_survey:
+            return compiler
+        return self._with(_Overflows(tuple(sorted({*self._kept, *nodes})), compiler.signature))
+
+    def _with(self, found: "_Overflows") -> "CachingCompiler":
+        other = CachingCompiler(
+            self._model_key, found.signature, lambda: self._compiler().keeping(found.nodes), self._tuning
+        )
+        other._kept = found.nodes
+        return other
 
     def _key(self, *parts: object) -> str:
         try:
             records = self._tuning and hashlib.sha256(self._tuning.read_bytes()).hexdigest()
         except OSError as error:
             records = str(error)
-        return repr((self._model_key, records, parts))
+        return repr((self._model_key, self._kept, records, parts))
 
     def specialise(self, request: Request, progress: Progress | None = None) -> Program:
         asked = schema.encode(_Asked.of(request))
@@ -185,6 +205,8 @@ class CachingCompiler:
             _write(key, _Answer(refusal=str(refusal)))
             raise
         _write(key, answer := _Answer(tuple(each.plan for each in programs), warnings=tuple(notes)))
+        if self._kept:  # Only now, since a budget may leave no room for them.
+            _write(repr((self._model_key, "overflows")), _Overflows(self._kept, self.signature))
         return _programs(answer, lambda: programs)
 
 
@@ -213,13 +235,21 @@ class _Asked:
 
 
 @dataclass(frozen=True)
+class _Overflows:
+    """The nodes of a model that must stay in fp32, and its signature when they do."""
+
+    nodes: tuple[str, ...]
+    signature: Signature
+
+
+@dataclass(frozen=True)
 class _History:
     requests: tuple[_Asked, ...] = ()
 
 
 def _programs(answer: _Answer, compiled: Callable[[], list[Program]]) -> list[Program]:
     for message in answer.warnings:
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     programs = []
     for number, plan in enumerate(answer.plans):
         weights = list(weights_of(plan))

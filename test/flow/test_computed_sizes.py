@@ -86,7 +86,7 @@ def test_with_a_range_of_inputs(device):
         assert calls.builds == 0
 
 
-def test_a_warm_run_reads_back_only_its_count_and_its_output(device):
+def test_a_warm_run_reads_back_only_its_count_its_output_and_its_status(device):
     source, feeds = selecting("product")
     with texelc.compile(source, device) as model:
         model.run(feeds)
@@ -94,7 +94,7 @@ def test_a_warm_run_reads_back_only_its_count_and_its_output(device):
             kept = len(model.run(feeds)["y"])
         assert model.stats()["outputs"] == {"y": (kept, 9)}
         assert len(model.profile(feeds)[0]) == len(calls.launches) == model.stats()["launches"]
-    assert len(calls.transfers) == len(feeds) + 2
+    assert len(calls.transfers) == len(feeds) + 3
     assert not (calls.allocations or calls.builds or calls.arguments)
 
 

@@ -88,12 +88,6 @@ def test_unsigned_integers_keep_their_order():
     check(model, feeds, [a // b, a > b, a.max(keepdims=True), a.astype("float32")])
 
 
-def test_an_index_out_of_range_stays_inside_the_tensor():
-    feeds = {"x": F32([1, 2, 3]), "i": np.int64([2**32 + 1, -(2**40), 1]), "u": F32([7, 8, 9])}
-    model = graph("g = Gather(x, i) s = ScatterElements(x, i, u)", feeds, "g s")
-    check(model, feeds, [F32([3, 1, 2]), F32([1, 9, 3])])
-
-
 def test_nan_is_the_largest_for_top_k_and_arg_max():
     feeds = {"x": F32([1, np.nan, np.inf, np.nan])}
     model = graph("v, i = TopK(x, k) a = ArgMax(x)", feeds, "i a", k=[3])

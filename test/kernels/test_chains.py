@@ -26,10 +26,10 @@ from texelc.runtime.build import programs
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.format import artifact, steps
 from texelc.runtime.format.plan import Chain, Request, Table, WholeArena
-from texelc.runtime.format.statistics import statistics
 from texelc.runtime.format.target import UnitLimits
 from texelc.runtime.model import Model
 from texelc.runtime.opencl import description, devices
+from texelc.runtime.statistics import statistics
 
 UNCHAINED = targets.resolve("desktop-gpu")
 CHAINED = replace(UNCHAINED, features=(*UNCHAINED.features, "ptx_chains"))

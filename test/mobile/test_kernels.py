@@ -16,8 +16,8 @@ from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.format.plan import Request
-from texelc.runtime.format.statistics import statistics
 from texelc.runtime.model import Model
+from texelc.runtime.statistics import statistics
 
 
 def sources(model, feeds, target, **options):

@@ -7,7 +7,7 @@ from support.comparison import is_image, planned
 
 from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime.format import requirements, steps
-from texelc.runtime.format.statistics import statistics
+from texelc.runtime.statistics import statistics
 
 CPU = BUILT_IN["cpu"]
 OVER_ARENA = replace(CPU, features=("image_from_buffer",), image_pitch_alignment=64, image_base_alignment=64)

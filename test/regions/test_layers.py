@@ -15,8 +15,8 @@ from texelc.compiler.passes.regions import fuse_layers
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.format import steps
 from texelc.runtime.format.plan import Request
-from texelc.runtime.format.statistics import statistics
 from texelc.runtime.model import Model
+from texelc.runtime.statistics import statistics
 
 
 @pytest.fixture

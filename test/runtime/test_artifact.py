@@ -26,8 +26,8 @@ from texelc.runtime.format.plan import (
     Upload,
     Weight,
 )
-from texelc.runtime.format.statistics import statistics
 from texelc.runtime.opencl import description
+from texelc.runtime.statistics import statistics
 
 SHAPES = (1, 2, 3, 4), (2, 2, 5, 5)
 

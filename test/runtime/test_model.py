@@ -159,7 +159,6 @@ X = np.zeros(SHAPE, np.float32)
         ({"x": None}, "must be float32, not object"),
         ({"x": [[1], [2, 3]]}, "is not an array of float32"),
         ({"x": X, "mode": [0.5, 1]}, "must be int64, not float64"),
-        ({"x": X, "mode": [1, 2, 3]}, 'the dimension "n" is 2 in "x" but 3 in "mode"'),
     ],
 )
 def test_a_wrong_feed_is_refused(device, feeds, message):

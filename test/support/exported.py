@@ -12,7 +12,7 @@ from texelc.runtime.opencl import devices
 from texelc.tools.export import folder
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
-OK, NO_DRIVER, UNSUPPORTED, BAD_WEIGHTS, BAD_ARGUMENT, OUT_OF_RANGE = range(6)
+OK, NO_DRIVER, UNSUPPORTED, BAD_WEIGHTS, BAD_ARGUMENT, OUT_OF_RANGE, _, _, BAD_INDEX, OVERFLOW = range(10)
 
 
 class Options(c.Structure):

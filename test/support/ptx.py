@@ -137,6 +137,7 @@ _CHAIN = """
 #define ptx_enter(items) barrier(CLK_LOCAL_MEM_FENCE); if (get_local_id(0) >= items) return
 #define ptx_await_stage(done, start)
 #define ptx_zero() 0
+#define ptx_ticket(done) get_group_id(0)
 #define ptx_leave(done)
 """
 

@@ -10,7 +10,7 @@ from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.execute.session import Timing
 from texelc.runtime.format import steps
 from texelc.runtime.format.plan import Launch
-from texelc.runtime.format.statistics import statistics
+from texelc.runtime.statistics import statistics
 from texelc.tools.diagnosis.markup import Content, Markup, lines, table, tag
 from texelc.tools.diagnosis.memory_chart import KINDS, describe, memory_charts
 

@@ -16,6 +16,7 @@ from texelc.runtime.common.files import replacing
 from texelc.runtime.format import feeds, general, steps
 from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.artifact import Contents, weight_data
+from texelc.runtime.format.checks import Check, message_parts
 from texelc.runtime.format.plan import DEFERRED, ArenaImage, Plan, Port, Signature, Texture, Upload, Weight
 from texelc.runtime.opencl.drivers import LIBRARIES
 from texelc.runtime.sizes.dim import is_open, text_of
@@ -117,6 +118,10 @@ def _weight_row(weight: Weight, offset: int, is_resident: bool) -> str:
     return f"{{{offset}u, {weight.size}u, {flags}, {shape}}}"
 
 
+def _check_row(check: Check) -> str:
+    return f"{{{check.kind.upper()}_CHECK, {', '.join(map(literal, message_parts(check)))}}}"
+
+
 def _slots(plan: Plan) -> tuple[Mapping[str, int], Mapping[str, int]]:
     inputs = {port.name: slot for slot, port in enumerate(plan.inputs)}
     return inputs, {port.name: slot for slot, port in enumerate(plan.outputs, len(inputs))}
@@ -136,10 +141,11 @@ def _tables(signature: Signature, plans: Sequence[Plan], writer: PlanWriter, off
     yield array("int public_ports", (str(slot) for side in _public(signature, plans[0]) for slot in side), "0")
     carried = (
         f"{{{inputs[each.input]}, {outputs[each.output]}, {-1 if each.axis is None else each.axis}, "
-        f"{int(each.grows)}, {int(each.recurs)}}}"
+        f"{int(each.grows)}, {int(each.recurs)}, {outputs[each.journal[0]] if each.journal else -1}}}"
         for each in signature.state
     )
-    yield array("carried_spec carried_specs", carried, "{0, 0, 0, 0, 0}")
+    yield array("carried_spec carried_specs", carried, "{0, 0, 0, 0, 0, 0}")
+    yield array("check_spec check_specs", map(_check_row, writer.checks), "{INDEX_CHECK, NULL, NULL}")
     weights = (_weight_row(each, offsets[number], each in writer.resident) for each, number in writer.weights.items())
     yield array("weight_spec weight_specs", weights, "{0, 0, 0, 0, 0, 0}")
     rows = []
@@ -181,7 +187,7 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         ),
         **{
             kind.upper(): len(getattr(writer, kind))
-            for kind in ("programs", "weights", "symbols", "stretches", "blocks", "views")
+            for kind in ("programs", "weights", "symbols", "stretches", "blocks", "views", "checks")
         },
     }
     sections = [
@@ -198,7 +204,7 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         "/* ---- The model's plans ---- */\n",
         "\n".join(["static void check_device(model *m) {", *indented(_needs(plans)), "}\n"]),
         *writer.functions,
-        array("plan plans", rows, "{NULL, NULL}"),
+        array("plan plans", rows, "{NULL, NULL, 0, 0, 0}"),
         _template("api.c", name),
     ]
     return "\n".join(sections)

@@ -8,6 +8,7 @@ import numpy as np
 
 from texelc.runtime.format import actions, general, layouts
 from texelc.runtime.format import plan as plans
+from texelc.runtime.format.checks import Check
 from texelc.runtime.format.plan import Plan, Port, Signature, Texture
 from texelc.runtime.sizes.dim import Size, Symbol, is_open, lower, symbols_in, upper
 from texelc.runtime.sizes.formulas import spelled
@@ -32,6 +33,8 @@ class PlanWriter:
         self.symbols, self.stretches = Numbers[str](), Numbers[tuple[int, str]]()
         self.blocks, self.views = Numbers[tuple[object, int]](), Numbers[tuple[int, object, int]]()
         self.resident: set[plans.Weight] = set()
+        self.checks: list[Check] = []
+        """These are the checks of all plans. Each plan has a status buffer of its own."""
         self.program_of: list[int] = []
         """For each launch, this has the number of its program."""
         self.arguments = self.slots = self.numbers = 0
@@ -67,7 +70,10 @@ class PlanWriter:
         whole = actions.Run(0, tuple(range(count)), tuple(range(count, count + len(plan.outputs))))
         lines = list(self._actions(plan.flow or [whole], plan.parts or [plan]))
         lines += (self._describe(slot, port) for slot, port in enumerate(plan.outputs, count) if plan.flow)
-        return f"{{{self._define('int', 'fits', self._fit(plan))}, {self._define('void', 'plan', lines)}}}"
+        functions = self._define("int", "fits", self._fit(plan)), self._define("void", "plan", lines)
+        self.checks += plan.checks
+        words = len(self.checks) - len(plan.checks), len(plan.checks)
+        return f"{{{', '.join(map(str, (*functions, *words, int(bool(plan.flow)))))}}}"
 
     def _describe(self, slot: int, port: Port, known: set[Symbol] | None = None) -> str:
         shape = [size if known is None or known.issuperset(symbols_in([size])) else -1 for size in port.shape]
@@ -107,7 +113,7 @@ class PlanWriter:
         yield from (self._describe(slot, port, known) for slot, port in enumerate((*plan.inputs, *plan.outputs)))
         for slot, port in enumerate(plan.outputs, len(plan.inputs)):
             if port.name not in self._public_outputs:
-                yield f"m->in_place[{slot}] = {int(port.in_place)};"
+                yield f"m->in_place[{slot}] = {int(port.in_place)}, m->is_unchanged[{slot}] = {int(port.unchanged)};"
         yield "return 1;"
 
     def _tiers(self, plan: Plan) -> Iterator[tuple[Plan, str]]:
@@ -237,5 +243,7 @@ class _Steps:
                 return f"pass_weight(m, {writer.weights[argument]});"
             case plans.Scalar(value, dtype):
                 return f"pass_{dtype}(m, {size(value)});"
+            case plans.Status():
+                return "pass_status(m);"
             case plans.Table(values):
                 return f"{{ const int64_t table[] = {{{writer.sizes(values)}}}; pass(m, table, sizeof table); }}"

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.known import array_of, whole_numbers
+from texelc.compiler.importer.lowering.scalars import checked_half
 from texelc.compiler.importer.lowering.values import Value, replaced
 from texelc.compiler.ir import tensors
 from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects.types import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +22,8 @@ class Cache(Tensor):
     """This is the type of its elements in memory."""
     axis: int | None
     """It may grow along this axis."""
-    written: dict[Value, Tensor]
-    """This has the stored form of each tensor that `write_rows` has returned."""
+    written: dict[Value, Sequence[Tensor]]
+    """For each tensor that `write_rows` has returned, this has its stored form, and then any journal."""
 
     def takes(self, axis: int, length: int) -> bool:
         """Tells whether its rows stay where they are if an axis gets this length."""
@@ -29,11 +31,24 @@ class Cache(Tensor):
 
     def write_rows(self, rows: Value, axis: int, starts: Value, length: int) -> Value:
         """Returns `length` rows: its own, with `rows` from `starts` on. That has one number, or one for each batch."""
-        operands = [values.tensor(values.cast(rows, self.stored)), values.tensor(values.cast(starts, "int32"))]
+        operands = [values.tensor(as_stored(rows, self.stored)), values.tensor(values.cast(starts, "int32"))]
         shape = replaced(self.shape, axis, length)
         stored = tensors.build("nn.write_rows", shape, self.stored, operands, axis=axis, state=self.number)
-        self.written[result := values.cast(stored, self.dtype)] = stored
+        self.written[result := values.cast(stored, self.dtype)] = [stored, *self._journal(stored, rows.shape, axis)]
         return result
+
+    def _journal(self, stored: Tensor, rows: Shape, axis: int) -> list[Tensor]:
+        """Returns the results that can undo a write. A cache that grows needs none: its length says what counts."""
+        if self.axis is not None:
+            return []
+        return [tensors.result(stored, 1, rows, self.stored), tensors.result(stored, 2, rows[:axis], "int32")]
+
+
+def as_stored(value: Value, dtype: str) -> Value:
+    """Returns a value in the type in which its state is held. A number that is too large for half fails the run."""
+    if (values.dtype_of(value), dtype) == ("float32", "float16"):
+        return values.pointwise(checked_half, value, dtype=dtype)
+    return values.cast(value, dtype)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from texelc.compiler.importer.reading.limits import most_of
 from texelc.compiler.ir.module import body_of, create_function
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.bindings import ir
@@ -114,7 +115,9 @@ class FlowBuilder:
         if most is None:
             most = min(MAX_ELEMENTS, max(CAPACITY, 8 * abs(sum(seen))))
             least = -most if sum(seen) < 0 else least
-        low, high = self._guesses.bounds.get((origin, position), (least, upper(most)))
+        low, high = self._guesses.bounds.get((origin, position), (least, most_of(most)))
+        if low < 0:  # Kernels take the symbol, which starts at 0, in 32 bits.
+            low, high = max(low, -MAX_ELEMENTS // 2), min(high, MAX_ELEMENTS // 2)
         shift, name = min(0, low), f"{COMPUTED}{len(self.sources):03}"
         guess = seen[0] if seen else min(self._guesses.size, at(most, self.example))
         self.example[name] = min(max(guess, low), high) - shift

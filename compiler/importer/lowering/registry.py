@@ -55,7 +55,7 @@ class Site:
     """Refuses to unroll so many turns of a body, or of so many nodes, if that is past the limits."""
     lowered: Callable[[], int]
     """How many nodes the import has lowered so far."""
-    truth: Callable[[Value], Size]
+    truth: Callable[..., Size]
     """Gives 1 or 0 for a truth value, or a symbol for that if the device computes it."""
     most_unrolled: int
     """A loop of more turns is to be repeated by the host."""

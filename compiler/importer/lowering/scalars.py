@@ -18,7 +18,9 @@ import numpy as np
 from texelc.compiler.builder import control, values
 from texelc.compiler.builder.index import Index, as_index, variable
 from texelc.compiler.builder.values import Val
-from texelc.dialects.types import is_float
+from texelc.dialects.attributes import to_attribute
+from texelc.dialects.types import HALF_OVERFLOW, is_float
+from texelc.runtime.common.errors import OutOfRange
 from texelc.runtime.sizes.dim import Dim, NotGeneral, Size
 
 on_device: ContextVar[bool] = ContextVar("on_device", default=False)
@@ -92,7 +94,7 @@ class Scalar:
             return self
         if isinstance(self.raw, np.ndarray):
             return Scalar(self.raw.astype(_storage(dtype)), dtype)
-        return Scalar(self.val.cast(dtype), dtype)
+        return Scalar(values.as_val(self.raw, dtype).cast(dtype), dtype)
 
     def reinterpret(self, dtype: str) -> Scalar:
         """The same bits as another type of the same width."""
@@ -144,7 +146,14 @@ def as_scalar(operand: Operand | np.ndarray, dtype: str) -> Scalar:
         if not on_device.get():
             raise NotGeneral(f"it folds a constant from {operand}")
         return Scalar(as_index(operand), "index").cast(dtype)
-    return Scalar(np.asarray(operand).astype(_storage(dtype), copy=False), dtype)
+    return Scalar(as_array(operand, _storage(dtype)), dtype)
+
+
+def as_array(number: float | np.ndarray, dtype: str) -> np.ndarray:
+    """Converts as `astype` does, but a lowering's own whole number must fit: a bound of an open size may not."""
+    if type(number) is int and "int" in dtype and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        raise NotGeneral(f"it needs the number {number}, which does not fit in {dtype}")
+    return np.asarray(number).astype(dtype, copy=False)
 
 
 def select(condition: Scalar, if_true: Operand, if_false: Operand) -> Scalar:
@@ -192,6 +201,28 @@ def inside(coords: Sequence[Scalar], shape: Sequence[int]) -> Scalar:
     return functools.reduce(operator.and_, tests) if tests else as_scalar(True, "bool")
 
 
+def checked_index(index: Scalar, is_valid: Scalar, rule: str) -> Scalar:
+    """Returns an index, and has the run fail unless it `is_valid`. `rule` ends the sentence "the index 7 ..."."""
+    if not is_valid.is_constant:
+        return _checked(index, is_valid, "index", rule)
+    numbers, verdicts = np.broadcast_arrays(index.raw, is_valid.raw)  # type: ignore[arg-type]
+    if not verdicts.all():
+        raise OutOfRange(f"the index {numbers[~verdicts][0]} {rule}")
+    return index
+
+
+def checked_half(x: Scalar) -> Scalar:
+    """Rounds to half, and has the run fail if that makes a finite number infinite."""
+    if x.dtype == "float16" or x.is_constant:
+        return x.cast("float16")
+    return _checked(x, ~((abs(x) >= HALF_OVERFLOW) & (abs(x) < math.inf)), "overflow").cast("float16")
+
+
+def _checked(value: Scalar, holds: Scalar, kind: str, rule: str = "") -> Scalar:
+    attributes = {"kind": to_attribute(kind), "rule": to_attribute(rule)}
+    return Scalar(values.create("nn.check", value.dtype, 1, [value.val, holds.val], **attributes), value.dtype)
+
+
 def clip(x: Scalar, low: Operand, high: Operand) -> Scalar:
     if (
         isinstance(x.raw, Index)
@@ -230,6 +261,11 @@ def _math(name: str, host: Callable[..., Any]) -> Callable[..., Scalar]:
     return _lift(functools.partial(values.apply, f"math.{name}"), host)
 
 
+def _function(name: str, host: Callable[..., Any]) -> Callable[..., Scalar]:
+    """The host computes it in float64, since numpy's float32 functions are not correctly rounded."""
+    return _math(name, lambda *operands: host(*(each.astype(np.float64) for each in operands)))
+
+
 def is_nan(x: Scalar) -> Scalar:
     return x.ne(x)
 
@@ -237,12 +273,12 @@ def is_nan(x: Scalar) -> Scalar:
 maximum, minimum = _lift(values.maximum, np.maximum), _lift(values.minimum, np.minimum)
 _absf, _absi = _math("absf", np.abs), _math("absi", np.abs)
 floor, ceil, round_even = _math("floor", np.floor), _math("ceil", np.ceil), _math("roundeven", np.rint)
-sqrt, power, copysign = _math("sqrt", np.sqrt), _math("powf", np.power), _math("copysign", np.copysign)
-exp, expm1 = _math("exp", np.exp), _math("expm1", np.expm1)
-log, log1p = _math("log", np.log), _math("log1p", np.log1p)
+sqrt, power, copysign = _math("sqrt", np.sqrt), _function("powf", np.power), _math("copysign", np.copysign)
+exp, expm1 = _function("exp", np.exp), _function("expm1", np.expm1)
+log, log1p = _function("log", np.log), _function("log1p", np.log1p)
 erf = _math("erf", np.vectorize(math.erf, otypes=[np.float64]))
 multiply_add = _math("fma", lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype))
-sin, cos, tan = _math("sin", np.sin), _math("cos", np.cos), _math("tan", np.tan)
-sinh, cosh, tanh = _math("sinh", np.sinh), _math("cosh", np.cosh), _math("tanh", np.tanh)
-asin, acos, atan = _math("asin", np.arcsin), _math("acos", np.arccos), _math("atan", np.arctan)
-asinh, acosh, atanh = _math("asinh", np.arcsinh), _math("acosh", np.arccosh), _math("atanh", np.arctanh)
+sin, cos, tan = _function("sin", np.sin), _function("cos", np.cos), _function("tan", np.tan)
+sinh, cosh, tanh = _function("sinh", np.sinh), _function("cosh", np.cosh), _function("tanh", np.tanh)
+asin, acos, atan = _function("asin", np.arcsin), _function("acos", np.arccos), _function("atan", np.arctan)
+asinh, acosh, atanh = _function("asinh", np.arcsinh), _function("acosh", np.arccosh), _function("atanh", np.arctanh)

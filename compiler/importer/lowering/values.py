@@ -118,10 +118,10 @@ def constants(work: int, operands: Sequence[Value]) -> list[np.ndarray] | None:
 def full(shape: Sequence[int], number: float, dtype: str) -> Value:
     """Returns a constant, unless the shape is open."""
     if not is_open(*(shape := checked_shape(shape))):
-        return np.broadcast_to(np.asarray(number).astype(dtype), shape)
+        return np.broadcast_to(scalars.as_array(number, dtype), shape)
     if not all(shape):
         return tensors.build("tensor.empty", shape, dtype)
-    return tensors.fill(shape, dtype, np.asarray(number).astype(dtype).item())
+    return tensors.fill(shape, dtype, scalars.as_array(number, dtype).item())
 
 
 def tensor(value: Value) -> Tensor:

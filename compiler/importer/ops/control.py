@@ -13,9 +13,11 @@ from texelc.compiler.importer.lowering.repetition import Turn
 from texelc.compiler.importer.lowering.values import Value, dtype_of, row
 from texelc.compiler.importer.reading.limits import MAX_OPEN_LOOP, MAX_STEPS
 from texelc.compiler.importer.reading.nodes import Graph
-from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.common.errors import OutOfRange, UnsupportedError
 from texelc.runtime.format.layouts import MAX_ELEMENTS
 from texelc.runtime.sizes.dim import is_open, larger
+
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 @op("If")
@@ -26,10 +28,13 @@ def if_(condition: Value, *, then_branch: Graph, else_branch: Graph, site: Site)
     return site.run(then_branch if truth else else_branch, [])
 
 
+def _are_tensors(states: Sequence[object]) -> bool:
+    return all(isinstance(each, Value) for each in states)
+
+
 def _is_short(count: int, states: Sequence[object], site: Site) -> bool:
     """Returns whether to unroll a loop. Only tensors can pass from turn to turn on the device."""
-    has_sequences = not all(isinstance(each, Value) for each in states)
-    return not is_open(count) and (count <= site.most_unrolled or has_sequences or flow.current().is_pinned)
+    return not is_open(count) and (count <= site.most_unrolled or not _are_tensors(states) or flow.current().is_pinned)
 
 
 def _stacked(turns: Sequence[Sequence[Value]]) -> list[Value]:
@@ -40,10 +45,21 @@ def _stacked(turns: Sequence[Sequence[Value]]) -> list[Value]:
     return [values.stack(output, 0) for output in outputs]
 
 
+def _no_rows(rows: Sequence[Value]) -> list[Value]:
+    return [values.full((0, *each.shape), 0, dtype_of(each)) for each in rows]
+
+
 def _is_steady(body: Graph) -> bool:
     """Whether a loop's condition depends on neither the turn nor the states, so that what held once holds for ever."""
     turn, _, *states = body.inputs
     return body.sources_of(body.outputs[0]).isdisjoint([turn, *states])
+
+
+def _may_end(body: Graph) -> bool:
+    """Tells whether a loop's condition compares two different values, of which some turn may give one that ends it."""
+    sources = body.sources_of(body.outputs[0])
+    tests = (node for node in body.nodes if node.op_type in _COMPARISONS and not sources.isdisjoint(node.outputs))
+    return not _is_steady(body) and any(len(set(node.inputs)) > 1 for node in tests)
 
 
 @op("Loop")
@@ -56,7 +72,9 @@ def loop(trips: Value | None = None, go: Value | None = None, *carried: Value, b
 
     def turn(count: int, states: list[Value]) -> tuple[int, list[Value], list[Value]]:
         condition, *results = site.run(body, [whole_numbers(array_of(count)), np.array(True), *states])
-        return 1 if go is None else site.truth(condition), results[: len(carried)], results[len(carried) :]
+        # A plan for the value of each input that the loop computes with would serve no other run.
+        goes_on = 1 if go is None else site.truth(condition, by_value=not _are_tensors(states))
+        return goes_on, results[: len(carried)], results[len(carried) :]
 
     goes = 1 if go is None else site.truth(go)
     if not is_open(goes) and (is_endless or not goes or _is_short(limit or 0, carried, site)):
@@ -68,13 +86,15 @@ def loop(trips: Value | None = None, go: Value | None = None, *carried: Value, b
 
 
 def _unrolled(limit: int | None, go: int, states: list[Value], turn: Turn, body: Graph, site: Site) -> list | None:
-    """Returns the results of a loop, or None if it turns out that the device computes its condition."""
+    """Returns the results of a loop, or None if it turns out to be long, or the device computes its condition."""
     if limit is not None and go:
         site.reserve(limit, body)
     start, turns = site.lowered(), []
     for count in itertools.islice(itertools.count(), limit):
         if not go:
             break
+        if limit is None and not _is_short(count + 1, states, site) and _may_end(body):
+            return None
         is_long = count == MAX_STEPS or site.lowered() - start > MAX_OPEN_LOOP
         if limit is None and (is_long or (count == 1 and _is_steady(body))):
             raise UnsupportedError(
@@ -85,7 +105,12 @@ def _unrolled(limit: int | None, go: int, states: list[Value], turn: Turn, body:
             return None
         turns.append(rows)
     if not turns and len(body.outputs) > 1 + len(states):  # A turn that is never taken tells the shapes of the rows.
-        return states + [values.full((0, *each.shape), 0, dtype_of(each)) for each in turn(0, states)[2]]
+        try:
+            return states + _no_rows(turn(0, states)[2])
+        except OutOfRange:  # The body reads row 0 of nothing. With a number that only the device knows, it may.
+            return states + _no_rows(
+                site.run(body, [values.tensor(np.array(0)), np.array(True), *states])[1 + len(states) :]
+            )
     return states + _stacked(turns)
 
 
@@ -127,9 +152,13 @@ def scan(
         results = site.run(body, [*before, *rows])
         return 1, results[: len(before)], results[len(before) :]
 
-    if not count and len(body.outputs) > len(states):
-        raise UnsupportedError("a loop of no turns leaves the shape of its scan outputs open")
-    states, outputs = counted(count, states, turn, body, site)
+    if count:
+        states, outputs = counted(count, states, turn, body, site)
+    else:  # A turn that is never taken tells the shapes of the rows.
+        rows = [
+            values.full(values.replaced(x.shape, axis), 0, dtype_of(x)) for x, axis in zip(sources, axes, strict=True)
+        ]
+        outputs = _no_rows(site.run(body, [*states, *rows])[len(states) :])
     unset = [0] * len(outputs)
     return states + list(
         itertools.starmap(

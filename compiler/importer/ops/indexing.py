@@ -1,35 +1,37 @@
-"""Ops that read or write at indices held in a tensor.
-
-An index out of range reads the nearest element, and writes nothing.
-"""
+"""Ops that read or write at indices held in a tensor."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.caches import Cache
+from texelc.compiler.importer.lowering.indices import Allowed, along, lengths_up_to, position, unless_failed
 from texelc.compiler.importer.lowering.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
-from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, replaced, reshape
+from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, replaced, reshape
 from texelc.dialects.types import is_float, is_unsigned
-
-
-def _position(index: Scalar, size: int) -> Scalar:
-    """A negative index counts from the end. One out of range stays so, however wide its type."""
-    return s.clip(select(index < 0, index + size, index), -1, size).cast("index")
 
 
 @op("Gather")
 def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, len(data.shape))
+    return taken(data, indices, axis, along(data.shape[axis]).for_tensor(indices))
+
+
+def taken(data: Value, indices: Value, axis: int, allowed: Allowed | None = None) -> Value:
+    """Gathers along an axis. Indices that the compiler has made itself need no `allowed` to check them."""
     size, end = data.shape[axis], axis + len(indices.shape)
-    shape = replaced(data.shape, axis, *indices.shape)
+    shape, allowed = replaced(data.shape, axis, *indices.shape), allowed or replace(along(size), is_proven=True)
     if values.size_of(indices) == 1 and (index := values.number_in(indices)) is not None:
-        check(-size <= index < size, f"the index {index} is out of range for an axis of size {size}")
-        return reshape(values.row(data, index % size, axis), shape)
+        return reshape(values.row(data, index + size * (index < 0), axis), shape)
 
     def body(at: list[Scalar], read: Reader, read_index: Reader) -> Scalar:
-        return read(*at[:axis], _position(read_index(*at[axis:end]), size), *at[end:])
+        index = read_index(*at[axis:end])
+        element = read(*at[:axis], position(allowed.checked(index), size), *at[end:])
+        return unless_failed(element, [allowed.holds(index)])
 
     return indexed(shape, dtype_of(data), body, data, indices)
 
@@ -44,15 +46,28 @@ def _check_elements(data: Value, indices: Value, axis: int) -> None:
 def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, len(data.shape))
     _check_elements(data, indices, axis)
+    allowed = along(data.shape[axis]).for_tensor(indices)
 
     def body(at: list[Scalar], read: Reader, read_index: Reader) -> Scalar:
-        return read(*replaced(at, axis, _position(read_index(*at), data.shape[axis])))
+        index = read_index(*at)
+        element = read(*replaced(at, axis, position(allowed.checked(index), data.shape[axis])))
+        return unless_failed(element, [allowed.holds(index)])
 
     return indexed(indices.shape, dtype_of(data), body, data, indices)
 
 
-def _addressed(read_index: Reader, at: Sequence[Scalar], sizes: Sequence[int]) -> list[Scalar]:
-    return [_position(read_index(*at, place), size) for place, size in enumerate(sizes)]
+class _Addresses:
+    """The last axis of some indices holds one for each of several axes, of the given sizes."""
+
+    def __init__(self, indices: Value, sizes: Sequence[int]) -> None:
+        columns = (indices[..., place] if isinstance(indices, np.ndarray) else indices for place in range(len(sizes)))
+        self._axes = [(size, along(size).for_tensor(column)) for size, column in zip(sizes, columns, strict=True)]
+
+    def at(self, read_index: Reader, at: Sequence[Scalar]) -> tuple[list[Scalar], list[Scalar]]:
+        """Returns the coordinates of one address, and whether each is valid."""
+        found = [(read_index(*at, place), *axis) for place, axis in enumerate(self._axes)]
+        coords = [position(allowed.checked(index), size) for index, size, allowed in found]
+        return coords, [allowed.holds(index) for index, _, allowed in found]
 
 
 @op("GatherND")
@@ -61,9 +76,11 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     outer, end = len(indices.shape) - 1, batch_dims + indices.shape[-1]
     check_rank(data, "data", end)
     check(batch_dims >= 0 and data.shape[:batch_dims] == indices.shape[:batch_dims], "the batch axes differ")
+    addresses = _Addresses(indices, data.shape[batch_dims:end])
 
     def body(at: list[Scalar], read: Reader, read_index: Reader) -> Scalar:
-        return read(*at[:batch_dims], *_addressed(read_index, at[:outer], data.shape[batch_dims:end]), *at[outer:])
+        coords, verdicts = addresses.at(read_index, at[:outer])
+        return unless_failed(read(*at[:batch_dims], *coords, *at[outer:]), verdicts)
 
     return indexed((*indices.shape[:-1], *data.shape[end:]), dtype_of(data), body, data, indices)
 
@@ -89,9 +106,10 @@ def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int =
     axis = axis_of(axis, len(data.shape))
     _check_elements(data, indices, axis)
     check_shape(updates, "updates", indices.shape)
+    allowed = along(data.shape[axis]).for_tensor(indices)
 
     def body(at: list[Scalar], read_index: Reader) -> Scalar:
-        index = _position(read_index(*at), data.shape[axis])
+        index = position(allowed.checked(read_index(*at)), data.shape[axis])
         return select(s.inside([index], [data.shape[axis]]), s.ravel(replaced(at, axis, index), data.shape), -1)
 
     return _scatter(data, indexed(updates.shape, "int32", body, indices), updates, reduction)
@@ -103,9 +121,10 @@ def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = 
     outer, depth = len(indices.shape) - 1, indices.shape[-1]
     check_rank(data, "data", max(depth, 1))
     check_shape(updates, "updates", (*indices.shape[:-1], *data.shape[depth:]))
+    addresses = _Addresses(indices, data.shape[:depth])
 
     def body(at: list[Scalar], read_index: Reader) -> Scalar:
-        target = _addressed(read_index, at[:outer], data.shape[:depth])
+        target, _ = addresses.at(read_index, at[:outer])
         return select(s.inside(target, data.shape[:depth]), s.ravel([*target, *at[outer:]], data.shape), -1)
 
     return _scatter(data, indexed(updates.shape, "int32", body, indices), updates, reduction)
@@ -122,8 +141,10 @@ def tensor_scatter(
     check_shape(update, "update", replaced(cache.shape, axis, min(size, length)))
     starts = values.full(cache.shape[:1], 0, "int64") if write_indices is None else write_indices
     check_shape(starts, "write_indices", cache.shape[:1])
+    if mode == "linear":
+        starts = Allowed(0, size - length, f"leaves no room for {length} rows in a cache of {size}").all_of(starts)
     if isinstance(cache, Cache) and mode == "linear" and axis and length:
-        return cache.write_rows(update, axis, pointwise(lambda at: s.clip(at, -size, size), starts), size)
+        return cache.write_rows(update, axis, starts, size)
 
     def body(at: list[Scalar], read: Reader, read_update: Reader, read_start: Reader) -> Scalar:
         offset = at[axis] - read_start(at[0])
@@ -142,7 +163,7 @@ def one_hot(indices: Value, depth: Value, levels: Value, *, axis: int = -1) -> V
         index = read_index(*replaced(at, axis))
         index = s.clip(s.widen(index), -size - 1, size) if is_float(index.dtype) else index
         index = s.minimum(index.cast("uint64"), size) if is_unsigned(index.dtype) else index
-        return select(_position(index.cast("int64"), size).eq(at[axis]), read_level(1), read_level(0))
+        return select(position(index, size).eq(at[axis]), read_level(1), read_level(0))
 
     return indexed((*indices.shape[:axis], size, *indices.shape[axis:]), dtype_of(levels), body, indices, levels)
 
@@ -152,6 +173,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     check_rank(x, "the input", 2)
     check({batch_axis, time_axis} == {0, 1}, "batch_axis and time_axis must be 0 and 1, in either order")
     check_shape(lengths, "sequence_lens", [x.shape[batch_axis]])
+    lengths = lengths_up_to(x.shape[time_axis]).all_of(lengths)
 
     def body(at: list[Scalar], read: Reader, read_length: Reader) -> Scalar:
         length, time = read_length(at[batch_axis]).cast("index"), at[time_axis]

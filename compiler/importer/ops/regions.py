@@ -9,6 +9,7 @@ from typing import Any
 
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.indices import along
 from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, reshape
@@ -59,13 +60,14 @@ def roi_align(
     check(min(output_height, output_width) > 0 and 0 <= sampling_ratio <= _MAX_SAMPLES, "has invalid sizes")
     space, bins, shift = x.shape[2:], (output_height, output_width), 0.5 * (transform == "half_pixel")
     combine, dtype = operator.add if mode == "avg" else s.maximum, s.wide(dtype_of(x))
+    allowed = along(x.shape[0], from_end=False).for_tensor(pictures)
 
     def body(at: list[Scalar], read: Reader, read_region: Reader, read_picture: Reader) -> Scalar:
         left, top, right, bottom = (s.widen(read_region(at[0], edge)) * spatial_scale - shift for edge in range(4))
         lengths = [length if shift else s.maximum(length, 1) for length in (bottom - top, right - left)]
         steps = [length / count for length, count in zip(lengths, bins, strict=True)]
         counts: list[Any] = [sampling_ratio or s.clip(s.ceil(step), 0, _MAX_SAMPLES).cast("int32") for step in steps]
-        outer = s.clip(read_picture(at[0]), 0, x.shape[0] - 1).cast("index"), at[1]
+        outer = s.clip(allowed.checked(read_picture(at[0])), 0, x.shape[0] - 1).cast("index"), at[1]
 
         def sample(*numbers: s.Operand) -> Scalar:
             axes = zip((top, left), at[2:], steps, numbers, counts, strict=True)

@@ -11,8 +11,9 @@ from texelc.compiler.importer.lowering.registry import axis_of, check, check_ran
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.sorting import picked, sorted_indices
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, indexed, reshape, size_of
-from texelc.compiler.importer.ops.indexing import gather
+from texelc.compiler.importer.ops.indexing import taken
 from texelc.compiler.importer.ops.ordering import cumulative_sum
+from texelc.compiler.importer.reading.limits import most_of
 from texelc.compiler.ir import tensors
 from texelc.runtime.sizes.dim import NotGeneral, is_open, upper
 
@@ -49,7 +50,7 @@ def _search(marks: Value) -> Value:
 
     def position(at: list[Scalar], read: Reader, read_running: Reader) -> Scalar:
         wanted, first = at[0].cast("int32"), s.as_scalar(0, "int32")
-        for bit in reversed(range((upper(blocks) - 1).bit_length())):
+        for bit in reversed(range((ceil_div(most_of(size), block) - 1).bit_length())):
             further = first + (1 << bit)
             first = select((further < blocks) & (read_running(further - 1) <= wanted), further, first)
         before = select(first > 0, read_running(first - 1), 0)
@@ -83,7 +84,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     source, along = (_flat(x), 0) if axis is None else (x, axis_of(axis, len(x.shape)))
     if condition.shape[0] - source.shape[along] > 0:
         condition = values.part(condition, 0, 0, source.shape[along])
-    return gather(source, marked_positions(condition), axis=along)
+    return taken(source, marked_positions(condition), along)
 
 
 def _lexical_order(rows: Value) -> Value:
@@ -121,7 +122,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]
         by_first = sorted_indices(firsts, 0, kinds)
         firsts, lengths = picked(firsts, 0, by_first), picked(lengths, 0, by_first)
         inverse = picked(sorted_indices(by_first, 0, kinds), 0, inverse)
-    return [gather(source, firsts, axis=along), *(cast(each, "int64") for each in (firsts, inverse, lengths))]
+    return [taken(source, firsts, along), *(cast(each, "int64") for each in (firsts, inverse, lengths))]
 
 
 def _single(operand: Value | None, default: float, dtype: str) -> Value:
@@ -162,7 +163,7 @@ def non_max_suppression(
         return select(at[1] < 2, select(at[1].eq(0), *found[:2]), select(at[1].eq(2), *found[2:]))
 
     if score_threshold is None or not size_of(score_threshold):
-        candidates = values.full(rows.shape[:1], upper(count), "int32")
+        candidates = values.full(rows.shape[:1], most_of(count), "int32")
     else:
         passes = values.pointwise(
             lambda x, least: x > least, rows, _single(score_threshold, 0, "float32"), dtype="int32"
@@ -171,7 +172,7 @@ def non_max_suppression(
     operands = (
         indexed((batch * classes, 4, count), "float32", edge, boxes, order),
         candidates,
-        values.pointwise(lambda limit: s.clip(limit, 0, upper(count)), most, dtype="int32"),
+        values.pointwise(lambda limit: s.clip(limit, 0, most_of(count)), most, dtype="int32"),
         _single(iou_threshold, 0, "float32"),
     )
     kept = marked_positions(tensors.build("nn.suppress", rows.shape, "int32", list(map(values.tensor, operands))))

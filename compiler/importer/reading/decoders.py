@@ -1,9 +1,11 @@
 """Finds what a decoder's graph does with its state, and where it can skip all positions but the last."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from texelc.compiler.importer.reading.nodes import Graph, Node, reads_of
+from texelc.compiler.ir.module import HIDDEN
+from texelc.compiler.ir.options import Options
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format import feeds
 from texelc.runtime.format.plan import Carried, Declared, Signature
@@ -11,6 +13,13 @@ from texelc.runtime.format.plan import Carried, Declared, Signature
 _ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention")
 """These ops append to keys and values of `[batch, heads, length, depth]`."""
 _PRODUCTS = ("MatMul", "MatMulNBits")
+_MOVES = frozenset(
+    """Cast CastLike Concat Expand Flatten Gather Identity Pad Reshape Slice Split Squeeze TensorScatter Tile
+    Transpose Unsqueeze""".split()  # noqa: SIM905
+)
+_SCALINGS = ("Add", "Div", "Mul", "Neg", "Sub", "Where")
+_AVERAGING = (*_ATTENTION, *_PRODUCTS, "Conv", "Einsum", "FusedMatMul", "Gemm")
+"""These ops mix so many elements that it does not matter if each was rounded to half."""
 _NAMINGS = (("past_key_values", "present"), ("past", "present"))
 
 
@@ -19,6 +28,12 @@ class StateUse:
     carried: Carried
     writers: frozenset[Node]
     """These nodes make the output from the input, and may do so in the input's own memory."""
+    nodes: tuple[str, ...] = ()
+    """These nodes make the output, or lie between the input and the nearest products."""
+    bears_half: bool = False
+    """Only products read it."""
+    has_placeholder: bool = False
+    """A branch gives a constant for the output. An empty one means "as it was", as in Whisper's merged decoder."""
 
 
 def _producers(graph: Graph, name: str) -> Iterator[tuple[Graph, Node]]:
@@ -64,26 +79,98 @@ def _checked_pairs(signature: Signature, state: object) -> Mapping[str, str]:
     return state
 
 
+def _appending_axis(node: Node, rank: int) -> int | None:
+    """Returns the axis along which a node joins other rows to an operand of this rank."""
+    if node.op_type == "Concat" and rank:
+        return node.attributes["axis"] % rank
+    return rank - 2 if node.op_type in _ATTENTION and rank in (4, 5) else None
+
+
 def _growing_axis(node: Node, past: Declared) -> int | None:
-    """Returns the axis along which a node adds rows to `past`, if the model leaves that open."""
+    """Returns the axis along which a node adds rows after those of `past`, if the model leaves that open."""
     shape = past.shape or ()
-    if node.op_type == "Concat" and node.inputs[0] == past.name and shape:
-        axis = node.attributes["axis"] % len(shape)
-    elif node.op_type in _ATTENTION and len(shape) == 4:
-        axis = 2
-    else:
-        return None
-    return None if isinstance(shape[axis], int) else axis
+    is_plain = node.inputs[0] == past.name if node.op_type == "Concat" else len(shape) == 4
+    axis = _appending_axis(node, len(shape)) if is_plain else None
+    return None if axis is None or isinstance(shape[axis], int) else axis
 
 
-def _empty_axis(past: Declared, present: Declared, known: set[object]) -> int | None:
-    """Guesses from names alone the axis of a cache that is written in some other way, or only once."""
-    after = present.shape or ()
-    for axis, size in reversed(list(enumerate(past.shape or ()))):
-        is_renamed = axis < len(after) and isinstance(size, str) and after[axis] != size
-        if axis and not isinstance(size, int) and size not in known and (is_renamed or "past" in past.name):
-            return axis
+def _downstream(graph: Graph, name: str, passes: Callable[[Node], bool]) -> Iterator[tuple[Node, str]]:
+    """Yields each node that reads a tensor, or what nodes that `passes` make of it, with the name that it reads."""
+    reached = {name}
+    for node in graph.nodes:
+        for read in sorted(reached.intersection(reads_of(node))) if node.op_type not in ("Shape", "Size") else ():
+            if node.op_type != "If":
+                yield node, read
+                reached.update(filter(None, node.outputs if passes(node) else ()))
+                continue
+            for branch in node.subgraphs:
+                yield from (inner := list(_downstream(branch, read, passes)))
+                made = {read, *(each for reader, _ in inner if passes(reader) for each in reader.outputs)}
+                reached.update(outer for outer, own in zip(node.outputs, branch.outputs, strict=False) if own in made)
+
+
+def _joined_axis(graph: Graph, past: Declared) -> int | None:
+    """Returns the open axis of `past` to which other rows are joined, after any ops that keep its axes."""
+    shape = past.shape or ()
+    orders: dict[str, Sequence[int]] = {past.name: range(len(shape))}
+
+    def keeps_axes(node: Node) -> bool:
+        return node.op_type in ("Cast", "CastLike", "Gather", "Identity", "Slice", "Transpose", *_SCALINGS)
+
+    for node, read in _downstream(graph, past.name, keeps_axes):
+        order = orders.get(read, range(len(shape)))
+        if (axis := _appending_axis(node, len(shape))) is not None and not isinstance(shape[order[axis]], int):
+            return order[axis]
+        moved = node.attributes.get("perm", range(len(shape))[::-1]) if node.op_type == "Transpose" else None
+        if moved is not None and sorted(moved) != list(range(len(shape))):
+            return None
+        orders |= dict.fromkeys(node.outputs, order if moved is None else [order[each] for each in moved])
     return None
+
+
+def _unnamed_axis(past: Declared, known: set[object]) -> int | None:
+    """Returns the last open axis, after the batch, whose size no other input gives."""
+    axes = (
+        axis for axis, size in enumerate(past.shape or ()) if axis and not isinstance(size, int) and size not in known
+    )
+    return max(axes, default=None)
+
+
+def _has_placeholder(graph: Graph, name: str, varying: Collection[str]) -> bool:
+    """Tells whether a branch of an If gives a tensor that depends on none of the `varying` names."""
+    node = next((node for node in graph.nodes if name in node.outputs), None)
+    if node is None or node.op_type != "If":
+        return node is not None and node.op_type == "Identity" and _has_placeholder(graph, node.inputs[0], varying)
+    for branch in node.subgraphs:
+        own = branch.outputs[node.outputs.index(name)]
+        captured = [each for each in branch.captures if not graph.sources_of(each).isdisjoint(varying)]
+        if branch.sources_of(own).isdisjoint(captured) or _has_placeholder(branch, own, captured):
+            return True
+    return False
+
+
+def _use_of(graph: Graph, past: Declared, output: str, pairs: Mapping[str, str], known: set[object]) -> StateUse:
+    name, producers = past.name, list(_producers(graph, output))
+    found = [(inner, node) for inner, node in producers if name in node.inputs]
+    axes = [axis for _, node in found if (axis := _growing_axis(node, past)) is not None]
+    # All but Concat may write over old rows, which nothing else may then read.
+    writers = [node for inner, node in found if node.op_type == "Concat" or _readers(inner, name) == [node]]
+    recurs = not axes and any(
+        pairs.keys() & inner.sources_of(each) for inner, node in producers for each in node.outputs
+    )
+    # It starts with no rows only if the graph adds some, or writes them all anew. A name alone shows neither.
+    axis = axes[0] if axes else _joined_axis(graph, past) if recurs else _unnamed_axis(past, known)
+    overwrites = not axes and any(node.op_type in ("TensorScatter", *_ATTENTION) for node in writers)
+    journal = (f"{HIDDEN}old rows of {name}", f"{HIDDEN}offsets in {name}") if overwrites else ()
+    readers = [node for node, _ in _downstream(graph, name, lambda node: node.op_type in (*_MOVES, *_SCALINGS))]
+    ends = [node.op_type for node in readers if node.op_type not in (*_MOVES, *_SCALINGS)]
+    return StateUse(
+        Carried(name, output, axis, bool(axes), recurs, journal),
+        frozenset(writers),
+        tuple(dict.fromkeys(node.name for node in (*(node for _, node in producers), *readers))),
+        not recurs and bool(ends) and set(ends) <= set(_AVERAGING),
+        _has_placeholder(graph, output, set(graph.inputs).difference(graph.constants)),
+    )
 
 
 def find_state(graph: Graph, signature: Signature, state: object) -> dict[str, StateUse]:
@@ -91,36 +178,32 @@ def find_state(graph: Graph, signature: Signature, state: object) -> dict[str, S
     pairs = {} if state is None else _checked_pairs(signature, state)
     inputs, outputs = ({each.name: each for each in side} for side in (signature.inputs, signature.outputs))
     known: set[object] = {size for name, each in inputs.items() if name not in pairs for size in each.shape or ()}
-    uses = {}
     for name, output in pairs.items():
-        past, present = inputs[name], outputs[output]
-        if past.shape is None or present.dtype not in ("", past.dtype):
+        if inputs[name].shape is None or outputs[output].dtype not in ("", inputs[name].dtype):
             raise OptionError(f'"{name}" and "{output}" cannot be state: that needs a declared shape, and one type')
-        producers = list(_producers(graph, output))
-        found = [(inner, node) for inner, node in producers if name in node.inputs]
-        axes = [axis for _, node in found if (axis := _growing_axis(node, past)) is not None]
-        is_static = any(node.op_type == "TensorScatter" for _, node in found)
-        axis = axes[0] if axes else None if is_static else _empty_axis(past, present, known - {None})
-        # All but Concat may write over old rows, which nothing else may then read.
-        writers = (node for inner, node in found if node.op_type == "Concat" or _readers(inner, name) == [node])
-        recurs = not axes and any(
-            pairs.keys() & inner.sources_of(each) for inner, node in producers for each in node.outputs
-        )
-        uses[name] = StateUse(Carried(name, output, axis, bool(axes), recurs), frozenset(writers))
-    return uses
+    return {name: _use_of(graph, inputs[name], output, pairs, known - {None}) for name, output in pairs.items()}
 
 
-def with_state(signature: Signature, state: Sequence[Carried], in_halves: bool) -> Signature:
-    """Returns the signature of the plans. No caller sees a cache, so it may be stored `in_halves`."""
-    carried = {each.input for each in state}
-    halved = {name for each in state if in_halves and not each.recurs for name in (each.input, each.output)}
+def with_state(signature: Signature, uses: Collection[StateUse], options: Options) -> Signature:
+    """Returns the signature of the plans. No caller sees a cache, so under fp16 it may be stored in half."""
+    state = {use.carried.input: use.carried for use in uses}
+    in_halves = (
+        use.carried for use in uses if options.precision == "fp16" and use.bears_half and not options.keeps(use.nodes)
+    )
+    halved = {name for each in in_halves for name in (each.input, each.output)}
 
     def stored(port: Declared) -> Declared:
         dtype = "float16" if port.name in halved and port.dtype == "float32" else port.dtype
-        return replace(port, dtype=dtype, optional=port.optional and port.name not in carried)
+        return replace(port, dtype=dtype, optional=port.optional and port.name not in state)
 
     inputs, outputs = (tuple(map(stored, side)) for side in (signature.inputs, signature.outputs))
-    return Signature(inputs, outputs, signature.metadata, tuple(state))
+    journals = (
+        Declared(name, dtype, None)
+        for port in inputs
+        if port.name in state
+        for name, dtype in zip(state[port.name].journal, (port.dtype, "int32"), strict=False)
+    )
+    return Signature(inputs, (*outputs, *journals), signature.metadata, tuple(state.values()))
 
 
 def _final_products(graph: Graph, name: str) -> Iterator[Node]:

@@ -6,7 +6,7 @@ from math import prod
 from texelc.dialects.types import Shape
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 from texelc.runtime.format.layouts import MAX_ELEMENTS
-from texelc.runtime.sizes.dim import Dim
+from texelc.runtime.sizes.dim import Dim, NotGeneral, Size, upper
 
 MAX_NODES = 200_000
 """Nodes in a model, once functions are expanded and loops unrolled."""
@@ -19,6 +19,8 @@ SHORT_LOOP = 32
 MAX_OPEN_LOOP = 16_384
 """Nodes unrolled for a loop that only its condition ends, which may be never."""
 MAX_RANK = 32
+MAX_CAPACITY = 2**52
+"""Elements of a tensor if all its open sizes were at their bounds. Offsets into memory must still fit in 64 bits."""
 MAX_FOLDED = 2**22
 """Elements of a constant computed on the host, unless its operands are as large. The device computes more."""
 FOLDING_BUDGET = 2**26
@@ -35,7 +37,14 @@ def checked_shape(sizes: Sequence[int]) -> Shape:
         raise ModelError(f"a tensor would have the negative shape {list(shape)}")
     if prod(filter(None, shape)) > MAX_ELEMENTS:
         raise UnsupportedError(f"a tensor of shape {list(shape)} is past the limit of {MAX_ELEMENTS} elements")
+    if prod(upper(size) or 1 for size in shape) > MAX_CAPACITY:
+        raise NotGeneral(f"the bounds of a tensor of shape {list(shape)} are too large to plan with")
     return shape
+
+
+def most_of(size: Size) -> int:
+    """Returns a number that the length of an axis never passes. The bounds of a product of sizes may be far larger."""
+    return min(upper(size), MAX_ELEMENTS)
 
 
 def check_nodes(count: int) -> None:

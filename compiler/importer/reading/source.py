@@ -1,5 +1,6 @@
 """A model, loaded and checked once for all of its specialisations."""
 
+import copy
 import difflib
 import os
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from texelc.compiler.importer.reading.limits import MAX_STEPS, check_nesting, ch
 from texelc.compiler.importer.reading.memo import Memo
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, closed, domain_of, reads_of
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, OLDEST_OPSET
+from texelc.compiler.ir.options import Options
 from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.format.layouts import NARROW_TYPES
@@ -28,7 +30,7 @@ class Source:
     """A source holds no reference to the protobuf, so the caller may change or drop that.
 
     With `outputs`, the graph is cut at those tensors: the nodes that they do not depend on are left out.
-    `state` and `last_position` are the options of `texelc.compile`, and caches are stored `in_halves` if asked.
+    `state` and `last_position` are the options of `texelc.compile`.
     """
 
     def __init__(
@@ -37,7 +39,6 @@ class Source:
         outputs: Sequence[str] | None = None,
         state: object = None,
         last_position: object = (),
-        in_halves: bool = False,
     ) -> None:
         path = Path(model) if isinstance(model, str | os.PathLike) else None
         proto = read_model(path) if path else _as_proto(model)
@@ -72,14 +73,23 @@ class Source:
             raise ModelError("the model has no outputs")
         self.state = find_state(self.graph, self.declared, state)
         self.last_outputs, self.last_products = find_last_positions(self.graph, last_position)
-        signature = with_state(self.declared, [use.carried for use in self.state.values()], in_halves)
-        self.signature = replace(signature, outputs=tuple(map(self._shortened, signature.outputs)))
+        self.signature = self._signature(Options())
         """This is what the plans take and give."""
         self.weight_elements = tensors.elements
         self.data_files = tensors.data_files
         """These are the files beside the model that hold its tensors."""
         self.mapped_files = list(tensors.mapped.values())
         self.folded = Memo()
+
+    def _signature(self, options: Options) -> Signature:
+        signature = with_state(self.declared, self.state.values(), options)
+        return replace(signature, outputs=tuple(map(self._shortened, signature.outputs)))
+
+    def under(self, options: Options) -> "Source":
+        """Returns the same model, with each cache in the type that these options give it."""
+        source = copy.copy(self)
+        source.signature = self._signature(options)
+        return source
 
     def _shortened(self, output: Declared) -> Declared:
         if output.name not in self.last_outputs or not output.shape:

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 
 from texelc.compiler.builder.control import holds, narrow, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, reshape, variable, within
-from texelc.compiler.builder.values import Val, create, divide_by_multiplying, provide_symbols
+from texelc.compiler.builder.values import Val, create, divide_by_multiplying, start_kernel
+from texelc.compiler.builder.widths import Widths
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.views.arrays import Array, allocate
 from texelc.compiler.kernels.views.packed import Packed
 from texelc.compiler.kernels.views.producers import PRODUCERS, loops_at, pick
+from texelc.compiler.kernels.views.status import Status, Word
 from texelc.compiler.kernels.views.storage import Stored, Texture
 from texelc.compiler.kernels.views.view import View
 from texelc.compiler.kernels.views.words import InWords
@@ -35,20 +37,22 @@ class _Known(View):
 
 
 class Kernel:
-    def __init__(self, dispatch: Dispatch, entry: ir.Block, target: Target) -> None:
+    def __init__(self, dispatch: Dispatch, entry: ir.Block, target: Target, widths: Widths) -> None:
         self._dispatch, self._entry, self.target = dispatch, entry, target
         if target.kind == "mobile":
             divide_by_multiplying()
         self._arguments = list(entry.arguments)
-        if dispatch.symbols:
-            sizes = (Val(each, "index") for each in self._arguments[len(dispatch.arguments) :])
-            provide_symbols(dict(zip(dispatch.symbols, sizes, strict=True)))
+        sizes = (Val(each, "index") for each in self._arguments[len(dispatch.arguments) :])
+        start_kernel(dict(zip(dispatch.symbols, sizes, strict=True)), widths)
+        self.status = Status(entry, keeps_vectors=target.kind == "cpu")
         self._views: dict[ir.Value, View] = {}
         self._words: dict[tuple[ir.Value, int], View] = {}
         self._origin: Coords = ()
         self._link_epilogue()
         self.outputs = [self._stored(tensor, number) for tensor, number in dispatch.writes.items()]
         self.output = self.outputs[0]
+        if dispatch.limit is not None and (dispatch.anchor is not None or not self.view(dispatch.result).fits_half):
+            self.output.limit = dispatch.limit
         self.groups = self.items = 1
         self._may_exit = self._has_conditional_barrier = False
         if dispatch.stripe:
@@ -127,11 +131,14 @@ class Kernel:
         ir.Operation.create("gpu.barrier")
         self._has_conditional_barrier |= self._may_exit
 
-    def finish(self) -> None:
-        """After a barrier that an exit may skip, PoCL takes the last branches for uniform unless another follows."""
+    def finish(self) -> list[Word]:
+        """Ends the kernel, and returns its words of the status buffer."""
+        words = self.status.finish()
+        # After a barrier that an exit may skip, PoCL takes the last branches for uniform unless another follows.
         if self._has_conditional_barrier:
             self.barrier()
         ir.Operation.create("gpu.return")
+        return words
 
     def place(self, coords: Coords) -> list[Index]:
         """Coordinates in `Dispatch.shape`, as coordinates in the computed tensor: a stripe or a tile has an origin."""
@@ -148,7 +155,7 @@ class Kernel:
         return bounds
 
     def exit_unless(self, bounds: Bounds) -> None:
-        """Ends the work-item. If a barrier follows, its whole group must agree."""
+        """Ends a work-item that has done no work yet. If a barrier follows, its whole group must agree."""
         if bounds:
             ir.Operation.create("ocl.exit_unless", operands=[holds(bounds).value])
             self._may_exit = True
@@ -177,6 +184,7 @@ class Kernel:
         places = {tensor: coords}
         with when([bound for bound in bounds if bound.lanes == 1]):
             self._known[tensor].value = value = self.view(tensor).load(coords) if value is None else value
+            self.status.note_result(value, bounds)
             for (op, operand), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
                 tensor = op.result
                 places[tensor] = _moved(places[operand], operand, op)

@@ -11,7 +11,7 @@ from math import gcd
 from texelc.compiler.builder.index import lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import HALF_TERMS
-from texelc.compiler.builder.values import Val, as_val, multiply_add
+from texelc.compiler.builder.values import Val, as_address, multiply_add
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.common import packable_weight
@@ -183,7 +183,7 @@ class PackedProduct(PanelProduct):
             for coords in step.weights(channel):
                 at = codes.word_at([index.at_lane(0) for index in coords])
                 offset = (codes.words.offset(at) + tile) * (WORD // 8)
-                ir.Operation.create("ocl.prefetch", operands=[codes.words.memory, as_val(offset).value])
+                ir.Operation.create("ocl.prefetch", operands=[codes.words.memory, as_address(offset).value])
 
     def _add_halves(self, step: Step, totals: list[Val]) -> list[Val]:
         """Each weight is scaled and rounded once for all rows. A sum of bare codes could overflow."""
@@ -192,6 +192,7 @@ class PackedProduct(PanelProduct):
             sums: Sequence = [None] * len(totals)
             for channel in range(first, min(depth, first + HALF_TERMS)):
                 sums = _accumulate(step, channel, [view.in_halves.load(at) for at in step.weights(channel)], sums)
+            step.kernel.status.note_sums(sums)
             totals = [total + part.cast(total.dtype) for total, part in zip(totals, sums, strict=True)]
         return totals
 

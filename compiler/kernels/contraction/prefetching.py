@@ -7,7 +7,7 @@ from typing import NamedTuple
 from texelc.compiler.builder.control import clamp, holds, when
 from texelc.compiler.builder.index import Index, as_index, lane, variable, within
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, as_val, constant, create
+from texelc.compiler.builder.values import Val, as_address, as_val, constant, create
 from texelc.compiler.kernels.base import fragments, warpgroups
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Access
@@ -110,7 +110,9 @@ class Pipeline:
         for (tile, outer, inner, bounds), value in zip(self._fetched, values, strict=True):
             with when(bounds):
                 if tile.in_halves:
-                    words = create("arith.bitcast", self._shared.dtype, 4, [fragments.to_halves(value)])
+                    words = create(
+                        "arith.bitcast", self._shared.dtype, 4, [fragments.to_halves(tile.view.before_rounding(value))]
+                    )
                     self._shared[self._buffer(step) + tile.offset(outer, inner.at_lane(0)) + lane(4)] = words
                 else:
                     self._shared[self._buffer(step) + tile.offset(outer, inner)] = value.cast(self._shared.dtype)
@@ -127,7 +129,7 @@ class Pipeline:
         memory, offset, bounds = share.source(step)  # type: ignore[misc]
         to = as_val(self._buffer(step) + share.tile.offset(share.outer, share.inner.at_lane(0)).at_lane(0))
         valid = holds(bounds) if bounds else constant(1, "bool")
-        operands = [self._shared.memory, to.value, memory, as_val(offset).value, valid.value]
+        operands = [self._shared.memory, to.value, memory, as_address(offset).value, valid.value]
         ir.Operation.create("ocl.copy_async", operands=operands)
 
     def _sort_shares(self, ahead: int) -> None:

@@ -8,7 +8,7 @@ from texelc.compiler.builder.control import branch, clamp, repeat
 from texelc.compiler.builder.index import Index, Indexish, as_index, common_bounds, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import Body, Summation
-from texelc.compiler.builder.values import Val, as_val, constant
+from texelc.compiler.builder.values import Val, as_address, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.views.packed import Packed
@@ -73,8 +73,9 @@ class RegisterTile:
 
     def _fold_steps(self, count: Indexish, totals: list[Val], body: Body, unroll: int) -> list[Val]:
         """Builds an innermost loop, each turn of which is one step."""
-        fold = self._summation.fold_halves if self.schedule.multiplies_halves else self._summation.fold
-        return fold(count, totals, body, unroll, self.config.depth)
+        if not self.schedule.multiplies_halves:
+            return self._summation.fold(count, totals, body, unroll, self.config.depth)
+        return self._summation.fold_halves(count, totals, body, unroll, self.config.depth, self.kernel.status.note_sums)
 
     def _zeros(self) -> list[Val]:
         return [constant(0, self.schedule.dtype, self.config.vector)] * (len(self.rows) * len(self.columns))
@@ -102,7 +103,7 @@ class RegisterTile:
             stride = min(CACHE_LINE // per_term // itemsize(dtype_of(weights.memory)), ceil_div(width, tiles))
             start = weights.offset(product.rhs(self.batch, Index(), Index(), self.columns[0].at_lane(0)))
             offset = start + product.k * width + (self.number * product.k + k) * stride
-            ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_val(offset * per_term).value])
+            ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_address(offset * per_term).value])
 
     def _direct_step(self, tap: Index, step: Index, totals: list[Val]) -> list[Val]:
         c = step * self.config.depth

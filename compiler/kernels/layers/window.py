@@ -222,4 +222,6 @@ class Window(Schedule[WindowConfig]):
         else:
             for leading in itertools.product(*map(range, taps[:-1])):
                 totals = add_row(leading, totals)
+        if dtype == "float16":
+            kernel.status.note_sums(totals)
         return [total.cast(self.dtype) for total in totals]

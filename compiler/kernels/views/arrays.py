@@ -1,8 +1,8 @@
 """Arrays in private or local memory, and plain buffer access at physical offsets."""
 
-from texelc.compiler.builder.index import Index, Indexish, as_index
+from texelc.compiler.builder.index import Index, Indexish, as_index, lane
 from texelc.compiler.builder.rounding import aligned
-from texelc.compiler.builder.values import Val, as_val, create, join
+from texelc.compiler.builder.values import Val, as_address, building_apart, constant, create, join
 from texelc.compiler.ir import ops
 from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import to_attribute
@@ -18,12 +18,12 @@ class Array:
 
     def _address(self, offset: Index) -> tuple[ir.Value, dict[str, ir.Attribute]]:
         start = offset.at_lane(0)
-        return as_val(start).value, {"aligned": to_attribute(start.is_multiple(offset.lanes))}
+        return as_address(start).value, {"aligned": to_attribute(start.is_multiple(offset.lanes))}
 
     def __getitem__(self, at: Indexish) -> Val:
         offset = as_index(at)
         if offset.lanes > 1 and offset.lane_step != 1:
-            return join([self[offset.at_lane(lane)] for lane in range(offset.lanes)])
+            return join([self[offset.at_lane(one)] for one in range(offset.lanes)])
         address, attributes = self._address(offset)
         operands = [Val(self.memory, self.dtype), Val(address, "index")]
         return create("ocl.load", self.dtype, offset.lanes, operands, **attributes)
@@ -31,8 +31,8 @@ class Array:
     def __setitem__(self, at: Indexish, value: Val) -> None:
         offset = as_index(at)
         if offset.lanes > 1 and offset.lane_step != 1:
-            for lane in range(offset.lanes):
-                self[offset.at_lane(lane)] = value[lane]
+            for one in range(offset.lanes):
+                self[offset.at_lane(one)] = value[one]
             return
         address, attributes = self._address(offset)
         ir.Operation.create("ocl.store", [], [value.spread(offset.lanes).value, self.memory, address], attributes)
@@ -44,15 +44,20 @@ def array_type(size: int, dtype: str, space: str) -> ir.Type:
     return ir.MemRefType.get([size], value_type(dtype), memory_space=memory_space)
 
 
-def allocate(entry: ir.Block, size: int, dtype: str, space: str, is_large: bool = False) -> Array:
+def allocate(
+    entry: ir.Block, size: int, dtype: str, space: str, is_large: bool = False, is_zeroed: bool = False
+) -> Array:
     """Declares an array at the top of a kernel. See `ocl.is_large` for what a large one is."""
     attributes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
     if is_large:
         attributes["alignment"] = to_attribute(ocl.LARGE_ALIGNMENT)
     start = ir.InsertionPoint.at_block_begin(entry)
-    return Array(
-        ir.Operation.create("memref.alloca", [array_type(size, dtype, space)], [], attributes, ip=start).result, dtype
-    )
+    op = ir.Operation.create("memref.alloca", [array_type(size, dtype, space)], [], attributes, ip=start)
+    array = Array(op.result, dtype)
+    if is_zeroed:
+        with building_apart(ir.InsertionPoint.after(op)):
+            array[lane(size)] = constant(0, dtype)
+    return array
 
 
 def local_offsets(entry: ir.Block) -> tuple[dict[ir.Value, int], int]:

@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from texelc.compiler.builder.control import clamp, fold
-from texelc.compiler.builder.index import Coords, Index, as_index, variable
+from texelc.compiler.builder.control import clamp, fold, holds, unproven
+from texelc.compiler.builder.index import Bounds, Coords, Index, as_index, variable
 from texelc.compiler.builder.values import Val, apply, as_val, create, join, maximum, minimum, select
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
+from texelc.compiler.kernels.views.status import Status
 from texelc.compiler.kernels.views.view import View, working_dtype
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.ocl import EXACT
 from texelc.dialects.types import dtype_of
 from texelc.runtime.sizes.dim import lower, upper
 
@@ -46,6 +48,12 @@ def _symbolic(name: str, lhs: Term, rhs: Term) -> Index | None:
     return None
 
 
+def _may_wrap(*factors: Term) -> bool:
+    """Tells whether a product of positions may leave too little of 32 bits for what is added to it."""
+    bounds = [max(-each.low, each.high) for each in factors if isinstance(each, Index)]
+    return len(bounds) == len(factors) and math.prod(bounds) > _LARGEST_INDEX // 2
+
+
 def _divide(name: str, dividend: Val, divisor: Val) -> Val:
     """Integer division that cannot trap, whatever the operands."""
     flips = divisor.eq(-1)
@@ -74,7 +82,9 @@ class Body:
     def __init__(self, op: ir.OpView, views: Callable[[ir.Value], View]) -> None:
         self._block, self._views = body_of(op), views
 
-    def evaluate(self, loops: Coords, elements: Sequence[Val]) -> Val:
+    def evaluate(self, loops: Coords, elements: Sequence[Val], inside: Callable[[], Bounds]) -> Val:
+        """Returns the body's result. `inside` gives the bounds beyond which that is padding, and no check can fail."""
+        self._inside = inside
         known: dict[ir.Value, Term] = dict(zip(self._block.arguments, elements, strict=False))
         return self._run(self._block, loops, known)[0]
 
@@ -97,6 +107,10 @@ class Body:
                 known[op.result] = as_index(get(op, "value"))
             elif name == "tensor.extract":
                 known[op.result] = _gather(self._views(operands[0]), [term(value) for value in operands[1:]])
+            elif name == "nn.check":
+                fails, bounds = ~val(operands[1]), unproven(self._inside())
+                Status.current().note_check(op, val(operands[0]), fails & holds(bounds) if bounds else fails)
+                known[op.result] = term(operands[0])
             elif name == "scf.for":
                 results = self._loop(op, term(operands[1]), [val(value) for value in operands[3:]], loops, known)
                 known.update(zip(op.results, results, strict=True))
@@ -111,7 +125,8 @@ class Body:
         block = body_of(op)
 
         def turn(counter: Index, carried: list[Val]) -> list[Val]:
-            return self._run(block, loops, known | dict(zip(block.arguments, [counter, *carried], strict=True)))
+            results = self._run(block, loops, known | dict(zip(block.arguments, [counter, *carried], strict=True)))
+            return [new.cast(old.dtype) for new, old in zip(results, carried, strict=True)]
 
         return fold(count if isinstance(count, Index) else variable(count, 0, _LARGEST_INDEX), initial, turn)
 
@@ -122,6 +137,12 @@ def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) 
     if index is not None:
         return index
     operands, dtype = values(), dtype_of(op.result)
+    if dtype_of(op.operands[-1]) == "index":
+        if name in ("arith.index_cast", "arith.index_castui") and dtype != "bool":
+            return operands[0].cast(dtype)
+        if any(each.dtype == "int64" for each in operands) or (name == "arith.muli" and _may_wrap(*terms)):
+            operands = [each.cast("int64") if each.dtype == "index" else each for each in operands]
+            dtype = "int64" if dtype == "index" else dtype
     if name in ("arith.maximumf", "arith.minimumf") and isinstance(last, float) and not math.isnan(last):
         value, limit = operands
         return select(value < limit if name == "arith.maximumf" else value > limit, limit, value)
@@ -132,5 +153,5 @@ def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) 
     lanes = max(operand.lanes for operand in operands)
     if name.startswith("ocl."):  # PTX has no vector forms.
         return join([apply(name, operands[0][one]) for one in range(lanes)])
-    attributes = {key: op.attributes[key] for key in ("predicate", "definition") if key in op.attributes}
+    attributes = {key: op.attributes[key] for key in ("predicate", "definition", EXACT) if key in op.attributes}
     return create(name, working_dtype(dtype), lanes, [operand.spread(lanes) for operand in operands], **attributes)

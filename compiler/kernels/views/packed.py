@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from texelc.compiler.builder.index import Coords, Index
-from texelc.compiler.builder.values import Val, as_val, create, once, select
+from texelc.compiler.builder.values import Val, as_address, as_val, create, once, select
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.storage import Stored
 from texelc.compiler.kernels.views.view import View
@@ -38,9 +38,9 @@ class Words(Stored):
         memory = Val(self.memory, self.dtype)
         if self.layout.is_texture:
             x, y = first // TEXEL % self.layout.width, first // TEXEL // self.layout.width
-            return create("ocl.read_words", self.dtype, TEXEL, [memory, as_val(x), as_val(y)])
+            return create("ocl.read_words", self.dtype, TEXEL, [memory, as_address(x), as_address(y)])
         aligned = to_attribute(first.is_multiple(lanes))
-        return create("ocl.load_words", self.dtype, lanes, [memory, as_val(first)], aligned=aligned)
+        return create("ocl.load_words", self.dtype, lanes, [memory, as_address(first)], aligned=aligned)
 
     def _read(self, offset: Index) -> Val:
         """A single word comes with its three neighbours if they are likely to be wanted too, or must."""
@@ -83,6 +83,7 @@ class Dequantize(View):
 
     def __init__(self, op: ir.OpView, views: Callable[[ir.Value], View]) -> None:
         super().__init__(op.result)
+        self.fits_half = True  # A weight that does not makes a sum in half infinite, which is checked.
         self._codes, self._bits = views(op.codes), bits(dtype_of(op.codes))
         self._scales, self._zeros = (None if each is None else views(each) for each in (op.scales, op.zeros))
         self._zero, self._signed, self._blocks = (get(op, name) for name in ("zero", "signed", "blocks"))

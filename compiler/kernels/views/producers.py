@@ -1,5 +1,6 @@
 """Views that compute their elements from other views: the ops fused into a dispatch."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from texelc.compiler.kernels.views.packed import Dequantize
 from texelc.compiler.kernels.views.view import View, lanes_of, split_bounds
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.types import HALF_OVERFLOW
 
 Views = Callable[[ir.Value], View]
 
@@ -45,11 +47,13 @@ class Generic(View):
         *maps, self._output = ops.axis_maps(op)
         self._inputs = [(views(value), axes) for value, axes in zip(op.operands, maps, strict=False)]
         self._body, self.only_moves = Body(op, views), ops.only_moves(op)
+        self.fits_half |= self.only_moves and self._inputs[0][0].fits_half
 
     def at(self, loops: Coords, total: Val | None = None) -> Val:
         """The body's result. `total` is the output element so far, in a reduction."""
         elements = [view.load(pick(loops, axes)) for view, axes in self._inputs]
-        return self._body.evaluate(loops, elements if total is None else [*elements, total])
+        operands = elements if total is None else [*elements, total]
+        return self._body.evaluate(loops, operands, lambda: within(pick(loops, self._output), self.shape))
 
     def _load(self, coords: Coords) -> Val:
         return self.at(loops_at(coords, self._output, len(coords)))
@@ -62,6 +66,10 @@ class Generic(View):
 
 class Moved(Producer):
     """A view whose every element is one of its source's."""
+
+    def __init__(self, op: ir.OpView, views: Views) -> None:
+        super().__init__(op, views)
+        self.fits_half = self.sources[0].fits_half
 
     @abstractmethod
     def _in_source(self, coords: Coords) -> Coords: ...
@@ -85,6 +93,10 @@ class Slice(Moved):
 
 
 class Pad(Producer):
+    def __init__(self, op: ir.OpView, views: Views) -> None:
+        super().__init__(op, views)
+        self.fits_half = self.sources[0].fits_half and not HALF_OVERFLOW <= abs(self.fill) < math.inf
+
     @property
     def fill(self) -> float:
         if (fill := ops.scalar_constant(ops.yielded(self.op))) is None:
@@ -104,6 +116,7 @@ class Concat(View):
     def __init__(self, op: ir.OpView, views: Views) -> None:
         super().__init__(op.result)
         self._parts, self._axis = [views(value) for value in op.operands], get(op, "dim")
+        self.fits_half = all(part.fits_half for part in self._parts)
 
     def _load(self, coords: Coords) -> Val:
         return self._choose(self._parts, coords)

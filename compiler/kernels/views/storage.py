@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from texelc.compiler.builder.control import branch, holds, repeat, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, Indexish, address, at_least_zero, flatten, lane, within
-from texelc.compiler.builder.values import Val, as_val, constant, create, join, once, select
+from texelc.compiler.builder.values import Val, as_address, as_val, constant, create, join, once, select
 from texelc.compiler.kernels.views.arrays import Array
+from texelc.compiler.kernels.views.status import Status
 from texelc.compiler.kernels.views.view import View, lanes_of, split_bounds
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
@@ -38,10 +39,14 @@ def _all_lanes(bounds: Bounds) -> list[Index] | None:
 class Stored(View):
     """A tensor in a buffer."""
 
+    limit: float | None = None
+    """If this is set, a finite element that is stored must be below it."""
+
     def __init__(self, tensor: ir.Value, memory: ir.Value, private: Callable[[int, str], Array]) -> None:
         super().__init__(tensor)
         self.memory, self.layout, self._private = memory, mem.layout_of(memory), private
         self._array = Array(memory, self.dtype)
+        self.fits_half = dtype_of(memory) == "float16"
         self._extent = list(self.shape)
         for axis, inner in self.layout.splits:
             self._extent[axis] += -self.shape[axis] % inner
@@ -116,6 +121,11 @@ class Stored(View):
         """Writes the lanes that lie inside the tensor and within `bounds`."""
         self._store_at(self.offset(coords), value, [*bounds, *within(coords, self.shape)])
 
+    def _checked(self, value: Val) -> Val:
+        if self.limit is not None:
+            Status.current().note_stored(value, self.limit)
+        return value
+
     def _store_at(self, offset: Index, value: Val, bounds: Bounds) -> None:
         uniform, varying = split_bounds(bounds)
         if any(bound.high < 0 for bound in uniform):
@@ -141,7 +151,7 @@ class Stored(View):
             return []
 
         def whole() -> list[Val]:
-            self._array[offset] = value
+            self._array[offset] = self._checked(value)
             return []
 
         with when(uniform):
@@ -179,7 +189,10 @@ class Texture(Stored):
         if coords[1].lanes != TEXEL or not spatial.issuperset(bound.key for bound in bounds):
             return super().masked(coords, bounds, fill)
         x, y = coords[3] * (self._extent[1] // TEXEL) + coords[1].at_lane(0) // TEXEL, coords[2]
-        operands, flag = [Val(self.memory, self.dtype), as_val(x), as_val(y)], {"ocl.bordered": ir.UnitAttr.get()}
+        operands, flag = (
+            [Val(self.memory, self.dtype), as_address(x), as_address(y)],
+            {"ocl.bordered": ir.UnitAttr.get()},
+        )
         return once(
             (self, "bordered", x.key, y.key), lambda: create("ocl.read_image", self.dtype, TEXEL, operands, **flag)
         )
@@ -194,7 +207,7 @@ class Texture(Stored):
 
     def _read(self, offset: Index) -> Val:
         x, y = self._position(offset)
-        operands = [Val(self.memory, self.dtype), as_val(x), as_val(y)]
+        operands = [Val(self.memory, self.dtype), as_address(x), as_address(y)]
         texel = once((self, "texel", x.key, y.key), lambda: create("ocl.read_image", self.dtype, TEXEL, operands))
         if offset.lanes == TEXEL:
             return texel
@@ -206,8 +219,6 @@ class Texture(Stored):
 
     def _store_at(self, offset: Index, value: Val, bounds: Bounds) -> None:
         """Writes whole texels, with zero in the lanes past the last channel."""
-        if dtype_of(self.memory) == "float16":  # an image may round towards zero, and such errors add up
-            value = value.cast("float16").cast(self.dtype)
         for start in range(0, offset.lanes, TEXEL):
             piece, inside = _at_lane(offset, bounds, lane(TEXEL) + start)
             if piece.lanes != TEXEL or not self._is_one_access(piece):
@@ -218,6 +229,10 @@ class Texture(Stored):
                 continue
             with when(any_lane):
                 texel = value.spread(offset.lanes).part(start, TEXEL)
-                texel = select(holds(varying), texel, 0) if varying else texel
+                texel = self._checked(select(holds(varying), texel, 0) if varying else texel)
+                if dtype_of(self.memory) == "float16":  # an image may round towards zero, and such errors add up
+                    texel = texel.cast("float16").cast(self.dtype)
                 x, y = self._position(piece)
-                ir.Operation.create("ocl.write_image", [], [texel.value, self.memory, as_val(x).value, as_val(y).value])
+                ir.Operation.create(
+                    "ocl.write_image", [], [texel.value, self.memory, as_address(x).value, as_address(y).value]
+                )

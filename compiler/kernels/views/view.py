@@ -7,6 +7,7 @@ from texelc.compiler.builder.control import branch, holds, unproven
 from texelc.compiler.builder.index import Bounds, Coords, Index
 from texelc.compiler.builder.values import Val, constant, once, select
 from texelc.compiler.ir import ops
+from texelc.compiler.kernels.views.status import Status
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe
@@ -31,10 +32,12 @@ def split_bounds(bounds: Bounds) -> tuple[list[Index], list[Index]]:
 class View(ABC):
     has_halo = False
     """Just outside its shape, it holds what its reader pads it with."""
+    fits_half = False
+    """No finite element is too large for half, or the model itself says that they are halves."""
 
     def __init__(self, tensor: ir.Value) -> None:
         self.shape, dtype = describe(tensor.type)
-        self.dtype = working_dtype(dtype)
+        self.dtype, self.fits_half = working_dtype(dtype), dtype == "float16"
         is_computed = not isinstance(tensor.owner, mem.ReadOp)
         self._is_rounded = dtype == "float16" and is_computed and len(ops.users(tensor)) > 1
 
@@ -70,6 +73,12 @@ class View(ABC):
 
         return once((self, fill, *(index.key for index in (*coords, *uniform, *varying))), build)
 
+    def before_rounding(self, value: Val) -> Val:
+        """Returns loaded elements, which a product is about to round to half, and has them checked."""
+        if not self.fits_half:
+            Status.current().note_operand(value)
+        return value
+
     @abstractmethod
     def _load(self, coords: Coords) -> Val: ...
 
@@ -85,4 +94,4 @@ class _Halved(View):
         self.dtype, self._is_rounded = "float16", False
 
     def _load(self, coords: Coords) -> Val:
-        return self._source.load(coords).cast(self.dtype)
+        return self._source.before_rounding(self._source.load(coords)).cast(self.dtype)

@@ -4,7 +4,7 @@ import functools
 import operator
 
 from texelc.compiler.builder.index import Coords, Index, variable, within
-from texelc.compiler.builder.values import Val, as_val, create
+from texelc.compiler.builder.values import Val, as_address, create
 from texelc.compiler.kernels.views.packed import Packed
 from texelc.compiler.kernels.views.producers import Pad, origin
 from texelc.compiler.kernels.views.storage import Stored
@@ -22,7 +22,7 @@ class _ByWord(Stored):
 
     def _read(self, offset: Index) -> Val:
         first = offset.at_lane(0)
-        operands = [Val(self.memory, self.dtype), as_val(first)]
+        operands = [Val(self.memory, self.dtype), as_address(first)]
         aligned = to_attribute(first.is_multiple(offset.lanes))
         return create("ocl.load_words", self.dtype, offset.lanes, operands, aligned=aligned)
 

@@ -265,7 +265,7 @@ def _partition(nodes: dict[ir.Value, _Node], is_short: Callable[[int], bool]) ->
 def _is_pair(first: _Group, second: _Group) -> bool:
     """Tells whether two groups can be one. The first must have no reader before the second."""
     one, other = first.root, second.root
-    if not ops.traits_of(one.op).pairs or one.name != other.name or first.further:
+    if not ops.traits_of(one.op).pairs or one.name != other.name or first.further or second.further:
         return False
     alike = one.op.result.type == other.op.result.type and one.inputs[0].type == other.inputs[0].type
     is_unread = all(group.root.position > other.position for user in one.users for group in user.groups)

@@ -1,26 +1,47 @@
 """Builds each dispatch's kernel by its schedule and config. Identical dispatches share one.
 
 call @dispatch(%x, %y)    ->    gpu.launch_func @kernel_0::@conv blocks in (...) threads in (...) args(%x, %y)
+
+A kernel that checks anything also takes the status buffer, and the first of its words there.
 """
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import floordiv
 
 from texelc.compiler.builder.values import building
+from texelc.compiler.builder.widths import Widths, guards_for
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.diagnostics import node_name
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.launches import ESTIMATE, MAX_REGISTERS, declare_kernel
-from texelc.compiler.ir.module import body_of, create_index, target_of
+from texelc.compiler.ir.module import (
+    CHECKS,
+    body_of,
+    checks_of,
+    create_index,
+    generality_of,
+    main_of,
+    require,
+    target_of,
+    update_signature,
+)
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.selection import configured
-from texelc.dialects.attributes import put, to_attribute
+from texelc.compiler.kernels.views.status import status_type
+from texelc.dialects import mem
+from texelc.dialects.attributes import get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
 from texelc.dialects.custom_source import symbols_of
 from texelc.dialects.types import dtype_of, itemsize, shape_of
+from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.format.checks import Check
+from texelc.runtime.format.layouts import MAX_ELEMENTS
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import Symbol, symbol
+from texelc.runtime.sizes.dim import Size, Symbol, is_open, symbol, text_of, upper
 from texelc.runtime.sizes.typical import typical
 
 
@@ -31,21 +52,28 @@ class _Built:
     items: tuple[int, ...]
     flops: int
     sizes: list[Symbol]
+    words: Sequence[tuple[str, int | None]] = ()
+    """Each of its status words has a kind, and may have a position among the dispatch's `checks`."""
+    guarded: Iterable[Size] = ()
+    """It is right only where each of these fits in 32 bits."""
 
 
 def _parameters(dispatch: Dispatch, sizes: list[Symbol]) -> list[ir.Type]:
     return [*(each.type for each in dispatch.arguments), *[ir.IndexType.get()] * len(sizes)]
 
 
-def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
+def _build(dispatch: Dispatch, name: str, target: Target, may_guard: bool) -> _Built:
     if dispatch.anchor is not None and dispatch.traits.is_custom:
         return _adopt(dispatch, name, definition_of(dispatch.anchor))
     schedule, config = configured(dispatch, target)
     function, symbol = declare_kernel(name, dispatch.traits.kind, _parameters(dispatch, dispatch.symbols))
+    tensors = [*dispatch.reads, *(op.result for op in dispatch.ops)] if may_guard else []
+    widths = Widths(list(map(shape_of, tensors)))
     with building(body_of(function)):
-        kernel = Kernel(dispatch, body_of(function), target)
+        kernel = Kernel(dispatch, body_of(function), target, widths)
         schedule.build(kernel, config)
-        kernel.finish()
+        words = [(kind, None if op is None else dispatch.checks.index(op)) for kind, op in kernel.finish()]
+    update_signature(function)
     put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
     # Any width turns off a driver's vectoriser, which a lone work-item cannot use and on which Intel's can crash.
     put(function, "ocl.vector", max(schedule.explicit_lanes(config), 2 if kernel.items == 1 else 1))
@@ -64,7 +92,7 @@ def _build(dispatch: Dispatch, name: str, target: Target) -> _Built:
             put(function, MAX_REGISTERS, registers)
     if dispatch.signature.ties:
         put(function, "ocl.aliased", ir.UnitAttr.get())
-    return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops, dispatch.symbols)
+    return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops, dispatch.symbols, words, widths.guarded)
 
 
 def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
@@ -89,11 +117,48 @@ def _work(call: ir.OpView, dispatch: Dispatch, built: _Built) -> tuple[int, int]
     return built.flops * rows // dispatch.stripe.rows, weights + share
 
 
-def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
+class _StatusBuffer:
+    """It gives each launch its words. The stripes of a layer share theirs, and so do the tiers of a plan."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module, self.checks = module, checks_of(module)
+
+    @cached_property
+    def _memory(self) -> ir.Value:
+        with ir.InsertionPoint.at_block_begin(body_of(main_of(self._module))):
+            return mem.StatusOp(status_type()).output
+
+    def operands(self, call: ir.OpView, dispatch: Dispatch, built: _Built) -> list[ir.Value]:
+        def check(kind: str, position: int | None) -> Check:
+            op = call if position is None else dispatch.checks[position]
+            return Check(kind, node_name(op), get(op, "rule", ""))  # type: ignore[arg-type]
+
+        if not (own := [check(*word) for word in built.words]):
+            return []
+        starts = (at for at, each in enumerate(self.checks) if each == own[0] and self.checks[at:][: len(own)] == own)
+        if (start := next(starts, len(self.checks))) == len(self.checks):
+            self.checks += own
+        return [self._memory, create_index(start)]
+
+
+def _require_32_bits(module: ir.Module, built: Mapping[Dispatch, _Built]) -> None:
+    """Makes sure that each offset into a tensor, and each index that a kernel has not widened, fits."""
+    stored = {mem.layout_of(each).elements(shape_of(each)): each for dispatch in built for each in dispatch.memories}
+    for elements, memory in stored.items():
+        if not is_open(elements) and elements > MAX_ELEMENTS:
+            shape = list(shape_of(memory))
+            raise UnsupportedError(f"with its padding, a tensor of shape {shape} has over {MAX_ELEMENTS} elements")
+    sizes = {*stored, *(size for each in built.values() for size in each.guarded)}
+    for fact in guards_for(sorted((size for size in sizes if upper(size) > MAX_ELEMENTS), key=text_of)):
+        require(module, fact, f"a tensor has over {MAX_ELEMENTS} elements with its padding")
+
+
+def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built, status: _StatusBuffer) -> None:
     one = create_index(1)
     grid = [size for sizes in (built.groups, built.items) for size in [*map(create_index, sizes), one, one, one][:3]]
     flops, traffic = _work(call, dispatch, built)
     operands = [*call.operands, *(create_index(symbol(each.name, each.low, each.high)) for each in built.sizes)]
+    operands += status.operands(call, dispatch, built)
     attributes = {
         "kernel": built.symbol,
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, *[1] * 6, 0, 0, 0, 0, len(operands), 0]),
@@ -106,6 +171,7 @@ def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built) -> None:
 def run(module: ir.Module) -> None:
     target, flow = target_of(module), Dataflow(module)
     put(module.operation, "gpu.container_module", ir.UnitAttr.get())
+    status, may_guard = _StatusBuffer(module), not generality_of(module).serves_all
     by_text: dict[str, _Built] = {}
     built: dict[Dispatch, _Built] = {}
     for call in flow.calls:
@@ -113,9 +179,12 @@ def run(module: ir.Module) -> None:
         if dispatch not in built:
             if (text := dispatch.text) not in by_text:
                 with ir.InsertionPoint(flow.main):
-                    by_text[text] = _build(dispatch, f"kernel_{len(by_text)}", target)
+                    by_text[text] = _build(dispatch, f"kernel_{len(by_text)}", target, may_guard)
             built[dispatch] = by_text[text]
         with ir.InsertionPoint(call), call.location:
-            _launch(call, dispatch, built[dispatch])
+            _launch(call, dispatch, built[dispatch], status)
+    _require_32_bits(module, built)
+    if status.checks:
+        put(module.operation, CHECKS, status.checks)
     for op in (*flow.calls, *(dispatch.function for dispatch in built)):
         op.erase()

@@ -311,3 +311,23 @@ module attributes {ocl.half = true} {
 // expected-error @below {{ocl.hidden_counts belongs on 'gpu.func'}}
 module attributes {ocl.hidden_counts = true} {
 }
+
+// -----
+
+// expected-error @below {{must be one of}}
+module attributes {texelc.checks = [{kind = "whim", node = "a"}]} {}
+
+// -----
+
+// expected-error @below {{texelc.limit must not be negative}}
+func.func private @f() attributes {texelc.limit = -1.0} { return }
+
+// -----
+
+// expected-error @below {{texelc.wide_operands belongs on 'func.func'}}
+module attributes {texelc.wide_operands = true} {}
+
+// -----
+
+// expected-error @below {{ocl.exact belongs on 'arith.mulf'}}
+module attributes {ocl.exact = true} {}

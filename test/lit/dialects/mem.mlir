@@ -188,3 +188,11 @@ func.func @main(%a: memref<8xf32>) {
   %0 = "mem.part"(%a) : (memref<8xf32>) -> memref<4xf32, #mem.layout<{strides = [1], offset = 5}>>
   return
 }
+
+// -----
+
+func.func @main() {
+  // expected-error @below {{must be a memref<1xi32>}}
+  %0 = "mem.status"() : () -> memref<4xf32>
+  return
+}

@@ -184,3 +184,19 @@ func.func @main(%rows: tensor<2x3xf32>, %starts: tensor<1xi32>) {
   %0 = "nn.write_rows"(%rows, %starts) {axis = 0, state = 0} : (tensor<2x3xf32>, tensor<1xi32>) -> tensor<9x4xf32>
   return
 }
+
+// -----
+
+func.func @main(%index: i64, %holds: i1) {
+  // expected-error @below {{needs the kind "index" for an integer}}
+  %0 = "nn.check"(%index, %holds) {kind = "overflow", rule = ""} : (i64, i1) -> i64
+  return
+}
+
+// -----
+
+func.func @main(%index: i64) {
+  // expected-error @below {{and an i1}}
+  %0 = "nn.check"(%index, %index) {kind = "index", rule = ""} : (i64, i64) -> i64
+  return
+}

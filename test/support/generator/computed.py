@@ -46,6 +46,40 @@ def computed_loop(b):
     b.op("Loop", b.op("ReduceSum", marks, keepdims=0), b.parameter(True, bool), x, results=2, body=body)
 
 
+def axes_together(b):
+    """Several axes become one, whose bound is the product of theirs."""
+    x = b.pick(3, 5, exact=True)
+    flat = b.op("Reshape", x, b.parameter(b.choice([-1], [0, -1])))
+    match b.choice("sum", "largest", "running", "softmax", "marks", "top"):
+        case "sum":
+            b.op(b.choice("ReduceSum", "ReduceMean", "ReduceMax"), b.choice(x, flat), keepdims=0)
+        case "largest":
+            b.op("ArgMax", flat, axis=-1, stepwise=True)
+        case "running":
+            b.op("CumSum", b.op("Mul", flat, b.number(2.0**-6)), b.parameter(-1))
+        case "softmax":
+            b.op("Softmax", flat)
+        case "marks":
+            b.op("NonZero", _marks(b, x), stepwise=True)
+        case "top":
+            b.op("TopK", flat, b.parameter([1]), results=2, stepwise=True)
+
+
+def formula_of_sizes(b):
+    """It passes 2³¹ on its way."""
+    count = b.op(b.choice("ReduceProd", "ReduceSum"), b.op("Shape", b.pick(1, 5), stepwise=True))
+    large = b.op(
+        "Mul", b.op("Mul", count, b.choice(count, b.parameter([7]))), b.parameter([1103515245 >> b.integer(8, 12)])
+    )
+    b.op(b.choice("Mod", "Div"), b.op("Mul", large, b.parameter([b.choice(3, 41)])), b.parameter([1000003]))
+
+
+def rounded_quotient(b):
+    divisor = b.parameter(b.choice(3, 7, 41, 61), np.float32)
+    multiple = b.op("Mul", b.op("Round", b.pick(exact=True), stepwise=True), divisor, stepwise=True)
+    b.op(b.choice("Floor", "Ceil"), b.op("Div", multiple, divisor, stepwise=True), stepwise=True)
+
+
 def fourier(b):
     x = b.op("Unsqueeze", b.pick(2, 3), b.parameter([-1]))
     b.op("DFT", x, onesided=b.choice(0, 1))

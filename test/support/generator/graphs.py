@@ -22,6 +22,7 @@ _THEMES = (
     "binary binary activation transpose reshape reduce gather",
     "transpose transpose reshape reshape slice_ pad concat split tile expand binary function conv matmul pool reduce",
     "masked_rows masked_rows masked_elements computed_loop matmul softmax activation reduce concat transpose conv",
+    "axes_together axes_together axes_together formula_of_sizes rounded_quotient flatten reduce transpose binary conv",
     " ".join(FAMILIES),
 )
 

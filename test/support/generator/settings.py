@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, fields, replace
 import texelc
 from support.ptx import in_stages
 from texelc.compiler.driver import Compiler, run_passes
-from texelc.compiler.importer.assumptions import Settling
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.launches import kernels_of
 from texelc.compiler.ir.module import generality_of
@@ -49,6 +48,8 @@ class Settings:
     """Taken wherever it applies."""
     sizes: int | None = None
     """The seed that chooses open axes, and the sizes at which the plan runs. None leaves the shapes fixed."""
+    bounds: str = "near"
+    """Those of the open axes: "near" their sizes, "wide", or "found" as the model meets one shape after another."""
 
     def target(self, device):
         """The device, described as one of another shape."""
@@ -100,7 +101,8 @@ def random_settings(rng, graph):
         configs=rng.choice((None, rng.randrange(1000), rng.randrange(1000))),
         arena_offsets=rng.random() > 0.7,
         chains=rng.random() > 0.8,
-        sizes=rng.choice((None, None, rng.randrange(1000))),
+        sizes=rng.choice((None, rng.randrange(1000))),
+        bounds=rng.choice(("near", "wide", "found")),
     )
 
 
@@ -127,9 +129,8 @@ class RandomCompiler(Compiler):
         """The configs that it picked, and the names of all schedules that it could have."""
 
     def specialise(self, request, progress=None):
-        """Unlike the real one, it lets the errors of a general plan through."""
         self.chosen = []
-        self.program = self._compile(Settling(request), progress) if request.example else super().specialise(request)
+        self.program = super().specialise(request)
         return self.program
 
     def configure(self, module):

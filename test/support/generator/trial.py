@@ -1,7 +1,9 @@
 """Compiles and runs one graph, judges the result, and reduces a failure to its core."""
 
 import random
+import tempfile
 import traceback
+import warnings
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +13,7 @@ import texelc
 from support.generator.graph import Graph
 from support.generator.graphs import random_graph
 from support.generator.settings import RandomCompiler, Settings, random_settings
-from support.generator.sizes import open_request, resized_graphs
+from support.generator.sizes import open_request, resized_graphs, sequence_of
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.format.plan import NeedsValue
 from texelc.runtime.model import Model
@@ -68,13 +70,19 @@ class Trial:
     def _compile_open(self, device):
         """The model of one general plan, and its compiler. It is None if the graph can have no such plan."""
         compiler = RandomCompiler(self.graph.model(is_open=True), device, self.settings)
-        request = open_request(random.Random(self.settings.sizes), self.graph, self._layouts)
+        is_wide = self.settings.bounds == "wide"
+        request = open_request(random.Random(self.settings.sizes), self.graph, self._layouts, is_wide)
         try:
             catalogue = Catalogue(compiler.signature, programs=[compiler.specialise(request)])
         except (NotGeneral, NeedsValue, texelc.ModelError):
             return None
         is_served = catalogue.entries[0].accepts({name: x.shape for name, x in self.graph.feeds.items()}, {})
         return (Model(catalogue, device), compiler) if is_served else None
+
+    @property
+    def _meets_shapes(self):
+        """Tells whether the model is given no ranges, and makes its own plans for a sequence of shapes."""
+        return self.settings.sizes is not None and (self.settings.bounds == "found" or self._is_counting)
 
     @property
     def _is_counting(self):
@@ -87,6 +95,9 @@ class Trial:
 
     def compile(self, device):
         """The model and its compiler. A budget may be refused, but never exceeded."""
+        if self._meets_shapes:
+            compiler = RandomCompiler(self.graph.model(is_open=True), device, self.settings)
+            return Model(Catalogue(compiler.signature, compiler), device), compiler
         if self.settings.sizes is not None and not self._is_counting and (compiled := self._compile_open(device)):
             return compiled
         model, compiler = self._compile(device)
@@ -107,18 +118,36 @@ class Trial:
 
     def run(self, device, dirty=True):
         """With `dirty`, a first run on NaN leaves it in all memory, where a stray read then finds it."""
-        chosen, outcome = [], Outcome(RIGHT)
+        compiler = None
         try:
-            model, compiler = self.compile(device)
-            chosen = compiler.chosen
-            others = resized_graphs(random.Random(self.settings.sizes), self.graph, compiler.program.plan)
-            with model:
-                for graph in self.graph, *others:
-                    if (outcome := replace(self, graph=graph)._judge(model, dirty)).failed:
-                        break
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "the model is compiled again")
+                warnings.filterwarnings("error", "values pass the range of fp16")  # None here comes near it.
+                model, compiler = self.compile(device)
+                with model:
+                    outcome = self._at_each_size(model, compiler, device, dirty)
         except Exception:
-            return Outcome(CRASH, traceback.format_exc(limit=-4), chosen)
-        return replace(outcome, configs=chosen)
+            outcome = Outcome(CRASH, traceback.format_exc(limit=-4))
+        return replace(outcome, configs=compiler.chosen if compiler else [])
+
+    def _at_each_size(self, model, compiler, device, dirty):
+        """A model that has met several shapes must serve them all again from its artifact."""
+        rng = random.Random(self.settings.sizes)
+        if not self._meets_shapes:
+            return self._judge_all(model, [self.graph, *resized_graphs(rng, self.graph, compiler.program.plan)], dirty)
+        graphs = [self.graph, *sequence_of(rng, self.graph)]
+        if (outcome := self._judge_all(model, graphs, dirty)).failed:
+            return outcome
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(file := f"{folder}/model.texelc")
+            with texelc.load(file, device) as loaded:
+                return self._judge_all(loaded, graphs, dirty=False)
+
+    def _judge_all(self, model, graphs, dirty):
+        for graph in graphs:
+            if (outcome := replace(self, graph=graph)._judge(model, dirty)).failed:
+                break
+        return outcome
 
     def _judge(self, model, dirty):
         feeds = self.graph.feeds

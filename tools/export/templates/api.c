@@ -11,11 +11,58 @@ struct NAME_state {
   carried each[CARRIED + 1];
 };
 
-/* Starts a call. Returns whether it can go on. */
+static void commit(model *m, NAME_state *state) {
+  int at;
+  for (at = 0; at < CARRIED; at++) {
+    const carried_spec *spec = &carried_specs[at];
+    carried *each = &state->each[at];
+    const block present = each->memory;
+    each->held = m->ports[m->is_unchanged[spec->output] ? spec->input : spec->output];
+    each->is_held = 1;
+    if (each->swaps) each->memory = each->spare, each->spare = present;
+  }
+}
+
+/* Takes back what a run that failed has written in place. A journal that it did not get to has offsets of -1. */
+static void undo(model *m, NAME_state *state) {
+  const char zero = 0;
+  int at;
+  for (at = 0; at < CARRIED; at++) {
+    const carried_spec *spec = &carried_specs[at];
+    const block *memory = &state->each[at].memory;
+    const size_t held = m->ports[spec->input].bytes;
+    size_t runs, run, length, element = held;
+    int axis;
+    if (spec->grows && memory->size > held)
+      m->cl.EnqueueFillBuffer(m->queue, memory->memory, &zero, 1, held, memory->size - held, 0, NULL, NULL);
+    if (spec->journal < 0 || !m->ports[spec->journal].bytes) continue;
+    for (axis = 0; axis < m->ports[spec->input].rank; axis++) element /= (size_t)m->ports[spec->input].shape[axis];
+    runs = m->ports[spec->journal + 1].bytes / 4, length = m->ports[spec->journal].bytes / runs;
+    for (run = 0; run < runs; run++) {
+      int32_t offset = -1;
+      m->cl.EnqueueReadBuffer(m->queue, m->slots[spec->journal + 1].own.memory, 1, 4 * run, 4, &offset, 0, NULL, NULL);
+      if (offset < 0) break;
+      m->cl.EnqueueCopyBuffer(m->queue, m->slots[spec->journal].own.memory, memory->memory, run * length,
+                              (size_t)offset * element, length, 0, NULL, NULL);
+    }
+  }
+}
+
+/* Waits for all runs. The state of the last one then moves on, or else stays as it was. */
+static void finish(model *m) {
+  NAME_state *state = m->uncommitted;
+  m->uncommitted = NULL;
+  settle(m);
+  if (m->status) m->has_run = 0;
+  if (state) (m->status ? undo : commit)(m, state);
+}
+
+/* Starts a call. Returns whether it can go on: not if an earlier run turns out to have gone wrong. */
 static int enter(model *m) {
   if (!m || !m->is_ready) return 0;
   m->status = NAME_OK, m->message[0] = 0;
-  return 1;
+  if (m->uncommitted || failed_check(m) >= 0) finish(m);
+  return !m->status;
 }
 
 static NAME_status status_of(const model *m) { return m ? m->status : NAME_BAD_ARGUMENT; }
@@ -67,6 +114,7 @@ void NAME_destroy(NAME_model *m) {
     if (m->programs[at]) m->cl.ReleaseProgram(m->programs[at]);
   drop_views(m);
   for (at = 0; at < BLOCKS; at++) release(m, &m->blocks[at].memory);
+  for (at = 0; at < CHECKS; at++) release(m, &m->status_buffers[at]);
   for (at = 0; at < WEIGHTS; at++) release(m, &m->weights[at]);
   for (at = 0; at < SLOTS; at++) release(m, &m->slots[at].own.memory), release(m, &m->slots[at].bound.memory);
   if (m->queue) m->cl.ReleaseCommandQueue(m->queue);
@@ -224,7 +272,7 @@ static void connect_ports(model *m, const NAME_input *inputs, const NAME_output 
 
 /* A cache doubles when it is full. Its spare rows are zero, since masked rows are read. */
 static void lend(model *m, NAME_state *state) {
-  const char zero = 0;
+  const unsigned char zero = 0, unwritten = 255;
   int at;
   for (at = 0; at < CARRIED; at++) {
     const carried_spec *spec = &carried_specs[at];
@@ -242,18 +290,11 @@ static void lend(model *m, NAME_state *state) {
             "clear the state");
     m->slots[spec->input].used = &each->memory;
     m->slots[spec->output].used = each->swaps ? &each->spare : &each->memory;
-  }
-}
-
-static void commit(model *m, NAME_state *state) {
-  int at;
-  for (at = 0; at < CARRIED; at++) {
-    const carried_spec *spec = &carried_specs[at];
-    carried *each = &state->each[at];
-    const block present = each->memory;
-    each->held = m->ports[m->ports[spec->output].bytes ? spec->output : spec->input];
-    each->is_held = 1;
-    if (each->swaps) each->memory = each->spare, each->spare = present;
+    if (spec->journal < 0 || !(size = m->ports[spec->journal + 1].bytes) || !m->running->may_stop_early) continue;
+    room(m, spec->journal + 1, (int64_t)size, 0);
+    if (!m->status)
+      check(m, m->cl.EnqueueFillBuffer(m->queue, m->slots[spec->journal + 1].own.memory, &unwritten, 1, 0, size, 0, NULL, NULL),
+            "clear a journal");
   }
 }
 
@@ -269,10 +310,14 @@ static void start(model *m, NAME_state *state, const NAME_input *inputs, const N
   shape_state(m, state);
   for (at = 0; at < PLANS && (!is_served || m->status == NAME_OUT_OF_RANGE); at++) {
     if (!plans[at].fits(m)) continue;
-    is_served = 1, m->status = NAME_OK, m->draws = draws, m->launched = 0;
+    is_served = 1, m->status = NAME_OK, m->draws = draws, m->launched = 0, m->running = &plans[at];
     connect_ports(m, inputs, outputs);
     if (state) lend(m, state);
+    if (m->status) break;
     plans[at].run(m);
+    fetch_words(m);
+    m->uncommitted = state;
+    if (m->status) finish(m);
   }
   if (!is_served) refuse_shapes(m, state);
   m->given = NULL, m->is_described = m->has_run = !m->status;
@@ -284,9 +329,13 @@ NAME_status NAME_run(NAME_model *m, NAME_state *state, const NAME_input *inputs,
   start(m, state, inputs, outputs);
   for (at = 0; outputs && at < NAME_OUTPUTS; at++)
     if (outputs[at].data) transfer(m, public_ports[NAME_INPUTS + at], NULL, outputs[at].data, outputs[at].bytes);
-  check(m, m->cl.Finish(m->queue), "finish a run");
-  if (state && !m->status) commit(m, state);
+  finish(m);
   return m->status;
+}
+
+NAME_status NAME_wait(NAME_model *m) {
+  if (enter(m)) finish(m);
+  return status_of(m);
 }
 
 NAME_status NAME_read_output(NAME_model *m, int output, void *data, size_t bytes) {
@@ -295,7 +344,7 @@ NAME_status NAME_read_output(NAME_model *m, int output, void *data, size_t bytes
   if (!m->has_run)
     fail(m, NAME_BAD_ARGUMENT, "no run has given \"%s\" since shapes or memory were set", m->ports[port].name);
   transfer(m, port, NULL, data, data ? bytes : 0);
-  check(m, m->cl.Finish(m->queue), "copy a tensor");
+  finish(m);
   return m->status;
 }
 
@@ -307,7 +356,7 @@ NAME_status NAME_enqueue(NAME_model *m, NAME_state *state, unsigned count, struc
   start(m, state, NULL, NULL);
   if (done && !m->status) check(m, m->cl.EnqueueMarkerWithWaitList(m->queue, 0, NULL, done), "make an event");
   m->cl.Flush(m->queue);
-  if (state && !m->status) commit(m, state);
+  if (m->uncommitted && !m->running->checks) commit(m, state), m->uncommitted = NULL;
   return m->status;
 }
 
@@ -322,6 +371,7 @@ NAME_status NAME_create_state(NAME_model *m, NAME_state **state) {
 
 void NAME_destroy_state(NAME_state *state) {
   int at;
+  if (state && state->owner->uncommitted == state) state->owner->uncommitted = NULL;
   for (at = 0; state && at < CARRIED; at++) {
     release(state->owner, &state->each[at].memory.memory);
     release(state->owner, &state->each[at].spare.memory);
@@ -331,7 +381,8 @@ void NAME_destroy_state(NAME_state *state) {
 
 NAME_status NAME_reset_state(NAME_state *state) {
   int at;
-  if (!state || !enter(state->owner)) return NAME_BAD_ARGUMENT;
+  if (!state) return NAME_BAD_ARGUMENT;
+  if (!enter(state->owner)) return state->owner->status;
   for (at = 0; at < CARRIED; at++) state->each[at].is_held = 0;
   return NAME_OK;
 }
@@ -339,15 +390,20 @@ NAME_status NAME_reset_state(NAME_state *state) {
 int64_t NAME_state_rows(const NAME_state *state) {
   int64_t rows = 0;
   int at;
-  for (at = 0; state && at < CARRIED; at++)
-    if (carried_specs[at].grows && state->each[at].is_held)
-      rows = greatest(rows, state->each[at].held.shape[carried_specs[at].axis]);
+  for (at = 0; state && at < CARRIED; at++) {
+    const carried_spec *spec = &carried_specs[at];
+    const model *m = state->owner;
+    const int is_moving = m->uncommitted == state && !m->is_unchanged[spec->output];
+    if (spec->axis >= 0 && (spec->grows || spec->recurs) && (is_moving || state->each[at].is_held))
+      rows = greatest(rows, (is_moving ? &m->ports[spec->output] : &state->each[at].held)->shape[spec->axis]);
+  }
   return rows;
 }
 
 NAME_status NAME_truncate_state(NAME_state *state, int64_t rows) {
   int at;
-  if (!state || !enter(state->owner)) return NAME_BAD_ARGUMENT;
+  if (!state) return NAME_BAD_ARGUMENT;
+  if (!enter(state->owner)) return state->owner->status;
   if (rows < 0 || rows > NAME_state_rows(state))
     fail(state->owner, NAME_BAD_ARGUMENT, "the state holds %lld rows", (long long)NAME_state_rows(state));
   for (at = 0; at < CARRIED; at++)

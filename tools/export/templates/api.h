@@ -32,7 +32,9 @@ typedef enum NAME_status {
   NAME_BAD_ARGUMENT,
   NAME_OUT_OF_RANGE, /* A shape, or a size that the model computed, is not among those that it was compiled for. */
   NAME_NO_MEMORY,
-  NAME_DRIVER_FAILED
+  NAME_DRIVER_FAILED,
+  NAME_BAD_INDEX,    /* An index or a position in the data is out of range. The message names the node. */
+  NAME_OVERFLOW      /* A value is too large for fp16. The message names the node to keep in fp32. */
 } NAME_status;
 
 /* Start from all zeros. Only the weights are needed, as a path or as memory. */
@@ -90,9 +92,12 @@ NAME_status NAME_read_output(NAME_model *model, int output, void *data, size_t b
 NAME_status NAME_bind_input(NAME_model *model, int input, struct _cl_mem *memory);
 NAME_status NAME_bind_output(NAME_model *model, int output, struct _cl_mem *memory);
 /* Starts a run on the bound memory after some events, and gives one in *done, which you release, unless that is NULL.
- * It waits only where a size or a branch depends on data. */
+ * It waits only where a size or a branch depends on data. If the run goes wrong, a later call says so: call NAME_wait
+ * before you use the outputs. After a run with state, any call on the model first waits for that run. */
 NAME_status NAME_enqueue(NAME_model *model, NAME_state *state, unsigned count, struct _cl_event *const *wait_for,
                          struct _cl_event **done);
+/* Waits for all runs so far, and returns NAME_BAD_INDEX or NAME_OVERFLOW if one went wrong. */
+NAME_status NAME_wait(NAME_model *model);
 
 /* A state holds caches and recurrent values on the device. Destroy it before its model. */
 NAME_status NAME_create_state(NAME_model *model, NAME_state **state);

@@ -71,6 +71,38 @@ HELPER void image_room(model *m, int number, int64_t width, int64_t height) {
          (long long)width, (long long)height);
 }
 
+/* Starts to bring the status words of the running plan to the host. */
+static void fetch_words(model *m) {
+  const plan *p = m->running;
+  if (!p->checks || !m->status_buffers[p->first_check]) return;
+  check(m, m->cl.EnqueueReadBuffer(m->queue, m->status_buffers[p->first_check], 0, 0, 4 * (size_t)p->checks,
+                                   m->words + p->first_check, 0, NULL, NULL), "read the status");
+}
+
+/* Returns the number of the first check that the words so far show to have failed, or -1. */
+static int failed_check(const model *m) {
+  int at;
+  for (at = 0; at < CHECKS; at++)
+    if (m->words[at] && check_specs[at].kind != WITNESS_CHECK && (check_specs[at].kind != SUSPECT_CHECK || m->words[at + 1]))
+      return at;
+  return -1;
+}
+
+/* Waits for all runs, and reports what they have found. That goes before any failure that it may have caused. */
+static void settle(model *m) {
+  int at;
+  check(m, m->cl.Finish(m->queue), "finish a run");
+  if ((at = failed_check(m)) >= 0) {
+    m->status = NAME_OK;
+    if (check_specs[at].kind != INDEX_CHECK) fail(m, NAME_OVERFLOW, "%s", check_specs[at].before);
+    else fail(m, NAME_BAD_INDEX, "%s%d%s", check_specs[at].before, m->words[at] - (m->words[at] > 0), check_specs[at].after);
+  }
+  for (at = 0; at < CHECKS && !m->words[at];) at++;
+  if (at == CHECKS) return;
+  memset(m->words, 0, sizeof m->words);
+  for (at = 0; at < CHECKS; at++) release(m, &m->status_buffers[at]);
+}
+
 /* Starts on the arguments of a launch. Each `pass` sets the next. */
 HELPER void begin(model *m, int launch, int first_argument) {
   m->kernel = m->kernels[launch], m->position = 0, m->next_argument = &m->arguments[first_argument];
@@ -92,6 +124,12 @@ HELPER void pass_uint64(model *m, int64_t value) { pass(m, &value, sizeof value)
 HELPER void pass_slot(model *m, int number) { pass(m, &m->slots[number].used->memory, sizeof(cl_mem)); }
 HELPER void pass_weight(model *m, int number) { pass(m, &m->weights[number], sizeof(cl_mem)); }
 HELPER void pass_block(model *m, int number) { pass(m, &m->blocks[number].memory, sizeof(cl_mem)); }
+HELPER void pass_status(model *m) {
+  static const int32_t zeros[CHECKS + 1] = {0};
+  cl_mem *buffer = &m->status_buffers[m->running->first_check];
+  if (!*buffer) *buffer = new_buffer(m, CL_READ_WRITE | CL_COPY_HOST, 4 * (size_t)m->running->checks, zeros);
+  pass(m, buffer, sizeof *buffer);
+}
 
 static void cut(model *m, int view, int whole, int64_t offset, int64_t size) {
   size_t region[2];
@@ -145,8 +183,10 @@ HELPER void stream(model *m, int weight, int whole, int64_t offset) {
 HELPER void read_numbers(model *m, int number, size_t size, size_t count) {
   int32_t narrow;
   if (m->status) return;
+  fetch_words(m);
   check(m, m->cl.EnqueueReadBuffer(m->queue, m->slots[number].used->memory, 1, 0, size * count, m->numbers, 0, NULL, NULL),
         "read a size");
+  if (failed_check(m) >= 0) settle(m);
   while (size == sizeof narrow && count--) {
     memcpy(&narrow, (const char *)m->numbers + count * size, size);
     m->numbers[count] = narrow;
@@ -210,8 +250,3 @@ HELPER int has_value(model *m, int input, const char *value, size_t size) {
   if (!m->given) return 1; /* Only a description goes without the inputs. */
   return m->given[input].data && m->given[input].bytes >= size && !memcmp(m->given[input].data, value, size);
 }
-
-typedef struct {
-  int (*fits)(model *); /* If so, it has set the symbols and described the ports. */
-  void (*run)(model *);
-} plan;

@@ -92,7 +92,11 @@ typedef struct {
   uint64_t offset, size, flags; /* It has no flags if it is only streamed. */
   uint32_t texels, width, height;
 } weight_spec;
-typedef struct { int input, output, axis, grows, recurs; } carried_spec;
+/* `journal` is the slot of the rows that a run writes over, or -1. The next slot has where each run of them starts. */
+typedef struct { int input, output, axis, grows, recurs, journal; } carried_spec;
+/* A suspect counts only with its witness, which follows it. The message of an index has two parts, around it. */
+enum { INDEX_CHECK, OVERFLOW_CHECK, SUSPECT_CHECK, WITNESS_CHECK };
+typedef struct { int kind; const char *before, *after; } check_spec;
 
 /* A buffer or an image that grows as needed. */
 typedef struct { cl_mem memory; size_t size, width, height; } block;
@@ -104,6 +108,13 @@ typedef struct {
 } slot;
 
 typedef struct { uint64_t value, epoch; } argument;
+
+typedef struct {
+  int (*fits)(NAME_model *); /* If so, it has set the symbols and described the ports. */
+  void (*run)(NAME_model *);
+  int first_check, checks;
+  int may_stop_early; /* The host takes part in a run, and may end it. */
+} plan;
 
 struct NAME_model {
 #define CL_FIELD(result, name, parameters) result(*name) parameters;
@@ -133,11 +144,17 @@ struct NAME_model {
   uint32_t position, launched;
 
   NAME_tensor ports[PORTS];
-  int is_described, has_run, in_place[PORTS];
+  int is_described, has_run, in_place[PORTS], is_unchanged[PORTS];
   int is_fresh[PORTS]; /* For state that no run has filled, this is 2 more than the axis of its rows, or else 1. */
   const NAME_input *given;
   int64_t sizes[SYMBOLS + 1], stretches[STRETCHES + 1], numbers[NUMBERS + 1];
   uint32_t draws, entropy;
+
+  /* Kernels set a word of their plan's status buffer when a check fails. It stays set until that is reported. */
+  const plan *running;
+  cl_mem status_buffers[CHECKS + 1]; /* By the plan's first check. */
+  int32_t words[CHECKS + 1];
+  NAME_state *uncommitted; /* An enqueued run has used this state, and may still fail. */
 };
 typedef NAME_model model;
 
