@@ -405,12 +405,16 @@ class RecurrentOp(Dialect.Operation, name="recurrent", traits=[ext.Pure]):
 
 
 GUARDED = "texelc.guarded"
+MASKED = "texelc.masked"
+HIDING = -1e30
+"""Adding a number at or below this to any ordinary score gives that number."""
 
 
 class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
     """`softmax(scale · query · keyᵀ + bias) · value` on `[*batch, length, depth]`, with broadcast batches.
 
     With the attribute `GUARDED`, a query whose weights are NaN, as when it sees no key, gives zeros.
+    With `MASKED`, a bias at or below `HIDING` replaces its score, so that a hidden key may be NaN or infinite.
     """
 
     query: Operand

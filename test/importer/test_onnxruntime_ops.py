@@ -50,16 +50,19 @@ WEIGHTS, PAST = (random(8, 24) / 3, random(24)), random(2, 2, 2, 3, 4)
 SCORES, COS, SIN = random(2, 2, 5, 5), np.cos(random(12, 8)), np.sin(random(12, 8))
 CODES = random(2, 5, 8, dtype="int8").astype("uint8") % 20, random(8, 24, dtype="int8")
 STEPS = np.float32(0.05), np.abs(random(24)) / 9
+LOWEST = float(np.finfo(np.float32).min)
+CAUSAL = {"num_heads": 2, "unidirectional": 1}
 
 
-def grouped(new, past, lasts, *rest, packed=False, **attributes):
+def grouped(new, past, lasts, *rest, packed=False, new_keys=None, outputs=3, **attributes):
     """Four query heads over two key heads, with `past` rows in the caches."""
     projections = [random(len(lasts), new, width, seed=seed) for seed, width in enumerate((64, 32, 32))]
+    projections[1:] = (each[:, :new_keys] for each in projections[1:])
     inputs = [np.concatenate(projections, 2), None, None] if packed else projections
     caches = random(2, len(lasts), 2, past, 16)
     lengths = np.int32(lasts), np.int32(max(lasts) + 1)
-    heads = {"num_heads": 4, "kv_num_heads": 2}
-    return case("GroupQueryAttention", *inputs, *caches, *lengths, *rest, fed=7, outputs=3, **heads, **attributes)
+    attributes |= {"num_heads": 4, "kv_num_heads": 2}
+    return case("GroupQueryAttention", *inputs, *caches, *lengths, *rest, fed=7, outputs=outputs, **attributes)
 
 
 ATTENTION = [
@@ -72,6 +75,12 @@ ATTENTION = [
     case("MultiHeadAttention", X, SKIP, -X, None, np.int32(SCORES[0] > -1), SCORES[:1], fed=6, num_heads=2),
     case("MultiHeadAttention", X, *PAST, random(24), fed=3, num_heads=2),
     case("MultiHeadAttention", X, SKIP, -X, None, None, None, *PAST, fed=8, outputs=3, num_heads=2, unidirectional=1),
+    case("MultiHeadAttention", X[:, :1], SKIP, -X, fed=3, **CAUSAL),
+    case("MultiHeadAttention", X[:, :3], SKIP, -X, fed=3, **CAUSAL),
+    case("MultiHeadAttention", X, SKIP, -X, fed=3, num_heads=2, unidirectional=2),
+    case("MultiHeadAttention", X, SKIP, -X, None, PADDED[:, ::-1], fed=5, mask_filter_value=LOWEST, **CAUSAL),
+    case("MultiHeadAttention", X, SKIP, -X, None, None, np.float32(SCORES > 0) * LOWEST, fed=6, **CAUSAL),
+    case("Attention", X, *WEIGHTS, np.int32([[0], [1]]), fed=4, num_heads=2, mask_filter_value=LOWEST),
     case("RotaryEmbedding", random(2, 5, 32), np.int64(IDS), COS, SIN, fed=2),
     case("RotaryEmbedding", random(2, 3, 5, 16), np.int64([4]), COS, SIN, fed=2, interleaved=1),
     case("RotaryEmbedding", random(2, 5, 40), np.int64(IDS), COS, SIN, fed=2, num_heads=2, rotary_embedding_dim=16),
@@ -81,12 +90,23 @@ ATTENTION = [
     grouped(3, 4, [6], COS, SIN, np.int64([[7, 2, 9]]), random(1, 4, 3, 7), random(4), do_rotary=1),
     grouped(4, 0, [3], COS, SIN, np.int64([[3, 4, 5, 6]]), do_rotary=1, smooth_softmax=1),
     grouped(3, 2, [4], causal=0),
+    grouped(4, 4, [3], COS, SIN, new_keys=0, do_rotary=1),
+    grouped(1, 8, [5, 2], new_keys=0, local_window_size=4),
+    grouped(2, 6, [5], new_keys=0, outputs=1),
 ]
 
 
 @pytest.mark.parametrize(("model", "feeds"), ATTENTION)
 def test_attention_ops_match_onnxruntime(model, feeds):
     check(model, feeds)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"smooth_softmax": 1}])
+def test_grouped_attention_reads_nothing_of_a_prompts_padding(attributes):
+    model, feeds = grouped(4, 0, [3, 1], **attributes).values
+    expected = reference(model, feeds)[0]
+    feeds["x1"][1, 2:], feeds["x2"][1, 2:] = np.nan, np.inf
+    np.testing.assert_allclose(run(model, feeds)[0], expected, atol=1e-5)
 
 
 def test_packed_heads_mean_what_separate_ones_do():
@@ -109,6 +129,22 @@ def test_packed_heads_mean_what_separate_ones_do():
         (microsoft("Attention", X, *WEIGHTS), texelc.ModelError, "the attribute num_heads is missing"),
         (microsoft("Attention", X, *WEIGHTS, num_heads=2, do_rotary=1), texelc.UnsupportedError, "do_rotary"),
         (grouped(1, 2, [2], *[None] * 5, BIAS).values, texelc.UnsupportedError, "the input k_scale"),
+        (grouped(3, 2, [3], new_keys=2).values, texelc.UnsupportedError, "2 new keys for 3 queries"),
+        (grouped(3, 2, [4], local_window_size=0).values, texelc.UnsupportedError, "local_window_size of 0"),
+        (grouped(1, 2, [2], outputs=1).values, texelc.UnsupportedError, "without the outputs present_key"),
+        (grouped(1, 2, [2], new_keys=0).values, texelc.ModelError, "past_key lacks some of 3 keys"),
+        (
+            microsoft("MultiHeadAttention", X, X, X, None, None, None, *PAST, num_heads=2),
+            texelc.UnsupportedError,
+            "without the outputs present_key",
+        ),
+        (
+            microsoft(
+                "RotaryEmbedding", random(2, 5, 32), np.int64([0]), COS, SIN, num_heads=2, rotary_embedding_dim=8
+            ),
+            texelc.UnsupportedError,
+            "a cos_cache of 8 columns",
+        ),
     ],
 )
 def test_what_is_lacking_is_named(made, error, message):

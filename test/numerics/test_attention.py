@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.onnx_graphs import graph, random, reference
+from support.onnx_graphs import check, graph, random, reference, single
 from support.shaped import run_shaped
 
 EXPORTED = """
@@ -18,7 +18,7 @@ EXPORTED = """
 """
 
 
-@pytest.mark.parametrize(
+on_each_schedule = pytest.mark.parametrize(
     ("shape", "schedule"),
     [
         ("cpu16", "attention-lanes"),
@@ -29,6 +29,9 @@ EXPORTED = """
         ("desktop", "attention-decode"),
     ],
 )
+
+
+@on_each_schedule
 def test_a_guarded_query_that_sees_no_key_gives_zeros(device, shape, schedule):
     feeds = {"q": random(2, 3, 5, 8), "k": random(2, 3, 8, 37), "v": random(6, 37, 12), "bias": random(3, 1, 37)}
     feeds["visible"] = np.tri(5, 37, -1, dtype=bool)[:, ::-1].copy()
@@ -37,6 +40,28 @@ def test_a_guarded_query_that_sees_no_key_gives_zeros(device, shape, schedule):
     (actual,) = run_shaped(device, model, feeds, shape, schedule=schedule)
     assert not actual[:, 0].any()
     np.testing.assert_allclose(actual, reference(model, feeds)[0], atol=1e-5)
+
+
+SELECTED = "s = MatMul(q, k)  t = Where(visible, s, hidden)  p = Softmax(t)  y = MatMul(p, v)"
+
+
+@on_each_schedule
+def test_a_mask_that_selects_hides_keys_that_are_not_finite(device, shape, schedule):
+    """The first query sees no key, and takes the mean of the values. Only the last sees a NaN."""
+    feeds = {"q": random(2, 5, 8), "k": random(2, 8, 37), "v": random(2, 37, 12)}
+    feeds["visible"] = np.arange(37) < np.reshape([0, 9, 20, 30, 31], (5, 1))
+    feeds["k"][:, 0, 30:33] = np.nan, np.inf, -np.inf
+    model = graph(SELECTED, feeds, hidden=np.finfo(np.float32).min)
+    (actual,) = run_shaped(device, model, feeds, shape, schedule=schedule)
+    assert np.isfinite(actual[:, :4]).all() and np.isnan(actual[:, 4]).all()
+    np.testing.assert_allclose(actual[:, :4], reference(model, feeds)[0][:, :4], atol=1e-5)
+
+
+def test_the_unfilled_keys_of_a_fixed_cache_may_hold_anything():
+    q, k, v = random(2, 2, 1, 8), random(2, 2, 6, 8), random(2, 2, 6, 8, seed=1)
+    expected = reference(*single("Attention", q, k, v, None, None, None, np.int64([4, 2]), opset=24))
+    k[0, :, 4:], k[1, :, 2:] = np.nan, np.inf
+    check(*single("Attention", q, k, v, None, None, None, np.int64([4, 2]), opset=24, fed=7), expected)
 
 
 PADDED = """

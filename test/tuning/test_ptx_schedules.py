@@ -159,6 +159,19 @@ def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device, pre
     )
 
 
+@pytest.mark.parametrize("config", [None, WARPS | {"warps": 4, "keys": 48, "warpgroups": True}])
+def test_a_mask_that_selects_hides_nan_keys_from_the_matrix_units(device, config):
+    shapes = {"q": (21, 32), "k": (32, 83), "v": (83, 32)}
+    feeds = {name: random(*shape, dtype="float16") / 2 for name, shape in shapes.items()}
+    feeds["visible"], feeds["k"][:, 70:] = np.arange(83) < 70, np.nan
+    body = "s = MatMul(q, k)  t = Where(visible, s, hidden)  p = Softmax(t)  y = MatMul(p, v)"
+    program = with_config(graph(body, feeds, hidden=np.float16(-np.inf)), shapes | {"visible": (83,)}, -1, config)
+    assert "ptx_exp2(v" in program.plan.kernels[-1].source
+    weights = np.exp(feeds["q"].astype(float) @ feeds["k"][:, :70])
+    expected = weights / weights.sum(1, keepdims=True) @ feeds["v"][:70]
+    np.testing.assert_allclose(fixed_model(device, emulated(program)).run(feeds)["y"], expected, atol=2e-3)
+
+
 def test_attention_over_many_keys_merges_its_blocks_and_keeps_an_infinity(device):
     keys = 18_501
     model = onnx.parser.parse_model(f"""

@@ -82,11 +82,13 @@ def attend(
     scale: float | None,
     softcap: float = 0.0,
     *,
+    visible: Value | None = None,
     may_hide_rows: bool = False,
     stage: int | None = None,
 ) -> list[Value]:
     """Returns attention over `[batch, heads, length, depth]`, where several query heads may share one key head.
 
+    Where `visible` is false a key is skipped, even if it is NaN. A bias of -inf would let that NaN through.
     A second result is the `stage` of the scores, if one is asked for: scaled, capped, biased or normalised.
     """
     (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
@@ -95,12 +97,14 @@ def attend(
     operands = [cast(each, s.wide(dtype)) for each in (query, key, value)]
     if groups not in (1, heads):
         operands = [_group_heads(each, groups) for each in operands]
-        bias = None if bias is None else _group_heads(bias, groups)
+        bias, visible = (None if each is None else _group_heads(each, groups) for each in (bias, visible))
 
     factor = 1 / math.sqrt(depth) if scale is None else scale
     scores = pointwise(lambda x: x * factor, multiply(operands[0], swap_last(operands[1])))
     capped = pointwise(lambda x: s.tanh(x / softcap) * softcap, scores) if softcap > 0 else scores
     biased = capped if bias is None else pointwise(operator.add, capped, bias)
+    if visible is not None and values.uniform(visible) is not True:
+        biased = pointwise(lambda x, seen: select(seen, x, -math.inf), biased, visible)
     weights, hiding = softmax_along(biased, len(biased.shape) - 1), bias if may_hide_rows else None
     y = cast(_zero_hidden_rows(multiply(weights, operands[2]), hiding), dtype)
     results = [reshape(y, (batch, heads, queries, value.shape[3]))]
@@ -141,13 +145,15 @@ def attention(
         key, value = caches.concat([past_key, key], 2), caches.concat([past_value, value], 2)
     batch, queries, keys, dtype = query.shape[0], query.shape[2], key.shape[2], s.wide(dtype_of(q))
 
-    bias = None if mask is None else _mask_bias(mask, keys, dtype, site.opset)
+    bias, filled = None if mask is None else _mask_bias(mask, keys, dtype, site.opset), None
     right = 0 if is_causal else right_window_size
     if lengths is not None:
         check_shape(lengths, "nonpad_kv_seqlen", [batch])
+        # The rest of a fixed cache may hold anything.
+        filled = values.indexed((batch, 1, 1, keys), "bool", lambda at, read: at[3] < read(at[0]), lengths)
     if lengths is not None or max(left_window_size, right) >= 0:
         placed = position_bias(queries, keys, keys - new_keys, lengths, left_window_size, right, dtype)
         bias = placed if bias is None else pointwise(operator.add, bias, placed)
     stage = qk_matmul_output_mode if site.wants(3) else None
-    y, *shown = attend(query, key, value, bias, scale, softcap, may_hide_rows=True, stage=stage)
+    y, *shown = attend(query, key, value, bias, scale, softcap, visible=filled, may_hide_rows=True, stage=stage)
     return [merge_heads(y) if len(q.shape) == 3 else y, key, value, *shown]

@@ -1,25 +1,30 @@
 """onnxruntime's attention ops and rotary embedding, in the terms of the standard's Attention."""
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
+
+import numpy as np
 
 from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering.registry import Site, check, check_rank, check_shape, number, op, refuse
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, size_of
-from texelc.compiler.importer.ops.attention import attend, merge_heads, position_bias, split_heads
+from texelc.compiler.importer.ops.attention import attend, merge_heads, split_heads
 from texelc.compiler.importer.ops.linear import multiply
 from texelc.compiler.importer.ops.norms import rms_norm
 from texelc.compiler.importer.ops.quantized import matmul_integer
+from texelc.dialects.nn import HIDING
 from texelc.runtime.common.errors import ModelError, UnsupportedError
+from texelc.runtime.sizes.dim import upper
+
+_LOWEST = float(np.finfo(np.float32).min)
 
 
-def _total(*biases: Value | None) -> Value | None:
-    given = [cast(bias, "float32") for bias in biases if bias is not None]
-    return functools.reduce(functools.partial(pointwise, operator.add), given) if given else None
+def _total(first: Value | None, second: Value | None) -> Value | None:
+    given = [cast(bias, "float32") for bias in (first, second) if bias is not None]
+    return pointwise(operator.add, *given) if len(given) == 2 else next(iter(given), None)
 
 
 def _padding_bias(mask: Value | None, name: str, sizes: Sequence[int], filler: float) -> Value | None:
@@ -29,8 +34,9 @@ def _padding_bias(mask: Value | None, name: str, sizes: Sequence[int], filler: f
     (batch, queries, keys), zero = sizes, s.as_scalar(0, "float32")
     if len(mask.shape) in (2, 3):
         rows = mask.shape[1] if len(mask.shape) == 3 else 1
-        if mask.shape != (batch, 1):
-            check_shape(mask, name, (batch, keys) if len(mask.shape) == 2 else (batch, queries, keys))
+        if mask.shape in ((batch, 1), (1, 1)) and mask.shape != (batch, keys):
+            return None  # onnxruntime takes one column for a placeholder, and does not read it.
+        check_shape(mask, name, (batch, keys) if len(mask.shape) == 2 else (batch, queries, keys))
         bias = pointwise(lambda kept: select(kept > 0, zero, filler), mask, dtype="float32")
         return reshape(bias, (batch, 1, rows, mask.shape[-1]))
     if mask.shape not in ((batch,), (2 * batch,)):
@@ -42,6 +48,20 @@ def _padding_bias(mask: Value | None, name: str, sizes: Sequence[int], filler: f
         return select((at[3] < read(at[0])) & (at[3] >= start), zero, filler)
 
     return values.indexed((batch, 1, 1, keys), "float32", body, mask)
+
+
+def _without_future(padding: Value | None, queries: int, keys: int, earlier: int, filler: float) -> Value:
+    """Returns the `padding` bias with `filler` for the keys after each query, which has `earlier` keys before it.
+
+    The last query sees every key, as in onnxruntime. That shows where there are more new keys than queries.
+    """
+
+    def body(at: list[Scalar]) -> Scalar:
+        return (at[1] <= at[0] + earlier) | at[0].eq(queries - 1)
+
+    visible = values.indexed((queries, keys), "bool", body)
+    kept = values.full((), 0, "float32") if padding is None else padding
+    return pointwise(lambda bias, seen: select(seen, bias, filler), kept, visible)
 
 
 def _attend_with_past(
@@ -59,8 +79,20 @@ def _attend_with_past(
         key, value = caches.concat([past[0], key], 2), caches.concat([past[1], value], 2)
     queries, keys = query.shape[2], key.shape[2]
     padding = _padding_bias(mask[0], mask[1], (query.shape[0], queries, keys), mask[2])
-    future = position_bias(queries, keys, earlier, None, -1, 0, "float32") if causal else None
-    return [merge_heads(attend(query, key, value, _total(padding, future, bias), scale or None)[0]), key, value]
+    if causal == 1:
+        # onnxruntime gives the future the lowest float. That differs from -inf, which half precision can hold, only
+        # for a query whose other keys are all as low.
+        may_hide_rows = bias is not None or (padding is not None and mask[2] <= HIDING)
+        padding = _without_future(padding, queries, keys, earlier, _LOWEST if may_hide_rows else -math.inf)
+    return [merge_heads(attend(query, key, value, _total(padding, bias), scale or None)[0]), key, value]
+
+
+def _require_present(past_key: Value | None, site: Site) -> None:
+    if past_key is not None and not (site.wants(1) and site.wants(2)) and size_of(past_key):
+        raise UnsupportedError(
+            "past_key without the outputs present_key and present_value is not supported, since onnxruntime then "
+            "ignores the past: add those outputs to the node"
+        )
 
 
 def _columns(x: Value, widths: Sequence[int], name: str) -> list[Value]:
@@ -180,6 +212,7 @@ def multi_head_attention(
     if site.wants(3):
         raise UnsupportedError("the output qk is not supported")
     check((past_key is None) == (past_value is None), "past_key and past_value must be given together")
+    _require_present(past_key, site)
     if key is None:
         parts = _unpacked(query, 3, "a query without a key")
     else:
@@ -247,7 +280,9 @@ def rotary_embedding(
         position_ids = values.expand(_counting_from(reshape(position_ids, [1]), sizes[1]), sizes)
     check_shape(position_ids, "position_ids", sizes)
     span = rotary_embedding_dim or heads.shape[3]
-    return reshape(_rotated(heads, position_ids, cos_cache, sin_cache, interleaved, span, time_axis), x.shape)
+    if 2 * cos_cache.shape[1] > span:  # onnxruntime would read such a table as if its rows were shorter.
+        raise UnsupportedError(f"a cos_cache of {cos_cache.shape[1]} columns is not supported for {span} elements")
+    return reshape(_rotated(heads, position_ids, cos_cache, sin_cache, interleaved == 1, span, time_axis), x.shape)
 
 
 def _appended(past: Value | None, new: Value, starts: Value, capacity: int) -> Value:
@@ -256,7 +291,7 @@ def _appended(past: Value | None, new: Value, starts: Value, capacity: int) -> V
     if past is None or not size_of(past):
         return values.pad(new, [0] * 4, [0, 0, capacity - length, 0], 0)
     check_shape(past, "the past", (batch, heads, past.shape[2], depth))
-    if isinstance(past, caches.Cache) and past.takes(2, capacity):
+    if isinstance(past, caches.Cache) and size_of(new) and past.takes(2, capacity):
         return past.write_rows(new, 2, starts, capacity)
 
     def body(at: list[Scalar], read_past: Reader, read_new: Reader, read_start: Reader) -> Scalar:
@@ -266,24 +301,41 @@ def _appended(past: Value | None, new: Value, starts: Value, capacity: int) -> V
     return values.indexed((batch, heads, capacity, depth), dtype_of(new), body, past, new, starts)
 
 
-def _window_bias(starts: Value, lasts: Value, queries: int, keys: int, causal: int, window: int) -> Value:
-    """Hides the keys past each batch entry's last, and those outside the `window` that ends at a query."""
+def _with_finite_padding(value: Value, lasts: Value, rows: int) -> Value:
+    """Zeroes the NaN and infinities in the padding of a first prompt, which a weight of 0 would turn into NaN.
+
+    The result is filled up with zeros to so many `rows`, which spares an empty cache a second launch.
+    """
+    batch, heads, length, depth = value.shape
+
+    def body(at: list[Scalar], read: Reader, read_last: Reader) -> Scalar:
+        element = read(*at)
+        is_kept = (at[2] <= read_last(at[0])) | (abs(element) < math.inf)
+        return select(is_kept & (at[2] < length), element, 0)
+
+    shape = batch, heads, rows, depth
+    return values.indexed(shape, dtype_of(value), body, value, lasts) if upper(length) > 1 else value
+
+
+def _visible_keys(starts: Value, lasts: Value, queries: int, keys: int, causal: int, window: int) -> Value:
+    """Returns false for the keys past each batch entry's last, and outside the `window` that ends at a query."""
 
     def body(at: list[Scalar], read_start: Reader, read_last: Reader) -> Scalar:
         last = read_last(at[0])
         newest = s.minimum(read_start(at[0]) + at[2], last) if causal else last
-        visible = (at[3] <= newest) & (at[3] > newest - window if window > 0 else True)
-        return select(visible, s.as_scalar(0, "float32"), -math.inf)
+        return (at[3] <= newest) & (at[3] > newest - window if window > 0 else True)
 
-    return values.indexed((starts.shape[0], 1, queries if causal else 1, keys), "float32", body, starts, lasts)
+    return values.indexed((starts.shape[0], 1, queries if causal else 1, keys), "bool", body, starts, lasts)
 
 
-def _with_sink(key: Value, value: Value, bias: Value, sink: Value, heads: int) -> list[Value]:
+def _with_sink(key: Value, value: Value, visible: Value, bias: Value | None, sink: Value, heads: int) -> list[Value]:
     """Adds a key and a value of zeros, whose score for each head is `sink`: that only enlarges softmax's divisor."""
+    bias = values.full((1, 1, 1, key.shape[2]), 0, "float32") if bias is None else bias
     rows = (bias.shape[0], heads, bias.shape[2])
     column = values.expand(reshape(cast(sink, "float32"), (size_of(sink), 1, 1)), (*rows, 1))
     padded = [values.pad(each, [0] * 4, [0, 0, 1, 0], 0) for each in (key, value)]
-    return [*padded, values.concat([values.expand(bias, (*rows, bias.shape[3])), column], 3)]
+    biases = values.concat([values.expand(bias, (*rows, key.shape[2])), column], 3)
+    return [*padded, values.pad(visible, [0] * 4, [0, 0, 0, 1], True), biases]
 
 
 @op("com.microsoft.GroupQueryAttention")
@@ -323,12 +375,21 @@ def group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
+    site: Site,
 ) -> list[Value]:
-    """`seqlens_k` holds the place of each batch entry's last key. A cache may have room beyond that."""
+    """`seqlens_k` holds the place of each batch entry's last key. A cache may have room beyond that.
+
+    A layer that shares another's cache brings no keys of its own, and finds those of its queries in the past.
+    """
     refuse(k_scale=k_scale, v_scale=v_scale, k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
     refuse(query_seqlens=query_seqlens, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
     check((key is None) == (value is None), "key and value must be given together")
     check((past_key is None) == (past_value is None), "past_key and past_value must be given together")
+    if site.wants(3):
+        raise UnsupportedError("the output output_qk is not supported")
+    if local_window_size == 0:
+        raise UnsupportedError("a local_window_size of 0 is not supported: -1 means no window")
+    check(causal or local_window_size < 0, "local_window_size needs causal attention")
     check_rank(query, "the query", 3, 3)
     batch, queries, width = query.shape
     if key is None or value is None:
@@ -336,16 +397,24 @@ def group_query_attention(
         query, key, value = _columns(query, [num_heads * depth, *[kv_num_heads * depth] * 2], "a packed query")
     query = split_heads(query, "the query", num_heads)
     key, value = split_heads(key, "the key", kv_num_heads), split_heads(value, "the value", kv_num_heads)
+    check_shape(value, "the value", key.shape)
+    if (is_shared := not size_of(key)) and past_key is None:
+        raise UnsupportedError("a key of length 0 is not supported without past_key")
+    if not is_shared and key.shape[2] != queries:
+        raise UnsupportedError(f"{key.shape[2]} new keys for {queries} queries are not supported")
+    if not is_shared:
+        _require_present(past_key, site)
     if q_norm_weight is not None:
         query = rms_norm(query, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
-    if k_norm_weight is not None:
+    if k_norm_weight is not None and not is_shared:
         key = rms_norm(key, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
     total, lasts = number(total_sequence_length), reshape(seqlens_k, [batch])
     check(total >= queries, f"total_sequence_length is {total}, but there are {queries} new tokens")
+    check(past_key is not None or total == queries, f"total_sequence_length is {total}, but there is no past_key")
     # A first prompt may be padded on the right, and is then shorter than its queries.
     starts = pointwise(lambda last: s.maximum(last + 1 - queries, 0), lasts)
-    if do_rotary:
+    if do_rotary == 1:
         if cos_cache is None or sin_cache is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
         positions = _counting_from(starts, queries) if position_ids is None else position_ids
@@ -353,17 +422,20 @@ def group_query_attention(
             first = values.part(reshape(position_ids, [size_of(position_ids)]), 0, 0, 1)
             positions = values.expand(_counting_from(first, queries), (batch, queries))
         check_shape(positions, "position_ids", (batch, queries))
-        angles = positions, cos_cache, sin_cache, rotary_interleaved, 2 * cos_cache.shape[-1]
+        angles = positions, cos_cache, sin_cache, rotary_interleaved == 1, 2 * cos_cache.shape[-1]
         query, key = _rotated(query, *angles, time_axis=2), _rotated(key, *angles, time_axis=2)
     capacity = total if past_key is None else max(total, past_key.shape[2])
-    present = [_appended(past, new, starts, capacity) for past, new in ((past_key, key), (past_value, value))]
+    check(not is_shared or past_key is None or capacity == past_key.shape[2], f"past_key lacks some of {total} keys")
+    kept = pointwise(lambda last: last + 1, lasts) if is_shared else starts
+    value = _with_finite_padding(value, lasts, queries if past_value is not None and size_of(past_value) else capacity)
+    present = [_appended(past, new, kept, capacity) for past, new in ((past_key, key), (past_value, value))]
 
     key, value = (values.part(each, 2, 0, total) for each in present)
-    bias = _window_bias(starts, lasts, queries, total, causal, local_window_size)
+    visible, bias = _visible_keys(starts, lasts, queries, total, causal, local_window_size), None
     if attention_bias is not None:
         check_rank(attention_bias, "attention_bias", 4, 4)
-        bias = pointwise(operator.add, bias, attention_bias)
+        bias = cast(attention_bias, "float32")
     if head_sink is not None or smooth_softmax == 1:
         sink = values.full([1], 0, "float32") if head_sink is None else head_sink
-        key, value, bias = _with_sink(key, value, bias, sink, num_heads)
-    return [merge_heads(attend(query, key, value, bias, scale or None, softcap)[0]), *present]
+        key, value, visible, bias = _with_sink(key, value, visible, bias, sink, num_heads)
+    return [merge_heads(attend(query, key, value, bias, scale or None, softcap, visible=visible)[0]), *present]

@@ -18,7 +18,7 @@ from texelc.compiler.kernels.contraction.prefetching import Tile
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.nn import GUARDED
+from texelc.dialects.nn import GUARDED, HIDING, MASKED
 from texelc.dialects.types import shape_of
 
 exp = partial(apply, "math.exp")
@@ -100,6 +100,10 @@ class Attention(Schedule[C]):
         view = kernel.view(self.anchor.bias)
         return view.load(broadcast([*unflatten(head, self.shape[:-2]), query, key], view.shape))
 
+    def biased(self, score: Val, bias: Val) -> Val:
+        """Returns a score plus its bias. Where a mask hides the key it returns the bias alone, whatever the score."""
+        return select(bias <= HIDING, bias, score + bias) if get(self.anchor, MASKED, False) else score + bias
+
     def score(self, kernel: Kernel, product: Val, head: Index, query: Index, key: Index) -> Val:
         """Returns the product scaled and biased, and -inf past the last key.
 
@@ -107,7 +111,7 @@ class Attention(Schedule[C]):
         """
         keys, score = self.sizes[2], product * get(self.anchor, "scale")
         if self.anchor.bias is not None:
-            score += self.bias(kernel, head, query, clamp(key, 0, keys - 1))
+            score = self.biased(score, self.bias(kernel, head, query, clamp(key, 0, keys - 1)))
         return select(holds(inside), score, -math.inf) if (inside := within([key], [keys])) else score
 
     def normalised(self, result: Val, factor: Val) -> Val:

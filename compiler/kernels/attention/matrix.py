@@ -237,7 +237,7 @@ class AttentionInWarps(Attention[WarpsConfig]):
             else:
                 biases = [self._biases(kernel, head, rows, first + member % 4 * 2, config.keys) for rows in own]
                 both = zip(products.scores(query, key_tile), biases, strict=True)
-                scores = [[score * scale + bias for score, bias in zip(*row, strict=True)] for row in both]
+                scores = [[self.biased(score * scale, bias) for score, bias in zip(*row, strict=True)] for row in both]
             updates = [softmax(row, first, carried[at * per_row :][:per_row]) for at, row in enumerate(scores)]
             results = products.weigh([w for w, _ in updates], value_tile, [state[4:] for _, state in updates])
             return [each for (_, state), result in zip(updates, results, strict=True) for each in (*state[:4], *result)]

@@ -23,8 +23,6 @@ from texelc.runtime.sizes.dim import is_open
 MAX_DEPTH = 256
 """A work-item keeps a whole query and a whole result in private memory."""
 MAX_STEPS = 10
-HIDING = -1e30
-"""Adding a number below this to a score gives that number, so a mask that selects it is a bias."""
 _IS_NAN = 13, 14
 """A float compares unequal to itself, or unordered with itself, only if it is NaN."""
 
@@ -117,7 +115,7 @@ def _product_of(scores: ir.Value, match: _Match, steps: int = MAX_STEPS) -> _Mat
             ways.append((source, [_Bias(bias, shape, scale)]))
     for mask, *sides in operands_of(scores, "arith.select"):
         for hides, (number, source) in (True, sides), (False, sides[::-1]):
-            if isinstance(number, float) and number * scale <= HIDING and _is_like(source, scores):
+            if isinstance(number, float) and number * scale <= nn.HIDING and _is_like(source, scores):
                 ways += [(source, [_Bias(mask, shape, number * scale, hides)])] * isinstance(mask, ir.Value)
     for source, biases in ways if steps else ():
         further = _Match(passed, match.biases + biases, scale, match.is_guarded)
@@ -156,8 +154,9 @@ def _recognise(op: ir.OpView) -> Tensor | None:
             bias = each.after(bias, scores, wide)
         operands = [Tensor.of(query), keys, values, bias]
         shape = (*scores[:-1], result[-1]) if is_regrouped else result
-        scale, guard = match.scale * query_scale * key_scale, {nn.GUARDED: True} if match.is_guarded else {}
-        return tensors.reshape(tensors.build("nn.attention", shape, dtype, operands, scale=scale, **guard), result)
+        scale, is_masked = match.scale * query_scale * key_scale, any(each.hides is not None for each in match.biases)
+        flags = {name: True for name, is_set in ((nn.GUARDED, match.is_guarded), (nn.MASKED, is_masked)) if is_set}
+        return tensors.reshape(tensors.build("nn.attention", shape, dtype, operands, scale=scale, **flags), result)
 
 
 def run(module: ir.Module) -> None:
