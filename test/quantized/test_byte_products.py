@@ -200,10 +200,12 @@ def test_a_quantised_block_runs_in_stripes():
 
 
 def test_dynamic_quantisation_takes_two_launches_beside_its_product():
-    weight, scales = codes(64, 24, dtype="int8"), random(24)
-    model, feeds = single("com.microsoft.DynamicQuantizeMatMul", random(5, 64), weight, scales)
+    """numpy multiplies the codes, since onnxruntime's product saturates on an x86 processor without VNNI."""
+    x, weight, scales = random(5, 64), codes(64, 24, dtype="int8"), random(24)
+    model, feeds = single("com.microsoft.DynamicQuantizeMatMul", x, weight, scales)
     assert texelc.compile(model, target="cpu").stats()["launches"] == 3
-    check(model, feeds)
+    levels, step, zero = reference(*single("DynamicQuantizeLinear", x, outputs=3))
+    check(model, feeds, [np.float32((levels.astype(int) - zero) @ weight) * (step * scales)])
 
 
 def test_ties_round_to_even_whatever_the_zero_point():
