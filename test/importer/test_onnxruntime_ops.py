@@ -28,6 +28,7 @@ FUSED = [
     case("QuickGelu", X),
     case("FusedConv", IMAGE, random(4, 2, 3, 3), random(4), group=2, activation="Clip", activation_params=[0.0, 2.0]),
     case("FusedConv", IMAGE, random(4, 4, 3, 3), None, -IMAGE, pads=[1] * 4, activation="Relu"),
+    case("FusedConv", IMAGE, random(4, 4, 1, 1), activation="Tanh", activation_params=[0.0, 2.0]),
     case("FusedGemm", X[0], random(3, 8), random(3), transB=1, activation="LeakyRelu", activation_alpha=0.3),
     case("FusedMatMul", X, SKIP, fed=2, transB=1, alpha=0.5),
     case("FusedMatMul", random(4, 2, 3), random(4, 2, 5), fed=2, transA=1, transBatchA=1, transBatchB=1),
@@ -107,6 +108,10 @@ def test_grouped_attention_reads_nothing_of_a_prompts_padding(attributes):
     expected = reference(model, feeds)[0]
     feeds["x1"][1, 2:], feeds["x2"][1, 2:] = np.nan, np.inf
     np.testing.assert_allclose(run(model, feeds)[0], expected, atol=1e-5)
+
+
+def test_a_norm_in_onnxruntimes_form_gives_the_type_of_its_scale():
+    check(*single("LayerNormalization", X, GAMMA.astype("float16"), opset=11), tolerance=2e-3)
 
 
 def test_packed_heads_mean_what_separate_ones_do():

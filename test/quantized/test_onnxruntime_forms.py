@@ -7,6 +7,8 @@ import pytest
 from onnx import helper
 from support.onnx_graphs import check, random, reference, run, single
 
+import texelc
+
 
 def codes(*shape, dtype="uint8", seed=0):
     """Weights keep to 7 bits, since onnxruntime's products may saturate with more."""
@@ -25,6 +27,11 @@ ROUNDED = {
     "QLinearSoftmax": ((*X, F(1 / 256), np.uint8(0)), {"opset": 13, "axis": 1}),
     "QLinearGlobalAveragePool": ((*X, F(0.00431), ZERO), {"channels_last": 1}),
     "QLinearAveragePool": ((*X, *RESULT), {"kernel_shape": [3, 3], "pads": [1] * 4}),
+    "QLinearAveragePool past its padding": (
+        (*X, F(0.00431), ZERO),
+        {"kernel_shape": [3, 3], "strides": [3, 3], "ceil_mode": 1, "count_include_pad": 1},
+    ),
+    "QLinearSoftmax with an uneven scale": ((*X, F(0.0337), np.uint8(3)), {"opset": 13, "axis": 0}),
     "QGemm": (
         (
             codes(4, 33),
@@ -50,7 +57,7 @@ def assert_same_codes(model, feeds, device):
 @pytest.mark.parametrize("name", ROUNDED)
 def test_an_op_with_a_quantised_result(device, name):
     operands, attributes = ROUNDED[name]
-    model, feeds = single(f"com.microsoft.{name}", *operands)
+    model, feeds = single(f"com.microsoft.{name.split()[0]}", *operands)
     model.graph.node[0].attribute.extend(helper.make_attribute(*each) for each in attributes.items())
     assert_same_codes(model, feeds, device)
 
@@ -86,9 +93,27 @@ def test_an_embedding_with_its_norm(device, has_segments):
     check(*single("com.microsoft.QEmbedLayerNormalization", *operands, fed=2, outputs=2), device=device)
 
 
-def test_an_lstm_is_within_the_rounding_that_onnxruntime_adds(device):
+PRODUCT = codes(4, 33), codes(33, 9, dtype="int8")
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "message"),
+    [
+        ("MatMulIntegerToFloat", (*PRODUCT, np.ones((4, 1), "f"), COLUMNS, None, None, random(9)), "a bias is not"),
+        ("DynamicQuantizeMatMul", (random(33), PRODUCT[1], COLUMNS[None]), r"scales of shape \[1, 9\]"),
+        ("QGemm", (PRODUCT[0], *X[1:], PRODUCT[1], F(0.1), np.int8(0), None, F(0.1)), "only together"),
+    ],
+)
+def test_a_form_that_onnxruntime_does_not_compute_as_defined_is_refused(name, operands, message):
+    with pytest.raises(texelc.UnsupportedError, match=message):
+        run(*single(f"com.microsoft.{name}", *operands))
+
+
+@pytest.mark.parametrize("lengths", [None, np.int32([6, 0, 2])])
+def test_an_lstm_is_within_the_rounding_that_onnxruntime_adds(device, lengths):
     weights = codes(2, 5, 32, dtype="int8"), codes(2, 8, 32, dtype="int8", seed=1)
     steps = F([0.01, 0.007]), np.zeros(2, "i1")
-    operands = random(6, 3, 5), *weights, random(2, 64), None, None, None, None, *steps, *steps
-    model, feeds = single("com.microsoft.DynamicQuantizeLSTM", *operands, hidden_size=8, direction="bidirectional")
+    operands = random(6, 3, 5), *weights, random(2, 64), lengths, *random(2, 2, 3, 8) / 2, None, *steps, *steps
+    attributes = {"hidden_size": 8, "direction": "bidirectional"}
+    model, feeds = single("com.microsoft.DynamicQuantizeLSTM", *operands, outputs=3, **attributes)
     check(model, feeds, tolerance=2e-2, device=device)

@@ -16,20 +16,21 @@ from texelc.compiler.importer.ops.linear import gemm, multiply, swap_last
 from texelc.compiler.importer.ops.norms import layer_norm, rms_norm
 from texelc.runtime.common.errors import UnsupportedError
 
-_ACTIVATIONS: dict[str, activations.Activation] = {
-    "Clip": s.clip,
-    "Elu": activations.elu,
-    "HardSigmoid": activations.hard_sigmoid,
-    "HardSwish": lambda x, *_: activations.hard_swish(x),
-    "LeakyRelu": activations.leaky_relu,
-    "Relu": activations.relu,
-    "Selu": activations.selu,
-    "Sigmoid": activations.sigmoid,
-    "Softplus": activations.softplus,
-    "Softsign": activations.softsign,
-    "Tanh": s.tanh,
-    "ThresholdedRelu": activations.thresholded_relu,
+_ACTIVATIONS: dict[str, tuple[activations.Activation, tuple[str, ...]]] = {
+    "Clip": (s.clip, ("low", "high")),
+    "Elu": (activations.elu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (activations.hard_swish, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "Relu": (activations.relu, ()),
+    "Selu": (activations.selu, ("alpha", "gamma")),
+    "Sigmoid": (activations.sigmoid, ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "Tanh": (s.tanh, ()),
+    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
 }
+"""Each activation with the names of its parameters. Like onnxruntime, it ignores any others."""
 
 
 def _plus(x: Value, term: Value | None, name: str) -> Value:
@@ -72,9 +73,13 @@ def bias_add(x: Value, bias: Value, skip: Value) -> Value:
 
 
 def _activated(x: Value, name: str, *parameters: float, **named: float) -> Value:
-    if name and name not in _ACTIVATIONS:
+    if not name:
+        return x
+    if name not in _ACTIVATIONS:
         raise UnsupportedError(f"the activation {name} is not supported")
-    return pointwise(lambda element: _ACTIVATIONS[name](s.widen(element), *parameters, **named), x) if name else x
+    function, names = _ACTIVATIONS[name]
+    given = dict(zip(names, parameters, strict=False)) | {each: named[each] for each in names if each in named}
+    return pointwise(lambda element: function(s.widen(element), **given), x)
 
 
 @op("com.microsoft.FusedConv")

@@ -73,7 +73,8 @@ def layer_norm(
     site: Site,
 ) -> list[Value]:
     axis = axis_of(axis, len(x.shape))
-    y = _apply(operator.mul, _normalize(x, axis, epsilon), scale, "the scale")
+    # In onnxruntime's form of the op, the scale may have another type than the input, and the result has that.
+    y = _apply(operator.mul, cast(_normalize(x, axis, epsilon), dtype_of(scale)), scale, "the scale")
     y = y if bias is None else _apply(operator.add, y, bias, "the bias")
     if not (site.wants(1) or site.wants(2)):
         return [y]

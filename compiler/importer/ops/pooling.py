@@ -99,6 +99,12 @@ def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> 
     return pointwise(operator.truediv, sums, divisor, dtype=dtype_of(x))
 
 
+def whole_window_average(x: Value, **attributes: Any) -> Value:
+    """Divides by the size of the kernel, even where `ceil_mode` puts a window past the padding."""
+    geometry = _window(x, attributes)
+    return pointwise(lambda total: total / prod(geometry.kernel), _pool(x, "sum", geometry))
+
+
 @op("LpPool")
 def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
     geometry = _window(x, attributes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_rank, op
-from texelc.compiler.importer.lowering.scalars import multiply_add, select
+from texelc.compiler.importer.lowering.scalars import floor, multiply_add, select
 from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise, reshape, size_of
 from texelc.compiler.importer.ops import activations, norms, pooling, recurrent, reductions
 from texelc.compiler.importer.ops.fused import embed_layer_norm
@@ -18,6 +18,7 @@ from texelc.compiler.importer.ops.quantized import (
     matmul_integer,
     quantize_linear,
 )
+from texelc.runtime.common.errors import UnsupportedError
 
 
 def _like(x: Value, result: Value, scale: Value, zero: Value | None) -> Value:
@@ -94,9 +95,21 @@ def _leaky_relu(x: Value, site: Site, *, alpha: float = 0.01) -> Value:
     return pointwise(lambda element: activations.leaky_relu(element, alpha), x)
 
 
-@_unary("QLinearSoftmax")
-def _softmax(x: Value, site: Site, *, opset: int, axis: int = -1) -> Value:
-    return norms.softmax(x, axis=axis, site=replace(site, opset=opset))
+@op("com.microsoft.QLinearSoftmax")
+def _softmax(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
+    site: Site,
+) -> Value:
+    """onnxruntime gives a probability of 1 a whole number of steps, so it rounds the inverse of the scale down."""
+    y = norms.softmax(dequantize_linear(x, x_scale, x_zero), axis=axis, site=replace(site, opset=opset))
+    return _like(x, y, pointwise(lambda step: 1 / floor(1 / step), scale), zero)
 
 
 def _pooled(x: Value, channels_last: int, pool: Callable[[Value], Value]) -> Value:
@@ -113,8 +126,12 @@ def _global_average_pool(x: Value, site: Site, *, channels_last: int = 0) -> Val
 
 
 @_unary("QLinearAveragePool")
-def _average_pool(x: Value, site: Site, *, channels_last: int = 0, **attributes: Any) -> Value:
-    return _pooled(x, channels_last, lambda planar: pooling.average_pool(planar, **attributes))
+def _average_pool(
+    x: Value, site: Site, *, channels_last: int = 0, count_include_pad: int = 0, **attributes: Any
+) -> Value:
+    """Unlike AveragePool, it counts the taps past the padding too."""
+    average = pooling.whole_window_average if count_include_pad else pooling.average_pool
+    return _pooled(x, channels_last, lambda planar: average(planar, **attributes))
 
 
 @op("com.microsoft.QLinearConcat")
@@ -142,8 +159,20 @@ def where(
 
 def _scaled(sums: Value, *factors: Value) -> Value:
     """Returns integer sums as floats. A factor is one number, or has one for each column."""
-    flat = (reshape(each, ()) if size_of(each) == 1 else each for each in factors)
-    return pointwise(lambda factor, total: factor * total, pointwise(operator.mul, *flat), sums)
+    factor = pointwise(operator.mul, *(reshape(each, ()) if size_of(each) == 1 else each for each in factors))
+    if values.broadcast_shapes(factor.shape, sums.shape) != sums.shape:
+        raise UnsupportedError(f"scales of shape {list(factor.shape)} are not supported for {list(sums.shape)} sums")
+    return pointwise(operator.mul, factor, sums)
+
+
+def _is_number(scale: Value) -> bool:
+    return scale.shape in ((), (1,))
+
+
+def _is_per_column(scale: Value, b: Value) -> bool:
+    """Tells whether a scale is one number, or has one for each column of each matrix of `b`."""
+    row = (*b.shape[:-2], 1, *b.shape[-1:])
+    return _is_number(scale) or scale.shape == row or (len(b.shape) == 2 and scale.shape == b.shape[1:])
 
 
 @op("com.microsoft.MatMulIntegerToFloat")
@@ -156,6 +185,12 @@ def matmul_integer_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
+    orders = (a_scale, b_scale), (b_scale, a_scale)
+    if bias is not None and not any(_is_number(one) and _is_per_column(other, b) for one, other in orders):
+        raise UnsupportedError(
+            f"a bias is not supported with scales of the shapes {list(a_scale.shape)} and {list(b_scale.shape)}, "
+            "since onnxruntime then scales the bias too"
+        )
     result = _scaled(matmul_integer(a, b, a_zero, b_zero), values.widened(a_scale), b_scale)
     return values.cast(result if bias is None else pointwise(operator.add, result, bias), dtype_of(a_scale))
 
@@ -186,6 +221,8 @@ def gemm(
 ) -> Value:
     check_rank(a, "A", 2, 2)
     check_rank(b, "B", 2, 2)
+    if (scale is None) != (zero is None):
+        raise UnsupportedError("y_scale and y_zero_point are supported only together")
     sums = matmul_integer(swap_last(a) if transA else a, values.transpose(b, (1, 0)) if transB else b, a_zero, b_zero)
     sums = sums if c is None else pointwise(operator.add, sums, c)
     result = _scaled(sums, pointwise(lambda step: step * alpha, a_scale), b_scale)
@@ -210,7 +247,10 @@ def lstm(
     site: Site,
     **attributes: Any,
 ) -> list[Value]:
-    """Only the weights are quantised here. onnxruntime also rounds the inputs and the states to 8 bits."""
+    """Only the weights are quantised here. onnxruntime also rounds the inputs and the states to 8 bits.
+
+    Unlike in LSTM, a sequence of length 0 ends in a state of zeros.
+    """
 
     def widened(codes: Value, scale: Value, zero: Value) -> Value:
         check_rank(codes, "a weight", 3, 3)
@@ -220,7 +260,11 @@ def lstm(
         )
 
     weights = widened(weight, weight_scale, weight_zero), widened(recurrence, recurrence_scale, recurrence_zero)
-    return recurrent.lstm(x, *weights, bias, lengths, initial_h, initial_c, peepholes, site=site, **attributes)
+    y, *finals = recurrent.lstm(x, *weights, bias, lengths, initial_h, initial_c, peepholes, site=site, **attributes)
+    if lengths is not None:
+        steps = reshape(lengths, (size_of(lengths), 1))
+        finals = [pointwise(lambda state, count: select(count > 0, state, 0), each, steps) for each in finals]
+    return [y, *finals]
 
 
 @op("com.microsoft.QEmbedLayerNormalization")
