@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,10 @@ from texelc.compiler.importer.lowering.registry import (
 )
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, replaced
+from texelc.compiler.importer.reading.limits import MAX_FOLDED
 from texelc.dialects.types import is_float
-from texelc.runtime.sizes.dim import NotGeneral, common_factor, holds, is_open, lower, upper
+from texelc.runtime.sizes.dim import NotGeneral, common_factor, holds, is_open, lower, symbols_in, upper
+from texelc.runtime.sizes.dim import at as formula_at
 from texelc.runtime.sizes.typical import typical
 
 _CROP = "tf_crop_and_resize"
@@ -43,6 +46,7 @@ _ROUNDING: dict[str, Callable[[Scalar], Scalar]] = {
 }
 _BY_LENGTH = ("align_corners", "half_pixel_symmetric", _CROP)
 _UNROLLED_TAPS = 4
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -80,13 +84,31 @@ Tables = dict[_Axis, Value]
 """For each axis, there is a number for each output element."""
 
 
+def _scaled_lengths(sizes: np.ndarray, scale: float) -> np.ndarray:
+    """Multiplies in float32, as onnxruntime does, as far as that type holds every whole number."""
+    exact = sizes * np.float64(np.float32(scale))
+    is_small = np.maximum(sizes, exact) <= _EXACT_IN_FLOAT32
+    return np.floor(np.where(is_small, exact.astype(np.float32), exact))
+
+
+def _possible_values(size: int) -> np.ndarray:
+    """Returns every value that an open size may take. Of a formula of one symbol, it leaves out those in between."""
+    symbol, *others = symbols_in([size])
+    low, high = (lower(size), upper(size)) if others else (symbol.low, symbol.high)
+    if high - low > _EXACT_IN_FLOAT32:
+        raise NotGeneral(f"the size {size} has too many values to be scaled")
+    numbers: Any = np.arange(low, high + 1)
+    return numbers if others else np.asarray(formula_at(size, {symbol.name: numbers}))
+
+
 def _scaled_length(size: int, scale: float) -> int:
-    """For an open size, a ratio must give what float32 does over the whole range."""
+    """For an open size it returns a ratio, which holds below the first size at which float32 rounds otherwise."""
     if not is_open(size):
-        return int(np.float32(size) * np.float32(scale))
+        return int(_scaled_lengths(np.asarray(size), scale))
     more, less = Fraction(scale).limit_denominator(4096).as_integer_ratio()
-    sizes = np.arange(lower(size), min(upper(size), 1 << 24) + 1)
-    if upper(size) > 1 << 24 or (np.floor(sizes.astype(np.float32) * np.float32(scale)) != sizes * more // less).any():
+    sizes = _possible_values(size)
+    misses = sizes[_scaled_lengths(sizes, scale) != sizes * more // less]
+    if misses.size and not holds(int(misses.min()) - 1 - size):
         raise NotGeneral(f"float32 rounds the scale {scale:g} otherwise at some sizes than at others")
     return size * more // less
 
@@ -119,7 +141,10 @@ def _sized_axes(shape: Sequence[int], axes: Sequence[int], sizes: Sequence[int],
 
 
 def _positions(axis: _Axis, transform: str) -> Value:
-    """Returns where in the input each output element lies. For an open length, the table is as long as the greatest."""
+    """Returns where in the input each output element lies.
+
+    For an open length the table is as long as the greatest, so that it folds. If that is too long, each run computes it.
+    """
 
     def body(at: list[Scalar]) -> s.Operand:
         x = at[0].cast(axis.dtype)
@@ -134,7 +159,7 @@ def _positions(axis: _Axis, transform: str) -> Value:
             return center - 0.5 + axis.size / 2 * (1 - axis.length / (axis.size * axis.more / axis.less))
         return center if transform == "tf_half_pixel_for_nn" else center - 0.5
 
-    return indexed([upper(axis.length)], axis.dtype, body)
+    return indexed([upper(axis.length) if upper(axis.length) <= MAX_FOLDED else axis.length], axis.dtype, body)
 
 
 def _open_positions(axis: _Axis, transform: str) -> tuple[Value, Value]:
