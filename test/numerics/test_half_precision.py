@@ -2,8 +2,10 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto
 from support.onnx_graphs import check, graph, random, reference, run, single
 from support.shaped import run_shaped
 
@@ -71,6 +73,29 @@ def test_quantising_divides_in_the_type_of_the_scale():
     x, scale = random(4096, dtype="float16") * 4, np.float16(0.1)
     expected = np.clip(np.rint(x / scale), -128, 127).astype(np.int8)
     check(*single("QuantizeLinear", x, scale, np.int8(0), opset=23), [expected])
+
+
+@pytest.mark.parametrize(("source", "division"), [(np.int32, np.float16), (np.float32, ml_dtypes.bfloat16)])
+def test_quantising_rounds_its_input_to_that_type_too(source, division):
+    x, scale = np.arange(2000, 6000).astype(source), np.array(41.3, division)
+    check(*single("QuantizeLinear", x, scale, opset=23), [np.rint(x.astype(division) / scale).astype(np.uint8)])
+
+
+@pytest.mark.parametrize(
+    ("to", "x", "expected"),
+    [
+        ("FLOAT16", np.int64([2049, 2051, -30001, 70000]), [2048, 2052, -30000, np.inf]),
+        ("FLOAT16", np.uint16([2049, 4099]), [2048, 4100]),
+        # Each of the rest lies so near a tie that it would become one as a float32.
+        ("FLOAT16", np.float64([1 + 2**-11 + 2**-40, 65519.999999, np.nan]), [1 + 2**-10, 65504, np.nan]),
+        ("BFLOAT16", np.float64([-1 - 2**-8 - 2**-40, 1 + 3 * 2**-8 - 2**-40]), [-1 - 2**-7, 1 + 2**-7]),
+        ("BFLOAT16", np.int32([2**30 + 2**22 + 1, -(2**25) - 3 * 2**17 + 1]), [2**30 + 2**23, -(2**25) - 2**18]),
+        ("BFLOAT16", np.uint64([2**63 + 2**55 + 1, 2**40 + 2**32 + 1]), [2**63 + 2**56, 2**40 + 2**33]),
+    ],
+)
+def test_a_cast_to_16_bits_rounds_exactly_once(to, x, expected):
+    model = graph(f"h = Cast<to = {getattr(TensorProto, to)}>(x)  y = Cast<to = 1>(h)", {"x": x})
+    np.testing.assert_array_equal(run(model, {"x": x})[0], np.float32(expected))
 
 
 def test_statistics_that_are_no_norm_stay_wide_in_a_float16_file():

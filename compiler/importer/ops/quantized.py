@@ -9,7 +9,7 @@ import numpy as np
 
 from texelc.compiler.importer.lowering import codes, narrow, values
 from texelc.compiler.importer.lowering import scalars as s
-from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_shape, element_type, op
+from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, pointwise, replaced, reshape, size_of
 from texelc.compiler.importer.ops.convolution import add_bias, convolve
@@ -76,16 +76,19 @@ def quantize_linear(
 ) -> Value:
     dtype = dtype_name(output_dtype) if output_dtype else "uint8" if zero_point is None else narrow.type_of(zero_point)
     holder = values.supported(narrow.holder_of(dtype))
-    x, scale, zero_point = narrow.held(x), narrow.held(scale), None if zero_point is None else narrow.held(zero_point)
     check("int" in dtype, f"cannot quantise to {dtype}")
-    division = element_type(precision) if precision else dtype_of(scale).replace("int", "float")
+    division = dtype_name(precision) if precision else narrow.type_of(scale).replace("int", "float")
     if site is None or site.opset < 23:  # Only later opsets say in which type to divide.
-        division = s.wide(division)
+        division = s.wide(narrow.holder_of(division))
+    working = values.supported(narrow.holder_of(division))
+    x, scale, zero_point = narrow.held(x), narrow.held(scale), None if zero_point is None else narrow.held(zero_point)
 
     def body(element: Scalar, step: Scalar, zero: Scalar) -> Scalar:
-        quotient = s.widen(element.cast(division)) / s.widen(step.cast(division))
-        return _quantize(quotient.cast(division), zero, dtype)
+        quotient = s.widen(element.cast(working)) / s.widen(step.cast(working))
+        return _quantize(narrow.rounded(quotient, division), zero, dtype)
 
+    if division in ("float16", "bfloat16"):
+        x, scale = (narrow.held(narrow.converted(each, division)) for each in (x, scale))
     parameters = [_spread(each, x, axis, block_size) for each in (scale, zero_point)]
     if division == "float32" and (result := _to_bytes(x, scale, zero_point, dtype)) is not None:
         return result
