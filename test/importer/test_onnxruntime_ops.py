@@ -114,6 +114,12 @@ def test_a_norm_in_onnxruntimes_form_gives_the_type_of_its_scale():
     check(*single("LayerNormalization", X, GAMMA.astype("float16"), opset=11), tolerance=2e-3)
 
 
+def test_attention_reads_its_past_even_if_nothing_reads_its_present():
+    model, feeds = grouped(1, 2, [2]).values
+    del model.graph.output[1:]
+    check(model, feeds)
+
+
 def test_packed_heads_mean_what_separate_ones_do():
     """onnxruntime takes the packed forms only on a GPU."""
     parts = X, SKIP, -X

@@ -88,7 +88,8 @@ def _attend_with_past(
 
 
 def _require_present(past_key: Value | None, site: Site) -> None:
-    if past_key is not None and not (site.wants(1) and site.wants(2)) and size_of(past_key):
+    """It is enough that the node lists the outputs: nothing need read them."""
+    if past_key is not None and len(site.outputs) < 3 and size_of(past_key):
         raise UnsupportedError(
             "past_key without the outputs present_key and present_value is not supported, since onnxruntime then "
             "ignores the past: add those outputs to the node"
