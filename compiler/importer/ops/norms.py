@@ -6,7 +6,16 @@ from math import prod
 
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
-from texelc.compiler.importer.lowering.registry import Site, axis_of, check, check_choice, check_rank, element_type, op
+from texelc.compiler.importer.lowering.registry import (
+    Site,
+    axes_of,
+    axis_of,
+    check,
+    check_choice,
+    check_rank,
+    element_type,
+    op,
+)
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, size_of, widened
 from texelc.compiler.importer.ops import reductions
@@ -141,6 +150,14 @@ def batch_norm(
     factor = pointwise(lambda g, v: g.cast(wide) / s.sqrt(v.cast(wide) + epsilon), scale, variance, dtype=wide)
     shift = pointwise(lambda f, b, m: b.cast(wide) - f * m, factor, bias, mean)
     return [reshape(cast(_scale_channels(widened(x), factor, shift), dtype), shape), *running]
+
+
+@op("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    """The older function bodies subtract the square of the mean from the mean of squares, and so lose the variance."""
+    reduced = axes_of(axes or range(len(x.shape)), len(x.shape))
+    mean, variance = (keep_axes(each, x, reduced) for each in _moments(widened(x), reduced))
+    return pointwise(lambda element, m, v: (s.widen(element) - m) / (s.sqrt(v) + epsilon), x, mean, variance)
 
 
 @op("LpNormalization")

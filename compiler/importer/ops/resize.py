@@ -143,7 +143,7 @@ def _sized_axes(shape: Sequence[int], axes: Sequence[int], sizes: Sequence[int],
 def _positions(axis: _Axis, transform: str) -> Value:
     """Returns where in the input each output element lies.
 
-    For an open length the table is as long as the greatest, so that it folds. If that is too long, each run computes it.
+    For an open length the table is as long as the greatest, so that it folds. Each run computes one that would not.
     """
 
     def body(at: list[Scalar]) -> s.Operand:

@@ -9,15 +9,33 @@ import onnx
 from onnx import defs, helper, shape_inference
 
 from texelc.runtime.common.errors import ModelError
+from texelc.runtime.sizes.dim import NotGeneral
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()
 
+_LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+
 _Option = defs.OpSchema.FormalParameterOption
+Operand = tuple[str, Sequence[int | str]]
+"""An element type and a shape, in which an open size is a name."""
 
 
 def _code(dtype: str) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _with_casts(body: onnx.FunctionProto, widened: Sequence[int], narrowed: Mapping[int, str]) -> onnx.FunctionProto:
+    """Returns a function that casts some inputs to float32 before `body`, and some outputs to other types after it."""
+    result = onnx.FunctionProto()
+    result.CopyFrom(body)
+    for number in widened:
+        result.input[number] = outer = f"{body.input[number]} as given"
+        result.node.append(helper.make_node("Cast", [outer], [body.input[number]], to=onnx.TensorProto.FLOAT))
+    for number, dtype in narrowed.items():
+        result.output[number] = outer = f"{body.output[number]} as returned"
+        result.node.append(helper.make_node("Cast", [body.output[number]], [outer], to=_code(dtype)))
+    return result
 
 
 class Schema:
@@ -78,9 +96,27 @@ class Schema:
         return next((dtype for formal, dtype in pairs if dtype and formal.type_str == variable), None)
 
     def body(
-        self, encoded: bytes, attributes: Mapping[str, Any], operands: Sequence[tuple[str, Sequence[int]] | None]
+        self, encoded: bytes, attributes: Mapping[str, Any], operands: Sequence[Operand | None]
     ) -> onnx.FunctionProto:
-        """The standard's own definition of a node, given the dtype and shape of its operands."""
+        """Returns the standard's own definition of a node.
+
+        It computes bfloat16 in float32, since some bodies use ops that lack that type. A loss does so with float16
+        too, since its sum over all positions soon passes the range of that.
+        """
+        narrow = ("bfloat16", "float16") if self._schema.name in _LOSSES else ("bfloat16",)
+        dtypes = [each[0] if each else None for each in operands]
+        widened = [number for number, dtype in enumerate(dtypes) if dtype in narrow]
+        wide = [("float32", each[1]) if each and each[0] in narrow else each for each in operands]
+        body = self._definition(encoded, attributes, wide)
+        if not widened:
+            return body
+        # An output whose type no input gives is a state, which then has the type of the first input.
+        results = {number: self.output_type(number, dtypes) or dtypes[0] for number in range(len(body.output))}
+        return _with_casts(body, widened, {number: each for number, each in results.items() if each and each in narrow})
+
+    def _definition(
+        self, encoded: bytes, attributes: Mapping[str, Any], operands: Sequence[Operand | None]
+    ) -> onnx.FunctionProto:
         schema = self._schema
         if schema.has_function:
             return schema.function_body
@@ -104,6 +140,8 @@ class Schema:
             )
         except (ValueError, RuntimeError, defs.SchemaError, shape_inference.InferenceError) as error:
             raise ModelError(f"ONNX does not define it for these inputs and attributes: {error}") from error
+        if not body and any(isinstance(size, str) for each in operands if each for size in each[1]):
+            raise NotGeneral("ONNX defines it only where more of its sizes are fixed")
         if not body:
             raise ModelError("ONNX does not define it for these inputs and attributes")
         return onnx.FunctionProto.FromString(body)
