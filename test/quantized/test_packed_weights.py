@@ -155,6 +155,13 @@ def test_quantize_keeps_a_convolution_near(dtype, channels, tolerance):
     assert weight_bytes(model, quantize=dtype, keep_fp32=["node"]) == weight.nbytes
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize("hidden", [-1e4, np.finfo(np.float32).min])
+def test_quantize_leaves_a_table_that_masks_alone(dtype, hidden):
+    feeds, table = {"i": np.array([0, 5, 40])}, np.where(np.tri(64), random(64, 64), np.float32(hidden))
+    check(graph("row = Gather(w, i)  y = Softmax(row)", feeds, w=table), feeds, quantize=dtype)
+
+
 def test_quantize_refuses_other_types():
     with pytest.raises(texelc.OptionError, match="quantize is 'int2': choose from int8, int4"):
         run(*n_bits(1, 32, 8), quantize="int2")

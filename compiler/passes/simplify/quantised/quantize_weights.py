@@ -2,8 +2,8 @@
 
     matmul(x, w)    ->    matmul(x, dequantize(codes(w, scales), scales(w)))
 
-Eight bits take a scale for each output channel, and four bits one for each 32 terms of a sum. Small weights, and
-those of the nodes in `keep_fp32`, stay as they are. The host computes the codes when it packs the weight.
+Eight bits take a scale for each output channel, and four bits one for each 32 terms of a sum. Small weights, masks,
+and the weights of the nodes in `keep_fp32` stay as they are. The host computes the codes when it packs the weight.
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from texelc.compiler.ir.quantized import Quantized, untransposed
 from texelc.compiler.ir.rewriting import erase_unused
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects import nn
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, dtype_of, shape_of
 
@@ -25,6 +26,8 @@ SMALLEST = 4096
 """A weight of fewer elements would save little, and such layers often cost the most accuracy."""
 SHORTEST_ROW = 32
 """With fewer elements for each scale, the scales would take much of what the codes save."""
+MASKING = 1e4
+"""No trained weight is this large, but the entries of a mask are. One would round all that shares its scale to 0."""
 
 
 def _weights(op: ir.OpView) -> Iterator[tuple[ir.Value, Shape]]:
@@ -54,12 +57,22 @@ def _quantized(weight: Tensor, row: Shape, dtype: str) -> Quantized:
     return Quantized(codes, scales, None, 8 if dtype == "int4" else 0, dtype == "int8", blocks, weight.dtype)
 
 
+def _holds_extremes(weight: ir.Value) -> bool:
+    """Tells whether a stored array that a constant is made of has a number that no scale suits."""
+    op = weight.owner
+    if isinstance(op, nn.WeightOp):
+        return get(op, "bound") >= MASKING
+    return any(map(_holds_extremes, op.operands))
+
+
 def _obstacle(op: ir.OpView, weight: ir.Value, row: Shape, kept: set[str]) -> str | None:
     length = prod(shape_of(weight)[axis] for axis in row)
     if not kept.isdisjoint(node_names(op.location)):
         return "keep_fp32 names its node"
     if ops.elements(weight) < SMALLEST or length < SHORTEST_ROW:
         return f"it has fewer than {SMALLEST} elements, or fewer than {SHORTEST_ROW} for each output"
+    if _holds_extremes(weight):
+        return f"it holds a number that is not within ±{MASKING:,.0f}, as a mask does"
     return None
 
 
