@@ -7,7 +7,7 @@ from texelc.runtime.format import artifact
 from texelc.runtime.model import contents_of
 from texelc.tools.commands.compile import specialise
 from texelc.tools.common import arrays, options
-from texelc.tools.common.terminal import printable
+from texelc.tools.common.terminal import note, printable
 from texelc.tools.export import folder
 
 
@@ -22,12 +22,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     name = folder.identifier(args.model.stem) if args.name is None else args.name
     output = args.output or Path(name)
+    folder.check_destination(output, name)
     if options.is_artifact(args.model):
         options.refuse_compile_options(args, shapes=True)
-        folder.write(output, name, artifact.read(args.model))
+        written = folder.write(output, name, artifact.read(args.model))
     else:
         with options.open_model(args) as model:
             specialise(model, args)
-            folder.write(output, name, contents_of(model))
-    print(printable(f"{output}: {name}.h, {name}.c, {name}.weights and CMakeLists.txt"))
+            written = folder.write(output, name, contents_of(model))
+    print(printable(f"{output}: {', '.join(written[:-1])} and {written[-1]}"))
+    if folder.PROJECT not in written:
+        remedy = f"have it build {name}.c and link ${{CMAKE_DL_LIBS}}"
+        note(f"{output / folder.PROJECT} is your own, and is unchanged: {remedy}")
     return 0

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -20,10 +21,13 @@ from texelc.runtime.format.checks import Check, message_parts
 from texelc.runtime.format.plan import DEFERRED, ArenaImage, Plan, Port, Signature, Texture, Upload, Weight
 from texelc.runtime.opencl.drivers import LIBRARIES
 from texelc.runtime.sizes.dim import is_open, text_of
+from texelc.tools.export import ownership
+from texelc.tools.export.ownership import WEIGHT_ALIGNMENT
 from texelc.tools.export.plans import PlanWriter, texels
 from texelc.tools.export.text import array, indented, literal, pieces
 
-_ALIGNMENT = 128
+PROJECT = "CMakeLists.txt"
+
 _INCLUDES = "dlfcn errno fcntl stdarg stdio stdlib string strings sys/mman sys/stat time unistd"
 _NVIDIA = 'has_extension(m, "cl_nv_device_attribute_query") && limit(m, CL_DEVICE_NV_MAJOR)'
 _FEATURE_TESTS = {
@@ -76,11 +80,11 @@ def _write_weights(file: BinaryIO, weights: Sequence[Weight], contents: Contents
         data = np.zeros(1, np.uint8) if weight is None else weight_data(weight, sources[weight.key])
         for start in range(0, data.size, 1 << 24):
             part = data[start : start + (1 << 24)]
-            words = np.pad(part, (0, -part.size % _ALIGNMENT)).view("<u8")
+            words = np.pad(part, (0, -part.size % WEIGHT_ALIGNMENT)).view("<u8")
             file.write(words.data)
             running = np.cumsum(words ^ words >> np.uint64(32), dtype=np.uint64) + np.uint64(low)
             low, high = int(running[-1]), high + int(running.sum(dtype=np.uint64)) & mask
-        offsets.append(offsets[-1] + data.size + -data.size % _ALIGNMENT)
+        offsets.append(offsets[-1] + data.size + -data.size % WEIGHT_ALIGNMENT)
     size = offsets[-1]
     low, high = low + size & mask, high + size * (size // 8) & mask
     return offsets, low ^ (high << 1 | high >> 63) & mask
@@ -191,7 +195,7 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         },
     }
     sections = [
-        f"/* The model {name}, exported by texelc. Export it again instead of editing this. */\n"
+        f"{ownership.heading(name)} Export it again instead of editing this. */\n"
         "#ifndef _POSIX_C_SOURCE\n#define _POSIX_C_SOURCE 200809L\n#endif\n"
         f'#include "{name}.h"\n\n' + "".join(f"#include <{each}.h>\n" for each in _INCLUDES.split()),
         _enumeration(counts) + f"#define WEIGHT_BYTES {offsets[-1]}u\n#define WEIGHT_CHECKSUM {checksum:#x}ull\n"
@@ -210,10 +214,31 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
     return "\n".join(sections)
 
 
-def write(folder: Path, name: str, contents: Contents) -> None:
-    """Writes all the files or none. The folder is made if it is missing."""
+def _project(names: Sequence[str]) -> str:
+    """Returns a CMakeLists.txt with a library for each of these models."""
+    first, *others = (_template("CMakeLists.txt", name) for name in names)
+    return first + "".join(each[each.index("\nadd_library") :] for each in others)
+
+
+def _may_replace_project(path: Path) -> bool:
+    """A CMakeLists.txt is the user's if it differs at all from what an export writes."""
+    text, names = ownership.libraries_in(path)
+    return text == _project(names) if names else not os.path.lexists(path)
+
+
+def check_destination(folder: Path, name: str) -> None:
+    """Raises if a model cannot be exported under this name, or only by replacing a user's file."""
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise OptionError(f'the name "{name}" cannot start the names of C functions: use letters, digits and "_"')
+    ownership.check_replaceable(folder, name)
+
+
+def write(folder: Path, name: str, contents: Contents) -> list[str]:
+    """Writes all the files or none, and returns their names. The folder is made if it is missing.
+
+    The CMakeLists.txt covers every model in the folder. If the user has one of their own there, that stays as it is.
+    """
+    check_destination(folder, name)
     plans = _exportable(contents)
     inputs, outputs = _public(contents.signature, plans[0])
     rank = max(1, *(len(port.shape) for port in _ports(plans[0])))
@@ -222,9 +247,15 @@ def write(folder: Path, name: str, contents: Contents) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ArtifactError(f'cannot write to "{folder}": {error.strerror}') from None
-    with ExitStack() as drafts:
-        names = f"{name}.weights", f"{name}.c", f"{name}.h", "CMakeLists.txt"
-        weights, source, header, project = (drafts.enter_context(replacing(folder / each)) for each in names)
+    names = [f"{name}.h", f"{name}.c", f"{name}.weights"]
+    names += [PROJECT] if _may_replace_project(folder / PROJECT) else []
+    with ExitStack() as stack:
+        header, source, weights, *project = drafts = [stack.enter_context(replacing(folder / each)) for each in names]
         source.write(_source(name, contents, plans, weights).encode("ascii"))
         header.write(_template("api.h", name).replace("@COUNTS@\n", _enumeration(counts)).encode("ascii"))
-        project.write(_template("CMakeLists.txt", name).encode("ascii"))
+        for each in project:
+            each.write(_project(sorted({name, *ownership.models_in(folder)})).encode())
+        for each in drafts:  # A full disk must show before the first draft takes its place.
+            each.flush()
+            os.fsync(each.fileno())
+    return names
