@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -14,29 +15,39 @@ LEAST_BYTES = 256 << 20
 
 
 class MappedFile(mmap.mmap):
+    """Its memory follows the file. So a reader calls `check` before it reads, and keeps no view of it for later."""
+
     path: Path
-    _stamp: tuple[int, ...]
+    _descriptor: int
+    """This stays open, and leads to the file whatever that is called by then."""
+    _opened: os.stat_result
 
     @staticmethod
     def of(path: Path) -> "MappedFile":
         with path.open("rb") as file:
+            status = os.fstat(file.fileno())
             mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
-            mapped.path, mapped._stamp = path, _stamp_of(os.fstat(file.fileno()))
+            mapped.path, mapped._descriptor, mapped._opened = path, os.dup(file.fileno()), status
+        weakref.finalize(mapped, os.close, mapped._descriptor)
         return mapped
 
     def check(self) -> None:
-        """Refuses a file that has been written to. One that was removed or replaced still holds what it held."""
-        stamp = _stamp_of(self.path.stat()) if self.path.exists() else self._stamp
-        if stamp[0] == self._stamp[0] and stamp != self._stamp:
+        """Refuses a file that has been written to. One that was moved, removed or replaced still holds what it held."""
+        then, now = self._opened, os.fstat(self._descriptor)
+        # A writer can set the time of modification back. The time of change shows that, but new names move it too.
+        is_touched = now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink and self._is_in_place()
+        if is_touched or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             raise ModelError(f"{self.path} has changed since the model was opened: compile the model again")
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(self.path.stat(), self._opened)
+        except OSError:
+            return False
 
     def release(self) -> None:
         if sys.platform != "win32":
             self.madvise(mmap.MADV_DONTNEED)
-
-
-def _stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def file_under(array: np.ndarray) -> MappedFile | None:
