@@ -8,6 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 from support.onnx_graphs import check, graph, random
 
+import texelc
 from texelc.compiler.importer.reading.source import Source
 
 FEEDS, WEIGHT = {"x": random(2, 3)}, random(3, 4)
@@ -28,6 +29,26 @@ def test_the_content_decides_the_format(tmp_path, form):
     onnx.save(model(), path, format=form)
     for source in (path, str(path), path.read_bytes(), codecs.BOM_UTF8 + path.read_bytes()):
         np.testing.assert_allclose(Source(source).graph.constants["w"], WEIGHT, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [(b"GGUF\3\0\0\0", "a GGUF file"), (b"\x14\0\0\0ORTM", "ORT format"), (b"\x1c\0\0\0TFL3", "TensorFlow Lite")],
+)
+def test_a_model_of_another_runtime_is_named(tmp_path, start, kind):
+    with (tmp_path / "model.onnx").open("wb") as file:
+        file.write(start)
+        file.truncate(3 << 30)  # It is too large for ONNX, as many such files are, but takes no room.
+    for source in tmp_path / "model.onnx", start + bytes(100):
+        with pytest.raises(texelc.UnsupportedError, match=kind):
+            texelc.compile(source)
+
+
+def test_a_producer_may_have_the_name_of_such_a_format():
+    named = model()
+    named.producer_name = "TFL3"
+    assert named.SerializeToString()[4:8] == b"TFL3"
+    check(named.SerializeToString(), FEEDS)
 
 
 def test_brackets_in_the_bytes_of_a_weight_are_no_nesting(tmp_path):

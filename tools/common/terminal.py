@@ -1,5 +1,6 @@
 """Progress, tables and notes for a person at a terminal."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ def print_table(rows: Sequence[Sequence[str]], alignment: str) -> None:
 
 def exit_status(tool: str, work: Callable[[], int]) -> int:
     """What `work` returns. A failure that a user can cause is printed without a traceback, and gives 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Standard error already escapes what the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = work()
         sys.stdout.flush()

@@ -1,6 +1,7 @@
 """Reads ONNX files in any of their formats, and the tensors inside and beside them."""
 
 import codecs
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,12 @@ _MAX_FILE = 2**31
 _MAX_BRACKETS = 200
 _MAX_REREADS = 4
 """How many times its own size may be read from a data file, whose tensors may overlap."""
+_OTHER_FORMATS = {
+    b"GGUF": ("a GGUF file", "export the original model to ONNX, with optimum or onnxruntime-genai's model builder"),
+    b"ORTM": ("in onnxruntime's ORT format", "pass the .onnx file that it was made from"),
+    b"TFL3": ("a TensorFlow Lite model", "convert it, as with `python -m tf2onnx.convert --tflite`"),
+}
+"""By its magic number, what each is and how to get an ONNX file in its place."""
 
 
 def text(name: str | bytes) -> str:
@@ -38,8 +45,21 @@ def dtype_name(code: int) -> str:
         raise ModelError(f"{code} is not an ONNX element type") from None
 
 
+def _refuse_other_formats(start: bytes, label: str) -> None:
+    """Names a model of another runtime, from the first bytes of its file.
+
+    A FlatBuffers file gives its kind after a small offset. ONNX never starts so, though it may have a name there.
+    """
+    found = _OTHER_FORMATS.get(start[4:8]) if start[2:4] == bytes(2) else None
+    if found := _OTHER_FORMATS[b"GGUF"] if start.startswith(b"GGUF") else found:
+        raise UnsupportedError(f"{label} is {found[0]}, and texelc reads only ONNX: {found[1]}")
+
+
 def read_model(path: Path) -> onnx.ModelProto:
     try:
+        if path.is_file():
+            with path.open("rb") as file:
+                _refuse_other_formats(file.read(8), str(path))
         if path.is_dir() or path.stat().st_size > _MAX_FILE:
             raise ModelError(f"{path} is not an ONNX file: it is a folder, or larger than 2 GiB")
         return parse_model(path.read_bytes(), str(path))
@@ -49,6 +69,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 def parse_model(data: bytes, label: str) -> onnx.ModelProto:
     """The content decides the format, whatever the file is called."""
+    _refuse_other_formats(data, label)
     reason, data = "it holds no graph", data.removeprefix(codecs.BOM_UTF8)
     for form in _formats(data):
         try:
@@ -160,7 +181,8 @@ class TensorReader:
     def _locate(self, location: str, label: str) -> Path:
         if self._path is None:
             raise ModelError(f'{label} keeps its data in the file "{location}": pass the model by its path')
-        file = (self._path.parent / location).resolve()
+        # A model spells its files in UTF-8, whatever the locale of the process that reads it.
+        file = (self._path.parent / os.fsdecode(location.encode())).resolve()
         # In a download cache, the model and its data are both links into one other folder.
         folders = self._path.parent.resolve(), self._path.resolve().parent
         if not any(map(file.is_relative_to, folders)):
