@@ -38,11 +38,12 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None
     """An odd difference takes or adds its last element at the end of the axis."""
     chosen, lengths = axes_of(axes or range(len(x.shape)), len(x.shape)), numbers(shape)
     check(len(lengths) == len(chosen), f"shape has {len(lengths)} numbers, but there are {len(chosen)} axes")
-    wanted = dict(zip(chosen, lengths, strict=True))
+    wanted: dict[int, int] = dict(zip(chosen, lengths, strict=True))
+    shape_after = [wanted.get(axis, size) for axis, size in enumerate(x.shape)]
 
     def body(at: list[Scalar], read: Reader) -> Scalar:
         for axis, length in wanted.items():
             at = values.replaced(at, axis, at[axis] + s.as_scalar(x.shape[axis] - length, "index") / 2)
         return select(s.inside(at, x.shape), read(*at), 0)
 
-    return values.indexed([wanted.get(axis, size) for axis, size in enumerate(x.shape)], dtype_of(x), body, x)
+    return values.indexed(shape_after, dtype_of(x), body, x)
