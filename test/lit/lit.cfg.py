@@ -15,6 +15,8 @@ config.suffixes = [".mlir", ".onnxtxt"]
 config.test_source_root = str(tests)
 config.test_exec_root = str(tests.parents[1] / ".pytest_cache" / "lit")
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+if "PYTHONPATH" in os.environ:  # The tools must come from the checkout that the other tests import.
+    config.environment["PYTHONPATH"] = os.environ["PYTHONPATH"]
 config.substitutions += [
     ("%opt", "texelc-opt --split-input-file --verify-diagnostics --mlir-print-debuginfo=false %s"),
     ("%import", "texelc-translate --import-onnx %s"),
