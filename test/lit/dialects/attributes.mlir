@@ -271,6 +271,12 @@ module attributes {texelc.guarded = true} {
 
 // -----
 
+// expected-error @below {{texelc.masked belongs on 'nn.attention'}}
+module attributes {texelc.masked = true} {
+}
+
+// -----
+
 // expected-error @below {{lacks the field 'output'}}
 func.func @f() attributes {texelc.state = [{input = "past"}]} {
   return
