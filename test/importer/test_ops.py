@@ -66,6 +66,7 @@ RARE = [
     case("LSTM", *layer(4, 1, 2), outputs=3, hidden_size=3, input_forget=1),
     case("GRU", *layer(3, 1, 1), outputs=2, hidden_size=3, direction="reverse", linear_before_reset=1),
     case("RNN", *layer(1, 1, 1), outputs=2, hidden_size=3, activations=["LeakyRelu"], activation_alpha=[0.3]),
+    case("MatMul", random(4, 5), random(2, 5, 3)),
     case("MatMulInteger", quantized(2, 5, 33), quantized(33, 7), np.uint8(200), quantized(7)),
     case(
         "ConvInteger", quantized(1, 4, 5, 5), quantized(6, 2, 3, 3), np.uint8(131), np.uint8(7), group=2, pads=[1] * 4

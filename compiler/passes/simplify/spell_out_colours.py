@@ -43,14 +43,11 @@ def _spell_out(op: ir.OpView) -> Tensor | None:
     if not ops.traits_of(op).is_product or dtype_of(op.result) != "float32" or not nn.is_constant(op.operands[1]):
         return None
     x, weight, axis = *map(Tensor.of, op.operands), channel_axis(op)
+    if len(x.shape) != len(shape_of(op.result)):
+        return None
     inputs, outputs = x.shape[axis], shape_of(op.result)[axis]
     is_small = max(inputs, outputs) <= MAX_COLOURS and prod(weight.shape) == inputs * outputs
-    if (
-        not is_small
-        or len(x.shape) != len(shape_of(op.result))
-        or not is_pointwise(op)
-        or not _is_downscaled(op.result)
-    ):
+    if not is_small or not is_pointwise(op) or not _is_downscaled(op.result):
         return None
 
     def element(at: Sequence[Index]) -> Val:
