@@ -26,7 +26,7 @@ from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.mem import ROOM
-from texelc.dialects.nn import BYTES, GUARDED, MASKED
+from texelc.dialects.nn import BYTES, GUARDED, MASKED, NOT_FINITE
 from texelc.dialects.ocl import EXACT
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
@@ -151,6 +151,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.family": (_Rule(_LAUNCH, str),),
     GUARDED: (_Rule("nn.attention", bool),),
     MASKED: (_Rule("nn.attention", bool),),
+    NOT_FINITE: (_Rule("nn.weight", bool),),
     BYTES: (_Rule("nn.conv", bool), _Rule("nn.matmul", bool)),
     ROOM: (_Rule("mem.view", Size, _count),),
     "texelc.flops": (_Rule(_LAUNCH, Size, _count),),

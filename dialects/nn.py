@@ -44,8 +44,14 @@ def _check_rows(op: ir.OpView) -> Complaints:
         yield f"has no axis {get(op, 'axis')}"
 
 
+NOT_FINITE = "texelc.not_finite"
+
+
 class WeightOp(Dialect.Operation, name="weight", traits=[ext.Pure]):
-    """A constant in the weight store. No finite element is larger in magnitude than `bound`."""
+    """A constant in the weight store. No finite element is larger in magnitude than `bound`.
+
+    It has the attribute `NOT_FINITE` if it holds NaN or an infinity.
+    """
 
     key: ir.StringAttr
     bound: ir.FloatAttr

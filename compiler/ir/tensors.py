@@ -68,10 +68,11 @@ def weight(array: np.ndarray, store: WeightStore) -> Tensor:
 
     The transpose of an array stays a transpose in the IR, so that the passes can tell that the two are one weight.
     """
-    key, bound = fingerprint(array)
+    key, bound, is_finite = fingerprint(array)
     order = memory_order(array)
     store[key] = array.transpose(order)
-    stored = build("nn.weight", store[key].shape, array.dtype.name, key=key, bound=bound)
+    flags: dict[str, Any] = {} if is_finite else {nn.NOT_FINITE: True}
+    stored = build("nn.weight", store[key].shape, array.dtype.name, key=key, bound=bound, **flags)
     return transpose(stored, [order.index(axis) for axis in range(array.ndim)])
 
 

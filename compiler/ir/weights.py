@@ -10,7 +10,7 @@ import numpy as np
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.common.mapped import file_under
 
-_fingerprints: dict[int, tuple[str, float]] = {}
+_fingerprints: dict[int, tuple[str, float, bool]] = {}
 """By the identity of live arrays, so that each specialisation of a model does not hash its weights again."""
 
 
@@ -21,23 +21,25 @@ def memory_order(array: np.ndarray) -> list[int]:
     return order if not array.flags.c_contiguous and array.transpose(order).flags.c_contiguous else axes
 
 
-def _largest_magnitude(array: np.ndarray) -> float:
+def _range(array: np.ndarray) -> tuple[float, bool]:
+    """Returns the largest finite magnitude, and whether every element is finite."""
     if array.dtype == np.float16:  # Numpy compares halves slowly, and their bits are in the same order.
         extremes = np.array([array.view(kind).max(initial=0) for kind in (np.int16, np.uint16)], np.uint16).view(
             np.float16
         )
     else:
         extremes = np.array([array.min(initial=0), array.max(initial=0)], np.float64)
-    return float(np.abs(extremes if np.isfinite(extremes).all() else array[np.isfinite(array)]).max(initial=0))
+    is_finite = bool(np.isfinite(extremes).all())
+    return float(np.abs(extremes if is_finite else array[np.isfinite(array)]).max(initial=0)), is_finite
 
 
-def fingerprint(array: np.ndarray) -> tuple[str, float]:
-    """Returns the key of an array that never changes, taken in its `memory_order`, and its largest finite magnitude."""
+def fingerprint(array: np.ndarray) -> tuple[str, float, bool]:
+    """Returns the key of an array that never changes, taken in its `memory_order`, and its `_range`."""
     if id(array) not in _fingerprints:
         stored = array.transpose(memory_order(array))
         digest = hashlib.blake2b(f"{array.dtype.name}{stored.shape}".encode(), digest_size=16)
         digest.update(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
-        _fingerprints[id(array)] = digest.hexdigest(), _largest_magnitude(array)
+        _fingerprints[id(array)] = digest.hexdigest(), *_range(array)
         if (file := file_under(array)) is not None:
             file.release()
         weakref.finalize(array, _fingerprints.pop, id(array), None)

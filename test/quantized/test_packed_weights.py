@@ -156,10 +156,18 @@ def test_quantize_keeps_a_convolution_near(dtype, channels, tolerance):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
-@pytest.mark.parametrize("hidden", [-1e4, np.finfo(np.float32).min])
+@pytest.mark.parametrize("hidden", [-1e4, np.finfo(np.float32).min, -np.inf])
 def test_quantize_leaves_a_table_that_masks_alone(dtype, hidden):
     feeds, table = {"i": np.array([0, 5, 40])}, np.where(np.tri(64), random(64, 64), np.float32(hidden))
     check(graph("row = Gather(w, i)  y = Softmax(row)", feeds, w=table), feeds, quantize=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("number", [np.nan, -np.inf])
+def test_quantize_leaves_a_weight_that_is_not_finite_alone(dtype, number):
+    weight = random(64, 64, dtype=dtype)
+    weight[3, 5] = number
+    check(*single("MatMul", random(2, 64, dtype=dtype), weight), tolerance=1e-3, quantize="int8")
 
 
 def test_quantize_refuses_other_types():

@@ -277,6 +277,12 @@ module attributes {texelc.masked = true} {
 
 // -----
 
+// expected-error @below {{texelc.not_finite belongs on 'nn.weight'}}
+module attributes {texelc.not_finite = true} {
+}
+
+// -----
+
 // expected-error @below {{lacks the field 'output'}}
 func.func @f() attributes {texelc.state = [{input = "past"}]} {
   return

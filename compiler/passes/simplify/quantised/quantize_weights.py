@@ -61,7 +61,7 @@ def _holds_extremes(weight: ir.Value) -> bool:
     """Tells whether a stored array that a constant is made of has a number that no scale suits."""
     op = weight.owner
     if isinstance(op, nn.WeightOp):
-        return get(op, "bound") >= MASKING
+        return get(op, "bound") >= MASKING or get(op, nn.NOT_FINITE, False)
     return any(map(_holds_extremes, op.operands))
 
 
