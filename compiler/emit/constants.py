@@ -113,8 +113,10 @@ def packed_weight(pack: ir.OpView, store: WeightStore) -> tuple[Weight, Callable
         for file in (files := recipe.files(store)):
             file.check()
         flat = arrange(_signed(recipe.evaluate(store)).astype(_host_type(dtype), copy=False), layout)
+        flat = flat if file_under(flat) is None else flat.copy()  # A view would follow the file.
         for file in files:
             file.release()
+            file.check()
         return codes.paired(flat) if dtype == "int4" else flat
 
     return weight, make

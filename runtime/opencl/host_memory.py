@@ -6,7 +6,6 @@ from contextlib import suppress
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime.common.mapped import file_under
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.opencl import devices
 from texelc.runtime.opencl.buffers import allocate, allocate_on_host
@@ -37,19 +36,12 @@ def empty(queue: cl.CommandQueue, shape: Shape, dtype: str) -> np.ndarray:
 
 
 def quick_to_upload(queue: cl.CommandQueue, data: np.ndarray) -> np.ndarray:
-    """A pinned copy of some bytes, if that costs the device no memory. Otherwise the bytes themselves.
-
-    Those of a mapped file are always copied: each run reads them again, and the file may have changed by then.
-    """
+    """A pinned copy of some bytes, if that costs the device no memory. Otherwise the bytes themselves."""
     with suppress(cl.Error):  # a system pins only so much
         if buffer := allocate_on_host(queue, data.size):
             pinned = _mapped(queue, buffer)
             pinned[...] = data
             return pinned
-    if (file := file_under(data)) is not None:
-        data = data.copy()
-        file.release()
-        file.check()
     return data
 
 

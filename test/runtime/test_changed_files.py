@@ -9,6 +9,7 @@ from support.onnx_graphs import graph, random, reference
 
 import texelc
 from texelc.runtime.common import mapped
+from texelc.runtime.model import contents_of
 
 FEEDS = {"i": np.int64([5])}
 BODY = """a = Gather(u, i)  p = Softmax(a)  b = Gather(v, i)  c = Add(p, b)
@@ -68,6 +69,14 @@ def test_weights_that_change_before_they_are_read_are_refused(device, weights, c
         change(weights)
         with pytest.raises(texelc.ModelError, match=r"w\.bin has changed since the model was opened"):
             model.run(FEEDS)
+
+
+def test_a_weight_that_changes_while_it_is_read_is_refused(device, weights, monkeypatch):
+    with texelc.compile(weights.with_name("m.onnx"), device) as model:
+        read = next(iter(contents_of(model).programs[0].weights.values()))
+        monkeypatch.setattr(mapped.MappedFile, "release", lambda file: overwrite(weights))
+        with pytest.raises(texelc.ModelError, match="has changed"):
+            read()
 
 
 @pytest.mark.parametrize("change", [os.unlink, replace, lambda path: os.link(path, path.with_name("copy"))])
