@@ -142,6 +142,14 @@ def test_weights_from_memory_and_a_damaged_cache(device, layers):
     assert_same_bits(program.run(FEEDS), expected)
 
 
+def test_streamed_weights_do_not_follow_their_file(device, tmp_path):
+    model = Exported(build(texelc.compile(LAYERS, device, weight_budget=60_000), tmp_path), device)
+    before = model.run(FEEDS)
+    with (tmp_path / "m.weights").open("r+b") as file:
+        file.write(bytes((tmp_path / "m.weights").stat().st_size))
+    np.testing.assert_equal(model.run(FEEDS), before)
+
+
 def test_each_fault_has_its_status(device, layers, tmp_path):
     data = (layers / "m.weights").read_bytes()
     (short := tmp_path / "short").write_bytes(data[:-128])

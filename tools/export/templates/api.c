@@ -99,7 +99,7 @@ NAME_status NAME_create(const NAME_options *options, NAME_model **result) {
   if (!m->status) check_device(m), m->tallest = (size_t)limit(m, CL_DEVICE_IMAGE_HEIGHT);
   if (!m->status) build_programs(m, options->cache_folder);
   if (!m->status) upload_weights(m);
-  if (!m->status && !IS_STREAMED && m->mapping) munmap(m->mapping, WEIGHT_BYTES), m->mapping = NULL;
+  if (!m->status && m->mapping) munmap(m->mapping, WEIGHT_BYTES), m->mapping = NULL;
   m->is_ready = !m->status;
   return m->status;
 }
@@ -120,6 +120,7 @@ void NAME_destroy(NAME_model *m) {
   if (m->queue) m->cl.ReleaseCommandQueue(m->queue);
   if (m->context) m->cl.ReleaseContext(m->context);
   if (m->mapping) munmap(m->mapping, WEIGHT_BYTES);
+  free(m->copy);
   if (m->library) dlclose(m->library);
   free(m);
 }

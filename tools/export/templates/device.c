@@ -129,7 +129,12 @@ static void open_weights(model *m, const NAME_options *options) {
     } else if ((size = (uint64_t)status.st_size) == WEIGHT_BYTES) {
       void *mapping = mmap(NULL, WEIGHT_BYTES, PROT_READ, MAP_PRIVATE, file, 0);
       if (mapping == MAP_FAILED) fail(m, NAME_BAD_WEIGHTS, "cannot map the weights: %s", strerror(errno));
-      else m->weight_bytes = (const char *)(m->mapping = mapping);
+      else if (!IS_STREAMED) m->weight_bytes = (const char *)(m->mapping = mapping);
+      else { /* Each run reads streamed weights again, and the file may have changed by then. */
+        if (!(m->copy = malloc(WEIGHT_BYTES))) fail(m, NAME_BAD_WEIGHTS, "no memory for a copy of the weights");
+        else m->weight_bytes = (const char *)memcpy(m->copy, mapping, WEIGHT_BYTES);
+        munmap(mapping, WEIGHT_BYTES);
+      }
     }
     if (file >= 0) close(file);
   }

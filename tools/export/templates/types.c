@@ -128,7 +128,7 @@ struct NAME_model {
   char message[1024];
 
   const char *weight_bytes;
-  void *mapping;
+  void *mapping, *copy;
   cl_mem weights[WEIGHTS + 1];
   cl_handle programs[PROGRAMS + 1], kernels[LAUNCHES + 1];
   block blocks[BLOCKS + 1];
