@@ -4,7 +4,8 @@ import argparse
 
 from texelc._compile import importing_compiler
 from texelc.runtime.common.byte_counts import format_size
-from texelc.runtime.common.files import replacing
+from texelc.runtime.common.errors import OptionError
+from texelc.runtime.common.files import read_bytes, replacing
 from texelc.runtime.opencl import devices
 from texelc.tools.common import arrays, options
 from texelc.tools.common.terminal import printable
@@ -26,6 +27,8 @@ def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
     options.require_whole_outputs(args, "a report")
     output = options.output_path(args, ".html")
+    if args.output is None and output.is_file() and b": texelc report</title>" not in read_bytes(output, 1 << 30):
+        raise OptionError(f'"{output}" exists, and is not an earlier report: name the page with -o')
     with importing_compiler():
         from texelc.tools.diagnosis.dissection import Specimen
         from texelc.tools.diagnosis.page import page
