@@ -45,6 +45,8 @@ from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, judging, lower,
 
 _CONVERTERS = frozenset(("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"))
 """These ops deal with narrow types themselves. They also take constants of types such as the 8-bit floats."""
+_LIKE_INPUT = frozenset(("Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"))
+"""Without the attribute `dtype` these give the type of their input, which their schemas do not say."""
 
 
 MAX_RECONCILED = 8
@@ -228,11 +230,15 @@ class _Importer:
                 while operands and operands[-1] is None:
                     operands = operands[:-1]
                 check_signature(lowering, operands, attributes)
+                if node.op_type not in _CONVERTERS and "bfloat16" in _types(operands):
+                    raise UnsupportedError("the element type bfloat16 is not supported")
         if not lowering:
             body = _standard_body(node, operands, attributes)
             return self._call(body, operands, attributes, replace(scope, alias=name))
         if "site" in keywords_of(lowering):
             attributes["site"] = self._site(node, scope)
+        if node.subgraphs and "site" in attributes:
+            return self._with_subgraphs(lowering, operands, attributes)
         if node.schema is None or node.op_type in _CONVERTERS or node.subgraphs or _takes_containers(node):
             return self._apply(lowering, operands, attributes)
         types = tuple(None if each is None else narrow.type_of(each) for each in operands)
@@ -240,7 +246,20 @@ class _Importer:
             return self._apply(lowering, operands, attributes)
         results = self._apply(lowering, [None if each is None else narrow.held(each) for each in operands], attributes)
         wanted = (node.schema.output_type(number, types) for number in range(len(results)))
+        if node.op_type in _LIKE_INPUT and "dtype" not in attributes:
+            wanted = (each for each in types)
         return [narrow.converted(each, dtype) if dtype else each for each, dtype in zip(results, wanted, strict=True)]
+
+    def _with_subgraphs(self, lowering: Lowering, operands: list[Any], attributes: dict[str, Any]) -> Sequence[Any]:
+        """Restores the narrow types that a branch or a loop loses as it slices, carries and stacks its values."""
+        site, returned = attributes["site"], list[str | None]()
+
+        def run(graph: Graph, given: Sequence[Value]) -> list[Value]:
+            results = site.run(graph, _retyped(given, _types(operands)))
+            returned[:] = _types(results)
+            return results
+
+        return _retyped(self._apply(lowering, operands, attributes | {"site": replace(site, run=run)}), returned)
 
     def _call(self, body: Graph, operands: list[Any], attributes: dict[str, Any], scope: _Scope) -> list[Any]:
         check(len(operands) <= len(body.inputs), f"has {len(operands)} inputs, but takes {len(body.inputs)}")
@@ -280,6 +299,17 @@ class _Importer:
             shapes = ", ".join(f"{dtype_of(o)}{list(o.shape)}" for o in operands[:8] if isinstance(o, Value))
             raise ModelError(f"is invalid with its attributes and the inputs ({shapes}): {error}") from error
         return results if isinstance(results, list | tuple) else [results]
+
+
+def _types(operands: Sequence[Any]) -> list[str | None]:
+    return [narrow.type_of(each) if isinstance(each, Value) else None for each in operands]
+
+
+def _retyped(items: Sequence[Any], types: Sequence[str | None]) -> list[Any]:
+    """Gives the last items the narrow ones among the last types."""
+    aligned = [*[None] * len(items), *types][len(types) :]
+    pairs = zip(items, aligned, strict=True)
+    return [narrow.converted(each, dtype) if dtype and dtype in NARROW_TYPES else each for each, dtype in pairs]
 
 
 def _takes_containers(node: Node) -> bool:
