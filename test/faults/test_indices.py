@@ -20,7 +20,7 @@ EMBEDDING = parsed(
 )
 GOOD, BAD = {"ids": np.array([[1, -100, 99]])}, {"ids": np.array([[1, 250, 3]])}
 MESSAGE = '"embed": the index 250 is out of range for an axis of size 100'
-X = random(4, 5)
+X, HEADS = random(4, 5), random(2, 2, 4, 8)
 
 
 def at(*shape, last):
@@ -50,6 +50,35 @@ CASES = {
         lambda n: single("RoiAlign", random(2, 3, 6, 6), np.float32([[0, 0, 3, 3]] * 2), at(2, last=n), fed=3),
         (0, 1),
         (2, -1),
+    ),
+    "MaxUnpool": (
+        lambda n: single("MaxUnpool", random(1, 1, 2), at(1, 1, 2, last=n), kernel_shape=[2], strides=[2], fed=2),
+        (0, 3),
+        (4, -1),
+    ),
+    "GRU": (
+        lambda n: single(
+            "GRU", random(3, 2, 4), random(1, 6, 4), random(1, 6, 2), None, np.int32([1, n]), hidden_size=2, fed=5
+        ),
+        (1, 3),
+        (4, -1),
+    ),
+    "Attention": (
+        lambda n: single("Attention", HEADS, HEADS, HEADS, None, None, None, at(2, last=n), opset=24, fed=7),
+        (1, 4),
+        (5, -1),
+    ),
+    "RotaryEmbedding": (
+        lambda n: single("com.microsoft.RotaryEmbedding", HEADS, at(2, 4, last=n), *[random(6, 4)] * 2, fed=2),
+        (0, 5),
+        (6, -1),
+    ),
+    "mask_index": (
+        lambda n: single(
+            "com.microsoft.Attention", HEADS[0], random(8, 24), random(24), np.int32([1, n]), num_heads=2, fed=4
+        ),
+        (1, 4),
+        (5, -1),
     ),
 }
 
@@ -93,6 +122,31 @@ def test_a_sequence_past_its_table_of_positions_on_each_kind_of_plan(device):
                 model.run(feeds)
         else:
             assert_right(model.run(feeds), source, feeds)
+
+
+def grouped(last, past=3, new=2, table=8):
+    x, cache, angles = random(1, new, 32), random(1, 2, past, 16), random(table, 8)
+    operands = x, x, x, cache, cache, np.int32([last]), np.int32(past + new), angles, angles
+    attributes = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1}
+    return single("com.microsoft.GroupQueryAttention", *operands, outputs=3, fed=6, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "refused"), [({}, (5, 0, -1)), ({"new": 1}, (4, -1)), ({"past": 0}, (2, -1))], ids=str
+)
+def test_group_query_attention_checks_the_place_of_its_last_key(device, sizes, refused):
+    source, feeds = grouped(refused[0] - 1, **sizes)
+    model = texelc.compile(source, device)
+    for last in refused:
+        with pytest.raises(texelc.InputError, match=f'"node": the index {last} in seqlens_k'):
+            model.run(grouped(last, **sizes)[1])
+    assert_right(model.run(feeds), source, feeds)
+
+
+def test_group_query_attention_past_its_table_of_angles(device):
+    source, feeds = grouped(4, table=4)
+    with pytest.raises(texelc.InputError, match='"node": the index 4 is no position in a cos_cache of 4 rows'):
+        texelc.compile(source, device).run(feeds)
 
 
 def test_padding_lanes_raise_no_alarm(each_device):

@@ -5,6 +5,7 @@ import operator
 
 from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering.indices import lengths_up_to
 from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape
@@ -150,7 +151,8 @@ def attention(
     if lengths is not None:
         check_shape(lengths, "nonpad_kv_seqlen", [batch])
         # The rest of a fixed cache may hold anything.
-        filled = values.indexed((batch, 1, 1, keys), "bool", lambda at, read: at[3] < read(at[0]), lengths)
+        checked = lengths_up_to(keys).all_of(lengths)
+        filled = values.indexed((batch, 1, 1, keys), "bool", lambda at, read: at[3] < read(at[0]), checked)
     if lengths is not None or max(left_window_size, right) >= 0:
         placed = position_bias(queries, keys, keys - new_keys, lengths, left_window_size, right, dtype)
         bias = placed if bias is None else pointwise(operator.add, bias, placed)

@@ -6,9 +6,9 @@ import numpy as np
 
 from texelc.compiler.importer.lowering import codes, values
 from texelc.compiler.importer.lowering.registry import axis_of, check, check_choice, check_rank, check_shape, op, refuse
-from texelc.compiler.importer.lowering.scalars import select
+from texelc.compiler.importer.lowering.scalars import clip, select
 from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise, replaced, reshape, size_of
-from texelc.compiler.importer.ops.indexing import gather
+from texelc.compiler.importer.ops.indexing import taken
 from texelc.compiler.importer.ops.linear import multiply, swap_last
 from texelc.compiler.importer.ops.quantized import dequantize_linear
 from texelc.dialects.types import is_float
@@ -79,7 +79,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Unlike in Gather, an index out of range gives zeros."""
+    """Unlike Gather, this op defines an index out of range: it gives zeros."""
     check_rank(data, "data", 1)
     check(dtype_of(indices) in ("int32", "int64"), f"indices is {dtype_of(indices)}, but must be int32 or int64")
     rank = len(data.shape)
@@ -95,4 +95,5 @@ def gather_block_quantized(
     else:
         table = dequantize_linear(data, scales, zero_points, axis=along, block_size=block_size or data.shape[along])
     size, placed = table.shape[axis], reshape(indices, (*indices.shape, *[1] * (rank - 1 - axis)))
-    return pointwise(lambda x, at: select((at >= -size) & (at < size), x, 0), gather(table, indices, axis=axis), placed)
+    rows = taken(table, pointwise(lambda at: clip(at, -size, size - 1), indices), axis)
+    return pointwise(lambda x, at: select((at >= -size) & (at < size), x, 0), rows, placed)

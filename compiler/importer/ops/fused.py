@@ -14,7 +14,7 @@ from texelc.compiler.importer.ops.convolution import conv
 from texelc.compiler.importer.ops.indexing import gather
 from texelc.compiler.importer.ops.linear import gemm, multiply, swap_last
 from texelc.compiler.importer.ops.norms import layer_norm, rms_norm
-from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.common.errors import OutOfRange, UnsupportedError
 
 _ACTIVATIONS: dict[str, tuple[activations.Activation, tuple[str, ...]]] = {
     "Clip": (s.clip, ("low", "high")),
@@ -210,7 +210,8 @@ def embed_layer_norm(
     batch, length = input_ids.shape
     if position_ids is None:
         known = position_embedding.shape[0]
-        check(length <= known, f"there are {length} tokens, but only {known} positions")
+        if length > known:
+            raise OutOfRange(f"there are {length} tokens, but only {known} positions")
         places = values.part(position_embedding, 0, 0, length)
     else:
         places = gather(position_embedding, position_ids)

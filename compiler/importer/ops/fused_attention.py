@@ -1,4 +1,4 @@
-"""onnxruntime's attention ops and rotary embedding, in the terms of the standard's Attention."""
+"""onnxruntime's attention ops, in the terms of the standard's Attention."""
 
 import math
 import operator
@@ -8,6 +8,7 @@ import numpy as np
 
 from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
+from texelc.compiler.importer.lowering.indices import lengths_up_to
 from texelc.compiler.importer.lowering.registry import Site, check, check_rank, check_shape, number, op, refuse
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, size_of
@@ -15,6 +16,7 @@ from texelc.compiler.importer.ops.attention import attend, merge_heads, split_he
 from texelc.compiler.importer.ops.linear import multiply
 from texelc.compiler.importer.ops.norms import rms_norm
 from texelc.compiler.importer.ops.quantized import matmul_integer
+from texelc.compiler.importer.ops.rotary import counting_from, rotated
 from texelc.dialects.nn import HIDING
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 from texelc.runtime.sizes.dim import upper
@@ -47,7 +49,7 @@ def _padding_bias(mask: Value | None, name: str, sizes: Sequence[int], filler: f
         start = 0 if mask.shape == (batch,) else read(at[0] + batch)
         return select((at[3] < read(at[0])) & (at[3] >= start), zero, filler)
 
-    return values.indexed((batch, 1, 1, keys), "float32", body, mask)
+    return values.indexed((batch, 1, 1, keys), "float32", body, lengths_up_to(keys).all_of(mask))
 
 
 def _without_future(padding: Value | None, queries: int, keys: int, earlier: int, filler: float) -> Value:
@@ -228,64 +230,6 @@ def multi_head_attention(
     return _attend_with_past(split, past, mask, attention_bias, unidirectional, scale)
 
 
-def _rotated(x: Value, positions: Value, cos: Value, sin: Value, interleaved: int, span: int, time_axis: int) -> Value:
-    """Turns pairs among the first `span` elements of each head by the angles of its token's position.
-
-    `x` has four axes, of which the first is the batch and the last a head. `positions` is `[batch, length]`.
-    """
-    check_rank(cos, "cos_cache", 2, 2)
-    check_shape(sin, "sin_cache", cos.shape)
-    depth, half = x.shape[3], span // 2
-    check(0 < span <= min(depth, 2 * cos.shape[1]) and span % 2 == 0, f"cannot rotate {span} of {depth} elements")
-
-    def body(at: list[Scalar], read: Reader, read_position: Reader, read_cos: Reader, read_sin: Reader) -> Scalar:
-        column, position = at[3], read_position(at[0], at[time_axis])
-        pair, side = (column // 2 % half, column % 2) if interleaved else (column % half, column // half % 2)
-        partner = pair * 2 + 1 - side if interleaved else (column + half) % span
-        own, other = s.widen(read(*at)), s.widen(read(*at[:3], partner))
-        turned = own * read_cos(position, pair) + select(side.eq(0), -other, other) * read_sin(position, pair)
-        return turned if span == depth else select(column < span, turned, own)
-
-    return values.indexed(x.shape, dtype_of(x), body, x, positions, cos, sin)
-
-
-def _counting_from(starts: Value, length: int) -> Value:
-    """Returns `[len(starts), length]` positions."""
-    return values.indexed((starts.shape[0], length), "int32", lambda at, read: read(at[0]) + at[1], starts)
-
-
-@op("com.microsoft.RotaryEmbedding")
-def rotary_embedding(
-    x: Value,
-    position_ids: Value,
-    cos_cache: Value,
-    sin_cache: Value,
-    *,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Value:
-    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
-    check_rank(x, "the input", 3, 4)
-    check_rank(cos_cache, "cos_cache", 2, 2)
-    check(num_heads or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
-    heads, time_axis = x, 2
-    if len(x.shape) == 3:
-        depth = x.shape[2] // num_heads if rotary_embedding_dim else 2 * cos_cache.shape[1]
-        heads, time_axis = reshape(x, (*x.shape[:2], x.shape[2] // depth, depth)), 1
-    sizes = x.shape[0], heads.shape[time_axis]
-    if len(position_ids.shape) < 2:
-        check(size_of(position_ids) == 1, "position_ids must be one offset, or [batch, length]")
-        position_ids = values.expand(_counting_from(reshape(position_ids, [1]), sizes[1]), sizes)
-    check_shape(position_ids, "position_ids", sizes)
-    span = rotary_embedding_dim or heads.shape[3]
-    if 2 * cos_cache.shape[1] > span:  # onnxruntime would read such a table as if its rows were shorter.
-        raise UnsupportedError(f"a cos_cache of {cos_cache.shape[1]} columns is not supported for {span} elements")
-    return reshape(_rotated(heads, position_ids, cos_cache, sin_cache, interleaved == 1, span, time_axis), x.shape)
-
-
 def _appended(past: Value | None, new: Value, starts: Value, capacity: int) -> Value:
     """Returns a cache of `capacity` rows: for each batch entry, `starts` rows of `past`, those of `new`, and zeros."""
     batch, heads, length, depth = new.shape
@@ -316,6 +260,26 @@ def _with_finite_padding(value: Value, lasts: Value, rows: int) -> Value:
 
     shape = batch, heads, rows, depth
     return values.indexed(shape, dtype_of(value), body, value, lasts) if upper(length) > 1 else value
+
+
+def _checked_lasts(lasts: Value, queries: int, total: int) -> Value:
+    """Returns `seqlens_k` for readers that check it. They get the last of all keys in place of an invalid one.
+
+    So a run that fails writes its rows where they do no harm. Only a first prompt may end before its queries do.
+    """
+
+    def body(last: Scalar) -> Scalar:
+        is_first = s.as_scalar(total - queries, "int32").eq(0)
+        is_valid = (last >= 0) & (last < total) & (is_first | (last >= queries - 1))
+        rule = f"in seqlens_k is not the last of {queries} new tokens among at most {total}"
+        return select(is_valid, s.checked_index(last, is_valid, rule), total - 1)
+
+    return pointwise(body, lasts)
+
+
+def _starts(lasts: Value, queries: int) -> Value:
+    """Returns the place of the first new key. A first prompt may be padded on the right, and so end early."""
+    return pointwise(lambda last: s.maximum(last + 1 - queries, 0), lasts)
 
 
 def _visible_keys(starts: Value, lasts: Value, queries: int, keys: int, causal: int, window: int) -> Value:
@@ -413,21 +377,23 @@ def group_query_attention(
     total, lasts = number(total_sequence_length), reshape(seqlens_k, [batch])
     check(total >= queries, f"total_sequence_length is {total}, but there are {queries} new tokens")
     check(past_key is not None or total == queries, f"total_sequence_length is {total}, but there is no past_key")
-    # A first prompt may be padded on the right, and is then shorter than its queries.
-    starts = pointwise(lambda last: s.maximum(last + 1 - queries, 0), lasts)
+    # Whatever appends to the cache checks `seqlens_k`, which keeps the check out of the loop over keys.
+    checked = _checked_lasts(lasts, queries, total)
+    lasts = lasts if past_key is not None and size_of(past_key) else checked
+    starts = _starts(lasts, queries)
     if do_rotary == 1:
         if cos_cache is None or sin_cache is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        positions = _counting_from(starts, queries) if position_ids is None else position_ids
+        positions = counting_from(starts, queries) if position_ids is None else position_ids
         if position_ids is not None and total == queries:
             first = values.part(reshape(position_ids, [size_of(position_ids)]), 0, 0, 1)
-            positions = values.expand(_counting_from(first, queries), (batch, queries))
+            positions = values.expand(counting_from(first, queries), (batch, queries))
         check_shape(positions, "position_ids", (batch, queries))
         angles = positions, cos_cache, sin_cache, rotary_interleaved == 1, 2 * cos_cache.shape[-1]
-        query, key = _rotated(query, *angles, time_axis=2), _rotated(key, *angles, time_axis=2)
+        query, key = rotated(query, *angles, time_axis=2), rotated(key, *angles, time_axis=2)
     capacity = total if past_key is None else max(total, past_key.shape[2])
     check(not is_shared or past_key is None or capacity == past_key.shape[2], f"past_key lacks some of {total} keys")
-    kept = pointwise(lambda last: last + 1, lasts) if is_shared else starts
+    kept = pointwise(lambda last: last + 1, checked) if is_shared else _starts(checked, queries)
     value = _with_finite_padding(value, lasts, queries if past_value is not None and size_of(past_value) else capacity)
     present = [_appended(past, new, kept, capacity) for past, new in ((past_key, key), (past_value, value))]
 

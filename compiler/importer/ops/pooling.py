@@ -7,6 +7,7 @@ from typing import Any
 
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.indices import along
 from texelc.compiler.importer.lowering.registry import (
     Site,
     check,
@@ -128,7 +129,7 @@ def max_unpool(
     pads = per_axis("pads", pads, 2 * rank, 0)
     space = [(size - 1) * strides[i] + kernel[i] - sum(pads[i::rank]) for i, size in enumerate(x.shape[2:])]
     shape = checked_shape(numbers(output_shape) or (*x.shape[:2], *space))
-    positions = pointwise(lambda index: s.clip(index, -1, prod(shape)), indices, dtype="int32")
+    positions = values.cast(along(prod(shape), from_end=False).all_of(indices), "int32")
     return values.scatter(values.full(shape, 0, dtype_of(x)), positions, x, "set")
 
 

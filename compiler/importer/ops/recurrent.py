@@ -10,12 +10,14 @@ from typing import Any
 
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
+from texelc.compiler.importer.lowering.indices import lengths_up_to
 from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Value, dtype_of, part, pointwise, reshape, row
 from texelc.compiler.importer.ops import activations as a
 from texelc.compiler.importer.ops.control import counted
 from texelc.compiler.importer.ops.linear import multiply, swap_last
+from texelc.compiler.importer.reading.limits import most_of
 from texelc.compiler.ir import tensors
 from texelc.dialects import nn
 from texelc.runtime.sizes.dim import is_open, upper
@@ -122,7 +124,7 @@ def _in_one_kernel(
         reshape(recurrence, (ways, gates, hidden, hidden)),
         row(row(biases, 1, 1), gates - 1, 1),
         values.stack(list(map(values.widened, states)), 0),
-        values.full([batch], upper(steps), "int32") if lengths is None else lengths,
+        values.full([batch], most_of(steps), "int32") if lengths is None else lengths,
     )
     shape = steps + len(states), ways, batch, hidden
     result = tensors.build(
@@ -170,6 +172,7 @@ def _layer(
         check_shape(state, "an initial state", zeros.shape)
     if lengths is not None:
         check_shape(lengths, "sequence_lens", [batch])
+        lengths = values.cast(lengths_up_to(count).all_of(lengths), "int32")
     functions = _functions(activations or default_activations * directions, activation_alpha, activation_beta)
     check(len(functions) >= each * directions, f"needs {each * directions} activations, not {len(functions)}")
 
