@@ -302,6 +302,11 @@ def divides(divisor: Size, dividend: Size) -> bool:
     return not isinstance(rest, Dim) and rest == 0
 
 
+def quotient(dividend: Size, divisor: Size) -> Size:
+    """Returns `dividend // divisor` for a formula that was built before, when a judge vouched for an open divisor."""
+    return _floor(dividend, divisor) if isinstance(divisor, Dim) else dividend // divisor
+
+
 def common_factor(lhs: Size, rhs: Size) -> Size:
     """Returns a large factor of both: for ints, the greatest."""
     if not is_open(lhs, rhs):

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from texelc.runtime.sizes.dim import Atom, Dim, NotGeneral, Size, Symbol, symbol
+from texelc.runtime.sizes.dim import Atom, Dim, NotGeneral, Size, Symbol, quotient, symbol
 
 T = TypeVar("T")
 
 _MAX_LENGTH = 20_000
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: quotient}
 
 
 def parse(text: str, names: Mapping[str, Size] | None = None) -> Size:
@@ -79,13 +79,13 @@ def substituted(value: T, sizes: Mapping[str, Size]) -> T:
     return visit(value)
 
 
-def spelled(size: Size, name: Callable[[Symbol], str], quotient: str) -> str:
-    """Writes a size as an expression of Python or C. `quotient` is the format of one, from its dividend and divisor."""
+def spelled(size: Size, name: Callable[[Symbol], str], division: str) -> str:
+    """Writes a size as an expression of Python or C. `division` formats a quotient from its dividend and divisor."""
 
     def atom_text(atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return name(atom)
-        return quotient.format(*(spelled(each, name, quotient) for each in (atom.dividend, atom.divisor)))
+        return division.format(*(spelled(each, name, division) for each in (atom.dividend, atom.divisor)))
 
     terms = size.terms if isinstance(size, Dim) else [((), size)]
     return " + ".join("*".join([*[str(n)] * (n != 1 or not atoms), *map(atom_text, atoms)]) for atoms, n in terms)

@@ -6,6 +6,7 @@ import operator
 from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering.indices import lengths_up_to
+from texelc.compiler.importer.lowering.known import array_of, whole_numbers
 from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape
@@ -44,7 +45,7 @@ def position_bias(
     queries: int, keys: int, past: int, lengths: Value | None, left: int, right: int, dtype: str
 ) -> Value:
     """Hides keys that are padding, or more than `left` before or `right` after the query. -1 is no bound."""
-    counts = values.full([1], keys, "int64") if lengths is None else lengths
+    counts = whole_numbers(array_of([keys])) if lengths is None else lengths
 
     def body(at: list[Scalar], read_count: Reader) -> Scalar:
         batch, _, query, key = at
