@@ -78,6 +78,14 @@ def test_a_reduction_takes_its_input_in_stripes(device, reduction):
     check(graph(body, feeds, w=random(16, 2, 3, 3), axes=[2, 3]), feeds, device=device, memory_budget=256 << 10)
 
 
+@pytest.mark.parametrize("target", ["cpu", "desktop-gpu", "mali-g610"])
+@pytest.mark.parametrize("sides", [(256, 128), (255, 131), (97, 1000)])
+def test_a_reduction_is_striped_whatever_the_target_and_the_sides(target, sides):
+    body = "a = Conv<pads = [1, 1, 1, 1]>(x, w)  b = Relu(a)  y = GlobalAveragePool(b)"
+    source = graph(body, {"x": random(1, 2, *sides)}, w=random(16, 2, 3, 3))
+    assert texelc.compile(source, target=target, memory_budget=512 << 10).stats()["activation_bytes"] <= 512 << 10
+
+
 @pytest.mark.parametrize(("budget", "warns"), [(1 << 20, True), (1 << 30, False)])
 def test_a_budget_whose_launches_outweigh_the_arithmetic_gets_a_warning(caplog, budget, warns):
     with caplog.at_level(logging.WARNING, "texelc"):

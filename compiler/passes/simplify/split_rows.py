@@ -72,22 +72,25 @@ def _split_reduction(module: ir.Module, op: ir.OpView) -> Tensor | None:
     x, initial = map(Tensor.of, op.operands)
     loops, elements, rows = tuple(range(len(x.shape))), prod(x.shape), prod(initial.shape)
     target = target_of(module)
-    gains = _are_few(target, rows) or is_short_of_memory(module, 4 * elements)  # The first stage can run in stripes.
+    saves_memory = is_short_of_memory(module, 4 * elements)  # The first stage can run in stripes.
+    gains = saves_memory or (_are_few(target, rows) and _is_worth_a_launch(target, elements))
     if maps[0] != loops or typical(elements // rows) < LONG_SUM or not gains:
         return None
     run = _longest_run(x.shape, [axis for axis in loops if axis not in maps[1]])
-    if is_line := len(run) > 1 and is_open(*(x.shape[each] for each in run)):
-        run = run[-1:]  # The lines of an image are parts that need no padding.
+    if is_line := len(run) > 1 and (saves_memory or is_open(*(x.shape[each] for each in run))):
+        run = run[-1:]  # The lines of an image are parts that need no padding, and that a cascade can follow.
     axis, length = run[0], prod(x.shape[each] for each in run)
     would_round = x.dtype == "float16" and combiner in ("arith.addf", "arith.mulf")
-    if would_round or typical(length) < 16 or not _is_worth_a_launch(target, elements):
+    if would_round or typical(length) < 16:
         return None
     span, identity = length if is_line else _span(target, elements, length), identities(bits(x.dtype))[combiner]
     before, parts, after = x.shape[:axis], ceil_div(length, span), x.shape[run[-1] + 1 :]
     with replacing(op):
-        x = tensors.reshape(x, (*before, length, *after))
-        excess = [parts * span - length if each == axis else 0 for each in range(len(x.shape))]
-        x = tensors.reshape(tensors.pad(x, [0] * len(excess), excess, identity), (*before, parts, span, *after))
+        if missing := parts * span - length:
+            x = tensors.reshape(x, (*before, length, *after))
+            excess = [missing if each == axis else 0 for each in range(len(x.shape))]
+            x = tensors.pad(x, [0] * len(excess), excess, identity)
+        x = tensors.reshape(x, (*before, parts, span, *after))
         partials = tensors.reduce(x, [axis + 1], identity, partial(apply, combiner))
         remaining = tuple(loop for loop in loops if loop not in run[1:])
         kept = tuple(map(remaining.index, maps[1]))
