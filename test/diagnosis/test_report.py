@@ -6,7 +6,7 @@ import pytest
 from support.onnx_graphs import graph, random
 
 import texelc
-from texelc.runtime.format import artifact
+from texelc.runtime.format import artifact, steps
 from texelc.runtime.opencl import drivers
 from texelc.tools import cli
 
@@ -39,7 +39,7 @@ def test_it_shows_each_kernel_with_its_source_and_time(layers_apart, command, tm
     (program,) = artifact.read("m.texelc").programs
     layers = page().findall(".//details[@class='layer']")
     assert [each.find(".//pre").text for each in layers] == [
-        program.plan.kernels[step.kernel].source for step in program.plan.steps
+        program.plan.kernels[step.kernel].source for step in steps.launches(program.plan)
     ]
     assert [name.text for name in layers[0].findall("summary//code")] == ["Conv#0", "Relu#1"]
     assert all(re.fullmatch(r"\d+\.\d{3}", each.find("summary")[2].text) for each in layers)

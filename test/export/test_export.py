@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pyopencl as cl
 import pytest
-from support import exported
+from support import drivers, exported
 from support.classifier import classifier
 from support.exported import STRICT, Exported, Failure, assert_same_bits, build
 from support.generator.trial import Trial
@@ -20,7 +20,7 @@ from support.onnx_graphs import graph, parsed
 from support.onnx_graphs import random as noise
 
 import texelc
-from texelc.runtime.opencl import description, devices, images
+from texelc.runtime.opencl import description, images
 from texelc.tools.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "c"
@@ -153,7 +153,11 @@ def test_streamed_weights_do_not_follow_their_file(device, tmp_path):
 def test_each_fault_has_its_status(device, layers, tmp_path):
     data = (layers / "m.weights").read_bytes()
     (short := tmp_path / "short").write_bytes(data[:-128])
-    (swapped := tmp_path / "swapped").write_bytes(data[8:16] + data[:8] + data[16:])
+    middle = next(at for at in range(0, len(data), 16) if data[at : at + 8] != data[at + 8 : at + 16])
+    word = data[middle : middle + 8]
+    (swapped := tmp_path / "swapped").write_bytes(
+        data[:middle] + data[middle + 8 : middle + 16] + word + data[middle + 16 :]
+    )
     for options, status, message in (
         ({"driver": "/nowhere/libOpenCL.so"}, exported.NO_DRIVER, "cannot open the OpenCL driver"),
         ({"driver": "libm.so.6"}, exported.NO_DRIVER, "lacks clGetPlatformIDs"),
@@ -207,7 +211,7 @@ def test_two_models_build_without_warnings_into_one_library(device, layers, comp
 
 
 def test_the_example_builds_with_cmake_and_is_clean_under_sanitizers(tmp_path):
-    pocl = devices.select("Portable")
+    pocl = drivers.find("pocl")
     onnx.save(classifier(), tmp_path / "model.onnx")
     flags = ["--shape", "input=1x3x32x32", "--device", "Portable", "--name", "net", "-o", str(tmp_path / "net")]
     assert main(["export", str(tmp_path / "model.onnx"), *flags]) == 0
@@ -216,7 +220,9 @@ def test_the_example_builds_with_cmake_and_is_clean_under_sanitizers(tmp_path):
     subprocess.run(["cmake", "--build", tmp_path], check=True)
     (x := noise(1, 3, 32, 32)).tofile(tmp_path / "x")
     (tmp_path / "known").write_text("leak:libpocl\nleak:libLLVM\nleak:libclang\nleak:libOpenCL\nleak:libhwloc\n")
+    libraries = [each for each in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if "intelocl" not in each]
     environment = {name: each for name, each in os.environ.items() if name != "OCL_ICD_FILENAMES"}
+    environment |= {"OCL_ICD_FILENAMES": os.pathsep.join(libraries)} if any(libraries) else {}
     environment |= {"OPENCL_DRIVER": exported.loader(), "OPENCL_DEVICE": "portable"}
     environment |= {"LSAN_OPTIONS": f"suppressions={tmp_path / 'known'}"}
     for _ in "from source", "from the cache":

@@ -93,8 +93,11 @@ def test_a_warm_run_reads_back_only_its_count_its_output_and_its_status(device):
         with counting() as calls:
             kept = len(model.run(feeds)["y"])
         assert model.stats()["outputs"] == {"y": (kept, 9)}
-        assert len(model.profile(feeds)[0]) == len(calls.launches) == model.stats()["launches"]
-    assert len(calls.transfers) == len(feeds) + 3
+        assert len(calls.launches) == model.stats()["launches"]
+        has_chains = "chain" in calls.launches  # A profile times the stages of a chain one by one.
+        assert has_chains or len(model.profile(feeds)[0]) == len(calls.launches)
+    status_transfers = 0 if has_chains else 1  # NVIDIA's kernels store their status into the host's memory.
+    assert len(calls.transfers) == len(feeds) + 2 + status_transfers
     assert not (calls.allocations or calls.builds or calls.arguments)
 
 

@@ -93,13 +93,18 @@ ATTENTION = [
     grouped(3, 2, [4], causal=0),
     grouped(4, 4, [3], COS, SIN, new_keys=0, do_rotary=1),
     grouped(1, 8, [5, 2], new_keys=0, local_window_size=4),
-    grouped(2, 6, [5], new_keys=0, outputs=1),
 ]
 
 
 @pytest.mark.parametrize(("model", "feeds"), ATTENTION)
 def test_attention_ops_match_onnxruntime(model, feeds):
     check(model, feeds)
+
+
+def test_a_layer_that_shares_a_cache_needs_no_present():
+    """The reference has all outputs, since onnxruntime 1.30 crashes without them."""
+    lone, whole = (grouped(2, 6, [5], new_keys=0, outputs=count).values for count in (1, 3))
+    np.testing.assert_allclose(run(*lone)[0], reference(*whole)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("attributes", [{}, {"smooth_softmax": 1}])

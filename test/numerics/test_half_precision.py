@@ -55,7 +55,7 @@ def test_the_layers_before_the_last_product_of_a_classifier_are_still_halved(lay
     body = "a = MatMul(x, w)  b = LeakyRelu(a)  c = MatMul(b, w)  y = ArgMax<axis = 1>(c)"
     model, sizes = graph(body, feeds, w=random(64, 64)), {}
     for precision in ("fp32", "fp16"):
-        with texelc.compile(model, precision=precision) as compiled:
+        with texelc.compile(model, target="cpu", precision=precision) as compiled:
             sizes[precision] = compiled.stats()
     assert sizes["fp16"]["weight_bytes"] == sizes["fp32"]["weight_bytes"] // 2
     assert sizes["fp16"]["activation_bytes"] < sizes["fp32"]["activation_bytes"]

@@ -2,7 +2,7 @@
 
 import io
 import subprocess
-import sysconfig
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,8 +46,9 @@ def call(capsys, monkeypatch):
 
 
 def in_a_process(tool, *arguments, given=""):
-    command = Path(sysconfig.get_path("scripts"), f"texelc-{tool.__name__.rpartition('.')[2]}")
-    done = subprocess.run([command, *arguments], input=given, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", tool.__name__, *arguments], input=given, capture_output=True, text=True
+    )
     return done.returncode, done.stdout, done.stderr
 
 
