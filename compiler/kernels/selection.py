@@ -75,6 +75,10 @@ def default_config(schedule: Schedule) -> Any:
         config = usual.default()
     if usual is schedule or schedule.is_valid(config):
         return config
+    with schedule.at_typical_sizes() as usual:
+        others = list(usual.ranked())
+    if (config := next(filter(schedule.is_valid, others), None)) is not None:
+        return config
     with assuming({each.name: each.high for each in schedule.dispatch.symbols}), schedule.at_typical_sizes() as largest:
         return largest.default()
 

@@ -304,7 +304,7 @@ def divides(divisor: Size, dividend: Size) -> bool:
 
 def quotient(dividend: Size, divisor: Size) -> Size:
     """Returns `dividend // divisor` for a formula that was built before, when a judge vouched for an open divisor."""
-    return _floor(dividend, divisor) if isinstance(divisor, Dim) else dividend // divisor
+    return _floor(dividend, divisor) if isinstance(divisor, Dim) and divisor.high > 0 else dividend // divisor
 
 
 def common_factor(lhs: Size, rhs: Size) -> Size:

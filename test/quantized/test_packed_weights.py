@@ -98,8 +98,10 @@ def test_gather_block_quantized(data, zeros, attributes):
     operands = {"data": data, "s": random(7, 3)} | ({} if zeros is None else {"z": zeros})
     settings = "".join(f", {name}={value}" for name, value in attributes.items())
     body = f"y = com.microsoft.GatherBlockQuantized<block_size=32{settings}>(data, i, {', '.join(list(operands)[1:])})"
-    feeds = {"i": np.array([[0, 6, -2], [3, 3, 200]])}
-    check(graph(body, feeds, **operands), feeds)
+    feeds = {"i": np.array([[0, 6, -2], [3, 3, 1]])}
+    check(source := graph(body, feeds, **operands), feeds)
+    (beyond,) = run(source, {"i": np.full((2, 3), 200)})  # The op defines this, though older onnxruntimes refuse it.
+    assert beyond.size and not beyond.any()
 
 
 TIED = "e = Gather(w, i)  t = Transpose(w)  y = MatMul(e, t)"

@@ -92,7 +92,11 @@ def test_what_the_bounds_leave_open_is_refused():
             question()
 
 
-@pytest.mark.parametrize("text", ["", "a", "a[3:1]", "1.5", "2**a[1:2]", "1//(a[0:2]-1)", "print(1)", "(" * 5000])
+@pytest.mark.parametrize("text", ["", "a", "a[3:1]", "1.5", "2**a[1:2]", "1//(a[0:2]-2)", "print(1)", "(" * 5000])
 def test_other_text_is_no_formula(text):
     with pytest.raises(ValueError, match="no formula"):
         parse(text)
+
+
+def test_a_formula_is_read_back_whose_divisor_is_positive_only_where_the_plan_runs():
+    assert parse("7//(2*a[0:9]-2)").at({"a": 2}) == 3

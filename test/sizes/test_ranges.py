@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 import pyopencl.array as cl_array
 import pytest
+from support import drivers
 from support.counting import counting
 from support.onnx_graphs import parsed, random, reference
 
 import texelc
 from texelc.runtime.format import artifact
+from texelc.runtime.opencl import description
 from texelc.tools.cli import main
 
 TEXT = parsed(
@@ -54,6 +56,8 @@ def plans(model, folder):
 
 @pytest.mark.parametrize("target", [None, "desktop-gpu", "mali-g610", "adreno-650"])
 def test_one_artifact_serves_its_whole_range(device, target, tmp_path):
+    if target == "adreno-650":
+        drivers.needs(device, "image_from_buffer")
     assert plans(texelc.compile(TEXT, device, target, SENTENCES), tmp_path) == 1
     with texelc.load(tmp_path / "counted.texelc", device) as model:
         assert_right(model, TEXT, 2, 9, 16)
@@ -115,8 +119,9 @@ def test_memory_follows_the_size_and_not_the_bound(device):
     with texelc.compile(TEXT, device, shapes={"x": (1, range(1, 40_001), 16)}) as model, counting() as calls:
         assert_right(model, TEXT, 1, 10, 16)
         assert model.stats()["inputs"] == {"x": (1, 10, 16)}
-        assert 0 < model.stats()["activation_bytes"] < 20_000
-    assert calls.allocated(constant=False) < 50_000
+        alignment = description.describe(device).alignment  # An arena grows in steps of so many rows.
+        assert 0 < model.stats()["activation_bytes"] < 150 * alignment
+    assert calls.allocated(constant=False) < 390 * alignment
 
 
 def test_what_cannot_be_general_falls_back_or_is_refused(device, caplog):

@@ -117,7 +117,8 @@ def test_the_state_keeps_to_the_budget(device):
         while twin.state.length < 200:
             twin.tokens(8)
             assert twin.state.nbytes + twin.model.stats()["activation_bytes"] <= 20_000
-    assert twin.state.length > 100
+    held = sum(array.nbytes for array in twin.held.values())
+    assert held > 0.7 * (20_000 - twin.model.stats()["activation_bytes"])
     twin.state.truncate(4)
     twin.held = {name: array[:, :, :4] for name, array in twin.held.items()}
     twin.tokens(1)

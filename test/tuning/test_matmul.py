@@ -1,10 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
 import pytest
+from support import ptx
 from support.counting import counting
 
 import texelc
+from texelc._matmul import product_model
+from texelc._product_shapes import Form, member_of
+from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime.opencl import devices
 
 
@@ -90,3 +96,17 @@ def test_transposed_and_broadcast_views_of_new_shapes(device, flipped):
             for name, x in zip("ab", hosts, strict=True)
         ]
         assert_product(texelc.matmul(*views).get(), *hosts)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("shapes", [((4, 28, 57), (4, 57, 20)), ((2, 1, 1, 40), (3, 40, 7))])
+def test_a_sum_of_open_length_has_a_general_plan_on_nvidias_targets(shapes, dtype):
+    family = member_of(
+        *(Form(x.shape, x.strides, 0, x.dtype) for x in (np.empty(each, dtype) for each in shapes))
+    ).family
+    target = replace(BUILT_IN["desktop-gpu"], features=ptx.EMULATED)
+    declared = zip("ab", family.declared(), strict=True)
+    ranges = {
+        name: tuple(range(1, 129) if isinstance(size, str) else size for size in shape) for name, shape in declared
+    }
+    assert texelc.compile(product_model(np.dtype(dtype), family), target=target, shapes=ranges).stats()["ranges"]

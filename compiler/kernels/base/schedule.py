@@ -86,6 +86,10 @@ class Schedule(ABC, Generic[C]):
         """Tells whether a config for the typical sizes is worth a kernel beside the one for larger sizes."""
         return not self.on_cpu
 
+    def ranked(self) -> Iterator[C]:
+        """Yields the default, and then whatever the heuristic would take in its place."""
+        yield self.default()
+
     def promising(self) -> Sequence[C]:
         """Valid configs for the tuner to try first, the likeliest to win in front."""
         return [self.default()]

@@ -24,6 +24,7 @@ from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.contraction.prefetching import Pipeline, Tile
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.runtime.format.target import ProductCosts
+from texelc.runtime.sizes.dim import upper
 
 EARLY_RESULTS = 16
 """A work-item that stores no more results than this loads what its epilogue needs before the sum."""
@@ -105,7 +106,7 @@ class Staged(Contraction[S]):
 
     def local_elements(self, config: S) -> int:
         m, n, _ = config.tile
-        staged = min(config.buffers, self.steps(config)) * self.buffer_size(config)
+        staged = min(config.buffers, upper(self.steps(config))) * self.buffer_size(config)
         return max(staged, m * n * config.split if config.split > 1 else 0)
 
     def explicit_lanes(self, config: S) -> int:
@@ -119,14 +120,14 @@ class Staged(Contraction[S]):
     def candidates(self) -> Iterator[S]:
         """The configs among which the default is chosen."""
 
-    def _ranked(self) -> Iterator[S]:
+    def ranked(self) -> Iterator[S]:
         return filter(self.is_valid, sorted(self.candidates(), key=self.estimate))
 
     def default(self) -> S:
-        return next(self._ranked())
+        return next(self.ranked())
 
     def promising(self) -> Sequence[S]:
-        return list(itertools.islice(self._ranked(), 16))
+        return list(itertools.islice(self.ranked(), 16))
 
     def _step_pace(self, config: S) -> Pace:
         product, costs, (m, n, _), items = self.product, self.costs, config.tile, self.work_group(config)
