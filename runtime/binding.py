@@ -153,8 +153,10 @@ class Binding:
 
     def _check(self) -> None:
         """Reports what the runs that have ended found. A lone run for the host is repeated if it overflowed half."""
+        is_lone, self._unchecked = self._unchecked == 1, 0
+        if self._status.is_clean():
+            return
         with self._lock:
-            is_lone, self._unchecked = self._unchecked == 1, 0
             while self._executable is not None:
                 try:
                     return self._status.check()

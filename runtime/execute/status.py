@@ -44,14 +44,18 @@ class StatusBuffer:
             return []
         return [cl.enqueue_copy(queue, self._words, self.memory, is_blocking=False)]
 
+    def is_clean(self) -> bool:
+        """Tells whether none of the words that have arrived so far is set. It does not wait."""
+        return self._words.tobytes() == self._clean
+
     @property
     def shows_fault(self) -> bool:
         """Tells whether the words that have arrived so far show a fault. It does not wait."""
-        return self._words.tobytes() != self._clean and bool(failed(self._checks, self._words.tolist()))
+        return not self.is_clean() and bool(failed(self._checks, self._words.tolist()))
 
     def check(self) -> None:
         """Does as `settle` does, if any word that has arrived so far is set."""
-        if self._words.tobytes() != self._clean:
+        if not self.is_clean():
             self.settle()
 
     def settle(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import pyopencl as cl
 
+_OPENCL = ctypes.CDLL(cl._cl.__file__)
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
@@ -20,21 +21,19 @@ class CheckedEvent(cl.UserEvent):
     """It is another event, but its `wait` then calls a check, which may raise.
 
     pyopencl lets Python construct no event but a user event, and completing one of those from a callback would cost
-    each run a thread's wake-up. So this one has the other's handle in place of its own for as long as it lives.
+    each run a thread's wake-up. So this one lets go of its own handle at once, and holds the other's in its place.
     """
 
     def __init__(self, event: cl.Event, check: Callable[[], None]) -> None:
         super().__init__(event.context)
         self.set_status(cl.command_execution_status.COMPLETE)
-        self._event, self._check, self._own = event, check, self.int_ptr
-        self._words = (ctypes.c_size_t * (cl.UserEvent.__basicsize__ // _WORD)).from_address(id(self))
-        self._at = self._words[:].index(self._own)
-        self._words[self._at] = event.int_ptr
+        self._check, own = check, self.int_ptr
+        words = (ctypes.c_size_t * (cl.UserEvent.__basicsize__ // _WORD)).from_address(id(self))
+        at = words[:].index(own)
+        _OPENCL.clRetainEvent(ctypes.c_void_p(event.int_ptr))
+        words[at] = event.int_ptr
+        _OPENCL.clReleaseEvent(ctypes.c_void_p(own))
 
     def wait(self) -> None:
-        self._event.wait()
+        cl.Event.wait(self)
         self._check()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_at"):
-            self._words[self._at] = self._own
