@@ -45,6 +45,7 @@ from texelc.compiler.passes.spaces import (
     cheapen_erf,
     fit_custom_ops,
     pack_codes,
+    prove_ranges,
     round_exactly,
 )
 from texelc.dialects.bindings import PassManager, ir
@@ -129,6 +130,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         bufferize,
         assign_layouts,
         assign_precision,
+        prove_ranges,
         round_exactly,
         cheapen_erf,
         assign_spaces,

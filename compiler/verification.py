@@ -7,7 +7,7 @@ from typing import Any
 
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
-from texelc.compiler.ir.dispatch import CONSTANTS, LIMIT, STRIPE, TIED, WIDE_OPERANDS, Dispatch, Stripe, Tie
+from texelc.compiler.ir.dispatch import CONSTANTS, FITS_HALF, LIMIT, STRIPE, TIED, WIDE_OPERANDS, Dispatch, Stripe, Tie
 from texelc.compiler.ir.module import (
     AFFORDABLE,
     CHECKS,
@@ -143,6 +143,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     STRIPE: (_Rule(_FUNCTION, Stripe, _stripe),),
     TIED: (_Rule(_FUNCTION, tuple[Tie, ...], _ties),),
     LIMIT: (_Rule(_FUNCTION, float, _count),),
+    FITS_HALF: (_Rule(_FUNCTION, bool),),
     WIDE_OPERANDS: (_Rule(_FUNCTION, bool),),
     "texelc.cascade": (_Rule(_CALL, int, _count),),
     "texelc.recompute": tuple(_Rule(name, bool) for name in (ops.GENERIC, "nn.norm", "tensor.concat")),

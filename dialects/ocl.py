@@ -284,6 +284,22 @@ class QuickReciprocalOp(Dialect.Operation, name="quick_reciprocal"):
     output: ext.Result[ir.F32Type]
 
 
+class QuickMaximumOp(Dialect.Operation, name="quick_maximum"):
+    """PTX `max.NaN`: the greater of two, or NaN if either is. OpenCL C takes two instructions for that."""
+
+    lhs: ext.Operand[ir.F32Type]
+    rhs: ext.Operand[ir.F32Type]
+    output: ext.Result[ir.F32Type]
+
+
+class QuickMinimumOp(Dialect.Operation, name="quick_minimum"):
+    """PTX `min.NaN`, which is like `ocl.quick_maximum`."""
+
+    lhs: ext.Operand[ir.F32Type]
+    rhs: ext.Operand[ir.F32Type]
+    output: ext.Result[ir.F32Type]
+
+
 class PackHalvesOp(Dialect.Operation, name="pack_halves"):
     """Eight floats, each rounded to the nearest f16, two to a word."""
 

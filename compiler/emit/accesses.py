@@ -90,6 +90,8 @@ LOADS: dict[str, Form] = {
     ),
     "ocl.dot": lambda op, result, lhs, rhs, addend: f"dot_bytes{result.suffix}({lhs}, {rhs}, {addend})",
     "ocl.quick_exp2": lambda op, result, value: f"ptx_exp2({value})",
+    "ocl.quick_maximum": lambda op, result, lhs, rhs: f"ptx_maximum({lhs}, {rhs})",
+    "ocl.quick_minimum": lambda op, result, lhs, rhs: f"ptx_minimum({lhs}, {rhs})",
     "ocl.quick_reciprocal": lambda op, result, value: f"ptx_reciprocal({value})",
     "ocl.read_image": _read_image,
     "ocl.take_ticket": lambda op, result, counter: f"ptx_ticket({counter})",

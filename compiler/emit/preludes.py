@@ -76,6 +76,14 @@ float ptx_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+float ptx_maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+float ptx_minimum(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
 float ptx_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -172,6 +180,8 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.pack_halves": Prelude(_PACK_HALVES),
     "ocl.prefetch": Prelude(_PREFETCH),
     "ocl.quick_exp2": QUICK,
+    "ocl.quick_maximum": QUICK,
+    "ocl.quick_minimum": QUICK,
     "ocl.quick_reciprocal": QUICK,
     "ocl.read_image": IMAGES,
     "ocl.read_words": IMAGES,

@@ -29,6 +29,8 @@ WIDE_OPERANDS = "texelc.wide_operands"
 """A dispatch with this attribute must not round its anchor's operands to half."""
 LIMIT = "texelc.limit"
 """A dispatch with this attribute reports any finite element of its result whose magnitude reaches that number."""
+FITS_HALF = "texelc.fits_half"
+"""The result of a dispatch with this attribute is known to be far from overflowing half."""
 
 _NOT_WORK = ("mem.read", "mem.write", ops.RESULT, "arith.constant", "tensor.empty", "func.return")
 
@@ -146,7 +148,7 @@ class Dispatch:
     def limit(self) -> float | None:
         """Gives the magnitude that no finite element of the first result may reach: by default, that of half."""
         is_rounded = (dtype_of(self.result), dtype_of(self.output)) == ("float32", "float16")
-        return get(self.function, LIMIT, HALF_OVERFLOW if is_rounded else None)
+        return get(self.function, LIMIT, HALF_OVERFLOW if is_rounded and not get(self.function, FITS_HALF) else None)
 
     @cached_property
     def checks(self) -> list[ir.OpView]:

@@ -14,6 +14,7 @@ import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import resolve
 from texelc.runtime.catalogue import Catalogue
+from texelc.runtime.model import contents_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -185,3 +186,29 @@ def test_bfloat16_keeps_its_range_on_every_plan(device):
     for rows in 4, 17:
         actual = model.run({"x": x[:rows]})["y"].astype(float)
         np.testing.assert_allclose(actual, expected[:rows], atol=2e-2 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("bounding", "greatest_sum"),
+    [
+        ("Clip(a, zero, six)", 6 * 64),
+        ("Sigmoid(a)", 64),
+        ("Tanh(a)", 64),
+        ("HardSigmoid(a)", 64),
+        ("RMSNormalization(a, ones)", 64),
+    ],
+)
+def test_only_a_result_that_cannot_overflow_goes_unchecked(device, bounding, greatest_sum, layers_apart):
+    feeds = {"x": np.ones((9, 64), np.float32)}
+
+    def scaled(total):
+        body = f"a = MatMul(x, first)  b = {bounding}  h = MatMul(b, w)  y = MatMul(h, last)"
+        weights = {"first": 1 + random(64, 64) / 99, "last": random(64, 64) / 99, "ones": np.ones(64, np.float32)}
+        w = (1 + random(64, 64) / 99) * (total / greatest_sum)
+        return graph(body, feeds, opset=23, w=w, zero=np.float32(0), six=np.float32(6), **weights)
+
+    small = texelc.compile(scaled(100), device, precision="fp16")
+    assert "MatMul#2" not in {check.node for check in contents_of(small).programs[0].plan.checks}
+    large = texelc.compile(source := scaled(70_000), device, precision="fp16")
+    with pytest.warns(UserWarning, match=KEPT):
+        assert_close(large.run(feeds)["y"], source, feeds)

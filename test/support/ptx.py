@@ -30,6 +30,13 @@ float element(__local const uint* warp, int line, int k, int word) {
 }
 """
 
+_QUICK = """
+#define ptx_exp2 exp2
+#define ptx_reciprocal(x) (1 / (x))
+#define ptx_maximum(x, y) ((x) < (y) ? (y) : (x))
+#define ptx_minimum(x, y) ((x) > (y) ? (y) : (x))
+"""
+
 _COPY = """
 #define ptx_copy(t, f, valid) { \\
   pending[tail % MAX_PENDING].to = (t); pending[tail % MAX_PENDING].group = groups; \\
@@ -147,7 +154,7 @@ _STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head =
 def _portable(source):
     for prelude, stand_in in {preludes.COPIES: _COPY, preludes.SHUFFLES: _EXCHANGE, preludes.MATRICES: _MMA}.items():
         source = source.replace(prelude.source, stand_in)
-    source = source.replace(preludes.QUICK.source, "#define ptx_exp2 exp2\n#define ptx_reciprocal(x) (1 / (x))")
+    source = source.replace(preludes.QUICK.source, _QUICK)
     source = source.replace(preludes.WARPGROUPS.source, _WARPGROUPS)
     macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"
     source = re.sub(macro, _warpgroup_macro, source)

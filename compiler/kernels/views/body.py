@@ -152,6 +152,6 @@ def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) 
         return operands[0].cast(dtype).cast(working_dtype(dtype))
     lanes = max(operand.lanes for operand in operands)
     if name.startswith("ocl."):  # PTX has no vector forms.
-        return join([apply(name, operands[0][one]) for one in range(lanes)])
+        return join([apply(name, *(each.spread(lanes)[one] for each in operands)) for one in range(lanes)])
     attributes = {key: op.attributes[key] for key in ("predicate", "definition", EXACT) if key in op.attributes}
     return create(name, working_dtype(dtype), lanes, [operand.spread(lanes) for operand in operands], **attributes)

@@ -33,6 +33,7 @@ _LOG_OF_REST = (
     -1.62790859,
 )
 """This polynomial, highest power first, is `log2(1 - erf(y)) / y` from 0 to 4."""
+_BOUNDS = {"arith.maximumf": "ocl.quick_maximum", "arith.minimumf": "ocl.quick_minimum"}
 _SMALL = 1 / 64
 """Below this, tanh is its argument to within a sixth of a half's last place."""
 
@@ -72,8 +73,17 @@ def _portable(is_mobile: bool, in_halves: bool, op: ir.OpView) -> Formula | None
     return {"math.exp": _exp, "math.tanh": _tanh if is_mobile else None}.get(name) if in_halves else None
 
 
+def _is_number(value: ir.Value) -> bool:
+    return (number := ops.scalar_constant(value)) is not None and not math.isnan(number)
+
+
 def _in_ptx(op: ir.OpView) -> Formula | None:
-    """Gives the two steps of `x / (1 + 2ʸ)` one instruction each, where NVIDIA's library takes three and eight."""
+    """Gives one instruction to each bound of a clip, and to each of the two steps of `x / (1 + 2ʸ)`.
+
+    NVIDIA's compiler takes two for a bound, and its library three and eight for the steps.
+    """
+    if ops.name_of(op) in _BOUNDS and _is_number(op.operands[1]):
+        return partial(apply, _BOUNDS[ops.name_of(op)])
     if ops.name_of(op) == "math.exp2" and _meets_one(op.result):
         return partial(apply, "ocl.quick_exp2")
     total = ops.producer(op.operands[1], "arith.addf") if ops.name_of(op) == "arith.divf" else None
