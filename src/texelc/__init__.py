@@ -1,10 +1,12 @@
 """texelc compiles ONNX models to OpenCL and runs them."""
 
+from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from texelc._compile import compile
 from texelc._matmul import matmul
 from texelc._tune import tune
+from texelc.interfaces.session import InferenceSession
 from texelc.runtime.binding import Binding
 from texelc.runtime.caller_memory import View
 from texelc.runtime.common.errors import (
@@ -22,7 +24,8 @@ from texelc.runtime.format.plan import Strided, Texture
 from texelc.runtime.model import Model, load
 from texelc.runtime.opencl import drivers as _drivers
 from texelc.runtime.state import State
-from texelc.session import InferenceSession
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",
@@ -54,9 +57,7 @@ _drivers.announce()
 
 
 def __getattr__(name: str) -> _ModuleType:
-    """`texelc.backend` imports onnx, so it loads on first use."""
-    if name != "backend":
+    """`texelc.backend` and `texelc.provider` load on first use, since they need more than the runtime does."""
+    if name not in ("backend", "provider"):
         raise AttributeError(f"module 'texelc' has no attribute {name!r}")
-    import texelc.backend
-
-    return texelc.backend
+    return _import_module(f"texelc.{name}")

@@ -1,36 +1,15 @@
 """onnxruntime's `OrtValue` and `IOBinding`, for tensors in host memory. `Model.bind` is for device memory."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from texelc.interfaces.tensors import DTYPES, array_at, dtype_from, type_name
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format import feeds
 from texelc.runtime.model import Model
-
-_DTYPES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"}
-_DTYPES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
-"""These are ONNX's numbers for the element types. A session on an artifact runs without the onnx package."""
-_TYPE_NAMES = {"float32": "float", "float64": "double", "": "undefined"}
-
-
-def type_name(dtype: str) -> str:
-    """Returns onnxruntime's name for a tensor of some dtype, such as "tensor(float)"."""
-    return f"tensor({_TYPE_NAMES.get(dtype, dtype)})"
-
-
-def dtype_from(element_type: Any) -> np.dtype:
-    """Returns the dtype for a numpy type or for ONNX's number."""
-    try:
-        dtype = np.dtype(_DTYPES[element_type] if isinstance(element_type, int) else element_type)
-        if element_type is not None and dtype.name in _DTYPES.values():
-            return dtype
-    except (KeyError, TypeError):
-        pass
-    raise InputError(f"{element_type!r:.80} is not a supported element type")
 
 
 def check_on_host(device_type: str) -> None:
@@ -54,7 +33,7 @@ class OrtValue:
         return type_name(self._array.dtype.name)
 
     def element_type(self) -> int:
-        return next(code for code, name in _DTYPES.items() if name == self._array.dtype)
+        return next(code for code, name in DTYPES.items() if name == self._array.dtype)
 
     def data_ptr(self) -> int:
         return self._array.ctypes.data
@@ -94,11 +73,9 @@ def unwrapped(value: Any) -> Any:
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int], name: str) -> np.ndarray:
     dtype, shape = dtype_from(element_type), feeds.as_shape(name, shape)
-    if not (size := math.prod(shape) * dtype.itemsize):
-        return np.empty(shape, dtype)
-    if not isinstance(address, int) or address <= 0:
+    if math.prod(shape) and (not isinstance(address, int) or address <= 0):
         raise InputError(f'the buffer_ptr of "{name}" is not an address: {address!r:.80}')
-    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
+    return array_at(address, dtype, shape)
 
 
 def _check_fits(label: str, memory: np.ndarray, array: np.ndarray) -> None:

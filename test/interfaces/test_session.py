@@ -3,6 +3,8 @@
 import inspect
 import json
 import queue
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,8 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnxruntime.capi import _pybind_state as native
+from support.onnx_graphs import random
+from support.provider import CPU, NAME, assert_same, lora_model, with_adapter
 
 import texelc
 
@@ -169,3 +173,62 @@ def test_several_open_axes_get_a_general_plan_at_once():
     session = texelc.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
     np.testing.assert_array_equal(session.run(None, {"x": X})[0], -X)
     assert all(isinstance(size, range) for size in session.model.stats()["ranges"]["x"])
+
+
+def test_a_lora_adapter_counts_in_the_runs_that_have_it(tmp_path):
+    source, feeds = lora_model().SerializeToString(), {"x": random(3, 64)}
+    ours, theirs = texelc.InferenceSession(source), ort.InferenceSession(source)
+    active, _adapter = with_adapter(tmp_path, a=random(64, 4), b=random(4, 64))
+    for options in active, ort.RunOptions():
+        assert_same(ours.run(None, feeds, options), theirs.run(None, feeds, options))
+    assert not np.allclose(ours.run(None, feeds, active), ours.run(None, feeds))
+    (tmp_path / "other").mkdir()
+    unfit, _other = with_adapter(tmp_path / "other", c=random(64, 4))
+    with pytest.raises(texelc.InputError, match=r"LoRA adapter .* does not fit.*name: c"):
+        ours.run(None, feeds, unfit)
+
+
+def test_options_that_replace_initializers_are_refused(path, tmp_path):
+    gain = ort.OrtValue.ortvalue_from_numpy(X[0])
+    replacing, external = ort.SessionOptions(), ort.SessionOptions()
+    replacing.add_initializer("gain", gain)
+    external.add_external_initializers(["gain"], [gain])
+    with pytest.raises(texelc.UnsupportedError, match='add_initializer for "gain"'):
+        texelc.InferenceSession(path, replacing)
+    with pytest.raises(texelc.UnsupportedError, match="options bring tensors"):
+        texelc.InferenceSession(path, external)
+
+
+def test_harmless_options_are_left_as_they_were(path, tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = file = str(tmp_path / "optimized.onnx")
+    options.add_initializer("of another model", value := ort.OrtValue.ortvalue_from_numpy(X))
+    options.add_free_dimension_override_by_name("batch", 2)
+    session = texelc.InferenceSession(path, options)
+    np.testing.assert_array_equal(session.run(["y"], {"x": value})[0], X * np.float32([1, 2, 3]))
+    assert (options.optimized_model_filepath, list(tmp_path.iterdir())) == (file, [])
+
+
+def test_the_providers_options_count(path):
+    for arguments in ([[(NAME, {"precision": "fp16"}), CPU]], [[CPU, NAME], [{}, {"precision": "fp16"}]]):
+        session = texelc.InferenceSession(path, None, *arguments)
+        session.run(None, {"x": X})
+        assert session.model.stats()["precision"] == "fp16"
+    with pytest.raises(texelc.UnsupportedError, match='cannot change "precision"'):
+        session.set_providers([(NAME, {"precision": "fp32"})])
+    with pytest.raises(texelc.OptionError, match='did you mean "precision"'):
+        texelc.InferenceSession(path, precison="fp16")
+
+
+def test_a_session_runs_without_onnxruntime(path):
+    script = f"""if True:
+        import sys
+        sys.modules["onnxruntime"] = None
+        import texelc
+        print(texelc.InferenceSession({str(path)!r}).run(["y"], {{"x": [[1, 1, 1]]}})[0])
+        try:
+            texelc.provider.register()
+        except texelc.UnsupportedError as error:
+            print(error)"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output.startswith('[[1. 2. 3.]]\nthe execution provider needs the module "onnxruntime"')

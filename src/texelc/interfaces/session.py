@@ -14,9 +14,13 @@ from typing import Any
 import numpy as np
 
 from texelc._compile import compile
-from texelc._io_binding import IOBinding, OrtValue, check_on_host, dtype_from, type_name, unwrapped
+from texelc.interfaces import hidden_options
+from texelc.interfaces.io_binding import IOBinding, OrtValue, check_on_host, unwrapped
+from texelc.interfaces.options import PROVIDER, TAKE_SMALL_PARTS, check_names, parse_provider_options
+from texelc.interfaces.pytorch import as_onnx
+from texelc.interfaces.tensors import dtype_from, type_name
 from texelc.runtime.common import forks
-from texelc.runtime.common.errors import InputError, UnsupportedError
+from texelc.runtime.common.errors import InputError, OptionError, UnsupportedError
 from texelc.runtime.common.files import has_suffix, replacing
 from texelc.runtime.format.feeds import as_shape, quoted
 from texelc.runtime.format.plan import Declared, Metadata
@@ -49,11 +53,24 @@ def _describe(port: Declared) -> NodeArg:
     return NodeArg(port.name, type_name(port.dtype), list(port.shape or ()))
 
 
+def _options_for_texelc(providers: Any, provider_options: Any) -> dict[str, Any]:
+    """Returns the keywords for `compile` among the options that a caller gave texelc's provider."""
+    listed = zip(providers, provider_options, strict=False) if providers and provider_options else providers or ()
+    given: Mapping[str, object] = next(
+        (each[1] for each in listed if isinstance(each, tuple) and each[0] == PROVIDER), {}
+    )
+    # The provider's `state` shows nowhere in a session's inputs and outputs, as that of `compile` would.
+    return {
+        name: each for name, each in parse_provider_options(given).items() if name not in ("state", TAKE_SMALL_PARTS)
+    }
+
+
 class InferenceSession:
     """Runs an ONNX model, or an artifact whose path ends in ".texelc".
 
-    onnxruntime's providers and keywords, and its session options other than profiling, are accepted and have no
-    effect. Other keywords go to `texelc.compile` or `texelc.load`, whose result is the attribute `model`.
+    Keywords that onnxruntime lacks go to `texelc.compile` or `texelc.load`, whose result is the attribute `model`.
+    So do the options of texelc's provider. Other providers, and options that cannot change a result, have no effect,
+    except for profiling. Options that replace initializers are refused.
     """
 
     def __init__(
@@ -70,9 +87,18 @@ class InferenceSession:
         self._profiling_start_time_ns = time.time_ns() if getattr(sess_options, "enable_profiling", False) else 0
         self._profile: list[dict[str, Any]] | None = [] if self._profiling_start_time_ns else None
         self._background = ThreadPoolExecutor(1, "texelc-run")  # Its thread starts at the first `run_async`.
-        options = {name: value for name, value in kwargs.items() if name not in _ONNXRUNTIME_KEYWORDS}
+        keywords = {name: value for name, value in kwargs.items() if name not in _ONNXRUNTIME_KEYWORDS}
+        options = _options_for_texelc(providers, provider_options) | keywords
         is_artifact = self._model_path is not None and has_suffix(self._model_path, ".texelc")
-        self.model = load(path_or_bytes, **options) if is_artifact else compile(path_or_bytes, **options)
+        if is_artifact:
+            if unknown := sorted(options.keys() - {"device", "progress"}):
+                raise OptionError(f'"{self._model_path}" is compiled already, so {quoted(unknown)} cannot apply')
+            self.model = load(path_or_bytes, **options)
+        else:
+            check_names(options, {}, "texelc.InferenceSession")
+            hidden_options.refuse_replaced_initializers(source := as_onnx(path_or_bytes), sess_options)
+            self.model = compile(source, **options)
+        self._adapters = hidden_options.Adapters(self.model.inputs)
         # A client library cannot give ranges, and its second shape may come long after its start.
         sizes = (size for each in self.model.inputs for size in each.shape or ())
         self.model._catalogue.expects_many_shapes = sum(not isinstance(size, int) for size in sizes) > 1
@@ -182,7 +208,9 @@ class InferenceSession:
         if getattr(run_options, "terminate", False):
             raise InputError("the run was not started, because run_options.terminate is set")
         if isinstance(input_feed, Mapping):
-            input_feed = {name: unwrapped(value) for name, value in input_feed.items()}
+            input_feed = {name: unwrapped(value) for name, value in input_feed.items()} | self._adapters.feeds(
+                run_options
+            )
         start = time.time_ns()
         results = self.model.run(input_feed)
         if (profile := self._profile) is not None:
@@ -245,6 +273,8 @@ class InferenceSession:
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Has no effect: the keyword `device` chooses where a session runs."""
+        if options := _options_for_texelc(providers, provider_options):
+            raise UnsupportedError(f"a session cannot change {quoted(options)}: make a new one")
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
         """Has no effect."""

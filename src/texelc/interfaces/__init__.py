@@ -1,0 +1,1 @@
+"""Other runtimes' interfaces to texelc: those of onnxruntime, PyTorch and `onnx.backend`."""

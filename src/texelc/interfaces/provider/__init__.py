@@ -1,0 +1,1 @@
+"""The execution provider for onnxruntime. `texelc.provider` is its public face."""

@@ -1,0 +1,141 @@
+"""Keeps a decoder's keys and values in a `State`, while onnxruntime sees them as ordinary inputs and outputs.
+
+A run only appends to a cache, so each output can be a view of the first rows of the state's memory. If the next run
+gets those views back, it appends in place. Any other inputs, such as host arrays or reordered beams, are first copied
+into a new state. So are views whose following rows are still in use, as when two answers continue one prompt.
+"""
+
+import math
+import weakref
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import pyopencl as cl
+
+from texelc.compiler.importer.reading.source import Source
+from texelc.interfaces.provider import device_tensors
+from texelc.interfaces.provider.device_tensors import Buffers, DeviceTensor, Tensor, on_host
+from texelc.runtime.common import forks
+from texelc.runtime.common.errors import OptionError, UnsupportedError
+from texelc.runtime.execute.arguments import Memory
+from texelc.runtime.format.layouts import Shape
+from texelc.runtime.model import Model
+from texelc.runtime.opencl.host_memory import as_bytes
+from texelc.runtime.state import State
+
+SPARE_ROWS = 16
+"""A cache that is copied into a new state gets room for so many more rows. The state doubles it when that is full."""
+_OVERWRITING = ("GroupQueryAttention",)
+"""These ops write where their other inputs say, which may be over earlier rows. So they always get a copy."""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """These inputs of a part are caches, each with the output that is a few rows longer."""
+
+    outputs: Mapping[str, str]
+    only_append: bool
+
+
+def find_pairs(model: onnx.ModelProto, state: object) -> Pairs | None:
+    """Returns the caches that grow among those which the option `state` names, if the model has any."""
+    if not state or (state == "auto" and not any("past" in each.name for each in model.graph.input)):
+        return None
+    with suppress(OptionError):  # The pairs are no caches, and stay on the device as any other tensor does.
+        source = Source(model, state=state)
+        dtypes = {each.name: each.dtype for each in source.declared.inputs}
+        uses = [use for name, use in source.state.items() if use.carried.grows and dtypes[name].startswith("float")]
+        if uses:
+            only_append = not any(node.op_type in _OVERWRITING for use in uses for node in use.writers)
+            return Pairs({use.carried.input: use.carried.output for use in uses}, only_append)
+    return None
+
+
+@dataclass(eq=False)
+class _History:
+    """This is one state, with the results of its runs that are still in use, by their numbers."""
+
+    state: State
+    runs: int = 0
+    in_use: "weakref.WeakValueDictionary[int, _Snapshot]" = field(default_factory=weakref.WeakValueDictionary)
+
+
+@dataclass(eq=False)
+class _Snapshot:
+    """This is what a state held after one run. The views of that run keep it alive."""
+
+    history: _History
+    number: int
+    tensors: Mapping[str, tuple[Shape, Memory]]
+
+
+class Caches:
+    """It runs a model that was compiled with `state=pairs.outputs` as if that had all its inputs and outputs."""
+
+    def __init__(self, model: Model, buffers: Buffers, pairs: Pairs) -> None:
+        self._model, self._buffers, self._pairs = model, buffers, pairs
+        self._lock = forks.new_lock()
+
+    def run(self, inputs: Mapping[str, Tensor], staying: Collection[str]) -> dict[str, Tensor]:
+        pairs, queue = self._pairs.outputs, self._buffers.queue
+        pasts = {name: inputs[name] for name in pairs}
+        others = {name: tensor for name, tensor in inputs.items() if name not in pairs}
+        with self._lock:
+            history = self._continued(pasts) or self._copied(pasts)
+            history.runs += 1
+            results = device_tensors.run(self._model, self._buffers, others, staying, history.state)
+            queue.finish()  # Another session may copy the caches on a queue of its own.
+            if (tensors := history.state._share()) is None:
+                raise UnsupportedError("a cache comes out empty, which a state cannot express")
+            history.in_use[history.runs] = snapshot = _Snapshot(history, history.runs, tensors)
+        for name, (stored, axis) in self._storage().items():
+            shape, memory = tensors[name]
+            results[pairs[name]] = DeviceTensor(queue, memory, shape, pasts[name].dtype, stored, axis, snapshot)
+        return results
+
+    def _storage(self) -> dict[str, tuple[np.dtype, int]]:
+        """Returns the type in which the model keeps each cache, and the axis along which that grows."""
+        signature = self._model._catalogue.signature
+        dtypes = {each.name: each.dtype for each in signature.inputs}
+        return {each.input: (np.dtype(dtypes[each.input]), each.axis or 0) for each in signature.state}
+
+    def _continued(self, pasts: Mapping[str, Tensor]) -> _History | None:
+        """Returns the history that gave these inputs, if a run can append to them in place."""
+        snapshot = getattr(next(iter(pasts.values())), "origin", None)
+        if not isinstance(snapshot, _Snapshot) or not self._pairs.only_append:
+            return None
+        history = snapshot.history
+        if history.state._lock is not self._model._lock or max(history.in_use) > snapshot.number:
+            return None
+        for name, past in pasts.items():
+            is_view = isinstance(past, DeviceTensor) and past.origin is snapshot
+            if not is_view or getattr(past, "memory", None) is not snapshot.tensors[name][1]:
+                return None
+        if history.runs != snapshot.number:
+            history.state._adopt(snapshot.tensors)
+        return history
+
+    def _copied(self, pasts: Mapping[str, Tensor]) -> _History:
+        """Returns a new history that starts with copies of these inputs."""
+        queue, tensors, transfers = self._buffers.queue, {}, []
+        for name, (stored, axis) in self._storage().items():
+            past = pasts[name]
+            tensors[name] = past.shape, None
+            if not (size := math.prod(past.shape) * stored.itemsize):
+                continue
+            spare = size // past.shape[axis] * SPARE_ROWS
+            tensors[name] = past.shape, (memory := self._buffers.allocate(size + spare))
+            if isinstance(past, DeviceTensor) and past.lies_like(queue, stored, axis):
+                cl.enqueue_copy(queue, memory, past.memory, byte_count=size)
+            else:
+                rows = np.ascontiguousarray(np.moveaxis(on_host(past), axis, 0), stored)
+                transfers.append(cl.enqueue_copy(queue, memory, as_bytes(rows), is_blocking=False))
+            if not self._pairs.only_append:  # Such an op skips the new rows of the batch's shorter sequences.
+                cl.enqueue_fill_buffer(queue, memory, np.uint8(0), size, spare)
+        queue.finish()
+        history = _History(self._model.new_state())
+        history.state._adopt(tensors)
+        return history
