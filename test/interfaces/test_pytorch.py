@@ -52,6 +52,12 @@ def test_new_shapes_need_no_new_graph(models, dynamic, graphs):
     assert len(models) == graphs
 
 
+def test_an_op_that_the_exporter_spells_out_for_one_size():
+    ours = compiled(pool := nn.AdaptiveAvgPool2d(3), dynamic=True)
+    for side in 6, 12, 7, 9, 8:
+        agree(ours, pool, torch.randn(2, 4, side, side))
+
+
 def test_attention_under_inference_mode():
     with torch.inference_mode():
         layer = nn.TransformerDecoderLayer(32, 4, 64, batch_first=True).eval()

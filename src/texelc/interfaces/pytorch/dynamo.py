@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from texelc._compile import compile
 from texelc.interfaces.options import check_names
 from texelc.interfaces.pytorch import programs
+from texelc.interfaces.pytorch.assumptions import Assumptions, sizes_of
 from texelc.interfaces.pytorch.weights import fingerprint
 from texelc.interfaces.tensors import DTYPES, array_at
 from texelc.runtime.common.errors import OptionError, UnsupportedError
@@ -30,6 +31,7 @@ from texelc.runtime.model import Model
 _NAMES_TENSORS = "a graph's tensors and nodes have no lasting names. Use texelc.compile on an exported program"
 _REFUSED = dict.fromkeys(("shapes", "layouts", "keep_fp32", "outputs", "state", "last_position"), _NAMES_TENSORS)
 _WAY_OUT = "To run a function in PyTorch instead, wrap it in torch.compiler.disable"
+_REMEMBERED_SIZES = 4096
 
 
 def backend(graph: Any, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None) -> Any:
@@ -57,8 +59,11 @@ def _for_inference(options: Mapping[str, Any], graph: Any, examples: Sequence[An
     compiled = _Graph(graph, weights, options)
 
     def run(arguments: list[Any]) -> list[Any]:
-        with _disable_current_modes():  # AOTAutograd watches the first call with one that the exporter cannot bear.
-            return compiled.run(arguments)
+        try:
+            with _disable_current_modes():  # AOTAutograd watches the first call with one that breaks the exporter.
+                return compiled.run(arguments)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error}. {_WAY_OUT}") from error.__cause__
 
     return _boxed(run)
 
@@ -120,6 +125,30 @@ class _Compiled:
     """These weak references drop the model when one of its parameters is freed."""
 
 
+class _Export:
+    """This is a graph in ONNX, with its weights as inputs, and the models that were made of it."""
+
+    def __init__(self, program: Any, weights: Sequence[int], options: Mapping[str, Any]) -> None:
+        self.assumptions = Assumptions(program.exported_program)
+        self._onnx, self._weights, self._options = program.model_proto, weights, options
+        self._compiled: dict[tuple[int, ...], _Compiled] = {}
+
+    def for_weights(self, arguments: Sequence[Any]) -> _Compiled:
+        """Returns the model for the weights of a call. Other instances of a module's class share its graph."""
+        parameters = {n: arguments[n] for n in self._weights if isinstance(arguments[n], torch.nn.Parameter)}
+        known = self._compiled.get(key := tuple(map(id, parameters.values())))
+        found = {n: fingerprint(arguments[n]) for n in (known.fingerprints if known else self._weights)}
+        if known and known.fingerprints == found:
+            return known
+        if known:  # A buffer that has changed once is likely to change at every call, so it becomes an input.
+            found = {n: new for n, new in found.items() if n in parameters or new == known.fingerprints[n]}
+        model = compile(_with_constants(self._onnx, {f"x{n}": arguments[n] for n in found}), **self._options)
+        table = self._compiled
+        watchers = [weakref.ref(each, lambda _: table.pop(key, None)) for each in parameters.values()]
+        table[key] = compiled = _Compiled(model, found, watchers)
+        return compiled
+
+
 class _Graph:
     """It runs one pure graph. `weights` are the positions of the arguments that belong to a module."""
 
@@ -138,39 +167,34 @@ class _Graph:
         symbols = {n: each.node.expr for n, each in enumerate(inputs) if isinstance(each, torch.SymInt)}
         axes = {n: places[size] for n, size in symbols.items() if size in places}
         self._fed = [n for n in range(len(inputs)) if n not in axes]
+        self._varying = [n for n in self._fed if self._open_axes.get(n) != {}]
         self._module = _Selection(graph, self._fed, axes, [outputs.index(node) for node in nodes]).eval()
-        self._onnx: onnx.ModelProto | None = None
-        self._compiled: dict[tuple[int, ...], _Compiled] = {}
+        self._exports: list[_Export] = []
+        self._export_for: dict[tuple[int, ...], _Export] = {}
+        """This has the export for each of the sizes that the graph has met lately."""
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         results = []
         if self._examples:
             with self._lock:
-                compiled = self._for_weights(arguments)
+                compiled = self._fitting(arguments).for_weights(arguments)
             feeds = {f"x{n}": _array_of(arguments[n]) for n in self._fed if n not in compiled.fingerprints}
             results = list(map(_like, self._examples, compiled.model.run(feeds).values()))
         return [constant if n is None else results[n] for n, constant in self._outputs]
 
-    def _for_weights(self, arguments: Sequence[Any]) -> _Compiled:
-        """Returns the model for the weights of a call. Other instances of a module's class share its graph."""
-        if self._onnx is None:
-            self._onnx = self._export(arguments)
-        parameters = {n: arguments[n] for n in self._weights if isinstance(arguments[n], torch.nn.Parameter)}
-        known = self._compiled.get(key := tuple(map(id, parameters.values())))
-        fingerprints = {n: fingerprint(arguments[n]) for n in (known.fingerprints if known else self._weights)}
-        if known and known.fingerprints == fingerprints:
-            return known
-        if known:  # A buffer that has changed once is likely to change at every call, so it becomes an input.
-            fingerprints = {
-                n: new for n, new in fingerprints.items() if n in parameters or new == known.fingerprints[n]
-            }
-        model = compile(_with_constants(self._onnx, {f"x{n}": arguments[n] for n in fingerprints}), **self._options)
-        table = self._compiled
-        watchers = [weakref.ref(each, lambda _: table.pop(key, None)) for each in parameters.values()]
-        table[key] = compiled = _Compiled(model, fingerprints, watchers)
-        return compiled
+    def _fitting(self, arguments: Sequence[Any]) -> _Export:
+        """Returns an export that is right for the sizes of a call. Most graphs need only one."""
+        if (key := sizes_of([arguments[n] for n in self._varying])) not in self._export_for:
+            sizes = sizes_of([arguments[n] for n in self._fed])
+            if not (export := next((each for each in self._exports if each.assumptions.hold_for(sizes)), None)):
+                self._exports.append(export := _Export(self._export(arguments), self._weights, self._options))
+            if len(self._export_for) >= _REMEMBERED_SIZES:
+                self._export_for.clear()
+            self._export_for[key] = export
+        return self._export_for[key]
 
-    def _export(self, arguments: Sequence[Any]) -> onnx.ModelProto:
+    def _export(self, arguments: Sequence[Any]) -> Any:
+        """Returns the graph as an `ONNXProgram`."""
         for tensor in self._tensors:
             if tensor.device.type != "cpu":
                 raise UnsupportedError(
@@ -178,20 +202,16 @@ class _Graph:
                     "it copies them to the OpenCL device itself"
                 )
             if _dtype_name(tensor) not in DTYPES.values() or tensor.layout != torch.strided:
-                raise UnsupportedError(f"texelc has no tensors of {tensor.dtype} in {tensor.layout}. {_WAY_OUT}")
+                raise UnsupportedError(f"texelc has no tensors of {tensor.dtype} in {tensor.layout}")
         auto = torch.export.Dim.AUTO
         shapes = [dict.fromkeys(self._open_axes[n], auto) if n in self._open_axes else auto for n in self._fed]
-        try:
-            program = programs.export(
-                self._module,
-                tuple(arguments[n] for n in self._fed),
-                input_names=[f"x{n}" for n in self._fed],
-                output_names=[f"y{n}" for n in range(len(self._examples))],
-                dynamic_shapes=(tuple(shapes),) if any(shapes) else None,
-            )
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{error}. {_WAY_OUT}") from error
-        return program.model_proto
+        return programs.export(
+            self._module,
+            tuple(arguments[n] for n in self._fed),
+            input_names=[f"x{n}" for n in self._fed],
+            output_names=[f"y{n}" for n in range(len(self._examples))],
+            dynamic_shapes=(tuple(shapes),) if any(shapes) else None,
+        )
 
 
 def _open_axes(tensor: torch.Tensor) -> dict[int, Any]:
