@@ -248,6 +248,15 @@ def test_a_bad_option_stops_the_session(options, message):
         session(parsed(LAYER, w=W), **options)
 
 
+def test_last_position_needs_an_output_that_only_texelc_touches():
+    text = "g (float[1, n, 64] x) => (float[1, n, 64] y, float[1, n, 64] z) {{ y = MatMul(x, w)  z = {}(y) }}"
+    ours = session(parsed(text.format("Neg"), w=W), last_position=["y"])
+    assert_same(ours.run(None, {"x": X[None]}), [X[None, -1:] @ W, -X[None] @ W])
+    for name in "yz":
+        with pytest.raises(InvalidArgument, match=f'"{name}", which is computed or read outside'):
+            session(with_ml(text.format(UNSUPPORTED), w=W), last_position=[name])
+
+
 def test_threads_and_the_parallel_executor():
     (settings := ort.SessionOptions()).execution_mode = ort.ExecutionMode.ORT_PARALLEL
     model = with_ml(

@@ -19,7 +19,9 @@ def session(model, settings=None, **options):
     settings.log_severity_level, settings.intra_op_num_threads = 4, 1
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return ort.InferenceSession(source, settings, [(NAME, {"take_small_parts": True} | options), CPU])
+    return ort.InferenceSession(
+        source, settings, [(NAME, {"take_small_parts": True} | options), CPU], enable_fallback=0
+    )
 
 
 def parts(session):

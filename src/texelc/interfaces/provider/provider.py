@@ -108,6 +108,8 @@ class Provider:
         self._report(
             model.graph, found, f'a subgraph of "{get_text(api.Node_GetName, parent)}"' if parent else "the graph"
         )
+        for name in () if parent else options.get("last_position") or ():
+            _check_last_position(name, model.graph, found)
         return found.parts
 
     def _support(self, model: onnx.ModelProto, target: Target, owners: Mapping[str, str]) -> Support:
@@ -178,3 +180,12 @@ def _check_names(options: Mapping[str, Any], graph: onnx.GraphProto) -> None:
             if name not in known:
                 hint = "".join(f': did you mean "{near}"?' for near in difflib.get_close_matches(name, known, 1))
                 raise OptionError(f'{option} names "{name}", but onnxruntime\'s graph has no such {kind}{hint}')
+
+
+def _check_last_position(name: str, graph: onnx.GraphProto, found: Partition) -> None:
+    """Raises unless one part both computes an output and holds all the nodes that need the whole of it."""
+    touching = {n for n, node in enumerate(graph.node) if name in (*node.output, *graphs.reads_of(node))}
+    if not touching or not any(touching.issubset(part) for part in found.parts):
+        raise OptionError(
+            f'last_position names "{name}", which is computed or read outside texelc\'s part of the graph'
+        )
