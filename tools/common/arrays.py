@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import shlex
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import texelc
-from texelc.runtime.common.errors import InputError, OptionError
+from texelc.runtime.common.errors import InputError, ModelError, OptionError
 from texelc.runtime.common.files import has_suffix, replacing
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import MAX_ELEMENTS, Shape
@@ -21,6 +22,8 @@ from texelc.runtime.format.plan import Declared, Signature
 from texelc.runtime.sizes.dim import is_open
 from texelc.tools.common import decoding, options, pictures
 from texelc.tools.common.terminal import note
+
+_EXAMPLE_SIZE = 640
 
 
 def add_inputs(parser: argparse.ArgumentParser, *, seeded: bool = True) -> None:
@@ -47,7 +50,7 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
     shapes, *others = options.shape_sets(args.shape) or [{}]
     if others:
         raise OptionError("--shape names an input twice, and a run has one shape for each")
-    if any(isinstance(size, range) for shape in shapes.values() for size in shape):
+    if has_ranges := any(isinstance(size, range) for shape in shapes.values() for size in shape):
         if not is_saved:
             model.specialise({}, shapes=fill_open_sizes(signature, shapes))
         shapes = {name: _middle(name, shape) for name, shape in shapes.items() if name not in arrays}
@@ -58,13 +61,38 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
         shapes = {
             each.name: shapes[decoding.TOKENS] for each in model.inputs if each.name in decoding.FOLLOWERS
         } | shapes
-    shapes = feeds.complete_shapes(signature, fill_open_sizes(signature, shapes))
+    filled = fill_open_sizes(signature, shapes)
+    guessed = [each for each in model.inputs if each.name in filled and each.name not in shapes]
+    shapes = feeds.complete_shapes(signature, filled)
     random = np.random.default_rng(args.seed)
     missing = (each for each in model.inputs if each.name in shapes and each.name not in arrays)
     inputs = {each.name: _seeded(random, each, shapes[each.name]) for each in missing} | arrays
     if decodes and inputs[decoding.TOKENS].ndim == 2:
         inputs = decoding.after(0, inputs, inputs[decoding.TOKENS].shape[1]) | arrays
+    if guessed and not (is_saved or has_ranges or model.has_state):
+        _try_guesses(model, inputs, guessed)
     return {each.name: inputs[each.name] for each in model.inputs if each.name in inputs}
+
+
+def _try_guesses(model: texelc.Model, inputs: Mapping[str, np.ndarray], guessed: Sequence[Declared]) -> None:
+    """Compiles for sizes that nobody asked for. If the model is invalid at those, as detectors are, asks for others."""
+    try:
+        model.specialise(inputs)
+    except ModelError as error:
+        described = " and ".join(f'"{each.name}" is {feeds.show_shape(each.shape or ())}' for each in guessed)
+        flags = " ".join(f"--shape {shlex.quote(f'{each.name}={_example_shape(each)}')}" for each in guessed)
+        raise InputError(
+            f"give a shape, as in {flags}, or a file with --input: {described}, and the model cannot run with 1 "
+            f"for each open size ({error})"
+        ) from None
+
+
+def _example_shape(declared: Declared) -> str:
+    """Returns a shape to suggest: a batch of one, three channels in a picture, and a size that halves many times."""
+    sizes = list(declared.shape or ())
+    usual = [1, 3 if len(sizes) == 4 and not isinstance(sizes[3], int) else _EXAMPLE_SIZE]
+    usual += [_EXAMPLE_SIZE] * len(sizes)
+    return "x".join(str(size if isinstance(size, int) else each) for size, each in zip(sizes, usual, strict=False))
 
 
 def _middle(name: str, shape: Sequence[int | range]) -> Shape:
