@@ -43,14 +43,44 @@ def outside(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job(source, wheel, outside):
-    commands = environment_in(outside / "venv", wheel if source == "wheel" else f"git+file://{ROOT}")
+@pytest.fixture(params=["wheel", "git"])
+def commands(request, wheel, outside):
+    """The folder of the commands of a fresh install."""
+    commands = environment_in(outside / "venv", wheel if request.param == "wheel" else f"git+file://{ROOT}")
     # The dependencies come from this environment. As a plain path it does not bring its own editable texelc.
     (next(outside.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     where = output_of(commands / "python", "-c", "import texelc.compiler.driver as d; print(d.__file__)")
     assert where.startswith(str(outside))
+    return commands
+
+
+@pytest.mark.slow
+def test_the_provider(commands):
+    script = """if True:
+        import numpy as np, onnxruntime as ort, texelc.provider
+        texelc.provider.register()
+        (options := ort.SessionOptions()).add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        session = ort.InferenceSession("model.onnx", options, ["TexelcExecutionProvider"], enable_fallback=0)
+        feeds = {"input": np.ones((1, 3, 8, 8), "float32")}
+        np.testing.assert_allclose(session.run(None, feeds), ort.InferenceSession("model.onnx").run(None, feeds), 1e-4)
+        """
+    output_of(commands / "python", "-c", script)
+
+
+@pytest.mark.pytorch
+def test_pytorch_finds_the_backend(commands):
+    pytest.importorskip("torch")
+    script = """if True:
+        import sys, torch
+        layer, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.ones(2, 4)
+        torch.testing.assert_close(torch.compile(layer, backend="texelc")(x), layer(x))
+        print(sys.modules["texelc"].__file__)
+        """
+    assert output_of(commands / "python", "-c", script).startswith(str(commands.parent))
+
+
+@pytest.mark.slow
+def test_the_main_job(commands):
     output_of(commands / "texelc", "run", "model.onnx", SHAPE, "--check")
     module = output_of(commands / "texelc-translate", "--import-onnx", "model.onnx", SHAPE)
     assert "gpu.launch_func" in output_of(commands / "texelc-opt", "--all", input=module)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 import tomllib
 from collections import Counter
@@ -14,6 +15,7 @@ from texelc.compiler.verification import RULES
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("compiler", "dialects", "runtime", "tools")
+INTERFACES = "src/texelc/interfaces"
 PHASES = ("simplify", "fuse", "regions", "spaces", "schedule", "lifetimes", "kernels")
 LAYERS = (
     *(f"runtime/{name}" for name in ("common", "sizes", "format", "opencl", "build", "execute")),
@@ -87,6 +89,13 @@ def test_the_runtime_needs_only_numpy_and_pyopencl():
     assert {name[0] for _, name in imports_in("runtime")} - sys.stdlib_module_names == {"numpy", "pyopencl", "texelc"}
 
 
+def test_importing_texelc_loads_no_other_runtime():
+    script = (
+        "import sys, texelc, texelc.provider; print({'onnx', 'onnxruntime', 'torch', 'torch_mlir'} & {*sys.modules})"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
 def test_one_file_imports_the_mlir_bindings():
     files = {file for folder in FOLDERS for file, name in imports_in(folder) if name[0] == "torch_mlir"}
     assert files == {"dialects/bindings.py"}
@@ -96,6 +105,7 @@ def test_every_package_is_listed():
     """One that is not would work in an editable install, and be missing from the wheel."""
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {file.parent.relative_to(ROOT) for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")}
+    folders |= {file.parent.relative_to(ROOT / "src/texelc") for file in (ROOT / INTERFACES).rglob("*.py")}
     assert set(listed) == {"texelc", *(".".join(["texelc", *folder.parts]) for folder in folders)}
 
 
