@@ -1,7 +1,7 @@
 """Runs ONNX's operator cases in onnxruntime, with texelc's provider in front of the CPU's.
 
-Exits with 1 if a case that passes on the CPU provider alone does not pass then. The cases are so small that the provider
-would take few of them, so its cost test is off unless `--cost-test` is given.
+Exits with 1 if a case that passes on the CPU provider alone does not pass then. The cases are so small that the
+provider would take few of them, so its cost test is off unless `--cost-test` is given.
 """
 
 import argparse

@@ -24,7 +24,7 @@ EMPTY = [np.zeros((2, 2, 0, 64), np.float32)] * 2
 @pytest.fixture(autouse=True)
 def nothing_moves_unnoticed(request, caplog):
     yield
-    if "empty" not in request.node.name:
+    if "too_large" not in request.node.name:
         assert [each.getMessage() for each in caplog.get_records("call") if each.levelno >= logging.WARNING] == []
 
 
@@ -156,6 +156,18 @@ def test_caches_may_be_swapped_reordered_or_come_from_another_session(decoder):
     step(session(DECODER, state=None), tokens(1), pasts)
     feeds = {"x": tokens(1)[:1], "past_key": expected[0][1:], "past_value": expected[1][1:]}
     assert_same(decoder.run(None, feeds), reference(DECODER, feeds))
+
+
+@pytest.mark.filterwarnings("ignore:values pass the range of fp16")
+@pytest.mark.parametrize("source", ["the host", "a step"])
+def test_a_cache_too_large_for_half(source):
+    ours = session(DECODER, precision="fp16")
+    pasts, expected = step(ours, tokens(5), EMPTY, 1e-2)
+    if source == "the host":
+        step(ours, tokens(1), [expected[0], 1e6 * expected[1]], 1e-2)
+    else:
+        step(ours, tokens(1), step(ours, 1e6 * tokens(1), pasts, 1e-2)[0], 1e-2)
+    assert_same(arrays(pasts), expected, 1e-2)
 
 
 def test_a_cache_that_a_branch_returns_empty():

@@ -194,6 +194,13 @@ def test_bad_input_is_an_error_after_which_the_part_stays_on_the_device():
     agrees(ours, model, {"x": X, "z": W})
 
 
+def test_an_index_out_of_range_is_an_error():
+    ours = session(parsed("g (int64[n] i) => (float[n, 64] y) { [look] y = Gather(w, i) }", w=W))
+    with pytest.raises(InvalidArgument, match=r'texelc: .*"look"'):
+        ours.run(None, {"i": np.array([1, 64])})
+    assert_same(ours.run(None, {"i": np.array([1, 63])}), [W[[1, 63]]])
+
+
 def test_a_lora_adapter_counts_in_the_runs_that_have_it(tmp_path):
     ours, (a, b) = session(lora_model()), (random(64, 32), random(32, 64))
     active, _adapter = with_adapter(tmp_path, a=a, b=b)

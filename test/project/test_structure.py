@@ -90,9 +90,7 @@ def test_the_runtime_needs_only_numpy_and_pyopencl():
 
 
 def test_importing_texelc_loads_no_other_runtime():
-    script = (
-        "import sys, texelc, texelc.provider; print({'onnx', 'onnxruntime', 'torch', 'torch_mlir'} & {*sys.modules})"
-    )
+    script = "import sys, texelc.provider; print({'onnx', 'onnxruntime', 'torch', 'torch_mlir'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 

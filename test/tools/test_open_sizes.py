@@ -9,8 +9,9 @@ from support.onnx_graphs import parsed, random
 
 from texelc.tools.cli import main
 
-PYRAMID = """g (float[batch, 3, height, width] images) => (float[batch, 6, height, width] y) <float[4] two = {1, 1, 2, 2}>
-    { small = Conv<strides = [2, 2]>(images, w)  large = Resize(small, "", two)  y = Concat<axis = 1>(images, large) }"""
+PYRAMID = """g (float[batch, 3, height, width] images) => (float[batch, 6, height, width] y)
+    <float[4] two = {1, 1, 2, 2}> { small = Conv<strides = [2, 2]>(images, w)
+    large = Resize(small, "", two)  y = Concat<axis = 1>(images, large) }"""
 
 
 @pytest.mark.parametrize("command", ["run", "bench"])

@@ -47,8 +47,8 @@ def find_pairs(model: onnx.ModelProto, state: object) -> Pairs | None:
     with suppress(OptionError):  # The pairs are no caches, and stay on the device as any other tensor does.
         source = Source(model, state=state)
         dtypes = {each.name: each.dtype for each in source.declared.inputs}
-        uses = [use for name, use in source.state.items() if use.carried.grows and dtypes[name].startswith("float")]
-        if uses:
+        floats = (use for name, use in source.state.items() if dtypes[name].startswith("float"))
+        if uses := [use for use in floats if use.carried.grows and not use.has_placeholder]:
             only_append = not any(node.op_type in _OVERWRITING for use in uses for node in use.writers)
             return Pairs({use.carried.input: use.carried.output for use in uses}, only_append)
     return None
@@ -69,7 +69,7 @@ class _Snapshot:
 
     history: _History
     number: int
-    tensors: Mapping[str, tuple[Shape, Memory]]
+    tensors: Mapping[str, tuple[Shape, str, Memory]]
 
 
 class Caches:
@@ -77,6 +77,7 @@ class Caches:
 
     def __init__(self, model: Model, buffers: Buffers, pairs: Pairs) -> None:
         self._model, self._buffers, self._pairs = model, buffers, pairs
+        self._axes = {each.input: each.axis or 0 for each in model._catalogue.signature.state}
         self._lock = forks.new_lock()
 
     def run(self, inputs: Mapping[str, Tensor], staying: Collection[str]) -> dict[str, Tensor]:
@@ -88,19 +89,11 @@ class Caches:
             history.runs += 1
             results = device_tensors.run(self._model, self._buffers, others, staying, history.state)
             queue.finish()  # Another session may copy the caches on a queue of its own.
-            if (tensors := history.state._share()) is None:
-                raise UnsupportedError("a cache comes out empty, which a state cannot express")
-            history.in_use[history.runs] = snapshot = _Snapshot(history, history.runs, tensors)
-        for name, (stored, axis) in self._storage().items():
-            shape, memory = tensors[name]
-            results[pairs[name]] = DeviceTensor(queue, memory, shape, pasts[name].dtype, stored, axis, snapshot)
+            history.in_use[history.runs] = snapshot = _Snapshot(history, history.runs, history.state._share())
+        for name, (shape, stored, memory) in snapshot.tensors.items():
+            view = DeviceTensor(queue, memory, shape, pasts[name].dtype, np.dtype(stored), self._axes[name], snapshot)
+            results[pairs[name]] = view
         return results
-
-    def _storage(self) -> dict[str, tuple[np.dtype, int]]:
-        """Returns the type in which the model keeps each cache, and the axis along which that grows."""
-        signature = self._model._catalogue.signature
-        dtypes = {each.name: each.dtype for each in signature.inputs}
-        return {each.input: (np.dtype(dtypes[each.input]), each.axis or 0) for each in signature.state}
 
     def _continued(self, pasts: Mapping[str, Tensor]) -> _History | None:
         """Returns the history that gave these inputs, if a run can append to them in place."""
@@ -112,7 +105,7 @@ class Caches:
             return None
         for name, past in pasts.items():
             is_view = isinstance(past, DeviceTensor) and past.origin is snapshot
-            if not is_view or getattr(past, "memory", None) is not snapshot.tensors[name][1]:
+            if not is_view or getattr(past, "memory", None) is not snapshot.tensors[name][2]:
                 return None
         if history.runs != snapshot.number:
             history.state._adopt(snapshot.tensors)
@@ -120,18 +113,20 @@ class Caches:
 
     def _copied(self, pasts: Mapping[str, Tensor]) -> _History:
         """Returns a new history that starts with copies of these inputs."""
-        queue, tensors, transfers = self._buffers.queue, {}, []
-        for name, (stored, axis) in self._storage().items():
-            past = pasts[name]
-            tensors[name] = past.shape, None
+        queue, transfers = self._buffers.queue, []
+        tensors: dict[str, tuple[Shape, str, Memory]] = {}
+        dtypes = {each.name: each.dtype for each in self._model._catalogue.signature.inputs}
+        for name, past in pasts.items():
+            axis, stored = self._axes[name], np.dtype(dtypes[name])
+            tensors[name] = past.shape, dtypes[name], None
             if not (size := math.prod(past.shape) * stored.itemsize):
                 continue
             spare = size // past.shape[axis] * SPARE_ROWS
-            tensors[name] = past.shape, (memory := self._buffers.allocate(size + spare))
+            tensors[name] = past.shape, dtypes[name], (memory := self._buffers.allocate(size + spare))
             if isinstance(past, DeviceTensor) and past.lies_like(queue, stored, axis):
                 cl.enqueue_copy(queue, memory, past.memory, byte_count=size)
             else:
-                rows = np.ascontiguousarray(np.moveaxis(on_host(past), axis, 0), stored)
+                rows = _as_stored(name, np.moveaxis(on_host(past), axis, 0), stored)
                 transfers.append(cl.enqueue_copy(queue, memory, as_bytes(rows), is_blocking=False))
             if not self._pairs.only_append:  # Such an op skips the new rows of the batch's shorter sequences.
                 cl.enqueue_fill_buffer(queue, memory, np.uint8(0), size, spare)
@@ -139,3 +134,11 @@ class Caches:
         history = _History(self._model.new_state())
         history.state._adopt(tensors)
         return history
+
+
+def _as_stored(name: str, rows: np.ndarray, stored: np.dtype) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return np.ascontiguousarray(rows, stored)
+    except FloatingPointError:
+        raise UnsupportedError(f'"{name}" holds numbers that are too large for a cache in {stored}') from None

@@ -1,7 +1,7 @@
 """Tells which sizes an export is right for.
 
-On its way to ONNX, PyTorch spells some ops out in a way that suits the example's sizes. It notes what it has assumed, such
-as that a length is even, but the ONNX model does not check that. Dynamo's own guards do not cover it either.
+On its way to ONNX, PyTorch spells some ops out in a way that suits the example's sizes. It notes what it has assumed,
+such as that a length is even, but the ONNX model does not check that. Dynamo's own guards do not cover it either.
 """
 
 from collections.abc import Sequence
