@@ -137,6 +137,30 @@ def test_a_loop(op, taken):
     agrees(ours, model, {"x": random(40, 64), "turns": np.array(3)})
 
 
+@pytest.mark.filterwarnings("ignore:the model is compiled again for each new shape")
+def test_the_decoder_inside_beam_search():
+    """That op runs on the CPU, and touches its subgraph's tensors without asking where they are."""
+    decoder = parsed(
+        """d (int32[b, s] input_ids, int32[b, s] position_ids, int32[b, t] attention_mask, float[2, b, 2, p, 32] past_0)
+        => (float[b, s, 500] logits, float[2, b, 2, t, 32] present_0) { x = Gather(table, input_ids)
+        y, present_0 = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(x, w, bias, attention_mask, past_0)
+        z = Add(x, y)  logits = MatMul(z, head) }""",
+        table=random(500, 64),
+        w=random(64, 192) / 8,
+        bias=random(192),
+        head=random(64, 500) / 8,
+    )
+    settings = {"most": np.int32([7]), "least": np.int32([1]), "beams": np.int32([3]), "count": np.int32([2])}
+    penalties = {"length": np.float32([1]), "repetition": np.float32([1])}
+    model = parsed("g (int32[b, s] ids) => (int32[b, r, m] texts, float[b, r] scores) {}", **settings, **penalties)
+    search = {"domain": "com.microsoft", "decoder": decoder.graph, "eos_token_id": 1, "pad_token_id": 0}
+    inputs = ["ids", *settings, *penalties]
+    model.graph.node.append(onnx.helper.make_node("BeamSearch", inputs, ["texts", "scores"], **search))
+    ours = session(model)
+    assert parts(ours) == [["Add", "Attention", "Gather", "MatMul"]]
+    agrees(ours, model, {"ids": np.int32([[5, 6, 7, 8], [9, 10, 11, 12]])}, 1e-4)
+
+
 def test_onnxruntimes_fused_ops_and_packed_weights():
     model = parsed(
         """g (float[1, n, 64] x) => (float[1, n, 64] y) {

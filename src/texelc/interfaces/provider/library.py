@@ -25,6 +25,7 @@ _READ_WRITE = 6
 _GLOBAL_FUNCTION = 0x12
 _SHN_ABS = 0xFFF1
 _LARGEST_PAGE = 1 << 16
+_MFD_CLOEXEC = 1
 
 
 def _image(functions: Mapping[str, int], interpreter: bytes) -> bytes:
@@ -65,7 +66,9 @@ def create(functions: Mapping[str, int]) -> str:
     try:
         with Path("/proc/self/exe").open("rb") as interpreter:
             image = _image(functions, interpreter.read(_HEADER.size))
-        descriptor = os.memfd_create("texelc-provider")
+        # Conda's Python lacks `os.memfd_create`.
+        if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"texelc-provider", _MFD_CLOEXEC)) < 0:
+            raise OSError(os.strerror(ctypes.get_errno()))
         os.write(descriptor, image)
         library = ctypes.CDLL(path := f"/proc/self/fd/{descriptor}")
         found = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in functions}
