@@ -32,7 +32,9 @@ def export(source: Any, *arguments: Any, **options: Any) -> Any:
         raise UnsupportedError("PyTorch needs onnxscript to hand a model over: pip install onnxscript")
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # They are about PyTorch's own code.
-            program = torch.onnx.export(source, *arguments, dynamo=True, opset_version=OPSET, verbose=False, **options)
+            # The exporter's optimiser takes long, and texelc folds the same constants.
+            settings = {"dynamo": True, "opset_version": OPSET, "optimize": False, "verbose": False}
+            program = torch.onnx.export(source, *arguments, **settings, **options)
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
