@@ -107,7 +107,7 @@ def test_a_signal_that_comes_before_a_callback_is_raised_inside_it():
 def test_where_the_provider_cannot_load_it_says_why(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ort, "__version__", "1.22.1")
-        with pytest.raises(texelc.UnsupportedError, match=r"needs onnxruntime 1\.24 or later, and this is 1\.22\.1"):
+        with pytest.raises(texelc.UnsupportedError, match=r"needs onnxruntime 1\.28 or later, and this is 1\.22\.1"):
             plugin.library_path.__wrapped__()
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")

@@ -68,6 +68,13 @@ def test_attention_under_inference_mode():
         agree(ours, layer, torch.randn(2, 5, 32), torch.randn(2, 7, 32))
 
 
+def test_a_tensor_that_the_code_spells_out():
+    def function(x):
+        return torch.cat([torch.tensor([]), x * torch.tensor([1.0, 2.0, 3.0])])
+
+    agree(compiled(function), function, torch.randn(3))
+
+
 def test_graph_breaks_and_numbers(models):
     def function(x, count, gain):
         y = torch.relu(x) * gain

@@ -203,6 +203,7 @@ def test_harmless_options_are_left_as_they_were(path, tmp_path):
     options = ort.SessionOptions()
     options.optimized_model_filepath = file = str(tmp_path / "optimized.onnx")
     options.add_initializer("of another model", value := ort.OrtValue.ortvalue_from_numpy(X))
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     options.add_free_dimension_override_by_name("batch", 2)
     session = texelc.InferenceSession(path, options)
     np.testing.assert_array_equal(session.run(["y"], {"x": value})[0], X * np.float32([1, 2, 3]))

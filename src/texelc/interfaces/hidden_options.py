@@ -40,8 +40,7 @@ def _probe(element_types: Mapping[str, int], options: Any, *, overridable: bool)
     outputs = [helper.make_tensor_value_info("texelc.probe", TensorProto.INT64, None), *ports]
     graph = helper.make_graph([node], "probe", ports if overridable else [], outputs, tensors)
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
-    providers = [] if options.has_providers() else ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
 
 
 @contextmanager

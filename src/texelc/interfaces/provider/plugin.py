@@ -12,6 +12,8 @@ from texelc.interfaces.provider.c_api import RETURNS_NULL, Struct, api, callback
 from texelc.runtime.common.errors import UnsupportedError
 from texelc.runtime.opencl import failures
 
+_OLDEST = 1, 28
+"""This is the oldest version of onnxruntime with which the tests pass."""
 _GPU = 1
 """This is the value for a GPU in both `OrtHardwareDeviceType` and `OrtMemoryInfoDeviceType`."""
 _NO_VENDOR = 0
@@ -21,9 +23,9 @@ _NO_VENDOR = 0
 @functools.cache
 def library_path() -> str:
     """Returns the path of the library for onnxruntime to load."""
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, c_api.VERSION):
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _OLDEST:
         raise UnsupportedError(
-            f"the execution provider needs onnxruntime 1.{c_api.VERSION} or later, and this is "
+            f"the execution provider needs onnxruntime {_OLDEST[0]}.{_OLDEST[1]} or later, and this is "
             f"{onnxruntime.__version__}: upgrade it, or use texelc.InferenceSession"
         )
     return library.create({"CreateEpFactories": callback(_create_factories), "ReleaseEpFactory": RETURNS_NULL})

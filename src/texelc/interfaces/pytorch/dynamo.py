@@ -105,12 +105,12 @@ class _Selection(torch.nn.Module):
 
     def __init__(self, graph: Any, fed: Sequence[int], axes: Mapping[int, tuple[int, int]], results: Sequence[int]):
         super().__init__()
-        self.graph, self._fed, self._axes, self._results = graph, fed, axes, results
+        self.inner, self._fed, self._axes, self._results = graph, fed, axes, results
 
     def forward(self, *given: Any) -> tuple[Any, ...]:
         arguments = dict(zip(self._fed, given, strict=True))
         arguments |= {n: arguments[tensor].shape[axis] for n, (tensor, axis) in self._axes.items()}
-        results = self.graph(*(arguments[n] for n in range(len(arguments))))
+        results = self.inner(*(arguments[n] for n in range(len(arguments))))
         return tuple(results[n] for n in self._results)
 
 
