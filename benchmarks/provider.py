@@ -5,7 +5,7 @@
     python benchmarks/provider.py --small                       # what a part costs however small it is
     python benchmarks/provider.py --sessions 1000               # what sessions leave behind
 
-The two sides of a ratio take turns call by call, so that a busy machine slows both alike.
+The two sides of a ratio take short turns, so that a busy machine slows both alike.
 """
 
 import gc
@@ -31,6 +31,8 @@ from texelc.runtime.opencl import devices
 LAYER = """<ir_version: 10, opset_import: ["" : 21]>
     g (float[{0}, {0}] x, float[{0}, {0}] w) => (float[{0}, {0}] y) {{ y = MatMul(x, w) }}"""
 LEAST_CALLS = 40
+TURN = 5
+"""One side makes so many calls in a row, as a user would."""
 
 
 def session(source: Path | bytes, device: cl.Device, **options: Any) -> onnxruntime.InferenceSession:
@@ -48,9 +50,10 @@ def medians(runs: Sequence[Callable[[], object]], seconds: float, most: float = 
     deadline = time.perf_counter() + seconds * len(runs)
     while len(times[0]) < most and (len(times[0]) < LEAST_CALLS or time.perf_counter() < deadline):
         for run, taken in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            run()
-            taken.append(time.perf_counter() - start)
+            for _ in range(TURN):
+                start = time.perf_counter()
+                run()
+                taken.append(time.perf_counter() - start)
     return list(map(statistics.median, times))
 
 

@@ -87,6 +87,18 @@ def test_an_output_feeds_another_session_without_the_host(copies):
     assert_same(arrays([y, z]), [X @ W, X @ W @ W])
 
 
+def test_an_output_that_goes_to_the_host_is_fetched_with_its_run(copies):
+    ours = session(LAYER)
+    ours.run(None, {"x": X})
+    copies.clear()
+    assert_same(ours.run(None, {"x": X}), [X @ W])
+    assert [each for each in copies if each[1] == X.nbytes] == [("up", X.nbytes), ("down", X.nbytes)]
+    on_device(ours, {"x": X})
+    copies.clear()
+    on_device(ours, {"x": X})
+    assert ("down", X.nbytes) not in copies
+
+
 def test_a_bound_input_is_not_uploaded_again_until_it_changes(copies):
     ours = session(LAYER)
     x = ort.OrtValue.ortvalue_from_numpy(X, "gpu")

@@ -14,8 +14,11 @@ from collections.abc import Callable, Mapping
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, ClassVar
 
+import pyopencl as cl
+
 from texelc.runtime.common.errors import DeviceError, Error, InputError, OptionError
 from texelc.runtime.format.layouts import Shape
+from texelc.runtime.opencl import failures
 
 VERSION = 24
 """This is the version of the interface that the provider uses. onnxruntime 1.24 and later offer it."""
@@ -59,6 +62,7 @@ _MEMBERS = {
 # fmt: on
 _STRUCT_WORDS = 32
 """A struct has room for more members than this version defines. They stay null."""
+_WORDS = c_size_t * (1 << 32)
 _FAIL, _INVALID_ARGUMENT = 1, 2
 _CALLS_BACK = ("KernelContext_GetOutput",)
 """These functions may wait for another thread's callback, so they must let go of the GIL."""
@@ -93,7 +97,7 @@ def connect(base: int) -> None:
 
 def words(address: int) -> Any:
     """Returns the array of pointers or sizes at an address, to read or to write."""
-    return ctypes.cast(address, ctypes.POINTER(c_size_t))
+    return _WORDS.from_address(address)
 
 
 def check(status: int | None) -> None:
@@ -168,6 +172,8 @@ def forever(thing: Any) -> Any:
 
 
 def _status_for(error: BaseException) -> int:
+    if isinstance(error, cl.Error | MemoryError):
+        error = failures.translate(error)
     if isinstance(error, KeyboardInterrupt):
         text = "the run was interrupted"
     else:

@@ -22,7 +22,7 @@ HOST_NODE_SECONDS = 1e-6
 """It spends about this long on a node, however small."""
 COPY_BYTES = 5e9
 """About so many bytes a second pass between onnxruntime and the device."""
-CALL_SECONDS = 100e-6
+CALL_SECONDS = 200e-6
 """Running a part takes about this long, however small it is. `benchmarks/provider.py --small` measures that."""
 
 _SIZES_ONLY = ("Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")

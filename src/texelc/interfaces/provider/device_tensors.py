@@ -112,12 +112,15 @@ def run(
     """Runs a model on tensors of either kind. The outputs in `staying` stay on the device, unless they are small."""
     arrays, resident = {}, {}
     for name, tensor in inputs.items():
-        is_ready = isinstance(tensor, DeviceTensor) and tensor.lies_like(buffers.queue, tensor.dtype, 0)
-        if is_ready and isinstance(tensor, DeviceTensor) and tensor.stored_bytes >= LEAST_BYTES:
+        if isinstance(tensor, np.ndarray):
+            arrays[name] = tensor
+        elif tensor.lies_like(buffers.queue, tensor.dtype, 0) and tensor.stored_bytes >= LEAST_BYTES:
             # The model needs only the shape and the type of this one.
             resident[name], arrays[name] = tensor, np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
         else:
             arrays[name] = on_host(tensor)
+    if not resident and not staying:
+        return dict(model.run(arrays, state))
     copies = _Copies(buffers, resident, staying)
     results = model.run(arrays, state, _copies=copies)
     return {**copies.outputs, **results}

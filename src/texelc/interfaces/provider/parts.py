@@ -26,7 +26,6 @@ from texelc.runtime.common.errors import Error, InputError, ModelError, OptionEr
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.plan import Signature
 from texelc.runtime.model import Model
-from texelc.runtime.opencl import failures
 
 REFUSED = "texelc.refused_nodes"
 """This entry of an inner session's configuration has the nodes that texelc has refused, with the reasons."""
@@ -64,16 +63,14 @@ class Settings:
 class _OnDevice:
     """It runs a part as one `Model`."""
 
-    def __init__(self, model: Model, pairs: Pairs | None, staying: Collection[str]) -> None:
-        self.model, self._staying = model, staying
-        self.buffers = Buffers(model.queue)
+    def __init__(self, model: Model, pairs: Pairs | None) -> None:
+        self.model, self.buffers = model, Buffers(model.queue)
         self.caches = pairs and Caches(model, self.buffers, pairs)
 
-    def run(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        with failures.driver_errors():
-            if self.caches:
-                return self.caches.run(inputs, self._staying)
-            return device_tensors.run(self.model, self.buffers, inputs, self._staying)
+    def run(self, inputs: Mapping[str, Tensor], staying: Collection[str]) -> Mapping[str, Tensor]:
+        if self.caches:
+            return self.caches.run(inputs, staying)
+        return device_tensors.run(self.model, self.buffers, inputs, staying)
 
 
 class _InSession:
@@ -115,10 +112,10 @@ def _array(value: Any) -> np.ndarray:
 
 
 class Part:
-    """`staying` names the outputs that the caller may want to keep on the device."""
+    """It runs on the device with its caches in a state. After a refusal, it does without the state, or the node."""
 
-    def __init__(self, model: onnx.ModelProto, settings: Settings, staying: Collection[str]) -> None:
-        self._settings, self._staying = settings.for_part(model.graph), staying
+    def __init__(self, model: onnx.ModelProto, settings: Settings) -> None:
+        self._settings = settings.for_part(model.graph)
         self._labels = {f'{node.op_type} "{node.name}"': node.name for node in model.graph.node}
         self._source: bytes | onnx.ModelProto = model
         with suppress(EncodeError):  # Protobuf cannot write more than 2 GiB.
@@ -146,7 +143,7 @@ class Part:
                 model.specialise({}, shapes=each)
             except InputError as error:  # A part may have inputs whose shapes only a run can tell.
                 log.info("a part waits for its first run to compile: %s", error)
-        return _OnDevice(model, pairs, self._staying)
+        return _OnDevice(model, pairs)
 
     def _without(self, refusal: Error) -> _InSession:
         """Returns a session that leaves the node of a refusal to the CPU, or the whole part if it names none."""
@@ -160,12 +157,13 @@ class Part:
         log.warning("a node moves to the CPU: %s", refusal)
         return _InSession(self._source, self._settings, {**self._settings.refused, name: reason})
 
-    def run(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def run(self, inputs: Mapping[str, Tensor], staying: Collection[str]) -> Mapping[str, Tensor]:
+        """Returns the outputs. Those in `staying` are left on the device, and so are caches."""
         runner = self._runner
         if isinstance(runner, _InSession):
             return _rejecting(runner, inputs)
         try:
-            return runner.run(inputs)
+            return runner.run(inputs, staying)
         except _REFUSALS as error:
             if not self._settings.may_use_cpu:
                 raise

@@ -10,7 +10,6 @@ from texelc.interfaces.options import PROVIDER
 from texelc.interfaces.provider import c_api, library, memory
 from texelc.interfaces.provider.c_api import RETURNS_NULL, Struct, api, callback, check, ep_api, get, is_true, words
 from texelc.runtime.common.errors import UnsupportedError
-from texelc.runtime.opencl import failures
 
 _OLDEST = 1, 28
 """This is the oldest version of onnxruntime with which the tests pass."""
@@ -117,15 +116,14 @@ def _can_copy(this: int, source: int, to: int) -> int:
 
 
 def _copy_tensors(this: int, sources: int, targets: int, streams: int, count: int) -> None:
-    with failures.driver_errors():
-        for source, target in zip(words(sources)[:count], words(targets)[:count], strict=True):
-            memory.copy(
-                get(api.GetTensorMutableData, target),
-                get(api.GetTensorMutableData, source),
-                get(api.GetTensorSizeInBytes, source),
-                to_device=_is_ours(ep_api.Value_GetMemoryDevice(target)),
-                from_device=_is_ours(ep_api.Value_GetMemoryDevice(source)),
-            )
+    for source, target in zip(words(sources)[:count], words(targets)[:count], strict=True):
+        memory.copy(
+            get(api.GetTensorMutableData, target),
+            get(api.GetTensorMutableData, source),
+            get(api.GetTensorSizeInBytes, source),
+            to_device=not _is_host(ep_api.Value_GetMemoryDevice(target)),
+            from_device=not _is_host(ep_api.Value_GetMemoryDevice(source)),
+        )
 
 
 # A session's provider, and its parts.

@@ -32,26 +32,33 @@ _CHOICES = "precision", "memory", "optimize", "quantize"
 
 
 class FusedNode:
-    """It passes tensors between onnxruntime and a part."""
+    """It passes tensors between onnxruntime and a part.
 
-    def __init__(self, part: Part, node: int, taken: Collection[str], in_main_graph: bool) -> None:
-        self.part, self._in_main_graph = part, in_main_graph
+    `session_outputs` are the tensors that a caller may bind to the device. They are None for a part of a subgraph,
+    whose tensors stay in host memory: an op such as BeamSearch reads and writes those at their addresses.
+    """
+
+    def __init__(self, part: Part, node: int, taken: Collection[str], session_outputs: Collection[str] | None) -> None:
+        self.part, self._in_main_graph = part, session_outputs is not None
         inputs, self._outputs = (list(map(graphs.name_of, get_list("Node", each, node))) for each in _SIDES)
         self._inputs = [(index, name) for index, name in enumerate(inputs) if name in taken]
+        self._usage = {name: memory.Usage() for name in self._outputs if name in (session_outputs or ())}
 
     def compute(self, context: int) -> None:
         forks.check_driver()
-        # An op that runs a subgraph, such as BeamSearch, may read and write its tensors at their addresses.
         buffers, inputs = self.part.buffers if self._in_main_graph else None, {}
         for index, name in self._inputs:
             code, shape, address = describe(get(api.KernelContext_GetInput, context, index))
             inputs[name] = memory.load(address, dtype_numbered(code), shape, buffers)
-        results = self.part.run(inputs)
+        # onnxruntime does not say where an output will go. One that the host will want is best fetched with the run.
+        results = self.part.run(inputs, {name for name, usage in self._usage.items() if not usage.went_to_host})
         for index, name in enumerate(self._outputs):
-            result = results[name]
+            result, usage = results[name], self._usage.get(name)
+            if usage:
+                usage.went_to_host = False
             sizes = (c_int64 * len(result.shape))(*result.shape)
             if value := get(api.KernelContext_GetOutput, context, index, sizes, len(sizes)):
-                memory.store(get(api.GetTensorMutableData, value), result, on_host=not self._in_main_graph)
+                memory.store(get(api.GetTensorMutableData, value), result, usage)
 
 
 class Provider:
@@ -150,8 +157,8 @@ class Provider:
             raise self._failure
         model = graphs.read_model(graph, get_list("Graph", "Nodes", graph), with_weights=True)
         drop_unknown_defaults(model)
-        part = Part(model, self._settings, self._main_outputs or ())
-        return FusedNode(part, node, {each.name for each in model.graph.input}, self._main_outputs is not None)
+        taken = {each.name for each in model.graph.input}
+        return FusedNode(Part(model, self._settings), node, taken, self._main_outputs)
 
 
 @functools.cache
