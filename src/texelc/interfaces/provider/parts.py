@@ -26,6 +26,7 @@ from texelc.runtime.common.errors import Error, InputError, ModelError, OptionEr
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.plan import Signature
 from texelc.runtime.model import Model
+from texelc.runtime.sizes.dim import NotGeneral
 
 REFUSED = "texelc.refused_nodes"
 """This entry of an inner session's configuration has the nodes that texelc has refused, with the reasons."""
@@ -141,6 +142,8 @@ class Part:
             _check_shapes(Signature(model.inputs, model.outputs), each)
             try:
                 model.specialise({}, shapes=each)
+            except NotGeneral as error:
+                raise OptionError(f"no plan serves the ranges in shapes: {error}") from None
             except InputError as error:  # A part may have inputs whose shapes only a run can tell.
                 log.info("a part waits for its first run to compile: %s", error)
         return _OnDevice(model, pairs)
