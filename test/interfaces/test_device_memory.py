@@ -24,7 +24,7 @@ EMPTY = [np.zeros((2, 2, 0, 64), np.float32)] * 2
 @pytest.fixture(autouse=True)
 def nothing_moves_unnoticed(request, caplog):
     yield
-    if "too_large" not in request.node.name:
+    if "too_large" not in request.node.name and "grouped" not in request.node.name:
         assert [each.getMessage() for each in caplog.get_records("call") if each.levelno >= logging.WARNING] == []
 
 
@@ -198,7 +198,7 @@ def test_a_cache_that_a_branch_returns_empty():
         assert_same(ours.run(None, feeds), reference(model, feeds))
 
 
-def test_grouped_query_attention_leaves_its_inputs_as_they_were(tmp_path):
+def test_grouped_query_attention_appends_in_place_and_overwrites_a_copy(tmp_path, copies, caplog):
     small = Llama(layers=1, hidden=128, heads=2, kv_heads=1, depth=64, inner=128, vocabulary=50)
     small.save(path := tmp_path / "model.onnx")
     ours = session(path, last_position=["logits"])
@@ -215,4 +215,7 @@ def test_grouped_query_attention_leaves_its_inputs_as_they_were(tmp_path):
 
     pasts = checked([1, 2, 3, 4], 4, [np.zeros((1, 1, 0, 64), np.float16)] * 2)
     pasts = checked([5], 5, pasts)
+    assert "within" not in {direction for direction, _ in copies} and not caplog.records
     checked([6], 3, pasts)  # The op writes over the third row.
+    assert "caches are copied at each run from now on" in caplog.text
+    checked([8], 6, pasts)

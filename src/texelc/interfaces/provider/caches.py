@@ -16,7 +16,7 @@ import onnx
 import pyopencl as cl
 
 from texelc.compiler.importer.reading.source import Source
-from texelc.interfaces.provider import device_tensors
+from texelc.interfaces.provider import appending, device_tensors
 from texelc.interfaces.provider.device_tensors import Buffers, DeviceTensor, Tensor, on_host
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import OptionError, UnsupportedError
@@ -28,8 +28,6 @@ from texelc.runtime.state import State
 
 SPARE_ROWS = 16
 """A cache that is copied into a new state gets room for so many more rows. The state doubles it when that is full."""
-_OVERWRITING = ("GroupQueryAttention",)
-"""These ops write where their other inputs say, which may be over earlier rows. So they always get a copy."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,12 @@ class Pairs:
     """These inputs of a part are caches, each with the output that is a few rows longer."""
 
     outputs: Mapping[str, str]
-    only_append: bool
+    overwriting: frozenset[str]
+    """These nodes may write over a cache's earlier rows, so the model needs `appending.force`."""
+
+
+class UnfitForState(UnsupportedError):
+    """A state cannot serve a run, but a model without one can."""
 
 
 def find_pairs(model: onnx.ModelProto, state: object) -> Pairs | None:
@@ -49,8 +52,9 @@ def find_pairs(model: onnx.ModelProto, state: object) -> Pairs | None:
         dtypes = {each.name: each.dtype for each in source.declared.inputs}
         floats = (use for name, use in source.state.items() if dtypes[name].startswith("float"))
         if uses := [use for use in floats if use.carried.grows and not use.has_placeholder]:
-            only_append = not any(node.op_type in _OVERWRITING for use in uses for node in use.writers)
-            return Pairs({use.carried.input: use.carried.output for use in uses}, only_append)
+            risky = frozenset(node.name for use in uses for node in use.writers if node.op_type == appending.OP)
+            if not risky or appending.can_force(model, risky):
+                return Pairs({use.carried.input: use.carried.output for use in uses}, risky)
     return None
 
 
@@ -81,24 +85,25 @@ class Caches:
         self._lock = forks.new_lock()
 
     def run(self, inputs: Mapping[str, Tensor], staying: Collection[str]) -> dict[str, Tensor]:
-        pairs, queue = self._pairs.outputs, self._buffers.queue
-        pasts = {name: inputs[name] for name in pairs}
-        others = {name: tensor for name, tensor in inputs.items() if name not in pairs}
+        pairs, queue = self._pairs, self._buffers.queue
+        pasts = {name: inputs[name] for name in pairs.outputs}
+        others = {name: tensor for name, tensor in inputs.items() if name not in pasts}
         with self._lock:
             history = self._continued(pasts) or self._copied(pasts)
             history.runs += 1
             results = device_tensors.run(self._model, self._buffers, others, staying, history.state)
-            queue.finish()  # Another session may copy the caches on a queue of its own.
+            if pairs.overwriting and on_host(results.pop(appending.ERROR)).any():
+                raise UnfitForState(f"{appending.OP} writes elsewhere than after a cache's last row")
             history.in_use[history.runs] = snapshot = _Snapshot(history, history.runs, history.state._share())
         for name, (shape, stored, memory) in snapshot.tensors.items():
-            view = DeviceTensor(queue, memory, shape, pasts[name].dtype, np.dtype(stored), self._axes[name], snapshot)
-            results[pairs[name]] = view
+            view = DeviceTensor(queue, memory, shape, inputs[name].dtype, np.dtype(stored), self._axes[name], snapshot)
+            results[pairs.outputs[name]] = view
         return results
 
     def _continued(self, pasts: Mapping[str, Tensor]) -> _History | None:
         """Returns the history that gave these inputs, if a run can append to them in place."""
         snapshot = getattr(next(iter(pasts.values())), "origin", None)
-        if not isinstance(snapshot, _Snapshot) or not self._pairs.only_append:
+        if not isinstance(snapshot, _Snapshot):
             return None
         history = snapshot.history
         if history.state._lock is not self._model._lock or max(history.in_use) > snapshot.number:
@@ -128,8 +133,6 @@ class Caches:
             else:
                 rows = _as_stored(name, np.moveaxis(on_host(past), axis, 0), stored)
                 transfers.append(cl.enqueue_copy(queue, memory, as_bytes(rows), is_blocking=False))
-            if not self._pairs.only_append:  # Such an op skips the new rows of the batch's shorter sequences.
-                cl.enqueue_fill_buffer(queue, memory, np.uint8(0), size, spare)
         queue.finish()
         history = _History(self._model.new_state())
         history.state._adopt(tensors)
@@ -141,4 +144,4 @@ def _as_stored(name: str, rows: np.ndarray, stored: np.dtype) -> np.ndarray:
         with np.errstate(over="raise"):
             return np.ascontiguousarray(rows, stored)
     except FloatingPointError:
-        raise UnsupportedError(f'"{name}" holds numbers that are too large for a cache in {stored}') from None
+        raise UnfitForState(f'"{name}" holds numbers that are too large for a cache in {stored}') from None

@@ -1,5 +1,6 @@
 """Runs one part of a session's graph. What texelc refuses only once it sees the shapes goes to the CPU then."""
 
+import copy
 import json
 import logging
 import tempfile
@@ -16,8 +17,8 @@ from google.protobuf.message import EncodeError
 
 from texelc._compile import compile
 from texelc.interfaces.options import PROVIDER, TAKE_SMALL_PARTS
-from texelc.interfaces.provider import device_tensors
-from texelc.interfaces.provider.caches import Caches, Pairs, find_pairs
+from texelc.interfaces.provider import appending, device_tensors
+from texelc.interfaces.provider.caches import Caches, Pairs, UnfitForState, find_pairs
 from texelc.interfaces.provider.device_tensors import Buffers, Tensor, on_host
 from texelc.interfaces.provider.graphs import node_names
 from texelc.interfaces.tensors import array_at, dtype_numbered
@@ -90,8 +91,7 @@ class _InSession:
         with ExitStack() as stack:
             if not isinstance(source, bytes):  # It is too large for one file.
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "part.onnx")
-                (saved := onnx.ModelProto()).CopyFrom(source)
-                onnx.save(saved, path, save_as_external_data=True)
+                onnx.save(copy.deepcopy(source), path, save_as_external_data=True)
             given = source if isinstance(source, bytes) else path
             self._session = onnxruntime.InferenceSession(given, options, providers, enable_fallback=0)
 
@@ -137,7 +137,11 @@ class Part:
         options = {name: each for name, each in self._settings.options.items() if name != TAKE_SMALL_PARTS}
         options["state"] = pairs and dict(pairs.outputs)
         shapes = options.pop("shapes", None)
-        model = compile(self._source, **options, shapes=[] if shapes else None)
+        source = self._source
+        if pairs and pairs.overwriting:
+            source = onnx.ModelProto.FromString(source) if isinstance(source, bytes) else copy.deepcopy(source)
+            appending.force(source, pairs.overwriting)
+        model = compile(source, **options, shapes=[] if shapes else None)
         for each in shapes or ():
             _check_shapes(Signature(model.inputs, model.outputs), each)
             try:
@@ -167,6 +171,9 @@ class Part:
             return _rejecting(runner, inputs)
         try:
             return runner.run(inputs, staying)
+        except UnfitForState as error:
+            self._step_down(runner, error)
+            return self.run(inputs, staying)
         except _REFUSALS as error:
             if not self._settings.may_use_cpu:
                 raise
@@ -175,13 +182,17 @@ class Part:
             results = _InSession(self._source, self._settings, None).run(inputs)
         except Exception:  # The CPU cannot do it either, so the inputs are at fault. Its errors share no other base.
             raise refusal from None
+        self._step_down(runner, refusal)
+        return results
+
+    def _step_down(self, runner: _OnDevice, refusal: Error) -> None:
+        """Replaces a runner that has refused a valid run, unless another thread has done so."""
         with self._lock:
             if self._runner is runner and runner.caches:
                 log.warning("a part's caches are copied at each run from now on: %s", refusal)
                 self._runner = self._compiled(None)
             elif self._runner is runner:
                 self._runner = self._without(refusal)
-        return results
 
     def close(self) -> None:
         if isinstance(self._runner, _OnDevice):
