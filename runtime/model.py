@@ -18,7 +18,7 @@ from texelc.runtime.common.files import PathLike
 from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.entries import Entry, Values
 from texelc.runtime.execute.flow import Miss
-from texelc.runtime.execute.session import Session, Timing
+from texelc.runtime.execute.session import DeviceCopies, Session, Timing
 from texelc.runtime.execute.status import Overflow
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import artifact, feeds, ranges
@@ -79,11 +79,13 @@ class Model:
             raise InputError('the model has no state: compile it with state="auto", or with pairs of names')
         return State(self._catalogue.signature, self._lock)
 
-    def run(self, inputs: Feeds, state: State | None = None) -> dict[str, np.ndarray]:
+    def run(
+        self, inputs: Feeds, state: State | None = None, *, _copies: DeviceCopies | None = None
+    ) -> dict[str, np.ndarray]:
         """Runs the model on host arrays, and returns new ones in the order of the graph's outputs."""
 
         def work(session: Session, arrays: Values) -> dict[str, np.ndarray]:
-            results = session.run(arrays)
+            results = session.run(arrays, copies=_copies)
             if state is not None:
                 state._commit()
             return results

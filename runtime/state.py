@@ -166,6 +166,21 @@ class State:
     def __repr__(self) -> str:
         return f"<texelc.State of {len(self._slots)} tensors, with {self.length} rows>"
 
+    # These two are for the execution provider, which shows the caches to onnxruntime as tensors.
+
+    def _adopt(self, tensors: Mapping[str, tuple[Shape, str, Memory]]) -> None:
+        """Gives each input a shape, a type, and memory that holds it with the axis that grows outermost."""
+        self._routine = None
+        for slot in self._slots:
+            slot.shape, dtype, slot.memory = tensors[slot.carried.input]
+            slot.declared = replace(slot.declared, dtype=dtype)
+
+    def _share(self) -> dict[str, tuple[Shape, str, Memory]]:
+        """Returns what `_adopt` takes. Later runs may append to that memory, but never take it as a spare."""
+        for slot in self._slots:
+            slot.spare = None
+        return {slot.carried.input: (slot.shape or (), slot.declared.dtype, slot.memory) for slot in self._slots}
+
     # The rest is for `Model`, which holds the lock.
 
     def _shapes(self, given: Mapping[str, Shape], planned: Sequence[Mapping[str, Shape]]) -> dict[str, Shape]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pyopencl as cl
@@ -35,6 +36,16 @@ class Timing:
     flops: int
     traffic: int
     """Bytes of the tensors that it reads and writes."""
+
+
+class DeviceCopies(Protocol):
+    """It moves some of a run's tensors within the device, so that they do not pass through the host."""
+
+    def fill(self, port: Port, memory: Memory) -> cl.Event | None:
+        """Starts to copy an input into `memory`. Returns None if the input is to come from its host array."""
+
+    def keep(self, port: Port, memory: Memory) -> cl.Event | None:
+        """Starts to copy an output out of `memory`. Returns None if the run is to return it as a host array."""
 
 
 def port_memory(context: cl.Context, port: Port) -> Memory:
@@ -124,10 +135,15 @@ class Session:
         self._memory[place] = memory
         self._runner.point_at(place, memory)
 
-    def run(self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None) -> dict[str, np.ndarray]:
+    def run(
+        self, feeds: Mapping[str, np.ndarray], observer: Observer | None = None, copies: DeviceCopies | None = None
+    ) -> dict[str, np.ndarray]:
         queue = self._queue
         # Dropping the event of a transfer waits for it, so all are kept until the end.
-        transfers = [_write(queue, port, memory, feeds[port.name]) for port, memory in self._inputs]
+        transfers = [
+            (copies and copies.fill(port, memory)) or _write(queue, port, memory, feeds[port.name])
+            for port, memory in self._inputs
+        ]
         for _, memory in self.journals().values() if self._may_stop_early else ():
             if memory is not None:
                 cl.enqueue_fill_buffer(queue, memory, np.int8(-1), 0, memory.size)
@@ -139,7 +155,9 @@ class Session:
         for port, memory in self._results():
             if port.name in self._journals:
                 continue
-            if port.layout is None:
+            if copies and (kept := copies.keep(port, memory)):
+                reads.append(kept)
+            elif port.layout is None:
                 results[port.name] = array = np.empty(port.shape, port.dtype)
                 if array.size:
                     reads.append(cl.enqueue_copy(queue, as_bytes(array), memory, is_blocking=False))

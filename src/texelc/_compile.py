@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 from texelc._plan_cache import cached
+from texelc.interfaces.pytorch import as_onnx
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common.errors import OptionError, UnsupportedError
 from texelc.runtime.common.files import PathLike, as_path
@@ -20,6 +21,8 @@ from texelc.runtime.opencl import description, devices
 
 if TYPE_CHECKING:
     import onnx
+    from torch.export import ExportedProgram
+    from torch.onnx import ONNXProgram
 
 Shapes = Mapping[str, Sequence[int | range]]
 
@@ -37,7 +40,7 @@ def importing_compiler() -> Iterator[None]:
 
 
 def compile(
-    source: "PathLike | bytes | onnx.ModelProto",
+    source: "PathLike | bytes | onnx.ModelProto | ExportedProgram | ONNXProgram",
     device: devices.DeviceChoice = None,
     target: PathLike | Target | None = None,
     shapes: Shapes | Sequence[Shapes] | None = None,
@@ -60,7 +63,7 @@ def compile(
     """Compiles an ONNX model: at once for `shapes` or a model of fixed shapes, and else on first use.
 
     Args:
-        source: The path of an ONNX file, its bytes, or a `ModelProto`.
+        source: The path of an ONNX file, its bytes, a `ModelProto`, or PyTorch's `ExportedProgram` or `ONNXProgram`.
         device: An index, part of a platform or device name, or a pyopencl `Device` or `CommandQueue`.
             The default is `TEXELC_DEVICE`, or else the best GPU, or else a CPU.
         target: A built-in profile or the path of one. With it, compiling and saving need no driver.
@@ -109,6 +112,7 @@ def compile(
 
 def open_compiler(source: Any, target: Target, **options: Any) -> Any:
     """Returns a compiler that takes its plans from the disk cache, unless the caller's own code takes part."""
+    source = as_onnx(source)
 
     def start(model: Any) -> Any:
         with importing_compiler():

@@ -79,8 +79,11 @@ def _bytes_of(source: Any) -> bytes:
         return Path(source).read_bytes()
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
-    if hasattr(source, "opset_import") and source.ByteSize() < 2**31:
-        return source.SerializeToString()
+    if hasattr(source, "opset_import"):
+        from google.protobuf.message import EncodeError
+
+        with suppress(EncodeError):  # It is larger than 2 GiB.
+            return source.SerializeToString()
     raise ValueError
 
 
