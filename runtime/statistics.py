@@ -59,15 +59,8 @@ def _of_steps(plan: Plan) -> dict[str, Any]:
         "inputs": {port.name: port.shape for port in plan.inputs},
         "outputs": {port.name: port.shape for port in plan.outputs},
         "target": plan.target,
-        "precision": plan.precision or _precision_seen(plan),
+        "precision": plan.precision,
     }
-
-
-def _precision_seen(plan: Plan) -> str:
-    """Returns the precision of a plan of format version 1, which did not record it."""
-    images = [*plan.images, *(each.image for each in arguments(plan) if isinstance(each, ArenaImage | Weight))]
-    has_half_images = any(image is not None and image.dtype == "float16" for image in images)
-    return "fp16" if has_half_images or any("half" in kernel.source for kernel in plan.kernels) else "fp32"
 
 
 def _bytes_under_images(plan: Plan) -> int:

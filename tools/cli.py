@@ -3,10 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
+from texelc import __version__
 from texelc.tools.commands import bench, compare, compile, devices, export, report, run, tune
-from texelc.tools.common import options
 from texelc.tools.common.terminal import exit_status
 
 COMMANDS = (devices, compile, run, bench, tune, compare, report, export)
@@ -15,7 +14,7 @@ COMMANDS = (devices, compile, run, bench, tune, compare, report, export)
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="texelc", description="Compile ONNX models to OpenCL and run them.")
-    parser.add_argument("--version", action="version", version=f"texelc {_version()}")
+    parser.add_argument("--version", action="version", version=f"texelc {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]
@@ -25,17 +24,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _version() -> str:
-    try:
-        return metadata.version("texelc")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 1 for an error or a failed check. Wrong usage exits with 2."""
     args = _parser().parse_args(argv)
-    return exit_status("texelc", lambda: args.execute(options.with_destination(args)))
+    return exit_status("texelc", lambda: args.execute(args))
 
 
 if __name__ == "__main__":

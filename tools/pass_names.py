@@ -11,9 +11,6 @@ _ANCHOR = "builtin.module("
 _NAMED: dict[str, tuple[Pass, ...]] = {step.name: (replace(step, takes=None, gives=None),) for step in PIPELINE}
 """A pass that is named alone checks no border, so that a test can give it just the IR that it needs."""
 _NAMED |= {"all": PIPELINE, **PHASES}
-_NAMED["inline-depthwise"] = (
-    Pass("inline-depthwise", lambda module: None, "Does nothing: fuse-layers does its work."),
-)
 
 
 def _elements(pipeline: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from texelc.runtime.format.steps import weights_of
 from texelc.runtime.format.validation import validate
 
 FORMAT = "texelc"
-VERSION = 1 + len(migrations.ARTIFACT)
+VERSION = 3
 
 _MANIFEST = "manifest.json"
 _CHECKSUM = "manifest.sha256"
@@ -194,7 +195,8 @@ def _read_manifest(archive: zipfile.ZipFile) -> _Manifest:
     document = schema.parse(text, FORMAT, VERSION) if len(text) < _QUICK_TO_PARSE else None
     if hashlib.sha256(text).hexdigest().encode() != _read_text(archive, _CHECKSUM):
         raise schema.Invalid(f"it is damaged: the checksum of {_MANIFEST} is wrong")
-    document = migrations.upgraded(document or schema.parse(text, FORMAT, VERSION), migrations.ARTIFACT)
+    steps = migrations.of_artifact(partial(_read_text, archive))
+    document = migrations.upgraded(document or schema.parse(text, FORMAT, VERSION), steps)
     manifest = schema.decode(_Manifest, document, "manifest")
     if not manifest.plans:
         raise schema.Invalid("it holds no plan")

@@ -4,7 +4,9 @@ A migration works on parsed JSON and uses none of the present classes, so that i
 is then checked like any other document.
 """
 
+import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from texelc.runtime.format.schema import Invalid
@@ -95,12 +97,19 @@ def _kernel_of_version_2(kernel: Document) -> Document:
     return {"name": kernel["name"], "source": kernel["source"], "options": options}
 
 
-def _artifact_from_version_1(manifest: Document) -> Document:
+def _precision_of_version_1(plan: Document, read_kernel: Callable[[str], bytes]) -> str:
+    """Version 1 did not record the precision, but halves show in a plan's images or kernels."""
+    has_half_images = '"dtype": "float16"' in json.dumps([plan["images"], plan["steps"]])
+    has_half_kernels = any(b"half" in read_kernel(kernel["source"]) for kernel in plan["kernels"])
+    return "fp16" if has_half_images or has_half_kernels else "fp32"
+
+
+def _artifact_from_version_1(read_kernel: Callable[[str], bytes], manifest: Document) -> Document:
     manifest = _renamed(manifest)
     for plan in manifest["plans"]:
         plan["steps"] = _steps_of_version_2(plan)
         plan["kernels"] = list(map(_kernel_of_version_2, plan["kernels"]))
-        plan["precision"] = ""
+        plan["precision"] = _precision_of_version_1(plan, read_kernel)
         plan.pop("chains", None)
     return manifest
 
@@ -122,5 +131,9 @@ def _profile_from_version_1(profile: Document) -> Document:
     return profile
 
 
-ARTIFACT: Migrations = (_artifact_from_version_1, _artifact_from_version_2)
+def of_artifact(read_kernel: Callable[[str], bytes]) -> Migrations:
+    """`read_kernel` gives the source in a member of the archive."""
+    return partial(_artifact_from_version_1, read_kernel), _artifact_from_version_2
+
+
 PROFILE: Migrations = (_profile_from_version_1,)

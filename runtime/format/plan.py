@@ -249,7 +249,7 @@ class Plan:
     local_memory: int = 0
     """Bytes of local memory that the hungriest kernel declares."""
     precision: str = "fp32"
-    """The option that it was compiled with. Format version 1 did not record it, so such a plan has an empty one."""
+    """The option that it was compiled with."""
     regions: int = 0
     usage: Mapping[str, tuple[Size, ...]] = field(default_factory=dict)
     """For each memory space, the bytes that are live at each step. Each stage of a chain counts as a step."""

@@ -25,7 +25,7 @@ from texelc.runtime.model import Model, load
 from texelc.runtime.opencl import drivers as _drivers
 from texelc.runtime.state import State
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArtifactError",

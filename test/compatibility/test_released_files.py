@@ -13,7 +13,7 @@ from texelc.runtime.format import artifact, steps
 from texelc.runtime.format.plan import Request, Upload
 from texelc.runtime.format.profiles import read_profile
 
-V1 = Path(__file__).parent / "v1"
+V1, V2 = (Path(__file__).parent / folder for folder in ("v1", "v2"))
 
 
 @pytest.mark.parametrize("name", ["buffers", "textures", "budgets", "offsets"])
@@ -58,3 +58,24 @@ def test_a_streamed_weight_is_awaited_by_its_reader():
 
 def test_a_profile_with_matrix_units_keeps_all_that_they_stood_for():
     assert read_profile(V1 / "nvidia.json").has("ptx_mma", "ptx_async_copy", "ptx_shuffle", "ptx_chains")
+
+
+@pytest.mark.parametrize(("name", "runs"), [("ranged", 3), ("flow", 2), ("state", 3)])
+def test_an_artifact_of_version_2_gives_onnxruntimes_results(each_device, name, runs):
+    """In "state", later runs give an empty output for a cache that is written once."""
+    with np.load(V2 / "results.npz") as saved, texelc.load(V2 / f"{name}.texelc", each_device) as model:
+        state = model.new_state() if model.has_state else None
+        for run in range(runs):
+            feeds = {each.name: saved[f"{name} {run} {each.name}"] for each in model.inputs}
+            actual = model.run(feeds, state=state)["y"]
+            np.testing.assert_allclose(actual, saved[f"{name} {run} expected"], rtol=0, atol=1e-4)
+
+
+def test_a_profile_of_version_2_keeps_its_fields():
+    target = read_profile(V2 / "nvidia.json")
+    assert (target.name, target.compute_units) == ("NVIDIA H200", 132) and target.has("ptx_wgmma", "ptx_chains")
+
+
+def test_the_precision_of_version_1_is_found_from_its_kernels():
+    found = {name: artifact.read(V1 / f"{name}.texelc").programs[0].plan.precision for name in ("buffers", "halves")}
+    assert found == {"buffers": "fp32", "halves": "fp16"}

@@ -1,11 +1,12 @@
 """What feeds a rounding or a comparison is correctly rounded, on a driver that is as inexact as OpenCL allows too."""
 
+import math
 import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.onnx_graphs import graph
+from support.onnx_graphs import graph, run, single
 
 import texelc
 from texelc.runtime.build import programs
@@ -83,3 +84,27 @@ def test_a_quotient_that_feeds_no_rounding_costs_nothing_more():
     source = graph("q = Div(x, x) p = MatMul(q, w) y = Floor(p)", feeds, w=np.ones((64, 8), np.float32))
     plan = contents_of(texelc.compile(source, target="cpu")).programs[0].plan
     assert not any("exact_" in kernel.source for kernel in plan.kernels)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32", "uint64"])
+def test_reductions_of_integers_are_exact_past_float32(dtype):
+    rows = np.array([[2**24 + 1, 0], [3 * 700_000_001 // 2, 2 * 700_000_001], [0, 1], [46_341, 46_339], [0, 0]], dtype)
+    (roots,) = run(*single("ReduceL2", rows, [1], keepdims=0))
+    assert roots.tolist() == [math.isqrt(a * a + b * b) for a, b in rows.tolist()]
+    (peaks,) = run(*single("ReduceLogSumExp", rows, [1], keepdims=0))
+    assert peaks.tolist() == rows.max(axis=1).tolist()
+    (logs,) = run(
+        *single("ReduceLogSum", np.array([[485_165_195, 0], [485_165_195, 1], [1, 1]], dtype), [1], keepdims=0)
+    )
+    assert logs.tolist() == [19, 20, 0]  # e²⁰ is 485,165,195.4.
+
+
+def test_integer_reductions_of_negative_numbers():
+    rows = np.int32([[-3, -4], [-5, -5], [-(2**30), -7]])
+    assert run(*single("ReduceL2", rows, [1], keepdims=0))[0].tolist() == [5, 7, 2**30]
+    assert run(*single("ReduceLogSumExp", rows[:2], [1], keepdims=0))[0].tolist() == [-2, -4]
+
+
+def test_gemm_of_integers_is_scaled_exactly():
+    (y,) = run(*single("Gemm", np.int32([[2**25 + 2]]), np.int32([[1]]), alpha=0.5))
+    assert y.tolist() == [[2**24 + 1]]

@@ -12,7 +12,7 @@ import texelc
 from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime import textures
 from texelc.runtime.format.plan import ImageSpec
-from texelc.runtime.opencl import devices
+from texelc.runtime.opencl import devices, images
 
 BYTES = texelc.Texture("uint8")
 
@@ -25,7 +25,7 @@ def test_images_of_bytes_are_read_and_written_in_place(each_device):
     pixels, queue = frame(1, 3, 5, 7), devices.select(each_device)
     feeds = {"x": pixels / np.float32(255)}
     model = texelc.compile(graph("d = Add(x, x)  y = Sub(d, c)", feeds, c=np.float32(100 / 255)), queue)
-    x, y = (textures.create(queue.context, ImageSpec(9, 6, "uint8")) for _ in range(2))
+    x, y = (images.create(queue.context, ImageSpec(9, 6, "uint8")) for _ in range(2))
     textures.write(queue, x, feeds["x"])
     model.bind({"x": x}, {"y": y}, allow_copies=False).run().wait()
     expected = np.clip(2 * pixels.astype(int) - 100, 0, 255)
@@ -37,7 +37,7 @@ def test_the_readers_of_an_output_do_not_see_its_image_round_it(device, texels):
     feeds = {"x": random(1, 4, 6, 6) * 100}
     source = graph("y = Conv(x, w)  z = Conv(y, w)", feeds, "y z", w=random(4, 4, 1, 1))
     model, (y, z) = texelc.compile(source, device), reference(source, feeds)
-    image, exact = textures.create(model.queue.context, ImageSpec(6, 6, texels)), np.empty_like(z)
+    image, exact = images.create(model.queue.context, ImageSpec(6, 6, texels)), np.empty_like(z)
     model.bind(feeds, {"y": image, "z": exact}).run().wait()
     rounded = textures.read(model.queue, image, y.shape)
     np.testing.assert_allclose(rounded, y.clip(0, 1) if texels == "uint8" else y, rtol=1e-3, atol=0.51 / 255)

@@ -7,25 +7,26 @@ import texelc
 from texelc.runtime import textures
 from texelc.runtime.format.plan import ImageSpec
 from texelc.runtime.opencl import devices
+from texelc.runtime.opencl.images import create, pack
 
 SHAPES = [(2, 1, 3, 4), (1, 3, 2, 5), (2, 5, 3, 2), (1, 6, 1, 7), (1, 8, 2, 2), (3, 2, 6), (5,), ()]
 WIDTH, HEIGHT = 9, 14
 
 
 def dirty_image(queue, dtype):
-    image = textures.create(queue.context, ImageSpec(WIDTH, HEIGHT, dtype))
+    image = create(queue.context, ImageSpec(WIDTH, HEIGHT, dtype))
     cl.enqueue_copy(queue, image, np.full((HEIGHT, WIDTH, 4), np.nan, dtype), origin=(0, 0), region=(WIDTH, HEIGHT))
     return image
 
 
 def test_the_conventional_flattening():
     tensor = plans.sample((2, 5, 3, 4))
-    texels = textures.pack(tensor, "float32")
+    texels = pack(tensor, "float32")
     assert texels.shape == (2 * 2 * 3, 4, 4)
     for n, c, h, w in np.ndindex(tensor.shape):
         assert texels[(n * 2 + c // 4) * 3 + h, w, c % 4] == tensor[n, c, h, w]
     assert np.count_nonzero(texels) == np.count_nonzero(tensor)
-    assert textures.pack(np.arange(1, 6), "float16").tolist() == [[[1, 2, 3, 4], [5, 0, 0, 0]]]
+    assert pack(np.arange(1, 6), "float16").tolist() == [[[1, 2, 3, 4], [5, 0, 0, 0]]]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -33,7 +34,7 @@ def test_every_copy_keeps_to_the_corner(each_device, dtype):
     queue = devices.select(each_device)
     for shape in SHAPES:
         tensor = np.asarray(plans.sample(shape))
-        texels = textures.pack(tensor, dtype)
+        texels = pack(tensor, dtype)
         images = [dirty_image(queue, dtype) for _ in range(3)]
         buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, texels.nbytes)
         textures.write(queue, images[0], tensor)

@@ -69,9 +69,9 @@ def test_a_suffix_counts_in_any_case(texelc):
     assert np.load("OUT.NPY").shape == SHAPE
 
 
-def test_output_names_a_tensor_or_else_a_file(texelc):
-    texelc("compile m.onnx --shape x=1x2x3x4 --output t --output cut.texelc")
-    assert "ok" in texelc("run cut.texelc --reference m.onnx --output out.npz")
+def test_output_names_a_tensor(texelc):
+    texelc("compile m.onnx --shape x=1x2x3x4 --output t -o cut.texelc")
+    assert "ok" in texelc("run cut.texelc --reference m.onnx -o out.npz")
     assert list(np.load("out.npz")) == ["t"]
     assert 'outputs names "u"' in texelc("run m.onnx --output u", status=1)
 

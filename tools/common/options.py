@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import texelc
-from texelc._compile import importing_compiler
 from texelc.runtime.common.byte_counts import format_size, parse_size
 from texelc.runtime.common.errors import Error, OptionError
 from texelc.runtime.common.files import has_suffix
@@ -94,29 +93,6 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
 
 def add_destination(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("-o", dest="output", type=Path, metavar="FILE", help=help)
-
-
-def with_destination(args: argparse.Namespace) -> argparse.Namespace:
-    """Moves a `--output` that names a file, and no tensor of the model, to `-o`, whose long form it also is."""
-    if getattr(args, "outputs", None) and getattr(args, "output", "") is None:
-        files = [name for name in args.outputs if _names_a_file(name, args.model)]
-        if len(files) == 1:
-            args.output, args.outputs = Path(files[0]), [name for name in args.outputs if name not in files] or None
-    return args
-
-
-def _names_a_file(name: str, model: Path) -> bool:
-    if is_artifact(model):
-        return True
-    path = Path(name)
-    in_a_folder = len(path.parent.parts) > len(path.anchor) and os.path.isdir(path.parent)
-    if not (path.suffix[1:].isalpha() or name.startswith("./") or in_a_folder):
-        return False
-    with importing_compiler():
-        from texelc.compiler.importer.reading.files import read_model
-        from texelc.compiler.importer.reading.source import tensor_names
-
-    return name not in tensor_names(read_model(model).graph)
 
 
 def count(text: str) -> int:

@@ -45,7 +45,7 @@ def matmul(a: Value, b: Value) -> Value:
 def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    dtype = dtype_of(x) if is_float(dtype_of(x)) or factor.is_integer() else "float32"
+    dtype = dtype_of(x) if is_float(dtype_of(x)) or factor.is_integer() else "float64"
     return pointwise(lambda element: element * factor, values.widened(values.cast(x, dtype)))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
@@ -33,11 +34,6 @@ def _reduction(op_type: str) -> Callable[[Reduction], Reduction]:
         return function
 
     return register
-
-
-def _floating(x: Value) -> Value:
-    """Integers go through float32, which every device has."""
-    return widened(x) if is_float(dtype_of(x)) else cast(x, "float32")
 
 
 @_reduction("ReduceSum")
@@ -77,27 +73,53 @@ def l1_norm(x: Value, axes: Sequence[int]) -> Value:
     return total(pointwise(abs, x), axes)
 
 
+def _whole_root(square: Scalar) -> Scalar:
+    """Returns the square root of a uint64, rounded down. Newton's method refines float32's guess from above."""
+    root = s.minimum(s.sqrt(square.cast("float32")).cast("uint64") + 1, 2**32 - 1)
+    for _ in range(2):
+        root = (root + square / s.maximum(root, 1)) / 2
+    root = s.minimum(root, 2**32 - 1)
+    return select(root * root > square, root - 1, root)
+
+
 @_reduction("ReduceL2")
 def l2_norm(x: Value, axes: Sequence[int]) -> Value:
-    def whole_root(square: Scalar) -> Scalar:
-        # The device's square root of a perfect square may fall just short.
-        root = s.round_even(s.sqrt(square))
-        return select(root * root > square, root - 1, root)
-
-    return pointwise(s.sqrt if is_float(dtype_of(x)) else whole_root, sum_of_squares(_floating(x), axes))
+    if is_float(dtype_of(x)):
+        return pointwise(s.sqrt, sum_of_squares(x, axes))
+    return pointwise(_whole_root, sum_of_squares(cast(x, "uint64"), axes))
 
 
 @_reduction("ReduceLogSum")
 def log_sum(x: Value, axes: Sequence[int]) -> Value:
-    return pointwise(s.log, total(_floating(x), axes))
+    if is_float(dtype_of(x)):
+        return pointwise(s.log, total(x, axes))
+    summed = total(x if dtype_of(x) == "uint64" else cast(x, "int64"), axes)
+    thresholds = [math.ceil(Decimal(power).exp()) for power in range(1, 45 if dtype_of(x) == "uint64" else 44)]
+    return pointwise(lambda n: sum((n >= each).cast("int32") for each in thresholds), summed, dtype="int32")
 
 
 @_reduction("ReduceLogSumExp")
 def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    x = _floating(x)
+    if not is_float(dtype_of(x)):
+        return _whole_log_sum_exp(x, axes)
+    x = widened(x)
     shift = pointwise(lambda peak: select(abs(peak) < math.inf, peak, 0), greatest(x, axes))
     powers = pointwise(lambda element, peak: s.exp(element - peak), x, keep_axes(shift, x, axes))
     return pointwise(lambda summed, peak: s.log(summed) + peak, total(powers, axes), shift)
+
+
+def _whole_log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    """Only the distances from the peak pass through float32. The result is cut towards zero, as a cast does."""
+
+    def power(element: Scalar, peak: Scalar) -> Scalar:
+        return s.exp(-(peak.cast("uint64") - element.cast("uint64")).cast("float32"))
+
+    def result(peak: Scalar, summed: Scalar) -> Scalar:
+        below = peak + s.floor(s.log(summed)).cast(peak.dtype)
+        return select((below < 0) & (summed > 1), below + 1, below)
+
+    peaks = greatest(x, axes)
+    return pointwise(result, peaks, total(pointwise(power, x, keep_axes(peaks, x, axes), dtype="float32"), axes))
 
 
 def _over_space(x: Value, function: Reduction) -> Value:

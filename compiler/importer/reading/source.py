@@ -147,7 +147,7 @@ def _in_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def tensor_names(graph: onnx.GraphProto) -> set[str]:
+def _tensor_names(graph: onnx.GraphProto) -> set[str]:
     """Returns the names at which a graph can be cut."""
     given = (each.name for each in (*graph.input, *graph.initializer))
     return {text(name) for name in (*given, *(name for node in graph.node for name in node.output)) if name}
@@ -157,7 +157,7 @@ def _cut_ports(graph: onnx.GraphProto, names: Sequence[str]) -> list[onnx.ValueI
     """Returns an output for each name. A shape that the file notes for an inner tensor may be stale, and is ignored."""
     if not isinstance(names, list | tuple) or not names or not all(isinstance(name, str) for name in names):
         raise OptionError(f"outputs must be a list of one or more tensor names, not {names!r:.80}")
-    known = tensor_names(graph)
+    known = _tensor_names(graph)
     for number, name in enumerate(names):
         if name in names[:number]:
             raise OptionError(f'outputs names "{name}" twice')
