@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ml_dtypes import iinfo
 
 from texelc.compiler.importer.lowering import flow
 from texelc.compiler.importer.lowering.known import Known, array_of, whole_numbers
@@ -228,7 +229,7 @@ def _fits(items: np.ndarray, dtype: str) -> bool:
     """Returns whether a type holds each element without wrapping or rounding."""
     if "int" not in dtype:
         return dtype in ("bool", "float32", "float64")
-    return all(np.iinfo(dtype).min <= lower(item) and upper(item) <= np.iinfo(dtype).max for item in items.flat)
+    return all(iinfo(dtype).min <= lower(item) and upper(item) <= iinfo(dtype).max for item in items.flat)
 
 
 def fold(op_type: str, operands: list[Any], lower: Lower) -> Sequence[Any]:

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.onnx_graphs import parsed, random, reference
+from ml_dtypes import int4, uint2
+from support.onnx_graphs import parsed, random, reference, run, single
 
 import texelc
 from texelc.compiler.passes.fuse import fuse
@@ -111,3 +112,9 @@ def test_a_plan_for_each_shape_is_announced_once(device):
         for count in range(1, 6):
             model.run({"x": random(count)})
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("dtype", [int4, uint2])
+def test_an_empty_input_of_narrow_integers(dtype):
+    (y,) = run(*single("CastLike", np.float32([0, 1]), np.zeros(0, dtype), fed=2, opset=25))
+    assert y.dtype == dtype and y.astype(int).tolist() == [0, 1]

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from ml_dtypes import iinfo
 
 from texelc.compiler.builder import control, values
 from texelc.compiler.builder.index import Index, as_index, variable
@@ -151,7 +152,7 @@ def as_scalar(operand: Operand | np.ndarray, dtype: str) -> Scalar:
 
 def as_array(number: float | np.ndarray, dtype: str) -> np.ndarray:
     """Converts as `astype` does, but a lowering's own whole number must fit: a bound of an open size may not."""
-    if type(number) is int and "int" in dtype and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+    if type(number) is int and "int" in dtype and not iinfo(dtype).min <= number <= iinfo(dtype).max:
         raise NotGeneral(f"it needs the number {number}, which does not fit in {dtype}")
     return np.asarray(number).astype(dtype, copy=False)
 
@@ -247,7 +248,7 @@ def extremes(dtype: str) -> tuple[float, float]:
     """The least and the greatest value of a type."""
     if is_float(dtype):
         return -math.inf, math.inf
-    return (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (False, True) if dtype == "bool" else (iinfo(dtype).min, iinfo(dtype).max)
 
 
 def saturate(x: Scalar, dtype: str) -> Scalar:

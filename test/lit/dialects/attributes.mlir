@@ -341,5 +341,10 @@ module attributes {texelc.wide_operands = true} {}
 
 // -----
 
+// expected-error @below {{texelc.fits_half belongs on 'func.func'}}
+module attributes {texelc.fits_half = true} {}
+
+// -----
+
 // expected-error @below {{ocl.exact belongs on 'arith.mulf'}}
 module attributes {ocl.exact = true} {}
