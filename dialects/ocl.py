@@ -75,7 +75,7 @@ class StoreOp(Dialect.Operation, name="store"):
 
 
 class LoadWordsOp(Dialect.Operation, name="load_words"):
-    """Consecutive 32-bit words of a buffer of codes. The offset counts words."""
+    """Consecutive 32-bit words of a buffer of codes or halves. The offset counts words."""
 
     memory: Memory
     offset: Address
@@ -84,8 +84,8 @@ class LoadWordsOp(Dialect.Operation, name="load_words"):
 
     @verifier
     def verify_invariants(self) -> Complaints:
-        if layout_of(self.memory).is_texture or bits(dtype_of(self.memory)) > 8 or dtype_of(self.output) != "int32":
-            yield "needs a buffer of codes, and gives i32"
+        if layout_of(self.memory).is_texture or bits(dtype_of(self.memory)) > 16 or dtype_of(self.output) != "int32":
+            yield "needs a buffer of codes or halves, and gives i32"
 
 
 class ReadWordsOp(Dialect.Operation, name="read_words"):
@@ -198,23 +198,39 @@ class LoadMatricesOp(Dialect.Operation, name="load_matrices"):
             yield "needs local memory and gives a vector<4xi32>"
 
 
-class MmaOp(Dialect.Operation, name="mma"):
-    """PTX `mma.m16n8k16`: 32 work-items add a product of f16 fragments to an f32 one.
+class LoadBlockOp(Dialect.Operation, name="load_block"):
+    """Intel's block read of local memory: element `e` of work-item `i` in a sub-group of `n` is number `e·n + i`.
 
-    With an i32 addend it is `m16n8k32`, on bytes as for `ocl.dot`.
+    The offset counts the array's own elements, is the same in the whole sub-group, and is a multiple of 16 bytes.
+    """
+
+    memory: Memory
+    offset: Address
+    output: ext.Result[ir.VectorType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not is_local(self.memory) or describe(self.output.type) not in (((8,), "int16"), ((8,), "int32")):
+            yield "needs local memory and gives a vector<8xi16> or a vector<8xi32>"
+
+
+class MmaOp(Dialect.Operation, name="mma"):
+    """A sub-group adds a product of fragments of f16 to one of f32, on the matrix unit that `unit` names.
+
+    With an i32 addend the operands hold bytes, as for `ocl.dot`. compiler/kernels/tiles/units.py has the layouts.
     """
 
     lhs: ext.Operand[ir.VectorType]
     rhs: ext.Operand[ir.VectorType]
     addend: ext.Operand[ir.VectorType]
+    unit: ir.StringAttr
     output: ext.Result[ir.VectorType]
 
     @verifier
     def verify_invariants(self) -> Complaints:
-        types = [describe(value.type) for value in (*self.operands, self.output)]
-        sums = (4,), "int32" if dtype_of(self.output) == "int32" else "float32"
-        if types != [((4,), "int32"), ((2,), "int32"), sums, sums]:
-            yield "needs fragments of 4xi32, 2xi32 and 4xf32 or 4xi32"
+        has_bits = {dtype_of(self.lhs), dtype_of(self.rhs)} <= {"int16", "int32"}
+        if not has_bits or self.addend.type != self.output.type or dtype_of(self.output) not in ("float32", "int32"):
+            yield "needs fragments of integers that hold the operands' bits, and sums of f32 or i32"
 
 
 class MultiplyTilesOp(Dialect.Operation, name="multiply_tiles"):
@@ -301,23 +317,35 @@ class QuickMinimumOp(Dialect.Operation, name="quick_minimum"):
 
 
 class PackHalvesOp(Dialect.Operation, name="pack_halves"):
-    """Eight floats, each rounded to the nearest f16, two to a word."""
+    """Four floats or more, each rounded to the nearest f16, two to a word."""
 
     input: ext.Operand[ir.VectorType]
     output: ext.Result[ir.VectorType]
 
     @verifier
     def verify_invariants(self) -> Complaints:
-        if (describe(self.input.type), describe(self.output.type)) != (((8,), "float32"), ((4,), "int32")):
-            yield "takes a vector<8xf32> to a vector<4xi32>"
+        ((words,), dtype) = describe(self.output.type)
+        if (describe(self.input.type), dtype) != (((2 * words,), "float32"), "int32"):
+            yield "takes a vector of f32 to one of half as many i32"
+
+
+EXCHANGE_WIDTHS = {"ptx_shuffle": 32, "amd_swizzle": 32, "intel_shuffle": 8, "khr_shuffle": 8}
+"""Each of these features gives `ocl.exchange` a form, the best first, for masks below the width. Intel's compilers pick
+a sub-group of 8, 16 or 32 for each kernel, under Khronos's extension too."""
 
 
 class ExchangeOp(Dialect.Operation, name="exchange"):
-    """PTX `shfl.bfly`: each of 32 work-items gets the value of number `own ^ mask`."""
+    """Each work-item of a sub-group gets the value of number `own ^ mask`."""
 
     input: ext.Operand[ir.F32Type]
     mask: ir.IntegerAttr
+    form: ir.StringAttr
     output: ext.Result[ir.F32Type]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not 0 < get(self, "mask") < EXCHANGE_WIDTHS.get(get(self, "form"), 0):
+            yield f"needs one of the forms {', '.join(EXCHANGE_WIDTHS)}, and a mask below its width"
 
 
 class ExitUnlessOp(Dialect.Operation, name="exit_unless"):

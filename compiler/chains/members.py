@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of, create_return, update_signature
-from texelc.compiler.kernels.base.fragments import WARP
+from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.views.arrays import local_offsets
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get, put, to_attribute

@@ -53,6 +53,11 @@ def _load_words(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> s
     return _load(op, result, Pointer(f"(({memory.space} const uint*){memory})", "int32", memory.space), offset)
 
 
+def _load_block(op: ir.OpView, result: Expr, memory: Pointer, offset: Expr) -> str:
+    suffix, element = ("_us8", "ushort") if result.dtype == "int16" else ("8", "uint")
+    return f"intel_sub_group_block_read{suffix}((__local const {element}*)({memory} + {offset}))"
+
+
 def _store(op: ir.OpView, value: Expr, memory: Pointer, offset: Expr) -> str:
     lanes, aligned = value.suffix, get(op, "aligned") and value.lanes > 1
     if memory.dtype == "float16":
@@ -78,15 +83,16 @@ def _read_image(op: ir.OpView, result: Expr, image: Pointer, x: Expr, y: Expr) -
 LOADS: dict[str, Form] = {
     "ocl.address": lambda op, result, memory: f"(ulong){memory}",
     "ocl.load": _load,
+    "ocl.load_block": _load_block,
     "ocl.load_words": _load_words,
     "ocl.read_words": lambda op, result, image, x, y: f"read_imageui({image}, nearest, (int2)({x}, {y}))",
-    "ocl.exchange": lambda op, result, value: f"ptx_exchange({value}, {get(op, 'mask')})",
+    "ocl.exchange": lambda op, result, value: f"exchange({value}, {get(op, 'mask')})",
     "ocl.load_matrices": lambda op, result, memory, offset: (
         f"ptx_load_{'transposed' if get(op, 'transpose') else 'matrices'}({memory} + {offset})"
     ),
-    "ocl.pack_halves": lambda op, result, values: f"pack_halves({values})",
+    "ocl.pack_halves": lambda op, result, values: f"pack_halves{values.lanes}({values})",
     "ocl.mma": lambda op, result, lhs, rhs, addend: (
-        f"ptx_mma{'_bytes' * (result.dtype == 'int32')}({lhs}, {rhs}, {addend})"
+        f"matrix_mad{'_bytes' * (result.dtype == 'int32')}({lhs}, {rhs}, {addend})"
     ),
     "ocl.dot": lambda op, result, lhs, rhs, addend: f"dot_bytes{result.suffix}({lhs}, {rhs}, {addend})",
     "ocl.quick_exp2": lambda op, result, value: f"ptx_exp2({value})",

@@ -33,6 +33,8 @@ class Printed:
     source: str
     local_memory: int
     features: frozenset[str]
+    options: str = ""
+    """It must be built with these, beside the standard ones."""
 
 
 class _Printer:
@@ -185,9 +187,9 @@ class _Printer:
 
 def _attributes(function: ir.OpView) -> Iterator[str]:
     if size := get(function, "known_block_size"):
-        yield f" __attribute__((reqd_work_group_size{size}))"
+        yield f"reqd_work_group_size{size}"
     if (lanes := get(function, "ocl.vector", 1)) > 1:
-        yield f" __attribute__((vec_type_hint(float{lanes})))"
+        yield f"vec_type_hint(float{lanes})"
 
 
 def print_kernel(function: ir.OpView) -> Printed:
@@ -199,10 +201,13 @@ def print_kernel(function: ir.OpView) -> Printed:
         printer.preludes[NATIVE_HALF] = None
     callees = list(body_of(function.operation.parent).operations)[:-1]
     texts = [f"__attribute__((always_inline)) void {printer.function(callee)}" for callee in callees]
-    texts.append(f"__kernel{''.join(_attributes(function))}\nvoid {printer.function(function)}")
+    body = printer.function(function)
     preludes = sorted(filter(None, printer.preludes), key=lambda prelude: prelude != DOUBLES)
+    attributes = [*_attributes(function), *dict.fromkeys(each.attribute for each in preludes if each.attribute)]
+    texts.append(f"__kernel{''.join(f' __attribute__(({each}))' for each in attributes)}\nvoid {body}")
     return Printed(
         "\n".join([*(prelude.source for prelude in preludes), *texts]),
         sum(mem.size_of(array) for array in local_offsets(body_of(function))[0] if not ocl.is_large(array)),
         frozenset(prelude.feature for prelude in preludes if prelude.feature),
+        " ".join(dict.fromkeys(prelude.options for prelude in preludes if prelude.options)),
     )

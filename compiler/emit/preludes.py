@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texelc.compiler.emit import accesses, custom, dots, halves, warpgroups
+from texelc.compiler.emit import accesses, custom, dots, halves, matrix_units, warpgroups
 from texelc.compiler.ir import ops
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get
@@ -33,20 +33,13 @@ void ptx_copy(__local void* to, __global const void* from, uint valid) {
 #define ptx_await_copies(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")"""
 
 _PACK_HALVES = """\
-uint4 pack_halves(float8 x) {
-  uint4 h;
-  vstore_half8_rte(x, 0, (half*)&h);
+uint{words} pack_halves{n}(float{n} x) {{
+  uint{words} h;
+  vstore_half{n}_rte(x, 0, (half*)&h);
   return h;
-}"""
+}}"""
 
-_EXCHANGE = """\
-float ptx_exchange(float x, int mask) {
-  float y;
-  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(y) : "f"(x), "r"(mask));
-  return y;
-}"""
-
-_MMA = """\
+_MATRICES = """\
 #define LOAD_MATRICES(name, modifier) \\
   uint4 name(__local const void* row) { \\
     uint x, y, z, w; \\
@@ -55,21 +48,7 @@ _MMA = """\
     return (uint4)(x, y, z, w); \\
   }
 LOAD_MATRICES(ptx_load_matrices, "")
-LOAD_MATRICES(ptx_load_transposed, ".trans")
-float4 ptx_mma(uint4 a, uint2 b, float4 c) {
-  float x = c.x, y = c.y, z = c.z, w = c.w;
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-  return (float4)(x, y, z, w);
-}
-uint4 ptx_mma_bytes(uint4 a, uint2 b, uint4 c) {
-  uint x = c.x, y = c.y, z = c.z, w = c.w;
-  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+r"(x), "+r"(y), "+r"(z), "+r"(w) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-  return (uint4)(x, y, z, w);
-}"""
+LOAD_MATRICES(ptx_load_transposed, ".trans")"""
 
 _QUICK = """\
 float ptx_exp2(float x) {
@@ -130,15 +109,17 @@ class Prelude:
 
     source: str
     feature: str | None = None
+    attribute: str = ""
+    options: str = ""
+    """A kernel that has the text is declared with this attribute, and built with these options."""
 
 
 DOUBLES = Prelude("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", "fp64")
 COPIES = Prelude(_COPY, "ptx_async_copy")
 CHAINS = Prelude(_CHAIN, "ptx_chains")
-MATRICES = Prelude(_MMA, "ptx_mma")
+MATRICES = Prelude(_MATRICES, "ptx_mma")
 QUICK = Prelude(_QUICK, "ptx_mma")
 WARPGROUPS = Prelude(warpgroups.COMMON, "ptx_wgmma")
-SHUFFLES = Prelude(_EXCHANGE, "ptx_shuffle")
 NATIVE_HALF = Prelude(halves.NATIVE)
 _SAMPLERS = """\
 __constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
@@ -157,6 +138,11 @@ def real_type(lanes: int) -> Prelude:
     return Prelude(halves.REAL.format(n=lanes if lanes > 1 else ""))
 
 
+def _matrix_unit(op: ir.OpView) -> Prelude:
+    row = matrix_units.ROWS[get(op, "unit")]
+    return Prelude(row.bytes if dtype_of(op.result) == "int32" else row.halves, row.feature, row.attribute, row.options)
+
+
 def _warpgroup_macro(op: ir.OpView) -> Prelude:
     return Prelude(warpgroups.MACROS[ops.name_of(op)](op), WARPGROUPS.feature)
 
@@ -172,12 +158,12 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.copy_async": COPIES,
     "ocl.dot": lambda op: Prelude(*dots.helper(op)),
     "ocl.enter_stage": CHAINS,
-    "ocl.exchange": SHUFFLES,
+    "ocl.exchange": lambda op: Prelude(matrix_units.EXCHANGES[get(op, "form")], get(op, "form")),
     "ocl.leave_stage": CHAINS,
     "ocl.load": lambda op: _moving(halves.LOAD_ALIGNED, op, op.result),
     "ocl.load_matrices": MATRICES,
-    "ocl.mma": MATRICES,
-    "ocl.pack_halves": Prelude(_PACK_HALVES),
+    "ocl.mma": _matrix_unit,
+    "ocl.pack_halves": lambda op: Prelude(_PACK_HALVES.format(n=ops.elements(op.input), words=ops.elements(op.result))),
     "ocl.prefetch": Prelude(_PREFETCH),
     "ocl.quick_exp2": QUICK,
     "ocl.quick_maximum": QUICK,

@@ -8,7 +8,7 @@ from typing import Any, cast
 from texelc.compiler.emit import chains, dots
 from texelc.compiler.emit.arguments import Places
 from texelc.compiler.emit.custom import in_users_order, layouts_of
-from texelc.compiler.emit.opencl import print_kernel
+from texelc.compiler.emit.opencl import Printed, print_kernel
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.forms import LAUNCHES, check_form
 from texelc.compiler.ir.launches import CHAIN, GRID_OPERANDS, MAX_REGISTERS, grid_of, kernel_name, kernels_of
@@ -89,10 +89,11 @@ def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argumen
     return plan.HostCall(definition.function, arguments[: len(ports)], inputs, outputs, node_names(op.location))
 
 
-def plan_kernel(function: ir.OpView, source: str) -> plan.Kernel:
+def plan_kernel(function: ir.OpView, printed: Printed) -> plan.Kernel:
+    source = printed.source
     limit = f" -cl-nv-maxrregcount={get(function, MAX_REGISTERS)}" if MAX_REGISTERS in function.attributes else ""
     standard = "-cl-std=CL3.0" if dots.KHR in source else plan.STANDARD_OPTIONS
-    return plan.Kernel(get(function, "sym_name"), source, standard + limit)
+    return plan.Kernel(get(function, "sym_name"), source, f"{standard}{limit} {printed.options}".strip())
 
 
 def _is_python(function: ir.OpView) -> bool:
@@ -106,7 +107,7 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     inputs = len(get(main, "texelc.inputs", ()))
     places, generality = Places(main, store), generality_of(module)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
-    kernels = {name: plan_kernel(functions[name], printed[name].source) for name in printed}
+    kernels = {name: plan_kernel(functions[name], printed[name]) for name in printed}
     # Kernels that differ only in the names of their symbols print alike.
     distinct = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels.values()))}
     numbers = {name: distinct[kernel] for name, kernel in kernels.items()}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format.profiles import read_profile
-from texelc.runtime.format.target import ADRENO_UNIT, INTEL_UNIT, MALI_UNIT, RADEON_UNIT, Target
+from texelc.runtime.format.target import ADRENO_UNIT, INTEL_UNIT, MALI_UNIT, RADEON_UNIT, XE2_UNIT, Target
 
 _ADRENO = Target(
     "adreno-650",
@@ -43,6 +43,38 @@ _MALI = Target(
     bandwidth_gbs=20.0,
     unit=MALI_UNIT,
 )
+_ARC = Target(
+    "intel-arc-a770",
+    "desktop",
+    compute_units=32,
+    max_work_group=512,
+    work_group_multiple=32,
+    local_memory=65536,
+    max_allocation=(1 << 32) - 8192,
+    max_image_width=16384,
+    max_image_height=16384,
+    features=("dot_khr", "fp16", "intel_dpas_8", "intel_shuffle"),
+    texture_cost=1.2,
+    launch_us=10.0,
+    gflops=11500.0,
+    bandwidth_gbs=460.0,
+    unit=INTEL_UNIT,
+)
+_RADEON = Target(
+    "amd-rx-7900-xtx",
+    "desktop",
+    compute_units=96,
+    work_group_multiple=32,
+    local_memory=65536,
+    max_allocation=1 << 32,
+    alignment=256,
+    features=("amd_swizzle", "amd_wmma_gfx11", "fp16", "fp64"),
+    texture_cost=1.2,
+    launch_us=6.0,
+    gflops=19000.0,
+    bandwidth_gbs=800.0,
+    unit=RADEON_UNIT,
+)
 _TARGETS = (
     Target(
         "cpu",
@@ -76,7 +108,14 @@ _TARGETS = (
     _ADRENO,
     replace(_ADRENO, name="adreno-750", compute_units=6, gflops=1500.0, bandwidth_gbs=55.0),
     _MALI,
-    replace(_MALI, name="mali-g720", compute_units=10, gflops=1200.0, bandwidth_gbs=45.0),
+    replace(
+        _MALI,
+        name="mali-g720",
+        features=("arm_mmul", *_MALI.features, "khr_shuffle"),
+        compute_units=10,
+        gflops=1200.0,
+        bandwidth_gbs=45.0,
+    ),
     Target(
         "intel-iris-xe",
         "desktop",
@@ -86,27 +125,31 @@ _TARGETS = (
         max_allocation=1 << 31,
         max_image_width=16384,
         max_image_height=16384,
-        features=("dot_khr", "fp16"),
+        features=("dot_khr", "fp16", "intel_shuffle"),
         texture_cost=1.2,
         launch_us=10.0,
         gflops=1300.0,
         bandwidth_gbs=50.0,
         unit=INTEL_UNIT,
     ),
-    Target(
-        "amd-rx-7900-xtx",
-        "desktop",
-        compute_units=96,
-        work_group_multiple=32,
-        local_memory=65536,
-        max_allocation=1 << 32,
-        alignment=256,
-        features=("fp16", "fp64"),
-        texture_cost=1.2,
-        launch_us=6.0,
-        gflops=19000.0,
-        bandwidth_gbs=800.0,
-        unit=RADEON_UNIT,
+    _ARC,
+    replace(
+        _ARC,
+        name="intel-arc-b580",
+        compute_units=20,
+        features=("dot_khr", "fp16", "fp64", "intel_dpas_16", "intel_shuffle"),
+        gflops=9000.0,
+        bandwidth_gbs=380.0,
+        unit=XE2_UNIT,
+    ),
+    _RADEON,
+    replace(
+        _RADEON,
+        name="amd-rx-9070",
+        compute_units=56,
+        features=("amd_swizzle", "amd_wmma_gfx12", "fp16", "fp64"),
+        gflops=12000.0,
+        bandwidth_gbs=530.0,
     ),
 )
 BUILT_IN = {target.name: target for target in _TARGETS}

@@ -17,9 +17,9 @@ from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, larger, select
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
-from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements
-from texelc.compiler.kernels.base.fragments import WARP, across_warp
+from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, exchange_width
 from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.views.producers import Generic, loops_at, pick
 from texelc.dialects import nn
@@ -30,7 +30,7 @@ from texelc.runtime.sizes.dim import is_open
 
 UNROLLED_STEPS = 4
 """A work-item with no more steps than this keeps its part of the row in registers."""
-STEPS_IN_WARP = 8
+STEPS_IN_SUB_GROUP = 8
 """So it does with this many, if that lets one warp take the row, which then needs no barrier."""
 COALESCED_LENGTH = 128
 """From this length, rows that lie across memory are bound by its bandwidth, and no longer by its latency."""
@@ -100,10 +100,8 @@ class Row:
         partial_total = self.scan(constant(identity, self._schedule.dtype), update, is_sum=combine is operator.add)
         if self._schedule.along:
             partial_total = across_lanes(combine, partial_total)
-        near = min(self._config.team, WARP) if self._schedule.has_warps(self._config) else 1
-        partial_total = across_warp(combine, partial_total, near)
-        member, members = self._member // near, self._config.team // near
-        return all_reduce(self._kernel, partial_total, combine, self._team, member, members)
+        stride = 1 if self._schedule.along else self._config.teams
+        return all_reduce(self._kernel, partial_total, combine, self._team, self._member, self._config.team, stride)
 
     def sum(self, term: Callable[[list[Index]], Val]) -> Val:
         return self.total(0, operator.add, lambda loops, total: total + term(loops))
@@ -158,13 +156,10 @@ class RowWise(Schedule[RowsConfig]):
     def work_group(self, config: RowsConfig) -> int:
         return config.team * config.teams
 
-    def has_warps(self, config: RowsConfig) -> bool:
-        """Whether the members of a team are neighbours in whole warps, and can exchange their values directly."""
-        is_whole = self.along and self.work_group(config) % WARP == 0
-        return is_whole and self.dtype == "float32" and self.target.has("ptx_shuffle")
-
     def unrolled_steps(self, config: RowsConfig) -> int:
-        return STEPS_IN_WARP if config.team == WARP and self.has_warps(config) else UNROLLED_STEPS
+        """A team that is one sub-group needs no barrier, so it is worth a longer share for each member."""
+        is_sub_group = self.along and self.dtype == "float32" and config.team == exchange_width(self.target) > 1
+        return STEPS_IN_SUB_GROUP if is_sub_group and not self.target.unit.is_small else UNROLLED_STEPS
 
     def local_elements(self, config: RowsConfig) -> int:
         return 3 * all_reduce_elements(config.teams, config.team, 1 if self.along else config.vector)

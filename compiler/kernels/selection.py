@@ -6,17 +6,13 @@ from typing import Any
 
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.kernels.attention import tiled as attentions
 from texelc.compiler.kernels.attention.decode import AttentionByQuery
-from texelc.compiler.kernels.attention.items import AttentionInItems
 from texelc.compiler.kernels.attention.lanes import AttentionInLanes
-from texelc.compiler.kernels.attention.matrix import AttentionInWarps
-from texelc.compiler.kernels.attention.tiled import AttentionInTiles
 from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.compiler.kernels.contraction import tiled as products
 from texelc.compiler.kernels.contraction.direct import Direct
-from texelc.compiler.kernels.contraction.matrix import Matrix
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
-from texelc.compiler.kernels.contraction.tiled import Tiled
-from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
 from texelc.compiler.kernels.layers.schedule import Layers
 from texelc.compiler.kernels.layers.window import Window
 from texelc.compiler.kernels.map import Map, WriteRows
@@ -35,9 +31,8 @@ CONFIG = "texelc.config"
 SCHEDULES: tuple[type[Schedule], ...] = (
     PackedProduct,
     FloatMatvec,
-    Warpgroup,
-    Matrix,
-    Tiled,
+    *products.ON_UNITS.values(),
+    products.Tiled,
     Direct,
     Window,
     Layers,
@@ -48,10 +43,9 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     SortRuns,
     MergeRuns,
     AttentionByQuery,
-    AttentionInWarps,
+    *attentions.ON_UNITS.values(),
     AttentionInLanes,
-    AttentionInTiles,
-    AttentionInItems,
+    attentions.TiledAttention,
     Recurrent,
     Scatter,
     Suppress,
@@ -89,7 +83,8 @@ def _is_suited(schedule: Schedule) -> bool:
 
 
 def default_choice(dispatch: Dispatch, target: Target) -> Choice:
-    schedule = next(filter(_is_suited, schedules_for(dispatch, target)))
+    schedules = schedules_for(dispatch, target)
+    schedule = next(filter(_is_suited, schedules), schedules[-1])
     return schedule, default_config(schedule)
 
 

@@ -17,9 +17,10 @@ from texelc.compiler.ir.module import StoredRecord
 from texelc.compiler.kernels.problems import Problem
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import read_bytes, replacing
+from texelc.runtime.format import migrations
 from texelc.runtime.format.target import Target
 
-FORMAT, VERSION = "texelc-tuning", 1
+FORMAT, VERSION = "texelc-tuning", 1 + len(migrations.RECORD)
 MAX_BYTES = 16 << 20
 """Some 50,000 records."""
 
@@ -66,16 +67,17 @@ class Records:
             lines = read_bytes(path, MAX_BYTES).decode("utf-8-sig").splitlines()
         except UnicodeError as error:
             raise ArtifactError(f"cannot read the tuning records {path}: {error}") from error
-        records, has_header = Records(), False
+        records, header = Records(), None
         for number, line in compress(enumerate(lines, 1), map(str.strip, lines)):
             try:
                 match json.loads(line):
                     case {"format": str(name), "version": int(version)} if name == FORMAT:
                         if version > VERSION:
                             raise ValueError(f"version {version} is newer than this texelc reads: upgrade texelc")
-                        has_header = True
-                    case fields if has_header:
-                        records.add(_parse(fields))
+                        header = {"version": max(1, version)}
+                    case fields if header:
+                        _parse(fields)  # A migration takes only what has the form of a record.
+                        records.add(_parse(migrations.upgraded(fields | header, migrations.RECORD)))
                     case _:
                         raise ValueError("it is not the header of a tuning file")
             except (ValueError, RecursionError) as error:

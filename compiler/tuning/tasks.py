@@ -120,7 +120,7 @@ def generate(task: Task, fields: Fields) -> Candidate:
         }
         build_kernels.run(module)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
-        kernel = plan_kernel(function, print_kernel(function).source)
+        kernel = plan_kernel(function, print_kernel(function))
         takes_offsets, words = "ocl.offsets" in function.attributes, len(checks_of(module))
         trial = Trial(kernel, *grid_of(launch), operands, scalars, takes_offsets, task.model_weights, words)
         return Candidate(trial, layouts)

@@ -23,6 +23,11 @@ _TYPES_OF_VERSION_1 = {
     **{name: name.lower() for name in ("Input", "Output", "Slice", "Weight", "Scalar", "Table", "Launch", "Upload")},
     **{name: name.lower() for name in ("Strided", "Padded", "Texture")},
 }
+_COSTS_OF_VERSION_2 = {
+    "lanes": (0.0951, 0.219, 0.00706, 4.46, 112.0, 0.0584, 0.00459, 0.947, 0.00075, 5.77),
+    "mma": (0.083, 0.0, 0.0128, 8.74, 302.0, 0.139, 0.0, 0.3, 0.00114, 3.6),
+    "wgmma": (0.0247, 0.0, 0.00662, 6.28, 594.0, 0.123, 0.0163, 0.3, 0.001, 4.58),
+}
 
 
 def upgraded(document: Document, migrations: Migrations) -> Document:
@@ -136,4 +141,57 @@ def of_artifact(read_kernel: Callable[[str], bytes]) -> Migrations:
     return partial(_artifact_from_version_1, read_kernel), _artifact_from_version_2
 
 
-PROFILE: Migrations = (_profile_from_version_1,)
+def _profile_from_version_2(profile: Document) -> Document:
+    """Each of three schedules had its costs in a field. Any device's profile listed an H200's, which are dropped."""
+    units = {"tiled_costs": "lanes", "matrix_costs": "mma", "warpgroup_costs": "wgmma"}
+    if isinstance(target := profile.get("target"), dict):
+        given = {unit: target.pop(name) for name, unit in units.items() if name in target}
+        own = {unit: costs for unit, costs in given.items() if tuple(costs.values()) != _COSTS_OF_VERSION_2[unit]}
+        target["product_costs"] = [{"unit": unit, **costs} for unit, costs in own.items()]
+    return profile
+
+
+PROFILE: Migrations = (_profile_from_version_1, _profile_from_version_2)
+
+
+def _product_of_version_2(config: Document) -> Document:
+    """Tiles were counted in vectors or fragments, and each of three schedules had its own defaults."""
+    schedule = config.pop("schedule")
+    name, rows, columns, depth, buffers = {
+        "tiled": ("tiled", 1, 4, 4, 2),
+        "matrix": ("tiled-mma", 16, 32, 16, 2),
+        "warpgroup": ("tiled-wgmma", 64, 32, 64, 3),
+    }[schedule]
+    old = {"rows": 1, "columns": 1, "group_rows": 1, "group_columns": 1, "split": 1, "depth": depth, "buffers": buffers}
+    old |= {"asynchronous": schedule != "tiled", "transpose": False, "overlap": False, "stays": False} | config
+    old["persistent"] = old.pop("stays")
+    return {"schedule": name, **old, "rows": old["rows"] * rows, "columns": old["columns"] * columns}
+
+
+def _attention_of_version_2(config: Document) -> Document:
+    if config["schedule"] == "attention-tiled":
+        old = {"rows": 2, "keys": 2, "team": 8, "teams": 4, "buffers": 1, "split": 1} | config
+        name, teams = "attention-tiled", (old["team"], old["teams"], old["rows"], old["keys"] * old["team"])
+    else:
+        old = {"warps": 1, "keys": 16, "rows": 1, "split": 1, "buffers": 2, "warpgroups": False} | config
+        name, warps = ("attention-tiled-wgmma", 4) if old["warpgroups"] else ("attention-tiled-mma", 1)
+        teams = 32 * warps, old["warps"] // warps, 16 * warps * old["rows"], old["keys"]
+    sizes = dict(zip(("team", "teams", "queries", "keys"), teams, strict=True))
+    return {"schedule": name, **sizes, "split": old["split"], "buffers": old["buffers"]}
+
+
+def _record_from_version_1(record: Document) -> Document:
+    """Three products and two attentions have become one of each.
+
+    "attention-items" is gone. Its records still open, and their problems take the default config.
+    """
+    schedule = record["config"]["schedule"]
+    if schedule in ("tiled", "matrix", "warpgroup"):
+        record["config"] = _product_of_version_2(record["config"])
+    elif schedule in ("attention-tiled", "attention-matrix"):
+        record["config"] = _attention_of_version_2(record["config"])
+    record["problem"]["family"] = record["problem"]["family"].replace("attention-items", "attention-tiled")
+    return record
+
+
+RECORD: Migrations = (_record_from_version_1,)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, fields
+from typing import Any
 
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import PathLike, read_bytes, replacing
@@ -40,9 +41,11 @@ def check_target(target: Target) -> None:
         may_be_zero = "image" in field.name or field.name == "local_memory"
         if isinstance(value, int | float) and not (0 < value < 1 << 63 or (may_be_zero and value == 0)):
             raise schema.Invalid(f"target.{field.name} must be a positive number, not {value}")
-    for name in ("unit", "tiled_costs", "matrix_costs", "warpgroup_costs", "chain_costs"):
-        for part, value in asdict(getattr(target, name)).items():
-            if not 0 <= value < 1 << 63 or (name == "unit" and not value):
+    records: list[tuple[str, Any]] = [("unit", target.unit), ("chain_costs", target.chain_costs)]
+    records += [(name, each) for name in ("product_costs", "attention_costs") for each in getattr(target, name)]
+    for name, record in records:
+        for part, value in asdict(record).items():
+            if not isinstance(value, str) and (not 0 <= value < 1 << 63 or (name == "unit" and not value)):
                 raise schema.Invalid(f"target.{name}.{part} must be a positive number, not {value}")
     if target.unit.register_budget < 1:
         raise schema.Invalid("target.unit.spare_registers must be less than target.unit.registers_per_item")

@@ -6,13 +6,21 @@ from typing import Literal
 Kind = Literal["cpu", "desktop", "mobile"]
 
 FEATURES = {
+    "amd_swizzle": "The work-items of a wave can exchange values, through AMD's `ds_swizzle`.",
+    "amd_wmma_gfx11": "The device has the matrix units of AMD's RDNA 3.",
+    "amd_wmma_gfx12": "The device has the matrix units of AMD's RDNA 4.",
+    "arm_mmul": "The device has Arm's extension `cl_arm_matrix_multiply`.",
     "arena_offsets": "Kernels take an arena and an offset, since sub-buffers make the driver's launches slow.",
-    "dot_arm": "Arm's extension sums the products of four bytes.",
-    "dot_khr": "So does `cl_khr_integer_dot_product`, in OpenCL C 3.0.",
-    "dot_qcom": "So does Qualcomm's extension.",
+    "dot_arm": "The device has Arm's four-way 8-bit dot product.",
+    "dot_khr": "The device has Khronos's four-way 8-bit dot product, in OpenCL C 3.0.",
+    "dot_qcom": "The device has Qualcomm's four-way 8-bit dot product.",
     "fp16": "Kernels convert halves natively, and on a mobile GPU multiply them. They still run without it.",
     "fp64": "Kernels can compute in double precision.",
     "image_from_buffer": "An image can lie over a buffer.",
+    "intel_dpas_8": "The device has Intel's matrix units for sub-groups of 8, as the Arc A series does.",
+    "intel_dpas_16": "The device has Intel's matrix units for sub-groups of 16, as the Arc B series does.",
+    "intel_shuffle": "The work-items of a sub-group can exchange values, through `cl_intel_subgroups`.",
+    "khr_shuffle": "The work-items of a sub-group can exchange values, through `cl_khr_subgroup_shuffle`.",
     "prefetch": "A hint can fetch memory into the cache early.",
     "ptx_async_copy": "Copies to local memory can bypass the registers, through NVIDIA's `cp.async`.",
     "ptx_chains": "A work-group can wait for others that have started.",
@@ -62,6 +70,8 @@ ADRENO_UNIT = UnitLimits(registers=49152, registers_per_item=96, spare_registers
 """An Adreno allows twice as many registers, but then runs too few waves to hide its loads."""
 INTEL_UNIT = UnitLimits(registers=114_688, registers_per_item=64, spare_registers=20, local_memory=65536, items=1792)
 """The unit is a subslice of 16 vector engines. With more registers, the compiler halves its SIMD width to 8."""
+XE2_UNIT = UnitLimits(registers=1 << 17, registers_per_item=128, spare_registers=32, local_memory=131072, items=2048)
+"""The unit is an Xe-core of 8 vector engines. Their registers are twice as wide, and SIMD16 is the narrowest."""
 RADEON_UNIT = UnitLimits(registers=1 << 16, registers_per_item=256, spare_registers=64, local_memory=65536, items=1024)
 
 
@@ -69,8 +79,10 @@ RADEON_UNIT = UnitLimits(registers=1 << 16, registers_per_item=256, spare_regist
 class ProductCosts:
     """The nanoseconds that each kind of work takes in a product through local memory. Only their ratios matter."""
 
+    unit: str
+    """The name of a matrix unit, or "lanes" for plain multiply-adds."""
     multiply: float
-    """For each multiplication of a warp."""
+    """For a multiply-add of a warp, or for 1,024 on a matrix unit."""
     read: float
     """For each read of local memory by a warp."""
     byte: float
@@ -91,6 +103,26 @@ class ProductCosts:
 
 
 @dataclass(frozen=True)
+class AttentionCosts:
+    """The nanoseconds that each kind of work takes in attention on a matrix unit."""
+
+    unit: str
+    score: float
+    """For the softmax of each score."""
+    multiply: float
+    """For each multiply-add."""
+    read: float
+    """For each element of a key or a value that a warp reads from local memory."""
+    row: float
+    """For each query in each step."""
+    copy: float
+    """For each element that is copied to local memory."""
+    result: float
+    """For each element of a query or a result."""
+    latency: float
+
+
+@dataclass(frozen=True)
 class ChainCosts:
     """What chaining launches saves and costs. The defaults were fitted on an H200."""
 
@@ -102,44 +134,6 @@ class ChainCosts:
     """The device idles this long between two launches."""
     wait_us: float = 1.5
     """One wave of work-groups takes this long to learn that its stage may start, and to say that it has finished."""
-
-
-_TILED_ON_H200 = ProductCosts(
-    multiply=0.0951,
-    read=0.219,
-    byte=0.00706,
-    barrier=4.46,
-    latency=112.0,
-    result=0.0584,
-    byte_in_registers=0.00459,
-    partial_sector=0.947,
-    byte_of_taps=0.00075,
-    warps_to_fill=5.77,
-)
-_MATRIX_ON_H200 = ProductCosts(
-    multiply=0.083,
-    read=0.0,
-    byte=0.0128,
-    barrier=8.74,
-    latency=302.0,
-    result=0.139,
-    byte_in_registers=0.0,
-    partial_sector=0.3,
-    byte_of_taps=0.00114,
-    warps_to_fill=3.6,
-)
-_WARPGROUP_ON_H200 = ProductCosts(
-    multiply=0.0247,
-    read=0.0,
-    byte=0.00662,
-    barrier=6.28,
-    latency=594.0,
-    result=0.123,
-    byte_in_registers=0.0163,
-    partial_sector=0.3,
-    byte_of_taps=0.001,
-    warps_to_fill=4.58,
-)
 
 
 @dataclass(frozen=True)
@@ -173,9 +167,9 @@ class Target:
     """Sustained fp32 rate. With `launch_us` and `bandwidth_gbs`, the scheduler's cost model."""
     bandwidth_gbs: float = 10.0
     unit: UnitLimits = UnitLimits()
-    tiled_costs: ProductCosts = _TILED_ON_H200
-    matrix_costs: ProductCosts = _MATRIX_ON_H200
-    warpgroup_costs: ProductCosts = _WARPGROUP_ON_H200
+    product_costs: tuple[ProductCosts, ...] = ()
+    attention_costs: tuple[AttentionCosts, ...] = ()
+    """Costs that were fitted on the device. For a unit that has none here, the compiler has its own."""
     chain_costs: ChainCosts = ChainCosts()
 
     def __post_init__(self) -> None:

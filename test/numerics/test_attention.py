@@ -23,7 +23,7 @@ on_each_schedule = pytest.mark.parametrize(
     [
         ("cpu16", "attention-lanes"),
         ("cpu8", "attention-decode"),
-        ("mobile", "attention-items"),
+        ("mobile", "attention-tiled"),
         ("mobile", "attention-decode"),
         ("desktop", "attention-tiled"),
         ("desktop", "attention-decode"),

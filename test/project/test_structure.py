@@ -24,7 +24,7 @@ LAYERS = (
     *(f"compiler/{name}" for name in ("builder", "ir")),
     *(f"compiler/importer/{name}" for name in ("reading", "lowering", "ops")),
     "compiler/importer",
-    *(f"compiler/kernels/{name}" for name in ("views", "base", "contraction", "attention", "layers")),
+    *(f"compiler/kernels/{name}" for name in ("views", "base", "tiles", "contraction", "attention", "layers")),
     *(f"compiler/{name}" for name in ("kernels", "regions", "memory", "cascade", "chains")),
     "compiler/passes/simplify/quantised",
     *(f"compiler/passes/{name}" for name in PHASES),

@@ -7,7 +7,7 @@ import pytest
 from support import drivers
 from support.onnx_graphs import check, graph, random, reference, run, single
 from support.plans import fixed_model
-from support.ptx import EMULATED, emulated
+from support.ptx import EMULATED, MMA, WGMMA, emulated
 from support.shaped import SHAPES, run_shaped
 
 import texelc
@@ -106,10 +106,13 @@ def second_of_two(target, config=None, zero=0):
 @pytest.mark.parametrize(
     ("instruction", "config"),
     [
-        ("dp4a", {"schedule": "tiled", "rows": 4, "group_rows": 4, "group_columns": 8, "split": 2}),
-        ("m16n8k32", {"schedule": "matrix", "rows": 2, "columns": 2, "depth": 32, "buffers": 3}),
-        ("m16n8k32", {"schedule": "matrix", "group_rows": 2, "group_columns": 2, "split": 2}),
-        ("k32.s32.u8.s8", {"schedule": "warpgroup", "columns": 2, "overlap": True}),
+        (
+            "dp4a",
+            {"schedule": "tiled", "rows": 4, "columns": 4, "depth": 4, "group_rows": 4, "group_columns": 8, "split": 2},
+        ),
+        ("m16n8k32", MMA | {"rows": 32, "columns": 64, "depth": 32, "buffers": 3}),
+        ("m16n8k32", MMA | {"group_rows": 2, "group_columns": 2, "split": 2}),
+        ("k32.s32.u8.s8", WGMMA | {"columns": 64, "overlap": True}),
     ],
 )
 def test_nvidias_instructions(device, instruction, config, zero):

@@ -12,8 +12,8 @@ import pytest
 from texelc.compiler.kernels.selection import SCHEDULES
 
 DRIVERS = glob.glob("/usr/lib*/oclgrind/liboclgrind-rt-icd.so") + glob.glob("/usr/local/lib*/liboclgrind-rt-icd.so")
-PORTABLE = {schedule.name for schedule in SCHEDULES} - {"matrix", "warpgroup", "attention-matrix"}
-"""The simulator cannot run inline PTX."""
+PORTABLE = {schedule.name for schedule in SCHEDULES if getattr(schedule, "unit", None) is None}
+"""The simulator has no matrix units."""
 
 pytestmark = pytest.mark.skipif(not DRIVERS, reason="oclgrind is not installed")
 

@@ -7,10 +7,13 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from texelc.compiler.emit import dots, preludes
+from texelc.compiler.emit import dots, matrix_units, preludes
 from texelc.runtime.format.plan import Chain, Kernel, Scalar
 
 EMULATED = ("ptx_async_copy", "ptx_dp4a", "ptx_mma", "ptx_shuffle", "ptx_wgmma")
+MMA = {"schedule": "tiled-mma", "rows": 16, "columns": 32, "asynchronous": True}
+WGMMA = {"schedule": "tiled-wgmma", "rows": 64, "columns": 32, "depth": 64, "buffers": 3, "asynchronous": True}
+"""These are the smallest configs of a product on each unit."""
 
 _TYPES = """
 #define MAX_PENDING 512
@@ -79,10 +82,8 @@ uint4 mma_bytes(__local uint* all, uint4 a, uint2 b, uint4 c) {
   }
   return c;
 }
-#define ptx_mma_bytes(a, b, c) mma_bytes(exchange, a, b, c)
-#define ptx_load_matrices(row) load_matrices(exchange, row)
-#define ptx_load_transposed(row) load_transposed(exchange, row)
-#define ptx_mma(a, b, c) mma(exchange, a, b, c)
+#define ptx_load_matrices(row) load_matrices(pooled, row)
+#define ptx_load_transposed(row) load_transposed(pooled, row)
 """
 
 # The swizzle works on the bits of an address, as on the device, and knows nothing of how the compiler lays tiles out.
@@ -129,15 +130,15 @@ void wgmma(float* totals, int count, int adds, __local char* large, __local cons
 def _warpgroup_macro(match):
     if match["verb"] in ("begin", "finish"):
         return f"#define {match['name']}(t)"
-    lhs = "exchange, a" if "_tile_" in match["name"] else "share(exchange, a, (uint2)(0)), (Tile){0}"
+    lhs = "pooled, a" if "_tile_" in match["name"] else "share(pooled, a, (uint2)(0)), (Tile){0}"
     count, adds = int(match["columns"]) // 2, int(match["verb"] == "add")
     function = "wgmma_bytes" if "bytes" in match["name"] else "wgmma"
     return f"#define {match['name']}(t, a, b) {function}(t, {count}, {adds}, large, {lhs}, b)"
 
 
 _EXCHANGE = """
-#define ptx_exchange(x, mask) \\
-  as_float(share(exchange, (uint4)(as_uint(x)), (uint2)(0))[(get_local_id(0) % 32 ^ mask) * 8])
+#define exchange(x, mask) \\
+  as_float(share(pooled, (uint4)(as_uint(x)), (uint2)(0))[(get_local_id(0) % 32 ^ mask) * 8])
 """
 
 _CHAIN = """
@@ -148,12 +149,16 @@ _CHAIN = """
 #define ptx_leave(done)
 """
 
-_STATE = "__local uint exchange[8 * 1024]; Copy pending[MAX_PENDING]; int head = 0, tail = 0, groups = 0;"
+_STATE = "__local uint pooled[8 * 1024]; Copy pending[MAX_PENDING]; int head = 0, tail = 0, groups = 0;"
 
 
 def _portable(source):
-    for prelude, stand_in in {preludes.COPIES: _COPY, preludes.SHUFFLES: _EXCHANGE, preludes.MATRICES: _MMA}.items():
+    for prelude, stand_in in {preludes.COPIES: _COPY, preludes.MATRICES: _MMA}.items():
         source = source.replace(prelude.source, stand_in)
+    source = source.replace(matrix_units.EXCHANGES["ptx_shuffle"], f"#define ptx_shuffle{_EXCHANGE}")
+    row = matrix_units.ROWS["mma"]
+    source = source.replace(row.halves, "#define matrix_mad(a, b, c) mma(pooled, a, b, c)")
+    source = source.replace(row.bytes, "#define matrix_mad_bytes(a, b, c) mma_bytes(pooled, a, b, c)")
     source = source.replace(preludes.QUICK.source, _QUICK)
     source = source.replace(preludes.WARPGROUPS.source, _WARPGROUPS)
     macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"

@@ -7,21 +7,16 @@ import onnx.parser
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from support import configs
 from support.onnx_graphs import graph, parsed, random, reference
 from support.plans import fixed_model
-from support.ptx import EMULATED, emulated
+from support.ptx import EMULATED, MMA, WGMMA, emulated
 
 import texelc
-from texelc.compiler.driver import Compiler, run_passes
-from texelc.compiler.emit.program import emit_program
+from texelc.compiler.driver import Compiler
 from texelc.compiler.ir import targets
-from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import collecting_remarks
-from texelc.compiler.kernels.contraction.warpgroup import Warpgroup
-from texelc.compiler.kernels.selection import CONFIG
-from texelc.compiler.pipeline import between
-from texelc.dialects.attributes import put
-from texelc.dialects.context import mlir_context
+from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.runtime.format.plan import Request
 from texelc.runtime.format.target import FEATURES
 from texelc.runtime.model import contents_of
@@ -45,37 +40,30 @@ def two_convolutions():
 
 
 def with_config(model, shapes, call, config, target=TARGET, **options):
-    with mlir_context():
-        module, store = Compiler(model, target, **options).import_model(Request(shapes))
-        run_passes(module, between(stop="configure"))
-        if config:
-            flow = Dataflow(module)
-            put(flow.dispatch(flow.calls[call]).function, CONFIG, config)
-        run_passes(module, between("configure"))
-        return emit_program(module, store)
+    return configs.with_config(model, shapes, call, config, target, **options)
 
 
-TILED = {"schedule": "tiled", "asynchronous": True}
+TILED = {"schedule": "tiled", "columns": 4, "depth": 4, "asynchronous": True}
 
 
 @pytest.mark.parametrize(
     ("precision", "tolerance", "config"),
     [
         ("fp16", 2e-3, None),
-        ("fp16", 2e-3, {"schedule": "matrix", "rows": 2, "columns": 2, "depth": 32, "buffers": 3}),
-        ("fp16", 2e-3, {"schedule": "matrix", "group_rows": 2, "group_columns": 2, "split": 2}),
-        ("fp16", 2e-3, {"schedule": "matrix", "columns": 3, "group_columns": 3, "depth": 32}),
+        ("fp16", 2e-3, MMA | {"rows": 32, "columns": 64, "depth": 32, "buffers": 3}),
+        ("fp16", 2e-3, MMA | {"group_rows": 2, "group_columns": 2, "split": 2}),
+        ("fp16", 2e-3, MMA | {"columns": 96, "group_columns": 3, "depth": 32}),
         (
             "fp16",
             2e-3,
-            {"schedule": "matrix", "columns": 2, "group_columns": 4, "group_rows": 2, "depth": 64, "buffers": 3},
+            MMA | {"columns": 64, "group_columns": 4, "group_rows": 2, "depth": 64, "buffers": 3},
         ),
-        ("fp16", 2e-3, {"schedule": "warpgroup", "columns": 2, "overlap": True}),
-        ("fp16", 2e-3, {"schedule": "warpgroup", "rows": 2, "depth": 32, "buffers": 2}),
-        ("fp16", 2e-3, {"schedule": "warpgroup", "group_rows": 2, "columns": 3, "depth": 128}),
+        ("fp16", 2e-3, WGMMA | {"columns": 64, "overlap": True}),
+        ("fp16", 2e-3, WGMMA | {"rows": 128, "depth": 32, "buffers": 2}),
+        ("fp16", 2e-3, WGMMA | {"group_rows": 2, "columns": 96, "depth": 128}),
         ("fp32", 1e-5, TILED | {"rows": 4, "group_rows": 4, "group_columns": 8, "split": 2, "buffers": 4}),
-        ("fp32", 1e-5, TILED | {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "depth": 16}),
-        ("fp32", 1e-5, TILED | {"rows": 5, "columns": 3, "group_rows": 4, "group_columns": 4, "split": 8, "depth": 8}),
+        ("fp32", 1e-5, TILED | {"rows": 7, "columns": 8, "group_rows": 7, "group_columns": 4, "depth": 16}),
+        ("fp32", 1e-5, TILED | {"rows": 5, "columns": 12, "group_rows": 4, "group_columns": 4, "split": 8, "depth": 8}),
     ],
 )
 def test_matches_onnxruntime(device, precision, tolerance, config):
@@ -91,9 +79,9 @@ def test_matches_onnxruntime(device, precision, tolerance, config):
 @pytest.mark.parametrize(
     "config",
     [
-        {"schedule": "matrix", "rows": 2, "columns": 3, "split": 2},
-        {"schedule": "warpgroup", "columns": 1, "depth": 32},
-        {"schedule": "warpgroup", "columns": 4, "overlap": True},
+        MMA | {"rows": 32, "columns": 96, "split": 2},
+        WGMMA | {"columns": 32, "depth": 32},
+        WGMMA | {"columns": 128, "overlap": True},
     ],
 )
 def test_a_computed_input_times_a_row_major_matrix_matches_numpy(device, config):
@@ -112,10 +100,10 @@ def test_a_computed_input_times_a_row_major_matrix_matches_numpy(device, config)
 @pytest.mark.parametrize("first", ["Identity", "Relu"])
 def test_work_groups_that_stay_compute_every_tile(device, monkeypatch, first):
     """Two work-groups share 15 tiles."""
-    monkeypatch.setattr(Warpgroup, "resident", lambda *_: 1)
+    monkeypatch.setattr(Tiled, "resident", lambda *_: 1)
     feeds = {"a": random(150, 200).astype(np.float16)}
     model = graph(f"r = {first}(a)  y = MatMul(r, b)", feeds, b=(b := random(200, 136).astype(np.float16)))
-    config = {"schedule": "warpgroup", "stays": True}
+    config = WGMMA | {"persistent": True}
     program = with_config(model, {"a": (150, 200)}, 0, config, replace(TARGET, compute_units=2))
     assert program.plan.steps[0].global_size == (2 * 128,)
     expected = (np.maximum(feeds["a"], 0) if first == "Relu" else feeds["a"]).astype(np.float32) @ b
@@ -123,17 +111,19 @@ def test_work_groups_that_stay_compute_every_tile(device, monkeypatch, first):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
 
 
-WARPS, TEAMS = {"schedule": "attention-matrix"}, {"schedule": "attention-tiled"}
+WARPS = {"schedule": "attention-tiled-mma", "team": 32, "teams": 1, "queries": 16, "keys": 16, "buffers": 2}
+WARPGROUP = WARPS | {"schedule": "attention-tiled-wgmma", "team": 128, "queries": 64, "keys": 48}
+TEAMS = {"schedule": "attention-tiled", "team": 8, "teams": 4}
 
 
 @pytest.mark.parametrize(
     ("precision", "config"),
     [
         ("fp16", None),
-        ("fp16", WARPS | {"rows": 2, "split": 3, "buffers": 3}),
-        ("fp16", WARPS | {"warps": 4, "keys": 48, "warpgroups": True}),
+        ("fp16", WARPS | {"queries": 32, "split": 3, "buffers": 3}),
+        ("fp16", WARPGROUP),
         ("fp32", None),
-        ("fp32", TEAMS | {"rows": 8, "keys": 4, "buffers": 2}),
+        ("fp32", TEAMS | {"queries": 8, "keys": 32, "buffers": 2}),
     ],
 )
 def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device, precision, config):
@@ -159,7 +149,7 @@ def test_attention_with_ragged_blocks_and_a_mask_matches_onnxruntime(device, pre
     )
 
 
-@pytest.mark.parametrize("config", [None, WARPS | {"warps": 4, "keys": 48, "warpgroups": True}])
+@pytest.mark.parametrize("config", [None, WARPGROUP])
 def test_a_mask_that_selects_hides_nan_keys_from_the_matrix_units(device, config):
     shapes = {"q": (21, 32), "k": (32, 83), "v": (83, 32)}
     feeds = {name: random(*shape, dtype="float16") / 2 for name, shape in shapes.items()}
@@ -233,8 +223,8 @@ def test_an_activation_in_half_takes_the_quick_instructions(device, activation):
 @pytest.mark.parametrize(
     ("body", "depth", "message"),
     [
-        ("y = MatMul(a, w)", 20, 'not the faster "matrix": its 20 input channels are no multiple of 8'),
-        ("y = Attention(a, x, a)", 64, 'not the faster "attention-matrix": an operand is not stored in fp16'),
+        ("y = MatMul(a, w)", 20, 'not the faster "tiled-mma": its 20 input channels are no multiple of 8'),
+        ("y = Attention(a, x, a)", 64, 'not the faster "attention-tiled-mma": an operand is not stored in fp16'),
         ("y = MatMul(a, w)", 24, None),
         ("y = Attention(a, a, a)", 64, None),
     ],

@@ -1,7 +1,6 @@
 """What the attention schedules share. Each keeps a running softmax over blocks of keys, and never stores the scores."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,11 +9,8 @@ from texelc.compiler.builder.control import clamp, holds
 from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, apply, constant, larger, select
-from texelc.compiler.kernels.base.fragments import HALVES
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
-from texelc.compiler.kernels.contraction.common import Access
-from texelc.compiler.kernels.contraction.prefetching import Tile
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -24,22 +20,13 @@ from texelc.dialects.types import shape_of
 exp = partial(apply, "math.exp")
 
 
-def merge_peaks(peak: Val, other: Val, unit: float = 1) -> tuple[Val, Val, Val]:
-    """Returns the peak of two running softmaxes together, and the factor that brings the sums of each to it.
-
-    The scores are `unit` times the peaks.
-    """
-    joint = larger(peak, other)
-    own, theirs = (exp(each - joint if unit == 1 else (each - joint) * unit) for each in (peak, other))
-    return joint, own, theirs
-
-
 def merge_states(size: int, state: list[Val], other: list[Val]) -> list[Val]:
     """Joins the running softmaxes of two sets of keys. Each query has `size` values: its peak, and then its sums."""
     merged = []
     for at in range(0, len(state), size):
-        peak, fade, other_fade = merge_peaks(state[at], other[at])
-        merged += [peak, *(state[i] * fade + other[i] * other_fade for i in range(at + 1, at + size))]
+        peak = larger(state[at], other[at])
+        own, theirs = exp(state[at] - peak), exp(other[at] - peak)
+        merged += [peak, *(state[i] * own + other[i] * theirs for i in range(at + 1, at + size))]
     return merged
 
 
@@ -67,7 +54,7 @@ class Attention(Schedule[C]):
         """The running maximum starts finite, so that a block of scores that are all -inf adds nothing."""
         return constant(float(np.finfo(self.dtype).min), self.dtype, lanes)
 
-    def _coords(self, view: View, head: Index, row: Index, column: Index) -> list[Index]:
+    def coords(self, view: View, head: Index, row: Index, column: Index) -> list[Index]:
         return [*broadcast([*unflatten(head, self.shape[:-2]), row], view.shape[:-1]), column]
 
     def read(
@@ -75,26 +62,7 @@ class Attention(Schedule[C]):
     ) -> Val:
         """Returns elements of an operand, and zero past its last column or outside `bounds`."""
         view = kernel.view(tensor)
-        return view.masked(self._coords(view, head, row, column), [*bounds, *within([column], view.shape[-1:])])
-
-    def streamed(
-        self,
-        kernel: Kernel,
-        tensor: ir.Value,
-        head: Index,
-        rows: int,
-        columns: int,
-        lanes: int,
-        offset: Callable[[Index, Index], Index],
-    ) -> Tile:
-        """Returns the keys or the values as a tile for each step, with zeros outside. Vectors of eight are halves."""
-        view = kernel.view(tensor)
-
-        def access(step: Index, row: Index, column: Index) -> Access:
-            key = step * rows + row
-            return self._coords(view, head, key, column), within([key, column], view.shape[-2:])
-
-        return Tile(view, rows, columns, lanes, access, offset, in_halves=lanes == HALVES)
+        return view.masked(self.coords(view, head, row, column), [*bounds, *within([column], view.shape[-1:])])
 
     def bias(self, kernel: Kernel, head: Index, query: Index, key: Index) -> Val:
         view = kernel.view(self.anchor.bias)

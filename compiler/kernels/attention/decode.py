@@ -164,11 +164,11 @@ class AttentionByQuery(Attention[DecodeConfig]):
         merge = functools.partial(merge_states, per_head)
         steps = ceil_div(keys, config.block)
         carried = Summation().merged(steps, initial, add_block, merge, 1, config.keys)
-        partials = []
+        partials, team = [], (member, part, config.slices, config.members)
         for number in range(config.heads):
             peak, total, *results = carried[number * per_head : (number + 1) * per_head]
-            fade = exp(peak - all_reduce(kernel, peak, larger, member, part, config.slices))
-            factor = fade / all_reduce(kernel, total * fade, operator.add, member, part, config.slices)
+            fade = exp(peak - all_reduce(kernel, peak, larger, *team))
+            factor = fade / all_reduce(kernel, total * fade, operator.add, *team)
             partials += [
                 (Index() + number, at, self.normalised(x, factor)) for at, x in zip(columns, results, strict=True)
             ]
@@ -182,4 +182,4 @@ class AttentionByQuery(Attention[DecodeConfig]):
         else:
             shape = config.heads, len(columns) * config.members * vector
             shared = kernel.local(config.slices * shape[0] * shape[1], self.dtype)
-            sum_slices(kernel, shared, partials, shape, part, item, finish)
+            sum_slices(kernel, shared, partials, shape, part, item, finish, config.members)

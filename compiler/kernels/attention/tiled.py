@@ -1,236 +1,329 @@
-"""Attention through tiles in local memory and tiles of registers: the shape for many queries on a GPU.
+"""Attention for many queries on a GPU, on a matrix unit or on plain lanes.
 
-A team of work-items shares a few queries. Each member scores them against some keys of a block, the weights pass
-through local memory, and each member then sums some columns of the values.
+A team of work-items keeps a tile of queries. The keys and values pass through local memory, a block at a time. With too
+few queries to fill the device, several teams share the keys of a query.
 """
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
-from texelc.compiler.builder.control import clamp, fold
-from texelc.compiler.builder.index import Index, lane, unflatten
-from texelc.compiler.builder.rounding import aligned, ceil_div
-from texelc.compiler.builder.values import Val, constant, join, larger, multiply_add
-from texelc.compiler.kernels.attention.common import Attention, exp, merge_peaks
-from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, shares
-from texelc.compiler.kernels.base.fragments import WARP, across_warp
+from texelc.compiler.builder.control import branch, clamp, holds
+from texelc.compiler.builder.index import Index, as_index, lane, unflatten, within
+from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.values import Val, apply, constant, create, join, larger, select
+from texelc.compiler.kernels.attention.common import Attention, exp
+from texelc.compiler.kernels.attention.softmax import RunningSoftmax
+from texelc.compiler.kernels.attention.tile_shapes import AttentionConfig, OnLanes, OnUnit, Shapes
+from texelc.compiler.kernels.base.cooperate import shares
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.base.occupancy import Needs, Pace
-from texelc.compiler.kernels.base.schedule import LATENCY_NS
-from texelc.compiler.kernels.contraction.prefetching import Pipeline
+from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
+from texelc.compiler.kernels.tiles.fragments import SubGroup
+from texelc.compiler.kernels.tiles.lanes import PlainLanes
+from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
+from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Stream
+from texelc.compiler.kernels.tiles.tile import Distribution, Tile
+from texelc.compiler.kernels.tiles.units import HALVES, UNITS, MatrixUnit, limits_for, units_of
+from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
+from texelc.compiler.kernels.views.arrays import Array
+from texelc.compiler.kernels.views.view import Access
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import itemsize
 
-VECTOR = 4
-FEWEST_QUERIES = 12
-
-
-@dataclass(frozen=True)
-class TeamsConfig:
-    rows: int = 2
-    keys: int = 2
-    """A work-item scores `rows` queries against so many keys at once."""
-    team: int = 8
-    teams: int = 4
-    buffers: int = 1
-    """With two, the next keys and values are copied without passing through registers."""
-
-    @property
-    def span(self) -> int:
-        return self.rows * self.teams
-
-    @property
-    def block(self) -> int:
-        return self.keys * self.team
+MAX_DEPTH = 192
+"""A matrix unit takes no deeper heads."""
+PANEL_DEPTHS = 32, 64, 128, 192
+UNROLLED_TERMS, UNROLLED_KEYS = 16, 8
+"""On plain lanes, the code for this many terms of each product is written out, unless registers are few."""
 
 
-class AttentionInTiles(Attention[TeamsConfig]):
+class _Product(NamedTuple):
+    multiplier: Multiplier
+    result: Distribution
+
+
+class TiledAttention(Attention[AttentionConfig]):
+    """There is a subclass for each unit, and this class itself multiplies on plain lanes."""
+
     name = "attention-tiled"
-    Config = TeamsConfig
+    Config = AttentionConfig
+    unit: ClassVar[MatrixUnit | None] = None
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        sizes = self.target, *self.sizes[2:]
+        return OnUnit(*sizes, self.unit) if self.unit else OnLanes(*sizes, self.dtype == "float32")  # type: ignore[arg-type, call-arg]
+
+    @property
+    def _reads_panels(self) -> bool:
+        return self.unit is not None and self.unit.source == "panels"
+
+    @property
+    def _in_halves(self) -> list[bool]:
+        return list(map(self.dispatch.is_in_halves, list(self.anchor.operands)[:3]))
+
+    def _is_offered(self) -> bool:
+        return self.target.has(*self.unit.features) if self.unit else not self.on_cpu
+
+    def obstacle(self) -> str | None:
+        if self.unit is not None:
+            if self.output_layout.is_texture:
+                return "its result is a texture"
+            if not all(self._in_halves):
+                return "an operand is not stored in fp16"
+            if max(self.sizes[3:]) > MAX_DEPTH:
+                return f"its heads are deeper than {MAX_DEPTH}"
+        least = {name: values[0] for name, values in self.choices().items()}
+        smallest = (AttentionConfig(**least | {"teams": teams}) for teams in self.choices()["teams"])
+        wider = () if self.unit else (AttentionConfig(team, 16, 2, team) for team in (16, 32))
+        return None if any(map(self.is_valid, (*smallest, *wider))) else "its heads are too deep for the target"
 
     def applies(self) -> bool:
-        is_plain = not self.on_cpu and self.dtype == "float32"
-        return is_plain and any(
-            self.is_valid(TeamsConfig(2, 1, team, teams)) for team, teams in ((8, 4), (16, 16), (32, 16))
-        )
+        has_panels = not self._reads_panels or all(each in PANEL_DEPTHS for each in self._shapes.depths(None))  # type: ignore[arg-type]
+        return self._is_offered() and has_panels and self.obstacle() is None
 
     def excuse(self) -> str | None:
-        if self.on_cpu or self.applies():
-            return None
-        return "its heads are too deep for the target" if self.dtype == "float32" else f"it computes in {self.dtype}"
+        """Of several units, the last says why."""
+        is_expected = self.unit is None or ([self.unit] == units_of(self.target)[-1:] and any(self._in_halves))
+        return self.obstacle() if self._is_offered() and is_expected else None
 
     def is_suited(self) -> bool:
-        return self.sizes[1] >= FEWEST_QUERIES or sum(self.sizes[3:]) > self.target.unit.register_budget
+        if not self._reads_panels:
+            return True
+        rival, own = ON_UNITS[units_of(self.target)[-1].name](self.dispatch, self.target), self.promising()
+        return bool(own) and self.estimate(own[0]) < rival.estimate(rival.default())
 
     def choices(self) -> Mapping[str, Sequence[int]]:
-        buffers = [1, 2] if self.target.has("ptx_async_copy") else [1]
-        return {
-            "rows": [2, 4, 8],
-            "keys": [1, 2, 4, 8],
-            "team": [8, 16, 32],
-            "teams": [4, 8, 16, 32],
-            "buffers": buffers,
-        }
+        return self._shapes.choices()
 
-    def complaints(self, config: TeamsConfig) -> Iterator[str]:
+    def complaints(self, config: AttentionConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        most = min(176, self.target.unit.register_budget - 8)  # The exponentials need some more.
-        if self.registers(config) > most or not self._needs(config).resident(self.target.unit):
+        yield from self._shapes.complaints(config)
+        if not self._needs(config).resident(limits_for(self.target, self.unit)):
             yield "it needs too many registers"
 
-    def work_group(self, config: TeamsConfig) -> int:
-        return config.team * config.teams
+    def work_group(self, config: AttentionConfig) -> int:
+        return config.items
 
-    def _depths(self, config: TeamsConfig) -> tuple[int, int]:
-        """Returns the depth of a key in whole vectors, and that of a value in as many vectors for each member."""
-        return aligned(self.sizes[3], VECTOR), aligned(self.sizes[4], VECTOR * config.team)
-
-    @property
-    def _pitch(self) -> int:
-        """A row of queries or keys is an odd number of vectors, against bank conflicts."""
-        return (ceil_div(self.sizes[3], VECTOR) | 1) * VECTOR
-
-    def _buffer_size(self, config: TeamsConfig) -> int:
-        return config.block * (self._pitch + self._depths(config)[1])
-
-    def _own_elements(self, config: TeamsConfig) -> list[int]:
-        """Returns the sizes of the streamed tiles, of the queries and of the weights."""
-        streamed = config.buffers * self._buffer_size(config)
-        return [streamed, config.span * self._pitch, config.block * (config.span + VECTOR)]
-
-    def local_elements(self, config: TeamsConfig) -> int:
-        exchanged = 0 if self.target.has("ptx_shuffle") else all_reduce_elements(config.teams, config.team, config.rows)
-        return sum(self._own_elements(config)) + 2 * exchanged
+    def local_elements(self, config: AttentionConfig) -> int:
+        return self._shapes.local_elements(config)
 
     @property
     def local_limit(self) -> int:
         return self.target.largest_local_memory
 
-    def _in_flight(self, config: TeamsConfig) -> int:
-        """Returns the elements of the next keys and values that wait in a work-item's registers."""
-        return config.block * sum(self._depths(config)) // self.work_group(config) if config.buffers == 1 else 0
+    def registers(self, config: AttentionConfig) -> int:
+        return self._shapes.registers(config)
 
-    def registers(self, config: TeamsConfig) -> int:
-        results = config.rows * (config.keys + self._depths(config)[1] // config.team + 4)
-        return results + 2 * (config.rows + config.keys) + self._in_flight(config)
+    def _needs(self, config: AttentionConfig) -> Needs:
+        return Needs(config.items, self.registers(config), 4 * self.local_elements(config))
 
-    def _is_tight(self, config: TeamsConfig) -> bool:
-        """Tells whether it may spill, since the loads in flight have addresses and bounds too."""
-        unit = self.target.unit
-        return unit.is_small and self.registers(config) + self._in_flight(config) > unit.register_budget
+    def _groups(self, config: AttentionConfig) -> int:
+        """Returns the work-groups of the busiest compute unit."""
+        return ceil_div(self.sizes[0] * ceil_div(self.sizes[1], config.span), self.target.compute_units)
 
-    def explicit_lanes(self, config: TeamsConfig) -> int:
+    def _resident(self, config: AttentionConfig) -> int:
+        return max(1, min(self._groups(config), self._needs(config).resident(limits_for(self.target, self.unit))))
+
+    def max_registers(self, config: AttentionConfig) -> int | None:
+        return registers_within(self.target.unit, config.items, self._resident(config)) if self.unit else None
+
+    def explicit_lanes(self, config: AttentionConfig) -> int:
         return 1
 
-    def _needs(self, config: TeamsConfig) -> Needs:
-        return Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
+    def pace(self, config: AttentionConfig, groups: int) -> Pace:
+        return self._shapes.pace(config)
 
-    def pace(self, config: TeamsConfig, groups: int) -> Pace:
-        costs, (depth, width), warps = self.target.tiled_costs, self._depths(config), self.work_group(config) / WARP
-        multiplies = config.rows * (config.keys * (depth + width + 16) + 40)
-        reads = (config.rows + config.keys) * depth / 2 + config.keys * (config.team * config.rows + width) / 2
-        step = warps * (costs.multiply * multiplies + costs.read * reads + 3 * costs.barrier)
-        step += config.block * (depth + width) * 4 * (costs.byte + costs.byte_in_registers * (config.buffers == 1))
-        steps = ceil_div(self.sizes[2], config.block)
-        return Pace(steps * step, steps * (step * max(1, costs.warps_to_fill / warps) + costs.latency) + LATENCY_NS)
+    def estimate(self, config: AttentionConfig) -> float:
+        """Returns the kernel's time in nanoseconds, without its launch."""
+        resident = self._resident(config)
+        return self._groups(config) / resident * self._shapes.pace(config).of(resident)
 
-    def _estimate(self, config: TeamsConfig) -> float:
-        groups = ceil_div(self.sizes[0] * ceil_div(self.sizes[1], config.span), self.target.compute_units)
-        resident = max(1, min(groups, self._needs(config).resident(self.target.unit)))
-        return groups / resident * self.pace(config, groups).of(resident)
+    def ranked(self) -> Iterator[AttentionConfig]:
+        ranked = sorted(self._shapes.candidates(), key=lambda each: (self._shapes.may_spill(each), self.estimate(each)))
+        return filter(self.is_valid, ranked)
 
-    def promising(self) -> Sequence[TeamsConfig]:
-        configs = itertools.starmap(TeamsConfig, itertools.product(*self.choices().values()))
-        ranked = sorted(configs, key=lambda config: (self._is_tight(config), self._estimate(config)))
-        return list(itertools.islice(filter(self.is_valid, ranked), 16))
+    def promising(self) -> Sequence[AttentionConfig]:
+        return list(itertools.islice(self.ranked(), 16))
 
-    def default(self) -> TeamsConfig:
-        return self.promising()[0]
+    def default(self) -> AttentionConfig:
+        return next(self.ranked())
 
-    def build(self, kernel: Kernel, config: TeamsConfig) -> None:
-        (heads, queries, keys, _, _), (depth, width), pitch = self.sizes, self._depths(config), self._pitch
-        group, item = kernel.launch(heads * ceil_div(queries, config.span), self.work_group(config))
+    def _stream(self, kernel: Kernel, tensor: ir.Value, head: Index, tile: LocalTile) -> Stream:
+        """Returns the keys or the values as a tile for each step, with zeros outside."""
+        view, layout = kernel.view(tensor), tile.layout
+
+        def access(step: Index, row: Index, column: Index) -> Access:
+            key = step * layout.rows + row
+            return self.coords(view, head, key, column), within([key, column], view.shape[-2:])
+
+        def offset(row: Index, column: Index) -> Index:
+            return tile.start + layout.offset(row, column)
+
+        lanes = HALVES if self.unit else VECTOR
+        return Stream(view, layout.rows, layout.length, lanes, access, offset, in_halves=self.unit is not None)
+
+    def _products(
+        self, kernel: Kernel, config: AttentionConfig, item: Index, shared: Array
+    ) -> tuple[_Product, _Product]:
+        """Returns the product that gives the scores, and the one that gives the results."""
+        part, team, member = unflatten(item, [config.split, config.teams, config.team])
+        rows, width = Share(team, config.teams, config.queries), self._shapes.depths(config)[1]
+        if isinstance(shapes := self._shapes, OnLanes):
+            (queries, weights), start = shapes.spare_layouts(config), config.buffers * shapes.buffer_size(config)
+            run = min(VECTOR, config.queries)
+            first = PlainLanes(kernel, item, run, 1, spare=LocalTile(shared, as_index(start), queries, False))
+            second = PlainLanes(
+                kernel, item, run, spare=LocalTile(shared, as_index(start + queries.size), weights, True)
+            )
+            keys, columns = (Share(member, config.team, size // config.team) for size in (config.keys, width))
+            return _Product(first, first.distribute(rows, keys)), _Product(second, second.distribute(rows, columns))
+        assert self.unit is not None
+        given = self.target, self.unit, member
+        unit = Warpgroup(*given, kernel.private) if self._reads_panels else SubGroup(*given)
+        keys, columns = Share(part, config.split, config.keys), Share(Index(), 1, width)
+        return _Product(unit, unit.distribute(rows, keys)), _Product(unit, unit.distribute(rows, columns))
+
+    def _exponential(self, factor: float) -> Callable[[Val], Val]:
+        """Returns `exp(factor · x)`. On a matrix unit it may be rough, since its results are rounded to f16."""
+        if self.unit is None:
+            return lambda x: exp(x if factor == 1 else x * factor)
+
+        def quick(x: Val) -> Val:
+            power = x * (factor * math.log2(math.e))
+            if not self.target.has("ptx_mma"):
+                return apply("math.exp2", power)
+            return join([create("ocl.quick_exp2", "float32", 1, [power[one]]) for one in range(x.lanes)])
+
+        return quick
+
+    def _bias_at(self, kernel: Kernel, head: Index, query: Index, key: Index) -> Val:
+        """Returns the bias of some keys. Past the last, it is another key's."""
+        keys, lanes = self.sizes[2], key.lanes
+        if lanes > 1 and not keys % lanes:
+            return self.bias(kernel, head, query, clamp(key // lanes, 0, keys // lanes - 1) * lanes + lane(lanes))
+        return join([self.bias(kernel, head, query, clamp(key.at_lane(one), 0, keys - 1)) for one in range(lanes)])
+
+    def _without_excess(self, scores: Tile, first: Index, last: Index) -> Tile:
+        """Gives -inf to the scores of keys that do not exist. The tile's columns count from key `first` to `last`."""
+
+        def masked() -> list[Val]:
+            def kept(columns: Index, value: Val) -> Val:
+                inside = within([first + columns], self.sizes[2:3])
+                return select(holds(inside), value, -math.inf) if inside else value
+
+            return list(scores.map_runs(kept).values)
+
+        return scores.holding(branch(within([last], self.sizes[2:3]), scores.values, lambda: scores.values, masked))
+
+    def build(self, kernel: Kernel, config: AttentionConfig) -> None:
+        shapes, (heads, queries, *_), scale = self._shapes, self.sizes, get(self.anchor, "scale")
+        group, item = kernel.launch(heads * ceil_div(queries, config.span), config.items)
         head, tile = unflatten(group, [heads, ceil_div(queries, config.span)])
-        team, member = unflatten(item, [config.teams, config.team])
-        sizes, unroll = self._own_elements(config), 1 if self.target.unit.is_small else 8
-        shared = kernel.local(sum(sizes), self.dtype, 4 * self.local_elements(config) > self.target.local_memory)
-        query_start, weight_start, value_start = sizes[0], sizes[0] + sizes[1], config.block * pitch
-        rows = [team * config.rows + row for row in range(config.rows)]
-        own_keys = [member + start for start in range(0, config.block, config.team)]
-        columns = [member * VECTOR + start + lane(VECTOR) for start in range(0, width, VECTOR * config.team)]
-        key, value, block = self.anchor.key, self.anchor.value, config.block
-        tiles = [
-            self.streamed(kernel, key, head, block, depth, VECTOR, lambda row, at: row * pitch + at),
-            self.streamed(kernel, value, head, block, width, VECTOR, lambda row, at: value_start + row * width + at),
+        top, part = tile * config.span, unflatten(item, [config.split, config.teams * config.team])[0]
+        elements = self.local_elements(config)
+        is_large = self._reads_panels or elements * itemsize(self.dtype) > self.target.local_memory
+        elements -= shapes.exchanged_elements(config) if isinstance(shapes, OnLanes) else 0
+        shared, layouts = kernel.local(elements, self.dtype, is_large), shapes.layouts(config)
+        keys, values = (
+            LocalTile(shared, Index(), layouts[0], False),
+            LocalTile(shared, as_index(layouts[0].size), layouts[1], True),
+        )
+        streams = [
+            self._stream(kernel, self.anchor.key, head, keys),
+            self._stream(kernel, self.anchor.value, head, values),
         ]
-        steps = ceil_div(keys, block)
-        pipeline = Pipeline(kernel, item, tiles, shared, config.buffers, self._buffer_size(config), steps)
+        sizes = config.buffers, shapes.buffer_size(config), shapes.steps(config)
+        pipeline = Pipeline(kernel, item, streams, shared, *sizes, self._reads_panels)
         pipeline.start(config.buffers - 1)
 
         def query_at(row: Index) -> Index:
-            return clamp(tile * config.span + row, 0, queries - 1)
+            return clamp(top + row, 0, queries - 1)
 
-        def copy_query(number: Index) -> None:
-            row, at = number // (depth // VECTOR), number % (depth // VECTOR) * VECTOR + lane(VECTOR)
-            shared[query_start + row * pitch + at] = self.read(kernel, self.anchor.query, head, query_at(row), at)
+        (scoring, weighing), depth = self._products(kernel, config, item, shared), shapes.depths(config)[0]
+        query = scoring.multiplier.hold(
+            lambda row, at: self.read(kernel, self.anchor.query, head, query_at(row), at), scoring.result, depth
+        )
+        # Without a bias, a positive scale can wait until the exponent.
+        deferred = scale if self.anchor.bias is None and scale > 0 else 1
+        unrolled = (1, 1) if self.target.unit.is_small else (UNROLLED_TERMS, UNROLLED_KEYS)
 
-        def over_team(combine: Callable[[Val, Val], Val], vector: Val) -> Val:
-            if self.target.has("ptx_shuffle"):
-                return join([across_warp(combine, vector[row], config.team) for row in range(config.rows)])
-            return all_reduce(kernel, vector, combine, team, member, config.team)
+        def score(first: Index, keys: LocalTile) -> Tile:
+            biases = None
+            if self.anchor.bias is not None:  # Its loads are in flight beside the product.
+                biases = scoring.result.load(lambda row, at: self._bias_at(kernel, head, query_at(row), first + at))
+            scores = scoring.multiplier.product(query, keys, scoring.result, self.dtype, depth, unrolled[0])
+            scores = scores if deferred == scale else scores.map(lambda each: each * scale)
+            scores = scores.map(self.biased, biases) if biases else scores
+            return self._without_excess(scores, first, first + (part + 1) * config.keys - 1)
 
-        def weights_of(key: Index) -> list[Index]:
-            run = min(VECTOR, config.rows)
-            return [weight_start + key * (config.span + VECTOR) + row + lane(run) for row in rows[::run]]
+        def add_block(step: Index, buffer: Index, carried: list[Val]) -> list[Val]:
+            def add_values(weights: Tile, results: Tile) -> Tile:
+                lhs, rhs = weighing.multiplier.as_lhs(weights), values.in_buffer(buffer)
+                return weighing.multiplier.dot(lhs, rhs, results, config.keys, part * config.keys, unrolled[1])
 
-        def add_block(step: Index, start: Index, state: list[Val]) -> list[Val]:
-            def add_terms(number: Index, dots: list[Val]) -> list[Val]:
-                at = number * VECTOR + lane(VECTOR)
-                left = [shared[query_start + row * pitch + at] for row in rows]
-                pairs = list(itertools.product([shared[start + key * pitch + at] for key in own_keys], left))
-                for term in range(VECTOR):
-                    dots = [multiply_add(a[term], b[term], dot) for (a, b), dot in zip(pairs, dots, strict=True)]
-                return dots
-
-            def add_key(key: Index, results: list[Val]) -> list[Val]:
-                weights = join([shared[place] for place in weights_of(key)])
-                values = [shared[start + value_start + key * width + column] for column in columns]
-                pairs = zip(itertools.product(range(config.rows), values), results, strict=True)
-                return [multiply_add(weights[row], value, result) for (row, value), result in pairs]
-
-            dots = iter(
-                fold(
-                    depth // VECTOR,
-                    [constant(0, self.dtype)] * (config.rows * config.keys),
-                    add_terms,
-                    unroll // 2 or 1,
-                )
-            )
-            scores = [
-                join([self.score(kernel, next(dots), head, query_at(row), step * block + key) for row in rows])
-                for key in own_keys
-            ]
-            peak = over_team(larger, functools.reduce(larger, scores, state[0]))
-            fade, weights = exp(state[0] - peak), [exp(score - peak) for score in scores]
-            for key, weight in zip(own_keys, weights, strict=True):
-                for number, place in enumerate(weights_of(key)):
-                    shared[place] = weight.part(number * place.lanes, place.lanes)
-            kernel.barrier()
-            faded = [result * fade[at // len(columns)] for at, result in enumerate(state[2:])]
-            return [peak, sum(weights, state[1] * fade), *fold(block, faded, add_key, unroll)]
+            return empty.holding(carried).add(score(step * config.block, keys.in_buffer(buffer)), add_values).values
 
         def merge(state: list[Val], other: list[Val]) -> list[Val]:
-            peak, own, theirs = merge_peaks(state[0], other[0])
-            pairs = enumerate(zip(state[2:], other[2:], strict=True))
-            results = [a * own[at // len(columns)] + b * theirs[at // len(columns)] for at, (a, b) in pairs]
-            return [peak, state[1] * own + other[1] * theirs, *results]
+            return empty.holding(state).merge(empty.holding(other)).values
 
-        shares(config.span * depth // VECTOR, item, copy_query)
-        initial = [self.lowest(config.rows), constant(0, self.dtype, config.rows)]
-        initial += [constant(0, self.dtype, VECTOR)] * (config.rows * len(columns))
-        summation = self.summation()
-        state = pipeline.run(lambda count, turn: summation.merged(count, initial, turn, merge, 1, block), add_block)
-        scale = 1 / over_team(operator.add, state[1])
-        for (row, column), result in zip(itertools.product(range(config.rows), columns), state[2:], strict=True):
-            self.store(kernel, head, tile * config.span + rows[row], column, self.normalised(result, scale[row]))
+        rows, zero = len(weighing.result.rows), constant(0, self.dtype)
+        empty = RunningSoftmax(
+            self._exponential(deferred), [self.lowest()] * rows, [zero] * rows, weighing.result.filled(0, self.dtype)
+        )
+        at_once = 4 if self.unit else 1  # The work-items that share a row of a fragment each sum a part of its weights.
+        summation = self.summation(at_once * config.split)
+        softmax = empty.holding(
+            pipeline.run(
+                lambda steps, turn: summation.merged(steps, empty.values, turn, merge, 1, config.keys // at_once),
+                add_block,
+            )
+        )
+        if isinstance(shapes, OnUnit) and shapes.joins_in_memory(config):
+            return self._join_and_store(kernel, config, softmax, shared, (head, top, item, part))
+        results = softmax.results.map_rows(self.normalised, [1 / total for total in softmax.whole_sums])
+        for (row, columns), value in results.runs():
+            self.store(kernel, head, top + results.distribution.rows[row], columns, value)
+
+    def _join_and_store(
+        self, kernel: Kernel, config: AttentionConfig, softmax: RunningSoftmax, shared: Array, place: Sequence[Index]
+    ) -> None:
+        """Joins the parts of each query. A row of `shared` has one part's results, and then its peak and its sum."""
+        (head, top, item, own), width = place, self._shapes.depths(config)[1]
+        rows, vectors = softmax.results.distribution.rows, ceil_div(self.sizes[4], HALVES)
+
+        def start(part: Index | int, row: Index) -> Index:
+            return (part * config.span + row) * (width + HALVES)
+
+        kernel.barrier()
+        for (row, columns), value in softmax.results.runs():
+            shared[start(own, rows[row]) + columns] = value
+        for query, peak, total in zip(rows, softmax.peaks, softmax.whole_sums, strict=True):
+            shared[start(own, query) + width + lane(2)] = join([peak, total])
+        kernel.barrier()
+
+        def store(number: Index) -> None:
+            row, column = number // vectors, number % vectors * HALVES + lane(HALVES)
+            starts = [start(part, row) for part in range(config.split)]
+            results, sums = [shared[at + column] for at in starts], [shared[at + width + 1] for at in starts]
+            if config.split > 1:
+                peaks = [shared[at + width] for at in starts]
+                joint = functools.reduce(larger, peaks)
+                factors = [softmax.exp(peak - joint) for peak in peaks]
+                results, sums = (list(map(operator.mul, each, factors)) for each in (results, sums))
+            result, total = (functools.reduce(operator.add, each) for each in (results, sums))
+            self.store(kernel, head, top + row, column, self.normalised(result, 1 / total))
+
+        shares(config.span * vectors, item, store)
+
+
+ON_UNITS: dict[str, type[TiledAttention]] = {
+    unit.name: type("TiledAttention", (TiledAttention,), {"name": f"attention-tiled-{unit.name}", "unit": unit})
+    for unit in UNITS
+}

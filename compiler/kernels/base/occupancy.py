@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from texelc.runtime.format.target import UnitLimits
 
+WARP = 32
+"""Costs are counted for this many work-items, which NVIDIA's and AMD's GPUs run in step."""
+
 
 class Needs(NamedTuple):
     """What one work-group takes of its compute unit."""

@@ -17,7 +17,7 @@ from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, w
 from texelc.compiler.kernels.base.dots import dot_bytes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
-from texelc.compiler.kernels.views.view import View
+from texelc.compiler.kernels.views.view import Access, View
 from texelc.compiler.kernels.views.words import BYTES
 from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
@@ -25,9 +25,6 @@ from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.typical import typical
-
-Access = tuple[list[Index], list[Index]]
-"""Coordinates, and the bounds outside which the element counts as zero."""
 
 
 def packable_weight(dispatch: Dispatch) -> int | None:

@@ -17,6 +17,7 @@ from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.compiler.kernels.contraction.panel_tile import PanelConfig, Step
 from texelc.compiler.kernels.contraction.panels import PanelProduct
+from texelc.compiler.kernels.tiles.units import units_of
 from texelc.compiler.kernels.views.packed import WORD, Dequantize, Packed
 from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
@@ -60,9 +61,9 @@ class FloatMatvec(PanelProduct):
 
     @cached_property
     def is_along_sum(self) -> bool:
-        """NVIDIA's matrix units want halves with the sum along their rows."""
+        """Matrix units want halves with the sum along their rows."""
         is_packable = packable_weight(self.dispatch) is not None
-        return is_packable and self.target.has("ptx_mma") and self.weight_bits == 16 and self.product.k % 8 == 0
+        return is_packable and bool(units_of(self.target)) and self.weight_bits == 16 and self.product.k % 8 == 0
 
     def packing(self, config: PanelConfig) -> dict[int, Layout]:
         if self.is_along_sum:

@@ -11,7 +11,6 @@ from texelc.compiler.builder.rounding import aligned, ceil_div, power_above
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, select
 from texelc.compiler.kernels.base.cooperate import all_reduce
-from texelc.compiler.kernels.base.fragments import WARP, across_warp
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.views.arrays import Array
@@ -103,9 +102,7 @@ class PanelTile:
             return [sums[0] + term((number * items + item) * self._lanes)]
 
         (total,) = Summation().fold(ceil_div(vectors, items), [constant(0, self.schedule.dtype, self._lanes)], turn)
-        near = WARP if self.schedule.target.has("ptx_shuffle") and items % WARP == 0 else 1
-        total = across_warp(operator.add, across_lanes(operator.add, total), near)
-        return all_reduce(self.kernel, total, operator.add, Index(), item // near, items // near)
+        return all_reduce(self.kernel, across_lanes(operator.add, total), operator.add, Index(), item, items, stride=1)
 
     def _normalise(self, view: Normalised, row: Index, item: Index) -> None:
         """Takes the statistics of a row, for the loads of it that follow."""

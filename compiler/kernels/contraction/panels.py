@@ -198,7 +198,8 @@ class PanelProduct(Contraction[PanelConfig]):
             parts = [(item_m * config.rows + row, at, total) for (row, at), total in zip(places, totals, strict=True)]
             if config.split > 1:
                 shared = kernel.local(self.partial_elements(config), self.dtype)
-                sum_slices(kernel, shared, parts, (height, width), part, item, store)
+                stride = 1 if self.is_along_sum else config.group_columns
+                sum_slices(kernel, shared, parts, (height, width), part, item, store, stride)
             elif self.on_cpu:  # a loop keeps the epilogue short, and so the build
                 spill = kernel.private(height * width, self.dtype)
                 for row, at, total in parts:

@@ -1,199 +1,287 @@
-"""Products through tiles in local memory and a tile of registers: the shape for desktop GPUs."""
+"""Products in which a work-group computes one tile of the output, on a matrix unit or on a desktop GPU's plain lanes.
+
+Step after step of the sum, tiles of both operands pass through local memory. When there are too few tiles to fill the
+device, as at batch 1, a work-group also splits the sum among its sub-groups, which costs no second launch.
+"""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from math import prod
+from typing import Any, ClassVar
 
-from texelc.compiler.builder.control import fold
-from texelc.compiler.builder.index import Index, lane, unflatten
-from texelc.compiler.builder.rounding import aligned, power_above, powers
-from texelc.compiler.builder.values import Val, constant
+from texelc.compiler.builder.control import narrow, repeat, when
+from texelc.compiler.builder.index import Index, as_index, unflatten, within
+from texelc.compiler.builder.rounding import ceil_div, power_above
+from texelc.compiler.builder.summation import Summation
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.geometry import weight_axes
-from texelc.compiler.kernels.base.fragments import swizzled
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.contraction.common import Access, packable_weight
-from texelc.compiler.kernels.contraction.prefetching import Tile
-from texelc.compiler.kernels.contraction.staged import Place, Staged, Work
-from texelc.dialects import mem
+from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
+from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
+from texelc.compiler.kernels.contraction.tile_operands import Feeding
+from texelc.compiler.kernels.contraction.tile_results import BATCH_OF_RESULTS, Place, Results
+from texelc.compiler.kernels.contraction.tile_shapes import OnLanes, OnSubGroups, OnWarpgroups, Shapes, TiledConfig
+from texelc.compiler.kernels.contraction.tile_times import Load, Timing
+from texelc.compiler.kernels.tiles.costs import product_costs
+from texelc.compiler.kernels.tiles.fragments import GlobalTile, SubGroup
+from texelc.compiler.kernels.tiles.lanes import PlainLanes
+from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
+from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Unstaged
+from texelc.compiler.kernels.tiles.units import TERMS, UNITS, MatrixUnit, limits_for, units_of
+from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
+from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.layout import Layout
-from texelc.dialects.types import dtype_of, shape_of
-from texelc.runtime.format.target import ProductCosts
+from texelc.runtime.sizes.dim import upper
 
-VECTOR = 4
-
-
-@dataclass(frozen=True)
-class TiledConfig:
-    rows: int = 1
-    columns: int = 1
-    """The register tile is `rows` by `columns` vectors of four."""
-    group_rows: int = 1
-    group_columns: int = 1
-    split: int = 1
-    depth: int = VECTOR
-    """Terms of the sum that each work-item adds between barriers."""
-    buffers: int = 2
-    transpose: bool = False
-    """Whether the input's tile is kept with its rows contiguous, rather than its channels."""
-    asynchronous: bool = False
-    """Whether the tiles are copied without passing through registers."""
-
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        return self.rows * self.group_rows, self.columns * VECTOR * self.group_columns, self.depth * self.split
-
-    @property
-    def lhs_pitch(self) -> int:
-        """Against bank conflicts, a row is padded by a vector, or swizzled if it is copied asynchronously."""
-        m, _, k = self.tile
-        return k if self.asynchronous else aligned(m if self.transpose else k, VECTOR) + VECTOR
-
-    def lhs_offset(self, row: Index, term: Index) -> Index:
-        if self.asynchronous:
-            term = swizzled(term // VECTOR, row, self.lhs_pitch // VECTOR) * VECTOR + term % VECTOR
-        return term * self.lhs_pitch + row if self.transpose else row * self.lhs_pitch + term
-
-    @property
-    def lhs_size(self) -> int:
-        m, _, k = self.tile
-        return self.lhs_pitch * (k if self.transpose else m)
+DATA_SHARE = 0.692
+"""At most this share of a work-item's registers can hold data without spills."""
+UNROLLED_TERMS = 16
+"""On plain lanes, the code for this many terms is written out."""
+PANELS_MARGIN = 0.92
+"""A unit that reads local memory itself must promise this share of the time of the next best. Its kernels take longer
+to build, and seldom join a chain."""
 
 
-class Tiled(Staged[TiledConfig]):
+class Tiled(Contraction[TiledConfig]):
+    """There is a subclass for each unit, and this class itself multiplies on plain lanes."""
+
     name = "tiled"
     Config = TiledConfig
-
-    @property
-    def costs(self) -> ProductCosts:
-        return self.target.tiled_costs
-
-    def is_suited(self) -> bool:
-        return self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
-
-    def _lies_in_vectors(self, operand: int, axis: int) -> bool:
-        """Tells whether an operand lies in a buffer of floats, in whole vectors along `axis`, or can be packed so."""
-        value = self.anchor.operands[operand]
-        memory = self.dispatch.moved_from(value)
-        if memory is None or dtype_of(memory) != "float32" or mem.layout_of(memory).is_texture:
-            return False
-        size = self.product.channels if operand == 0 else shape_of(value)[axis]
-        is_packed = operand == 1 and packable_weight(self.dispatch) is not None
-        return size % VECTOR == 0 and (is_packed or self.dispatch.is_contiguous(value, axis))
+    unit: ClassVar[MatrixUnit | None] = None
 
     @cached_property
-    def _can_copy(self) -> bool:
-        operands = (0, self.product.lhs_axis), (1, weight_axes(self.anchor)[1])
-        return self.target.has("ptx_async_copy") and all(self._lies_in_vectors(*each) for each in operands)
+    def multiplies_halves(self) -> bool:
+        """A unit takes halves as they are stored, and sums in fp32."""
+        return False
+
+    @cached_property
+    def _feeding(self) -> Feeding:
+        return Feeding(self, self.unit)
+
+    @property
+    def _reads_panels(self) -> bool:
+        return self.unit is not None and self.unit.source == "panels"
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        if self.unit is None:
+            return OnLanes(self._feeding.operands)
+        return (OnWarpgroups if self._reads_panels else OnSubGroups)(self._feeding.operands, self.unit)
+
+    def _is_offered(self) -> bool:
+        has_unit = self.target.has(*self.unit.features) if self.unit else self.target.kind == "desktop"
+        return has_unit and self.target.max_work_group >= 64 and self.target.local_memory >= 16384 and super().applies()
+
+    def obstacle(self) -> str | None:
+        if self.unit is None:
+            return None
+        if obstacle := self._feeding.obstacle():
+            return obstacle
+        is_long = self._reads_panels and Summation.of_products(self.product.k // TERMS, self.dtype).is_blocked
+        return "its sum is so long that it must be taken in blocks" if is_long else None
+
+    def applies(self) -> bool:
+        return self._is_offered() and self.obstacle() is None
+
+    def excuse(self) -> str | None:
+        """Of several units that all cannot take it, the last says why."""
+        if self.unit is None or not self._is_offered() or not self._feeding.is_narrow():
+            return None
+        return self.obstacle() if self.unit == units_of(self.target)[-1] or not self._feeding.obstacle() else None
+
+    def is_suited(self) -> bool:
+        if self.unit is None:
+            return self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
+        if not self._reads_panels:
+            return True
+        if self.product.m < 2 * self.unit.rows:
+            return False
+        rival = ON_UNITS[units_of(self.target)[-1].name](self.dispatch, self.target)
+        return self.estimate(self.default()) < PANELS_MARGIN * rival.estimate(rival.default())
 
     def choices(self) -> Mapping[str, Sequence[int]]:
-        return {
-            "rows": [1, 2, 3, 4, 5, 6, 7, 8],
-            "columns": [1, 2, 3],
-            "group_rows": [1, 2, 4, 7, 8, 16, 32],
-            "group_columns": powers(1, 32),
-            "split": powers(1, 32),
-            "depth": powers(VECTOR, 64),
-            "buffers": [1, 2, 3, 4, 5, 6] if self._can_copy else [1, 2],
-            "transpose": [False, True],
-            "asynchronous": [False, True] if self._can_copy else [False],
-        }
-
-    def buffer_size(self, config: TiledConfig) -> int:
-        return config.lhs_size + config.tile[1] * config.tile[2]
-
-    def registers(self, config: TiledConfig) -> int:
-        m, n, k = config.tile
-        in_flight = 0 if config.asynchronous else (m + n) * k // self.work_group(config)
-        return config.rows * config.columns * VECTOR + config.rows * (2 if config.transpose else 4) + 8 + in_flight
+        return self._shapes.choices()
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        m, n, k = config.tile
-        if self.work_group(config) < 16 or (m + n) * k > 64 * self.work_group(config):
-            yield "each work-item would copy too much"
-        if config.transpose or config.buffers < 2 if config.asynchronous else config.buffers > 2:
-            yield "asynchronous copies need two buffers or more and cannot transpose; other copies use one or two"
+        registers, limits = self.registers(config), limits_for(self.target, self.unit)
+        if (
+            registers > min(limits.register_budget, limits.registers_per_item * DATA_SHARE)
+            or (registers + 32) * self.work_group(config) > limits.registers
+        ):
+            yield "it needs too many registers"
+        if self.work_group(config) > limits.items:
+            yield "the work-group is too large"
+        yield from self._shapes.complaints(config)
 
     def work_group(self, config: TiledConfig) -> int:
-        return config.group_rows * config.group_columns * config.split
+        return config.sub_groups * (self.unit.lanes if self.unit else 1)
+
+    def registers(self, config: TiledConfig) -> int:
+        return self._shapes.registers(config)
+
+    def max_registers(self, config: TiledConfig) -> int | None:
+        if not self._reads_panels:
+            return None
+        return registers_within(self.target.unit, self.work_group(config), self.resident(config))
+
+    def explicit_lanes(self, config: TiledConfig) -> int:
+        return 1
 
     def packing(self, config: TiledConfig) -> dict[int, Layout]:
-        return self.plain_rows(8)
+        if self.unit is None:
+            return self.plain_rows(8)
+        number = packable_weight(self.dispatch)
+        return {} if number is None else {number: Layout(order=weight_axes(self.anchor)[0])}
 
-    def candidates(self) -> Iterator[TiledConfig]:
-        tiles = [(8, 2, 16, 8), (8, 2, 8, 8), (8, 1, 16, 8), (8, 1, 8, 16), (4, 2, 4, 8), (4, 1, 16, 8), (4, 1, 8, 8)]
-        tiles += [(4, 1, 4, 8), (4, 1, 4, 4), (2, 1, 4, 4), (4, 1, 32, 4), (4, 1, 32, 1)]
-        for tile, split, depth in itertools.product(tiles, powers(1, 16), (8, 16)):
-            if split * depth < 2 * max(8, self.product.k):
-                yield TiledConfig(*tile, split, depth, 2, tile[0] == 8)
-                if self._can_copy:
-                    yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
-        fitting = itertools.product(range(3, 9), (1, 2, 3), (4, 8, 16), (4, 8, 16), powers(1, 16), (8, 16))
-        for rows, columns, down, across, split, depth in fitting if self._can_copy else ():
-            if split * depth < 2 * self.product.k and down * across * split in (128, 256, 512):
-                yield TiledConfig(rows, columns, down, across, split, depth, 3, asynchronous=True)
+    def _steps(self, config: TiledConfig) -> int:
+        return ceil_div(self._feeding.operands.terms, config.tile[2])
 
-    def step_work(self, config: TiledConfig) -> Work:
-        reads = (config.rows / 4 + config.columns) * config.depth * 2
-        return Work(
-            config.rows * config.columns * VECTOR * config.depth, reads, config.tile[2] * 4, not config.asynchronous
+    def _buffer_size(self, config: TiledConfig) -> int:
+        return sum(layout.size for layout in self._shapes.layouts(config))
+
+    def local_elements(self, config: TiledConfig) -> int:
+        m, n, _ = config.tile
+        staged = min(config.buffers, upper(self._steps(config))) * self._buffer_size(config)
+        return max(staged, m * n * config.split if config.split > 1 else 0)
+
+    @property
+    def local_limit(self) -> int:
+        return self.target.largest_local_memory
+
+    def _grid(self, config: TiledConfig) -> list[int]:
+        """Returns the tiles of the output: its batches, rows and columns."""
+        m, n, _ = config.tile
+        return [self.product.batches, ceil_div(self.product.m, m), ceil_div(self.product.n, n)]
+
+    def _groups(self, config: TiledConfig) -> int:
+        """Returns the tiles of the busiest compute unit."""
+        return ceil_div(prod(self._grid(config)), self.target.compute_units)
+
+    def resident(self, config: TiledConfig) -> int:
+        needs = Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
+        return max(1, min(self._groups(config), needs.resident(limits_for(self.target, self.unit))))
+
+    @cached_property
+    def _has_residual(self) -> bool:
+        """Tells whether the epilogue reads another tensor as large as the result."""
+        inside = {self.dispatch.computed, *(op.result for op, _ in self.dispatch.epilogue)}
+        others = {value for op, _ in self.dispatch.epilogue for value in ops.tensor_inputs(op)} - inside
+        return ops.elements(self.dispatch.computed) in map(ops.elements, others)
+
+    def timing(self, config: TiledConfig) -> Timing:
+        items = self.work_group(config)
+        waits = ceil_div(config.tile[0] * config.tile[1] // items, BATCH_OF_RESULTS) if self._has_residual else 0
+        sizes = items, self._steps(config), self._groups(config), self.resident(config)
+        return Timing(self._costs, config, Load(self._shapes.work(config), *sizes, self.product.taps > 1, waits))
+
+    @cached_property
+    def _costs(self) -> Any:
+        return product_costs(self.target, self.unit)
+
+    def estimate(self, config: TiledConfig) -> float:
+        return self.timing(config).of_kernel()
+
+    def pace(self, config: TiledConfig, groups: int) -> Pace:
+        tiles = ceil_div(prod(self._grid(config)), groups) if config.persistent else 1
+        return Pace(*(tiles * each for each in self.timing(config).of_tile()))
+
+    def ranked(self) -> Iterator[TiledConfig]:
+        return filter(self.is_valid, sorted(self._shapes.candidates(), key=self.estimate))
+
+    def default(self) -> TiledConfig:
+        return next(self.ranked())
+
+    def promising(self) -> Sequence[TiledConfig]:
+        return list(itertools.islice(self.ranked(), 16))
+
+    def _place(self, config: TiledConfig, tile: Index, item: Index, shared: Array) -> Place:
+        batch, row, column = unflatten(tile, self._grid(config))
+        return Place(item, batch, row * config.tile[0], column * config.tile[1], shared)
+
+    def _tiles(self, config: TiledConfig, shared: Array) -> tuple[LocalTile, LocalTile]:
+        lhs, rhs = self._shapes.layouts(config)
+        by_terms = self._feeding.operands.rhs_by_terms
+        return LocalTile(shared, Index(), lhs, config.transpose), LocalTile(shared, as_index(lhs.size), rhs, by_terms)
+
+    def _pipeline(self, kernel: Kernel, config: TiledConfig, place: Place) -> Pipeline:
+        streams = self._feeding.streams(kernel, config, place, *self._tiles(config, place.shared))
+        sizes = config.buffers, self._buffer_size(config), self._steps(config)
+        return Pipeline(kernel, place.item, streams, place.shared, *sizes, self._reads_panels)
+
+    def _multiplier(self, kernel: Kernel, config: TiledConfig, item: Index, member: Index) -> Multiplier:
+        if self.unit is None:
+            in_runs = config.transpose and config.rows == power_above(config.rows)
+            return PlainLanes(kernel, item, min(config.rows, VECTOR) if in_runs else 1, VECTOR, self.add_product)
+        if self._reads_panels:
+            return Warpgroup(self.target, self.unit, member, kernel.private, config.overlap)
+        return SubGroup(self.target, self.unit, member)
+
+    def _compute_tile(
+        self,
+        kernel: Kernel,
+        config: TiledConfig,
+        place: Place,
+        steps: Steps,
+        operands: Sequence[LocalTile | GlobalTile],
+        after_sum: Callable[[], None] = lambda: None,
+    ) -> None:
+        counts = [config.split, config.group_rows, config.group_columns, self.unit.lanes if self.unit else 1]
+        part, down, across, member = unflatten(place.item, counts)
+        multiplier = self._multiplier(kernel, config, place.item, member)
+        own = multiplier.distribute(
+            Share(down, config.group_rows, config.rows), Share(across, config.group_columns, config.columns)
         )
+        results = Results(self, kernel, config, place, multiplier.spots(own))
+        results.preload()
+        terms = config.depth, part * config.depth, config.depth if self.unit else UNROLLED_TERMS
+        totals = multiplier.sum_steps(steps, operands[0], operands[1], own.filled(0, self.dtype), *terms)
+        after_sum()
+        results.store(part, multiplier.in_vectors(totals, operands[1]))
 
-    def _tiles(self, kernel: Kernel, config: TiledConfig, place: Place) -> list[Tile]:
-        """Each is copied along the axis on which its operand is contiguous."""
+    def _build_persistent(self, kernel: Kernel, config: TiledConfig) -> None:
+        count = prod(self._grid(config))
+        with self.at_typical_sizes() as usual:
+            groups = min(upper(count), self.target.compute_units * usual.resident(config))
+        (group, item), shared = kernel.launch(groups, self.work_group(config)), self.local(kernel, config, True)
 
-        def rhs_offset(term: Index, column: Index) -> Index:
-            return config.lhs_size + term * config.tile[1] + column
+        def pipeline_at(tile: Index) -> tuple[Place, Pipeline]:
+            place = self._place(config, narrow(tile, 0, count - 1), item, shared)
+            return place, self._pipeline(kernel, config, place)
 
-        def lhs_access(step: Index, row: Index, term: Index) -> Access:
-            row = place.top + row if config.asynchronous else self.last_row_for(place.top + row)
-            return self.lhs_access(kernel, place.batch, row, *self.split_k(step * k + term))
+        def start(tile: Index) -> None:
+            with when(within([tile], [count])):
+                pipeline_at(tile)[1].copy_first(config.ahead)
 
-        def rhs_access(step: Index, term: Index, column: Index) -> Access:
-            return self.rhs_access(place.batch, *self.split_k(step * k + term), place.left + column)
+        def compute(turn: Index) -> None:
+            def start_next() -> None:
+                kernel.barrier()
+                start(tile + groups)
 
-        product, is_packed, (m, n, k) = self.product, packable_weight(self.dispatch) is not None, config.tile
-        along_sum = VECTOR if product.channels % VECTOR == 0 else 1
-        first, second = self.operand(kernel, 0), self.operand(kernel, 1)
-        lhs = Tile(first, m, k, along_sum if self.lhs_is_contiguous else 1, lhs_access, config.lhs_offset)
-        rhs = Tile(second, k, n, VECTOR if is_packed or product.n % VECTOR == 0 else 1, rhs_access, rhs_offset)
-        rhs_along_sum = self.dispatch.is_contiguous(self.anchor.operands[1], weight_axes(self.anchor)[0][-1])
-        return [
-            lhs if self.lhs_is_contiguous or product.taps > 1 else lhs.transposed(1),
-            rhs.transposed(along_sum) if rhs_along_sum and not is_packed else rhs,
-        ]
+            place, pipeline = pipeline_at(tile := group + turn * groups)
+            pipeline.resume(config.ahead)
+            self._compute_tile(kernel, config, place, pipeline, self._tiles(config, shared), start_next)
+
+        start(group)
+        repeat((count + groups - 1 - group) // groups, compute, unroll=1)
 
     def build(self, kernel: Kernel, config: TiledConfig) -> None:
-        place, n = self.start(kernel, config), config.tile[1]
-        part, item_m, item_n = unflatten(place.item, [config.split, config.group_rows, config.group_columns])
-        run = min(config.rows, VECTOR) if config.transpose and config.rows == power_above(config.rows) else 1
-        rows = [(row // run * config.group_rows + item_m) * run + row % run for row in range(config.rows)]
-        columns = [(j * config.group_columns + item_n) * VECTOR + lane(VECTOR) for j in range(config.columns)]
-        shared = place.shared
+        if config.persistent:
+            return self._build_persistent(kernel, config)
+        group, item = kernel.launch(prod(self._grid(config)), self.work_group(config))
+        shared: Any = self.local(kernel, config, self._reads_panels) if config.buffers else None
+        place, tiles = self._place(config, group, item, shared), self._tiles(config, shared)
+        self.exit_past_stripe(kernel, place.batch, place.top)
+        if not config.buffers:
+            operands = [GlobalTile(each, Index()) for each in self._feeding.streams(kernel, config, place, *tiles)]
+            return self._compute_tile(kernel, config, place, Unstaged(self._steps(config)), operands)
+        pipeline = self._pipeline(kernel, config, place)
+        pipeline.start(config.ahead)
+        self._compute_tile(kernel, config, place, pipeline, tiles)
 
-        def compute(start: Index, totals: list[Val]) -> list[Val]:
-            def add_terms(number: Index, sums: list[Val]) -> list[Val]:
-                first = part * config.depth + number * VECTOR
-                if not config.transpose:
-                    along = [shared[start + config.lhs_offset(row, first + lane(VECTOR))] for row in rows]
-                for term in range(VECTOR):
-                    if config.transpose:
-                        at = start + (first + term) * config.lhs_pitch
-                        runs = [shared[at + row + lane(run)] for row in rows[::run]]
-                        values = [vector[one] for vector in runs for one in range(run)]
-                    else:
-                        values = [vector[term] for vector in along]
-                    weights = [shared[start + config.lhs_size + (first + term) * n + column] for column in columns]
-                    pairs = zip(itertools.product(values, weights), sums, strict=True)
-                    sums = [self.add_product(value, weight, total) for (value, weight), total in pairs]
-                return sums
 
-            return fold(config.depth // VECTOR, totals, add_terms, unroll=min(4, config.depth // VECTOR))
-
-        zeros = [constant(0, self.dtype, VECTOR)] * (config.rows * config.columns)
-        spots = list(itertools.product(rows, columns))
-        pipeline = self.pipeline(kernel, config, place, self._tiles(kernel, config, place))
-        pipeline.start(config.buffers - 1 if config.asynchronous else 0)
-        self.preload(kernel, config, place, spots)
-        self.finish(kernel, config, place, part, spots, pipeline.finish(zeros, compute, config.depth))
+ON_UNITS: dict[str, type[Tiled]] = {
+    unit.name: type("Tiled", (Tiled,), {"name": f"tiled-{unit.name}", "unit": unit}) for unit in UNITS
+}

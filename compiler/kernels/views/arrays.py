@@ -2,12 +2,12 @@
 
 from texelc.compiler.builder.index import Index, Indexish, as_index, lane
 from texelc.compiler.builder.rounding import aligned
-from texelc.compiler.builder.values import Val, as_address, building_apart, constant, create, join
+from texelc.compiler.builder.values import Val, as_address, building_apart, constant, create, join, once
 from texelc.compiler.ir import ops
 from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import value_type
+from texelc.dialects.types import itemsize, value_type
 
 
 class Array:
@@ -36,6 +36,15 @@ class Array:
             return
         address, attributes = self._address(offset)
         ir.Operation.create("ocl.store", [], [value.spread(offset.lanes).value, self.memory, address], attributes)
+
+    def viewed_as(self, dtype: str) -> "Array":
+        """Returns the same local memory with elements of another type."""
+
+        def build() -> Array:
+            type_ = array_type(mem.size_of(self.memory) // itemsize(dtype), dtype, "workgroup")
+            return Array(ocl.ViewOp(self.memory, to_attribute(0), type_).output, dtype)
+
+        return once((self, dtype), build)
 
 
 def array_type(size: int, dtype: str, space: str) -> ir.Type:

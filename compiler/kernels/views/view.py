@@ -12,6 +12,9 @@ from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe
 
+Access = tuple[list[Index], list[Index]]
+"""Coordinates, and the bounds outside which the element counts as zero."""
+
 
 def working_dtype(dtype: str) -> str:
     """The type in which kernels compute on elements of `dtype`."""

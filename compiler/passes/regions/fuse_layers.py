@@ -32,6 +32,7 @@ from texelc.compiler.ir.module import (
 )
 from texelc.compiler.ir.rewriting import copy_op
 from texelc.compiler.kernels.layers import costs, runs
+from texelc.compiler.kernels.tiles.units import units_of
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, shape_of
@@ -43,8 +44,6 @@ MARGIN_FOR_MEMORY = 1.5
 """Where memory is short it may take so much longer, since stripes would cost more."""
 APART_ON_CPU = 1.05
 """On a CPU, layers apart take so much longer than their estimate. This fits MobileNets on two cores."""
-MATRIX_UNITS = 8
-"""Products on matrix units, which a run does not use, are so many times faster."""
 MAX_INPUTS = 32
 _LONGEST = 3
 
@@ -142,7 +141,8 @@ class _Region:
         run, options = runs.Run.of(anchors), self._options
         model, in_halves = costs.Model(run, self._target), options.precision == "fp16"
         element_bytes = 1 if run.per_term > 1 else 2 if in_halves or dtype_of(anchors[0].result) == "float16" else 4
-        speed = MATRIX_UNITS if element_bytes < 4 and self._target.has("ptx_mma") else 1.0
+        units = units_of(self._target) if element_bytes < 4 else []  # A run does not use them.
+        speed = units[-1].speedup if units else 1.0
         speed /= APART_ON_CPU if self._target.kind == "cpu" else 1
         saved = sum(run.inner_elements) * element_bytes
         apart = (

@@ -21,7 +21,7 @@ from texelc.compiler.ir.module import options_of, target_of
 from texelc.compiler.ir.quantized import number
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
-from texelc.compiler.kernels.base.fragments import HALVES
+from texelc.compiler.kernels.tiles.units import HALVES, units_of
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe, is_float
@@ -93,5 +93,5 @@ def _unfold(in_halves: bool, op: ir.OpView) -> Tensor | None:
 def run(module: ir.Module) -> None:
     options = options_of(module)
     has_room = options.optimize == "performance" and options.memory_budget is None
-    if target_of(module).has("ptx_mma", "ptx_async_copy") and has_room:
+    if units_of(target_of(module)) and has_room:
         rewrite(module, partial(_unfold, options.precision == "fp16"))

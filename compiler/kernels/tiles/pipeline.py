@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from texelc.compiler.builder.control import clamp, holds, when
+from texelc.compiler.builder.control import branch, clamp, holds, when
 from texelc.compiler.builder.index import Index, as_index, lane, variable, within
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, as_address, as_val, constant, create
-from texelc.compiler.kernels.base import fragments, warpgroups
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.contraction.common import Access
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.producers import origin
 from texelc.compiler.kernels.views.storage import Stored
-from texelc.compiler.kernels.views.view import View
+from texelc.compiler.kernels.views.view import Access, View
 from texelc.compiler.kernels.views.words import BYTES, InWords
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
@@ -25,9 +23,17 @@ Turn = Callable[[Index, list[Val]], list[Val]]
 """It takes an index and the values that a loop carries, and returns those of the next turn."""
 
 
+def to_halves(values: Val) -> Val:
+    """Rounds floats to half, and returns them two to a word."""
+    return create("ocl.pack_halves", "int32", values.lanes // 2, [values])
+
+
 @dataclass(frozen=True)
-class Tile:
-    """`outer` by `inner` elements. Neighbouring work-items copy neighbouring vectors of `lanes` along `inner`."""
+class Stream:
+    """A tile of a tensor for each step, of `outer` by `inner` elements.
+
+    Neighbouring work-items copy neighbouring vectors of `lanes` along `inner`.
+    """
 
     view: View
     outer: int
@@ -36,43 +42,77 @@ class Tile:
     access: Callable[[Index, Index, Index], Access]
     """It gives the element of a step at an outer and an inner position."""
     offset: Callable[[Index, Index], Index]
-    """It gives the place of that element in one buffer of local memory."""
+    """It gives the word of that element in one buffer of local memory."""
     in_halves: bool = False
-    """Local memory holds vectors of eight halves, and `offset` is asked for the first of them."""
+    """Local memory holds the elements as halves."""
 
-    def transposed(self, lanes: int) -> "Tile":
-        """Returns the same tile, copied along its other axis."""
+    def transposed(self, lanes: int) -> "Stream":
+        """Returns the same stream, copied along its other axis."""
         access, offset = self.access, self.offset
-        return Tile(
+        return Stream(
             self.view, self.inner, self.outer, lanes, lambda s, a, b: access(s, b, a), lambda a, b: offset(b, a)
         )
+
+    def source(self, step: Index, outer: Index, inner: Index) -> tuple[ir.Value, Index, list[Index]] | None:
+        """Returns the buffer, offset and bounds of a vector, if it lies there as local memory wants it."""
+        place, bounds = self.access(step, outer, inner)
+        view, coords = origin(self.view, place)
+        if isinstance(view, InWords) and (found := view.location(coords)):
+            (stored, offset, inside), per_element = found, BYTES
+        elif isinstance(view, Stored) and dtype_of(view.memory) == ("float16" if self.in_halves else "float32"):
+            stored, offset, inside, per_element = view, view.offset(coords), view.bounds(coords), 1
+        else:
+            return None
+        bounds = [*bounds, *inside]
+        is_whole = offset.lane_step == 1 and offset.at_lane(0).is_multiple(inner.lanes)
+        is_plain = is_whole and not stored.layout.is_texture and all(bound.lanes == 1 for bound in bounds)
+        return (stored.memory, offset.at_lane(0) * per_element, bounds) if is_plain else None
+
+    def words(self, step: Index, outer: Index, inner: Index) -> Val:
+        """Loads a vector as local memory holds it. Halves that are stored so are not converted on the way."""
+        if not self.in_halves or (source := self.source(step, outer, inner)) is None:
+            value = self.view.masked(*self.access(step, outer, inner)).spread(inner.lanes)
+            return to_halves(self.view.before_rounding(value)) if self.in_halves else value
+        (memory, offset, bounds), count = source, inner.lanes // 2
+
+        def load() -> list[Val]:
+            operands = [Val(memory, "int32"), as_address(offset // 2)]
+            return [create("ocl.load_words", "int32", count, operands, aligned=to_attribute(True))]
+
+        return branch(bounds, [constant(0, "int32", count)], load)[0]
 
 
 class _Share(NamedTuple):
     """One vector that a work-item moves in each step, where `bounds` hold."""
 
-    tile: Tile
+    stream: Stream
     outer: Index
     inner: Index
     bounds: list[Index]
 
-    def fetch(self, step: Index) -> Val:
-        return self.tile.view.masked(*self.tile.access(step, self.outer, self.inner)).spread(self.tile.lanes)
-
     def source(self, step: Index) -> tuple[ir.Value, Index, list[Index]] | None:
-        """Returns the buffer, offset and bounds of the vector, if it lies there as local memory wants it."""
-        place, bounds = self.tile.access(step, self.outer, self.inner)
-        view, coords = origin(self.tile.view, place)
-        if isinstance(view, InWords) and (found := view.location(coords)):
-            (stored, offset, inside), per_element = found, BYTES
-        elif isinstance(view, Stored) and dtype_of(view.memory) == ("float16" if self.tile.in_halves else "float32"):
-            stored, offset, inside, per_element = view, view.offset(coords), view.bounds(coords), 1
-        else:
-            return None
-        bounds = [*bounds, *inside]
-        is_whole = offset.lane_step == 1 and offset.at_lane(0).is_multiple(self.tile.lanes)
-        is_plain = is_whole and not stored.layout.is_texture and all(bound.lanes == 1 for bound in bounds)
-        return (stored.memory, offset.at_lane(0) * per_element, bounds) if is_plain else None
+        return self.stream.source(step, self.outer, self.inner)
+
+    def fetch(self, step: Index) -> Val:
+        """Halves that must be rounded are left as floats, since rounding now would wait for the load."""
+        stream = self.stream
+        if stream.in_halves and self.source(step):
+            return stream.words(step, self.outer, self.inner)
+        return stream.view.masked(*stream.access(step, self.outer, self.inner)).spread(stream.lanes)
+
+
+class Steps(Protocol):
+    def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
+        """Returns the totals after all steps. `compute` adds `terms` terms to each, from the tiles in one buffer."""
+
+
+class Unstaged(NamedTuple):
+    """The steps of a sum that reads global memory itself. The number of a step stands for its buffer."""
+
+    steps: int
+
+    def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
+        return Summation.of_products(self.steps * terms, totals[0].dtype).fold(self.steps, totals, compute, 1, terms)
 
 
 def _await_copies(pending: int) -> None:
@@ -82,23 +122,34 @@ def _await_copies(pending: int) -> None:
 class Pipeline:
     """Streams `steps` sets of tiles through `buffers` stretches of `size` elements of local memory.
 
-    `start`, then `finish`, build the loop. Loads that are built between the two are in flight beside the first tiles.
+    `start`, then `add_up` or `run`, build the loop. Loads that are built in between are in flight beside the first
+    tiles.
     """
 
     def __init__(
-        self, kernel: Kernel, item: Index, tiles: Sequence[Tile], shared: Array, buffers: int, size: int, steps: int
+        self,
+        kernel: Kernel,
+        item: Index,
+        streams: Sequence[Stream],
+        shared: Array,
+        buffers: int,
+        size: int,
+        steps: int,
+        is_read_by_unit: bool = False,
     ) -> None:
+        """Tiles that a matrix unit reads by itself must be published to it after each step's writes."""
+        self._is_read_by_unit = is_read_by_unit
         self._kernel, self._shared, self._buffers, self._size, self._steps = kernel, shared, buffers, size, steps
         self._fetched: list[_Share] = []
         self._copied: list[_Share] = []
         self._first: list[Val] = []
         self._ahead = 0
-        for tile in tiles:
-            count, per_row = tile.outer * tile.inner // tile.lanes, tile.inner // tile.lanes
+        for stream in streams:
+            count, per_row = stream.outer * stream.inner // stream.lanes, stream.inner // stream.lanes
             for start in range(0, count, item.high + 1):
                 at = clamp(item + start, 0, count - 1)
-                inner = at % per_row * tile.lanes + lane(tile.lanes)
-                self._fetched.append(_Share(tile, at // per_row, inner, within([item + start], [count])))
+                inner = at % per_row * stream.lanes + lane(stream.lanes)
+                self._fetched.append(_Share(stream, at // per_row, inner, within([item + start], [count])))
 
     def _buffer(self, step: Index) -> Index:
         return step % self._buffers * self._size
@@ -107,15 +158,14 @@ class Pipeline:
         return [share.fetch(step) for share in self._fetched]
 
     def _put(self, step: Index, values: list[Val]) -> None:
-        for (tile, outer, inner, bounds), value in zip(self._fetched, values, strict=True):
+        for (stream, outer, inner, bounds), value in zip(self._fetched, values, strict=True):
             with when(bounds):
-                if tile.in_halves:
-                    words = create(
-                        "arith.bitcast", self._shared.dtype, 4, [fragments.to_halves(tile.view.before_rounding(value))]
-                    )
-                    self._shared[self._buffer(step) + tile.offset(outer, inner.at_lane(0)) + lane(4)] = words
+                if stream.in_halves:
+                    words = to_halves(stream.view.before_rounding(value)) if value.lanes == stream.lanes else value
+                    at = self._buffer(step) + stream.offset(outer, inner.at_lane(0)) + lane(words.lanes)
+                    self._shared[at] = create("arith.bitcast", self._shared.dtype, words.lanes, [words])
                 else:
-                    self._shared[self._buffer(step) + tile.offset(outer, inner)] = value.cast(self._shared.dtype)
+                    self._shared[self._buffer(step) + stream.offset(outer, inner)] = value.cast(self._shared.dtype)
 
     def _issue(self, step: Index) -> None:
         if step.low < upper(self._steps):
@@ -127,7 +177,7 @@ class Pipeline:
 
     def _copy(self, share: _Share, step: Index) -> None:
         memory, offset, bounds = share.source(step)  # type: ignore[misc]
-        to = as_val(self._buffer(step) + share.tile.offset(share.outer, share.inner.at_lane(0)).at_lane(0))
+        to = as_val(self._buffer(step) + share.stream.offset(share.outer, share.inner.at_lane(0)).at_lane(0))
         valid = holds(bounds) if bounds else constant(1, "bool")
         operands = [self._shared.memory, to.value, memory, as_address(offset).value, valid.value]
         ir.Operation.create("ocl.copy_async", operands=operands)
@@ -158,8 +208,7 @@ class Pipeline:
         self._sort_shares(ahead)
         self._first = self._fetch(Index())
 
-    def finish(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
-        """Returns the totals after all steps. `compute` adds `terms` terms to each, from the buffer at an offset."""
+    def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
         fold = Summation.of_products(self._steps * terms, totals[0].dtype).fold
         return self.run(lambda steps, turn: fold(steps, totals, turn, 1, terms), lambda _, at, sums: compute(at, sums))
 
@@ -167,7 +216,6 @@ class Pipeline:
         self,
         loop: Callable[[int, Turn], list[Val]],
         compute: Callable[[Index, Index, list[Val]], list[Val]],
-        for_warpgroups: bool = False,
         settle: Callable[[], None] | None = None,
     ) -> list[Val]:
         """Has `loop(steps, turn)` carry some values through `compute(step, offset, values)` for all steps.
@@ -187,8 +235,8 @@ class Pipeline:
         def with_copies(step: Index, carried: list[Val]) -> list[Val]:
             values = self._fetch(clamp(step + 1, 0, self._steps - 1)) if self._fetched and self._steps > 1 else []
             _await_copies(self._ahead - 1)
-            if for_warpgroups:
-                warpgroups.publish()
+            if self._is_read_by_unit:
+                ir.Operation.create("ocl.publish_tiles")
             self._kernel.barrier()
             if not settle:
                 self._issue(step + self._ahead)

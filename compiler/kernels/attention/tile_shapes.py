@@ -1,0 +1,247 @@
+"""The configs of tiled attention: for each way of multiplying, those that make sense and what they cost."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from texelc.compiler.builder.rounding import aligned, ceil_div
+from texelc.compiler.kernels.base.cooperate import all_reduce_elements, exchange_width
+from texelc.compiler.kernels.base.occupancy import WARP, Pace
+from texelc.compiler.kernels.base.schedule import LATENCY_NS
+from texelc.compiler.kernels.tiles.costs import attention_costs, product_costs
+from texelc.compiler.kernels.tiles.fragments import layout_for
+from texelc.compiler.kernels.tiles.local import VECTOR, FloatRows, Layout
+from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit, limits_for
+from texelc.runtime.format.target import AttentionCosts, ProductCosts, Target
+from texelc.runtime.sizes.dim import upper
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    team: int
+    """The work-items that share some queries. On a matrix unit, they are a sub-group."""
+    teams: int
+    """This many teams of a work-group have different queries."""
+    queries: int
+    keys: int
+    """A team scores its `queries` against this many keys in a step."""
+    split: int = 1
+    """This many teams share the keys of a query."""
+    buffers: int = 1
+    """With more than one, the next keys and values are copied without passing through registers."""
+
+    @property
+    def span(self) -> int:
+        """The queries of a work-group."""
+        return self.queries * self.teams
+
+    @property
+    def block(self) -> int:
+        """The keys of a work-group's step."""
+        return self.keys * self.split
+
+    @property
+    def items(self) -> int:
+        return self.team * self.teams * self.split
+
+
+@dataclass(frozen=True)
+class Shapes(ABC):
+    target: Target
+    keys: int
+    depth: int
+    width: int
+    """These are the number of keys, and the depths of a key and of a value."""
+
+    @abstractmethod
+    def choices(self) -> Mapping[str, Sequence[int]]: ...
+
+    def candidates(self) -> Iterator[AttentionConfig]:
+        return itertools.starmap(AttentionConfig, itertools.product(*self.choices().values()))
+
+    @abstractmethod
+    def complaints(self, config: AttentionConfig) -> Iterator[str]: ...
+
+    @abstractmethod
+    def depths(self, config: AttentionConfig) -> tuple[int, int]:
+        """Returns `depth` and `width`, padded."""
+
+    @abstractmethod
+    def layouts(self, config: AttentionConfig) -> tuple[Layout, Layout]:
+        """Returns those of a step's keys and values. Each has a row for each key."""
+
+    @abstractmethod
+    def local_elements(self, config: AttentionConfig) -> int: ...
+
+    @abstractmethod
+    def registers(self, config: AttentionConfig) -> int: ...
+
+    @abstractmethod
+    def pace(self, config: AttentionConfig) -> Pace: ...
+
+    def may_spill(self, config: AttentionConfig) -> bool:
+        """Tells whether to take a config only if there is no other."""
+        return False
+
+    def steps(self, config: AttentionConfig) -> int:
+        return ceil_div(self.keys, config.block)
+
+    def buffer_size(self, config: AttentionConfig) -> int:
+        return sum(layout.size for layout in self.layouts(config))
+
+
+_MOST_REGISTERS_ON_LANES, _MOST_REGISTERS_ON_UNITS = 176, 200
+_EXPONENTIAL_REGISTERS = 8
+_SCORE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _BARRIERS = 16, 40, 3
+"""On plain lanes, a step takes so many instructions for each score and each query beside the products, and barriers."""
+
+
+@dataclass(frozen=True)
+class OnLanes(Shapes):
+    """Each member of a team scores some keys. The weights pass through local memory, and each sums some columns."""
+
+    is_float32: bool
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        return {
+            "team": [8, 16, 32],
+            "teams": [4, 8, 16, 32],
+            "queries": [2, 4, 8],
+            "keys": [8, 16, 32, 64, 128, 256],
+            "split": [1],
+            "buffers": [1, 2] if self.target.has("ptx_async_copy") and self.is_float32 else [1],
+        }
+
+    def candidates(self) -> Iterator[AttentionConfig]:
+        return (each for each in super().candidates() if each.team <= each.keys <= 8 * each.team)
+
+    def complaints(self, config: AttentionConfig) -> Iterator[str]:
+        most = min(_MOST_REGISTERS_ON_LANES, self.target.unit.register_budget - _EXPONENTIAL_REGISTERS)
+        if not config.team <= config.keys <= 8 * config.team:
+            yield "each work-item needs one to eight keys"
+        elif self.registers(config) > most:
+            yield "it needs too many registers"
+
+    def depths(self, config: AttentionConfig) -> tuple[int, int]:
+        return aligned(self.depth, VECTOR), aligned(self.width, VECTOR * config.team)
+
+    def _lines(self, count: int) -> FloatRows:
+        """A row of queries or keys is an odd number of vectors, against bank conflicts."""
+        depth = aligned(self.depth, VECTOR)
+        return FloatRows(count, depth, padding=0 if depth // VECTOR % 2 else VECTOR)
+
+    def layouts(self, config: AttentionConfig) -> tuple[Layout, Layout]:
+        return self._lines(config.block), FloatRows(config.block, self.depths(config)[1])
+
+    def spare_layouts(self, config: AttentionConfig) -> tuple[Layout, Layout]:
+        """Returns those of the queries and of the weights, which follow the buffers."""
+        return self._lines(config.span), FloatRows(config.block, config.span, padding=VECTOR)
+
+    def exchanged_elements(self, config: AttentionConfig) -> int:
+        members = max(1, config.team // exchange_width(self.target)) if self.is_float32 else config.team
+        return 2 * all_reduce_elements(config.teams, members, config.queries)
+
+    def local_elements(self, config: AttentionConfig) -> int:
+        spare = sum(layout.size for layout in self.spare_layouts(config))
+        return config.buffers * self.buffer_size(config) + spare + self.exchanged_elements(config)
+
+    def _in_flight(self, config: AttentionConfig) -> int:
+        """Returns the elements of the next keys and values that wait in a work-item's registers."""
+        return config.block * sum(self.depths(config)) // config.items if config.buffers == 1 else 0
+
+    def registers(self, config: AttentionConfig) -> int:
+        keys, columns = config.keys // config.team, self.depths(config)[1] // config.team
+        return config.queries * (keys + columns + 4) + 2 * (config.queries + keys) + self._in_flight(config)
+
+    def may_spill(self, config: AttentionConfig) -> bool:
+        """The loads in flight have addresses and bounds too."""
+        limits = self.target.unit
+        return limits.is_small and self.registers(config) + self._in_flight(config) > limits.register_budget
+
+    @cached_property
+    def _costs(self) -> ProductCosts:
+        return product_costs(self.target, None)
+
+    def pace(self, config: AttentionConfig) -> Pace:
+        costs, (depth, width), warps = self._costs, self.depths(config), config.items / WARP
+        queries, keys = config.queries, config.keys // config.team
+        multiplies = queries * (keys * (depth + width + _SCORE_INSTRUCTIONS) + _ROW_INSTRUCTIONS)
+        reads = (queries + keys) * depth / 2 + keys * (config.team * queries + width) / 2
+        step = warps * (costs.multiply * multiplies + costs.read * reads + _BARRIERS * costs.barrier)
+        step += config.block * (depth + width) * 4 * (costs.byte + costs.byte_in_registers * (config.buffers == 1))
+        steps = self.steps(config)
+        return Pace(steps * step, steps * (step * max(1, costs.warps_to_fill / warps) + costs.latency) + LATENCY_NS)
+
+
+_SCHEDULERS = 4
+"""A compute unit runs this many warps side by side."""
+
+
+@dataclass(frozen=True)
+class OnUnit(Shapes):
+    """Scores and the softmax are f32, and the weights are rounded to f16 for the second product."""
+
+    unit: MatrixUnit
+
+    def choices(self) -> Mapping[str, Sequence[int]]:
+        unit, can_copy = self.unit, self.target.has("ptx_async_copy")
+        return {
+            "team": [unit.lanes],
+            "teams": [1, 2, 3]
+            if unit.source == "panels"
+            else [1, 2, 3, 4, 5, 6, 7, 8, 12, *[16] * (unit.lanes < WARP)],
+            "queries": [unit.rows, 2 * unit.rows],
+            "keys": list(range(TERMS, 129, TERMS)),
+            "split": [1, 2, 3, 4, 8],
+            "buffers": [2, 3, 4] if can_copy else [1],
+        }
+
+    def candidates(self) -> Iterator[AttentionConfig]:
+        return (
+            each for each in super().candidates() if each.block < self.keys + TERMS * each.split and each.buffers < 4
+        )
+
+    def complaints(self, config: AttentionConfig) -> Iterator[str]:
+        budget = limits_for(self.target, self.unit).register_budget
+        if self.registers(config) > min(_MOST_REGISTERS_ON_UNITS, budget):
+            yield "it needs too many registers"
+
+    def depths(self, config: Any = None) -> tuple[int, int]:
+        return aligned(self.depth, TERMS), aligned(self.width, TERMS)
+
+    def layouts(self, config: AttentionConfig) -> tuple[Layout, Layout]:
+        depth, width = self.depths()
+        return layout_for(self.unit, config.block, depth, False), layout_for(self.unit, width, config.block, True)
+
+    def joins_in_memory(self, config: AttentionConfig) -> bool:
+        """Tells whether results pass through local memory: to join their parts, or to be stored in wider vectors."""
+        return config.split > 1 or self.unit.result.run(1) < VECTOR
+
+    def local_elements(self, config: AttentionConfig) -> int:
+        streamed = min(config.buffers, upper(self.steps(config))) * self.buffer_size(config)
+        return max(streamed, config.split * config.span * (self.depths()[1] + HALVES) * self.joins_in_memory(config))
+
+    def registers(self, config: AttentionConfig) -> int:
+        unit, (depth, width) = self.unit, self.depths()
+        fragments, own_rows = config.queries // unit.rows, unit.result.size // unit.result.run(1)
+        held = fragments * (depth // TERMS * unit.lhs.size // 2 + 2 * own_rows)
+        in_flight = config.block * (depth + width) // (2 * config.items) if config.buffers == 1 else 0
+        return config.queries * (config.keys + width) // unit.lanes + held + in_flight + _EXPONENTIAL_REGISTERS
+
+    @cached_property
+    def _costs(self) -> AttentionCosts:
+        return attention_costs(self.target, self.unit)
+
+    def pace(self, config: AttentionConfig) -> Pace:
+        costs, terms, warps = self._costs, sum(self.depths()), ceil_div(config.items, WARP)
+        queries = config.queries * WARP / self.unit.lanes
+        step = (
+            config.keys * (queries * (costs.score + terms * costs.multiply) + terms * costs.read) + queries * costs.row
+        )
+        steps, ends = self.steps(config), costs.result * config.span * config.split * terms
+        busy = steps * (step * warps + costs.copy * config.block * terms) + ends
+        alone = step * aligned(warps, _SCHEDULERS) + costs.latency / max(1, config.buffers - 1)
+        return Pace(busy, steps * alone + ends + LATENCY_NS)

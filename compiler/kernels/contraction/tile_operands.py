@@ -1,0 +1,126 @@
+"""How the operands of a tiled product get from their tensors to local memory, and whether a matrix unit can take them.
+
+For a unit, an operand that is computed as it is read is rounded to f16, as if it were stored.
+"""
+
+from functools import cached_property, partial
+
+from texelc.compiler.builder.control import clamp
+from texelc.compiler.builder.index import Index, lane
+from texelc.compiler.ir.geometry import weight_axes
+from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
+from texelc.compiler.kernels.contraction.tile_results import Place
+from texelc.compiler.kernels.contraction.tile_shapes import Operands, TiledConfig
+from texelc.compiler.kernels.tiles.fragments import column_of
+from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
+from texelc.compiler.kernels.tiles.pipeline import Stream
+from texelc.compiler.kernels.tiles.units import HALVES, MatrixUnit
+from texelc.compiler.kernels.views.view import Access
+from texelc.dialects import mem
+from texelc.dialects.types import dtype_of, shape_of
+
+
+class Feeding:
+    """It feeds one product to a matrix unit, or without one, to plain lanes."""
+
+    def __init__(self, schedule: Contraction, unit: MatrixUnit | None) -> None:
+        self._schedule, self._unit, self._dispatch = schedule, unit, schedule.dispatch
+        self._lhs, self._rhs = list(schedule.anchor.operands)[:2]
+        self._is_packed = packable_weight(self._dispatch) is not None
+        self._sum_axis, self._column_axis = weight_axes(schedule.anchor)[0][-1], weight_axes(schedule.anchor)[1]
+
+    @cached_property
+    def _rhs_lies_along_sum(self) -> bool:
+        return self._dispatch.is_contiguous(self._rhs, self._sum_axis)
+
+    def _lies_in_vectors(self, operand: int) -> bool:
+        """Tells whether an operand lies in a buffer of floats, in whole vectors, or can be packed so."""
+        product = self._schedule.product
+        value, axis = (self._rhs, self._column_axis) if operand else (self._lhs, product.lhs_axis)
+        memory = self._dispatch.moved_from(value)
+        if memory is None or dtype_of(memory) != "float32" or mem.layout_of(memory).is_texture:
+            return False
+        size = shape_of(value)[axis] if operand else product.channels
+        return size % VECTOR == 0 and bool((operand and self._is_packed) or self._dispatch.is_contiguous(value, axis))
+
+    @cached_property
+    def operands(self) -> Operands:
+        schedule, is_plain = self._schedule, self._unit is None
+        can_copy = schedule.target.has("ptx_async_copy")
+        return Operands(
+            terms=schedule.product.k * (2 if schedule.in_words and not is_plain else 1),
+            can_copy=can_copy and all(map(self._lies_in_vectors, (0, 1))) if is_plain else can_copy,
+            computes_lhs=self._dispatch.moved_from(self._lhs) is None,
+            rhs_by_terms=is_plain or not (self._rhs_lies_along_sum or self._is_packed),
+        )
+
+    def is_narrow(self) -> bool:
+        """Tells whether a user would expect a matrix unit to take it."""
+        return self._schedule.in_words or any(map(self._dispatch.is_in_halves, (self._lhs, self._rhs)))
+
+    def obstacle(self) -> str | None:
+        """Returns why a matrix unit cannot take it."""
+        schedule, product, by_terms = self._schedule, self._schedule.product, self.operands.rhs_by_terms
+        if schedule.in_words:
+            is_whole = product.channels % VECTOR == 0 and schedule.lhs_is_contiguous and not by_terms
+            return None if is_whole else "its input channels do not lie in runs of 16 bytes"
+        if not self._dispatch.is_in_halves(self._rhs) or not self._dispatch.is_in_halves(self._lhs):
+            return "an operand is not stored in fp16"
+        if product.channels % HALVES:
+            return f"its {product.channels} input channels are no multiple of {HALVES}"
+        if not schedule.lhs_is_contiguous:
+            return "its input channels are not neighbours in memory"
+        if by_terms and product.n % HALVES:
+            return f"its second operand is no constant, and its {product.n} columns are no multiple of {HALVES}"
+        return None
+
+    def streams(
+        self, kernel: Kernel, config: TiledConfig, place: Place, lhs: LocalTile, rhs: LocalTile
+    ) -> list[Stream]:
+        """Each is copied along the axis on which its operand is contiguous."""
+        schedule, product, unit, (m, n, k) = self._schedule, self._schedule.product, self._unit, config.tile
+        in_words = unit is not None and schedule.in_words
+        k //= 2 if in_words else 1
+        is_copied = config.asynchronous and not (unit and self.operands.computes_lhs)
+
+        def lhs_access(step: Index, row: Index, term: Index) -> Access:
+            """A load from past the last row needs no branch if it is moved onto that row."""
+            row = place.top + row if is_copied else clamp(place.top + row, 0, product.m - 1)
+            return schedule.lhs_access(kernel, place.batch, row, *schedule.split_k(step * k + term))
+
+        def by_terms(step: Index, term: Index, column: Index) -> Access:
+            return schedule.rhs_access(place.batch, *schedule.split_k(step * k + term), place.left + column)
+
+        def rhs_offset(term: Index, column: Index) -> Index:
+            return rhs.offset(column, term)
+
+        first, second = schedule.operand(kernel, 0), schedule.operand(kernel, 1)
+        if unit is None:
+            along_sum = VECTOR if product.channels % VECTOR == 0 else 1
+            left = Stream(first, m, k, along_sum if schedule.lhs_is_contiguous else 1, lhs_access, lhs.offset)
+            right = Stream(
+                second, k, n, VECTOR if self._is_packed or product.n % VECTOR == 0 else 1, by_terms, rhs_offset
+            )
+            return [
+                left if schedule.lhs_is_contiguous or product.taps > 1 else left.transposed(1),
+                right.transposed(along_sum) if self._rhs_lies_along_sum and not self._is_packed else right,
+            ]
+
+        def by_lines(step: Index, line: Index, term: Index) -> Access:
+            return by_terms(step, term, column_of(unit, line))
+
+        if in_words:
+            return [
+                Stream(view, lines, k, VECTOR, access, partial(_word_offset, tile))
+                for view, lines, access, tile in ((first, m, lhs_access, lhs), (second, n, by_lines, rhs))
+            ]
+        left = Stream(first, m, k, HALVES, lhs_access, lhs.offset, in_halves=True)
+        if rhs.by_terms:
+            return [left, Stream(second, k, n, HALVES, by_terms, rhs_offset, in_halves=True)]
+        return [left, Stream(second, n, k, HALVES, by_lines, rhs.offset, in_halves=True)]
+
+
+def _word_offset(tile: LocalTile, line: Index, words: Index) -> Index:
+    """A word of four bytes takes the place of two halves."""
+    return tile.offset(line, words.at_lane(0) * 2) + lane(VECTOR)

@@ -1,0 +1,67 @@
+"""What a schedule asks of whatever multiplies its tiles: plain lanes, or a matrix unit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.values import Val
+from texelc.compiler.kernels.tiles.pipeline import Steps
+from texelc.compiler.kernels.tiles.tile import Distribution, Tile
+
+Spot = tuple[Index, Index]
+"""A row of a tile, and a vector of its columns."""
+
+
+class Share(NamedTuple):
+    """One of several equal parts of an axis, each of which goes to a sub-group or a work-item."""
+
+    number: Index
+    parts: int
+    size: int
+
+
+class Multiplier(ABC):
+    """It multiplies for one sub-group. An operand is a tile in memory, or whatever `hold` and `as_lhs` return."""
+
+    terms_at_once = 1
+    """One addition to a result takes this many terms."""
+
+    @abstractmethod
+    def distribute(self, rows: Share, columns: Share) -> Distribution:
+        """Returns this work-item's elements of a result that is dealt out in these shares."""
+
+    @abstractmethod
+    def dot(self, lhs: Any, rhs: Any, totals: Tile, terms: int, first: Index, unroll: int) -> Tile:
+        """Adds `terms` terms of a product to `totals`, from number `first` of the operands in memory.
+
+        The code for up to `unroll` terms is written out.
+        """
+
+    def product(self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int, unroll: int) -> Tile:
+        return self.dot(lhs, rhs, result.filled(0, dtype), terms, Index(), unroll)
+
+    def sum_steps(self, steps: Steps, lhs: Any, rhs: Any, zeros: Tile, terms: int, first: Index, unroll: int) -> Tile:
+        """Returns the sum of `dot` over the tiles of all steps."""
+
+        def add_step(buffer: Index, totals: list[Val]) -> list[Val]:
+            operands = lhs.in_buffer(buffer), rhs.in_buffer(buffer)
+            return list(self.dot(*operands, zeros.holding(totals), terms, first, unroll).values)
+
+        return zeros.holding(steps.add_up(list(zeros.values), add_step, terms // self.terms_at_once))
+
+    @abstractmethod
+    def hold(self, read: Callable[[Index, Index], Val], result: Distribution, terms: int) -> Any:
+        """Returns an `lhs` for many products with the rows of `result`. `read` gives some terms of one row."""
+
+    @abstractmethod
+    def as_lhs(self, tile: Tile) -> Any:
+        """Returns a result as the `lhs` of a further product, whose terms are its columns."""
+
+    def spots(self, result: Distribution) -> list[Spot]:
+        """Returns the places of the vectors that `in_vectors` gives."""
+        return [(result.rows[row], columns) for runs in result.vectors for row, columns in runs]
+
+    def in_vectors(self, tile: Tile, rhs: Any) -> list[Val]:
+        """Returns the product with `rhs` in vectors that are worth a store each."""
+        return [value for _, value in tile.runs()]
