@@ -58,6 +58,13 @@ class _Estimate:
 
 
 @dataclass(frozen=True)
+class _Alternative:
+    kernel: str
+    groups: Size
+    items: int
+
+
+@dataclass(frozen=True)
 class _Members:
     kernels: tuple[str, ...]
     together: tuple[int, ...]
@@ -148,6 +155,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.cascade": (_Rule(_CALL, int, _count),),
     "texelc.recompute": tuple(_Rule(name, bool) for name in (ops.GENERIC, "nn.norm", "tensor.concat")),
     "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
+    "texelc.alternatives": (_Rule(_KERNEL, tuple[_Alternative, ...]),),
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
     "texelc.family": (_Rule(_LAUNCH, str),),
     GUARDED: (_Rule("nn.attention", bool),),
@@ -158,6 +166,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.flops": (_Rule(_LAUNCH, Size, _count),),
     "texelc.traffic": (_Rule(_LAUNCH, Size, _count),),
     "ocl.aliased": (_Rule(_KERNEL, bool), _Rule(_FUNCTION, bool)),
+    "ocl.any_group": (_Rule(_KERNEL, bool),),
     "ocl.bordered": (_Rule("ocl.read_image", bool),),
     EXACT: tuple(_Rule(name, bool) for name in ("arith.mulf", "arith.divf", "math.sqrt", "math.log", "math.powf")),
     "ocl.half": (_Rule(_KERNEL, bool),),

@@ -1,12 +1,15 @@
 """The OpenCL C of `ocl.dot`, in each form that a device may have.
 
-A form for a mobile or Intel GPU falls back to the portable one where the driver lacks its extension, so an artifact
-for such a target still runs anywhere. All forms give the same bits.
+A kernel for a mobile or Intel GPU holds each extension's form and the portable one, and a build flag picks among them.
+So its artifact runs on any driver. All forms give the same bits.
 """
+
+from collections.abc import Iterator, Set
 
 from texelc.compiler.ir import ops
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.runtime.format.plan import STANDARD_OPTIONS
 from texelc.runtime.format.target import VNNI_SOURCE
 
 _PORTABLE = """\
@@ -17,10 +20,8 @@ uint{n} dot_bytes{n}(uint{n} a, uint{n} b, uint{n} c) {{
   return as_uint{n}(mad24(as_int{n}(a >> 24), as_int{n}(b) >> 24, sum));
 }}"""
 
-KHR = "cl_khr_integer_dot_product"
-"""Its functions are declared only in OpenCL C 3.0."""
 _EXTENSIONS = {
-    "dot_khr": (KHR, "c + dot(as_uchar4(a), as_char4(b))"),
+    "dot_khr": ("cl_khr_integer_dot_product", "c + dot(as_uchar4(a), as_char4(b))"),
     "dot_qcom": ("cl_qcom_dot_product8", "qcom_dot8_acc(b, a, as_int(c))"),
     # Arm's form wants equal signs, so this takes 128 from each unsigned byte and adds its products back.
     "dot_arm": (
@@ -29,12 +30,11 @@ _EXTENSIONS = {
     ),
 }
 _GUARDED = """\
-#ifdef {extension}
-#pragma OPENCL EXTENSION {extension} : enable
-uint dot_bytes(uint a, uint b, uint c) {{ return {formula}; }}
-#else
-{portable}
-#endif"""
+#{keyword} defined({macro})
+#pragma OPENCL EXTENSION {0} : enable
+uint dot_bytes(uint a, uint b, uint c) {{ return {1}; }}"""
+_FALLBACKS = "dot_khr", "dot_arm"
+"""A device that lacks its target's form tries these, and then the portable one."""
 
 DP4A = """\
 uint dot_bytes(uint a, uint b, uint c) {
@@ -43,13 +43,29 @@ uint dot_bytes(uint a, uint b, uint c) {
 }"""
 
 
+def _tried(form: str) -> list[str]:
+    return list(dict.fromkeys((form, *_FALLBACKS)))
+
+
+def builds(features: Set[str]) -> Iterator[tuple[str, Set[str]]]:
+    """Yields the flags and the features of each way to build a kernel that was printed with some features."""
+    others = features - _EXTENSIONS.keys()
+    for form in (each for own in features - others for each in _tried(own)):
+        language = "-cl-std=CL3.0" if form == "dot_khr" else STANDARD_OPTIONS  # Only 3.0 declares its functions.
+        yield f"{language} -D{form.upper()}", others | {form}
+    yield STANDARD_OPTIONS, others
+
+
 def helper(op: ir.OpView) -> tuple[str, str | None]:
-    """Returns the function that an op calls, and the feature without which that does not build."""
+    """Returns the function that an op calls, and the feature that its first form needs."""
     form, lanes = get(op, "form"), ops.elements(op.result)
     portable = _PORTABLE.format(n=lanes if lanes > 1 else "")
     if form in _EXTENSIONS:
-        extension, formula = _EXTENSIONS[form]
-        return _GUARDED.format(extension=extension, formula=formula, portable=portable), None
+        guarded = (
+            _GUARDED.format(*_EXTENSIONS[each], keyword="if" if each == form else "elif", macro=each.upper())
+            for each in _tried(form)
+        )
+        return "\n".join([*guarded, "#else", portable, "#endif"]), form
     if form == "x86_vnni":
         return VNNI_SOURCE.format(n=lanes, bytes=4 * lanes, bits=32 * lanes), form
     return (DP4A, form) if form == "ptx_dp4a" else (portable, None)

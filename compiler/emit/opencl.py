@@ -13,6 +13,7 @@ from texelc.compiler.emit.expressions import FORMS, Expr, literal
 from texelc.compiler.emit.preludes import DOUBLES, NATIVE_HALF, NEEDS, Prelude, real_type
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
+from texelc.compiler.ir.launches import ANY_GROUP
 from texelc.compiler.ir.module import body_of
 from texelc.compiler.kernels.views.arrays import local_offsets
 from texelc.dialects import mem, ocl
@@ -24,6 +25,20 @@ from texelc.dialects.types import describe, dtype_of, itemsize
 _VALUES = FORMS | LOADS | custom.FORMS
 _STATEMENTS = STATEMENTS | warpgroups.STATEMENTS
 
+
+ANY_WORK_GROUP = "ANY_WORK_GROUP"
+"""With this macro, a kernel that is marked `ocl.any_group` runs in work-groups of any size."""
+_GROUPS = f"""\
+#ifdef {ANY_WORK_GROUP}
+#define WORK_GROUP
+#define GROUP_ID (get_global_id(0) / {{items}})
+#define LOCAL_ID (get_global_id(0) % {{items}})
+#else
+#define WORK_GROUP __attribute__((reqd_work_group_size({{items}}, 1, 1)))
+#define GROUP_ID get_group_id(0)
+#define LOCAL_ID get_local_id(0)
+#endif"""
+_IDS = {"gpu.block_id": lambda *_: "(int)GROUP_ID", "gpu.thread_id": lambda *_: "(int)LOCAL_ID"}
 
 _ONLY_READ = ("ocl.load", "ocl.load_words", "ocl.read_image", "ocl.read_words", "ocl.prefetch", "ocl.copy_async")
 
@@ -39,6 +54,7 @@ class _Printer:
     def __init__(self, hides_counts: bool) -> None:
         self._hides_counts = hides_counts
         """Mesa unrolls a short loop whatever its pragma says, and then spills, unless a zero hides the count."""
+        self.values = _VALUES
         self.lines: list[str] = []
         self.names: dict[ir.Value, Any] = {}
         self.preludes: dict[Prelude | None, None] = {}
@@ -106,7 +122,7 @@ class _Printer:
                 self.preludes[need(op) if callable(need) else need] = None
             if is_exact := ocl.EXACT in op.attributes:
                 self.preludes[Prelude(exact.helper(op))] = None
-            if form := exact.form if is_exact else _VALUES.get(name):
+            if form := exact.form if is_exact else self.values.get(name):
                 result = self._variable(op.result)
                 lines.append(f"{indent}const {result.type} {result} = {form(op, result, *operands)};")
             elif name == "arith.constant":
@@ -184,7 +200,9 @@ class _Printer:
 
 
 def _attributes(function: ir.OpView) -> Iterator[str]:
-    if size := get(function, "known_block_size"):
+    if ANY_GROUP in function.attributes:
+        yield " WORK_GROUP"
+    elif size := get(function, "known_block_size"):
         yield f" __attribute__((reqd_work_group_size{size}))"
     if (lanes := get(function, "ocl.vector", 1)) > 1:
         yield f" __attribute__((vec_type_hint(float{lanes})))"
@@ -197,6 +215,9 @@ def print_kernel(function: ir.OpView) -> Printed:
     printer = _Printer("ocl.hidden_counts" in function.attributes)
     if "ocl.half" in function.attributes:
         printer.preludes[NATIVE_HALF] = None
+    if ANY_GROUP in function.attributes:
+        printer.values = _VALUES | _IDS
+        printer.preludes[Prelude(_GROUPS.format(items=get(function, "known_block_size", (1,))[0]))] = None
     callees = list(body_of(function.operation.parent).operations)[:-1]
     texts = [f"__attribute__((always_inline)) void {printer.function(callee)}" for callee in callees]
     texts.append(f"__kernel{''.join(_attributes(function))}\nvoid {printer.function(function)}")

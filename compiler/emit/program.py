@@ -5,13 +5,14 @@ from dataclasses import replace
 from itertools import compress, count, groupby
 from typing import Any, cast
 
-from texelc.compiler.emit import chains, dots
+from texelc.compiler.emit import chains
+from texelc.compiler.emit.alternatives import Choice, choices_of
 from texelc.compiler.emit.arguments import Places
 from texelc.compiler.emit.custom import in_users_order, layouts_of
 from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.forms import LAUNCHES, check_form
-from texelc.compiler.ir.launches import CHAIN, GRID_OPERANDS, MAX_REGISTERS, grid_of, kernel_name, kernels_of
+from texelc.compiler.ir.launches import ALTERNATIVES, CHAIN, GRID_OPERANDS, grid_of, kernel_name, kernels_of
 from texelc.compiler.ir.module import body_of, checks_of, generality_of, main_of, options_of, ports_of, target_of
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.memory.live_ranges import steps_of, usage
@@ -55,8 +56,14 @@ def _launch(
 
 
 def _steps(
-    main: ir.OpView, places: Places, functions: Mapping[str, ir.OpView], numbers: Mapping[str, int]
+    main: ir.OpView,
+    places: Places,
+    functions: Mapping[str, ir.OpView],
+    choices: Mapping[str, Sequence[Choice]],
+    kernels: dict[plan.Kernel, int],
 ) -> Iterator[plan.Step]:
+    """Numbers each kernel in `kernels`. Those that differ only in the names of their symbols print alike."""
+    numbers = {name: kernels.setdefault(own[0].kernel, len(kernels)) for name, own in choices.items()}
     has_offsets = any("ocl.offsets" in function.attributes for function in functions.values())
     pending: dict[ir.Value, int] = {}
     uploads = count()
@@ -67,6 +74,9 @@ def _steps(
             weight, to = cast(tuple[plan.Weight, plan.Slice], (places.arguments[op.source], places.arguments[op.to]))
             return plan.Upload(weight, to, has_offsets)
         launch = _launch(op, places, functions[kernel_name(op)], numbers)
+        if isinstance(launch, plan.Launch):
+            others = choices[kernel_name(op)][1:]
+            launch = replace(launch, alternatives=tuple(_alternative(launch, each, kernels) for each in others))
         return replace(launch, awaits=_awaited(op, pending)) if pending else launch
 
     for chain, group in groupby(steps_of(main), lambda op: get(op, CHAIN)):
@@ -89,10 +99,12 @@ def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argumen
     return plan.HostCall(definition.function, arguments[: len(ports)], inputs, outputs, node_names(op.location))
 
 
-def plan_kernel(function: ir.OpView, source: str) -> plan.Kernel:
-    limit = f" -cl-nv-maxrregcount={get(function, MAX_REGISTERS)}" if MAX_REGISTERS in function.attributes else ""
-    standard = "-cl-std=CL3.0" if dots.KHR in source else plan.STANDARD_OPTIONS
-    return plan.Kernel(get(function, "sym_name"), source, standard + limit)
+def _alternative(launch: plan.Launch, choice: Choice, kernels: dict[plan.Kernel, int]) -> plan.Alternative:
+    total, group = launch.global_size, launch.local_size
+    if choice.grid is not None:
+        total, group = (choice.grid[0] * choice.grid[1],), choice.grid[1:]
+    number = kernels.setdefault(choice.kernel, len(kernels))
+    return plan.Alternative(number, total, None if choice.is_in_any_group else group)
 
 
 def _is_python(function: ir.OpView) -> bool:
@@ -106,12 +118,11 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     inputs = len(get(main, "texelc.inputs", ()))
     places, generality = Places(main, store), generality_of(module)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
-    kernels = {name: plan_kernel(functions[name], printed[name].source) for name in printed}
-    # Kernels that differ only in the names of their symbols print alike.
-    distinct = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels.values()))}
-    numbers = {name: distinct[kernel] for name, kernel in kernels.items()}
-    steps = tuple(_steps(main, places, functions, numbers))
-    features = {feature for kernel in printed.values() for feature in kernel.features}
+    twins = {each["kernel"] for function in functions.values() for each in get(function, ALTERNATIVES, ())}
+    choices = {name: choices_of(name, functions, printed) for name in printed if name not in twins}
+    distinct: dict[plan.Kernel, int] = {}
+    steps = tuple(_steps(main, places, functions, choices, distinct))
+    features = {feature for own in choices.values() for feature in own[-1].kernel.features}
     if "ptx_chains" in features:
         places.weights |= chains.WEIGHTS
     if "fp64" in features - set(target.features):
@@ -129,7 +140,7 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
         images=tuple(plan.ImageSpec(width, height, dtype) for (height, width, _), dtype in images),
         target=target.name,
         features=tuple(sorted(features)),
-        local_memory=max((kernel.local_memory for kernel in printed.values()), default=0),
+        local_memory=max((own[-1].local_memory for own in choices.values()), default=0),
         precision=options_of(module).precision,
         regions=get(module.operation, "texelc.regions", 0),
         usage=usage(main),

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from texelc.compiler.emit.alternatives import builds_of
 from texelc.compiler.emit.constants import arrange, image_of
 from texelc.compiler.emit.opencl import print_kernel
-from texelc.compiler.emit.program import plan_kernel
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.launches import grid_of, kernels_of
@@ -118,9 +118,9 @@ def generate(task: Task, fields: Fields) -> Candidate:
             for number in constants
             if number not in codes
         }
-        build_kernels.run(module)
+        build_kernels.run(module, with_alternatives=False)
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
-        kernel = plan_kernel(function, print_kernel(function).source)
+        kernel = builds_of(function, print_kernel(function))[0]
         takes_offsets, words = "ocl.offsets" in function.attributes, len(checks_of(module))
         trial = Trial(kernel, *grid_of(launch), operands, scalars, takes_offsets, task.model_weights, words)
         return Candidate(trial, layouts)

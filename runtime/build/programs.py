@@ -31,20 +31,29 @@ _CHILD_SECONDS = 120
 _cpu_build_lock = threading.Lock()
 
 
-def build_all(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Built]:
-    """Returns the built program of each kernel. Drivers build outside the GIL, so threads overlap."""
+def try_all(
+    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None
+) -> list[Built | DeviceError]:
+    """Returns the program of each kernel, or why it has none. Drivers build outside the GIL, so threads overlap."""
     if queue.device.type & cl.device_type.CPU and not devices.is_simulator(queue.device):
         _share_out(queue, kernels, progress)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     programs = []
     try:
-        for program in pool.map(functools.partial(build, queue.context, queue.device), kernels):
+        for program in pool.map(functools.partial(_try, queue), kernels):
             programs.append(program)
             if progress is not None:
                 progress("building kernels", len(programs), len(kernels))
     finally:
         pool.shutdown(cancel_futures=True)
     return programs
+
+
+def _try(queue: cl.CommandQueue, kernel: Kernel) -> Built | DeviceError:
+    try:
+        return build(queue.context, queue.device, kernel)
+    except DeviceError as error:
+        return error
 
 
 def _share_out(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None) -> None:
@@ -65,7 +74,7 @@ def _share_out(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Prog
             helping = [pool.submit(help_out, child) for child in children]
             with suppress(IndexError):
                 while children:
-                    build(queue.context, queue.device, missing.pop())
+                    _try(queue, missing.pop())
                     if progress is not None:
                         progress("building kernels", total - len(missing) - 1, total)
             wait(helping)

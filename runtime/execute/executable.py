@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from texelc.runtime.build import programs
-from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute import host_calls
 from texelc.runtime.execute.arguments import Arguments, Memory, Value
@@ -30,7 +28,7 @@ from texelc.runtime.format.plan import (
     Upload,
     Weight,
 )
-from texelc.runtime.opencl import failures, invokers, vendors
+from texelc.runtime.opencl import invokers
 from texelc.runtime.sizes.dim import lower, upper
 from texelc.runtime.sizes.formulas import evaluator, substituted
 
@@ -55,11 +53,10 @@ class _Kernels:
     """Holds a kernel object for each of some launches."""
 
     def __init__(self, plan: Plan, launches: list[Launch], workspace: Workspace, report: Progress | None) -> None:
-        numbers = list(dict.fromkeys(launch.kernel for launch in launches))
-        queue, kernels = workspace.queue, [plan.kernels[number] for number in numbers]
-        built = dict(zip(numbers, programs.build_all(queue, kernels, report), strict=True))
+        queue, chosen = workspace.queue, workspace.chooser.choose([(plan, each) for each in launches], report)
+        launches = [launch for launch, _ in chosen]
         with invokers.deferred_invokers():
-            instances = [_instance(built[each.kernel], plan, each, queue.device) for each in launches]
+            instances = [cl.Kernel(program, plan.kernels[launch.kernel].name) for launch, program in chosen]
         grids = (tuple(map(lower, each.global_size)) for each in launches)
         self.replay = Replay(queue, list(zip(instances, grids, (each.local_size for each in launches), strict=True)))
         self.open = OpenLaunches(launches, self.replay)
@@ -194,7 +191,7 @@ class Executable:
         # pyopencl blocks when the event of an unfinished upload is dropped.
         while self._uploading and self._uploading[0].command_execution_status <= 0:
             self._uploading.popleft()
-        launches: list[tuple[Launch, cl.Event]] = []
+        launches: list[Traced] = []
         uploads: list[cl.Event] = []
         for number, step in enumerate(steps.unchained(self.plan)):
             if isinstance(step, Upload):
@@ -206,14 +203,15 @@ class Executable:
                 memories = list(map(arguments.value, step.arguments))
                 host_calls.run(queue, substituted(step, self.sizes), self._functions[step.function], memories)
             elif all(step.global_size) and all((call := next(calls))[1]):
-                launches.append((step, cl.enqueue_nd_range_kernel(queue, *call, None, awaited)))
+                event = cl.enqueue_nd_range_kernel(queue, *call, None, awaited)
+                launches.append(Traced(call[0].function_name, step, self.sizes, event))
             elif awaited:
                 cl.enqueue_barrier(queue, wait_for=awaited)
             if observer is not None:
                 observer(number, arguments)
         if uploads:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
-        return [Traced(self.plan.kernels[step.kernel].name, step, self.sizes, event) for step, event in launches]
+        return launches
 
     def _goes_through_arena(self, step: Upload) -> bool:
         """A driver that avoids sub-buffers can crash after a transfer to one, whatever target the plan is for."""
@@ -234,24 +232,3 @@ class Executable:
         second.flush()
         self._uploading.append(event)
         return event
-
-
-def _instance(program: programs.Built, plan: Plan, launch: Launch, device: cl.Device) -> cl.Kernel:
-    """A user's kernel may not be what its op declares, and any kernel may need too many registers."""
-    kernel = plan.kernels[launch.kernel]
-    needed = len(launch.arguments)
-    label = f'the kernel "{kernel.name}" of "{", ".join(launch.nodes[:1])}"'
-    try:
-        instance = cl.Kernel(program, kernel.name)
-    except cl.LogicError:
-        raise DeviceError(f"{label} is not in its source") from None
-    if instance.num_args != needed:
-        raise DeviceError(
-            f"{label} has {instance.num_args} parameters, "
-            f"but needs {needed}: one for each input, output and scratch buffer"
-        )
-    items = math.prod(launch.local_size or ())
-    limit = instance.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
-    if items > limit and vendors.vendor_of(device) is not vendors.NVIDIA:  # its driver answers less than it allows
-        raise failures.GroupTooLarge(label, items, limit)
-    return instance

@@ -246,7 +246,7 @@ class Flow:
 
 
 def runner_of(program: Program, workspace: Workspace, status: StatusBuffer, progress: Progress | None) -> Tiers | Flow:
-    build_kernels(program.plan, workspace.queue, progress)
+    build_kernels(program.plan, workspace, progress)
     if program.plan.flow:
         return Flow(program, workspace, status, progress)
     return Tiers(program, workspace, status.memory, progress)

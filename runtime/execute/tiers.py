@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pyopencl as cl
 
-from texelc.runtime.build import programs
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.executable import Executable, Observer, Traced
@@ -13,11 +12,10 @@ from texelc.runtime.format import general, steps
 from texelc.runtime.format.plan import Input, Output, Plan, Program, Weight
 
 
-def build_kernels(plan: Plan, queue: cl.CommandQueue, progress: Progress | None) -> None:
+def build_kernels(plan: Plan, workspace: Workspace, progress: Progress | None) -> None:
     """Builds the kernels of every part and tier together, so that no later size has to wait for the driver."""
     if len(leaves := general.leaves_of(plan)) > 1:
-        kernels = (leaf.kernels[launch.kernel] for leaf in leaves for launch in steps.enqueued(leaf))
-        programs.build_all(queue, list(dict.fromkeys(kernels)), progress)
+        workspace.chooser.choose([(leaf, launch) for leaf in leaves for launch in steps.enqueued(leaf)], progress)
 
 
 class Tiers:

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 import pyopencl as cl
 
+from texelc.runtime.build.alternatives import Chooser
 from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.format import general, requirements
 from texelc.runtime.format.artifact import weight_data
@@ -49,6 +50,7 @@ class Workspace:
         self.context = queue.context
         """Held here because Intel's runtime destroys a context that only a queue refers to."""
         self.target = description.describe(queue.device)
+        self.chooser = Chooser(queue, self.target)
         self.budget = memory_budget
         self.draws, self.entropy = 0, secrets.randbits(32)
         """Random ops draw from these, in whichever plan they run."""

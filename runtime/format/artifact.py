@@ -122,11 +122,15 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview, alignmen
 
 
 def _kernels(plan: Plan) -> list[Kernel]:
-    return [kernel for tier in leaves_of(plan) for kernel in tier.kernels]
+    return [each for tier in leaves_of(plan) for kernel in tier.kernels for each in (kernel, kernel.self_test) if each]
 
 
 def _with_sources(plan: Plan, sources: Mapping[str, str]) -> Plan:
-    kernels = tuple(replace(each, source=sources[each.source]) for each in plan.kernels)
+    def with_source(kernel: Kernel) -> Kernel:
+        return replace(kernel, source=sources[kernel.source])
+
+    tests = (each.self_test and with_source(each.self_test) for each in plan.kernels)
+    kernels = tuple(replace(with_source(each), self_test=test) for each, test in zip(plan.kernels, tests, strict=True))
     tiers, parts = (tuple(_with_sources(each, sources) for each in inner) for inner in (plan.tiers, plan.parts))
     return replace(plan, kernels=kernels, tiers=tiers, parts=parts)
 

@@ -114,10 +114,26 @@ def _artifact_from_version_1(read_kernel: Callable[[str], bytes], manifest: Docu
     return manifest
 
 
+def _add_builds_in_opencl_1_2(plan: Document) -> None:
+    """A kernel asked for OpenCL C 3.0 only for its dot product, and its source also had the portable form."""
+    kernels, others = plan["kernels"], {}
+    for number, kernel in enumerate(list(kernels)):
+        if "CL3.0" in kernel["options"]:
+            others[number] = len(kernels)
+            kernels.append(kernel | {"options": kernel["options"].replace("CL3.0", "CL1.2")})
+    for step in plan["steps"]:
+        if step.get("kernel") in others:
+            grid = {name: step[name] for name in ("global_size", "local_size")}
+            step["alternatives"] = [{"kernel": others[step["kernel"]], **grid}]
+    for inner in (*plan.get("tiers", ()), *plan.get("parts", ())):
+        _add_builds_in_opencl_1_2(inner)
+
+
 def _artifact_from_version_2(manifest: Document) -> Document:
     """An output of a state that had an empty axis left the state as it was."""
     carried = {each["output"] for each in manifest["signature"].get("state", ())}
     for plan in manifest["plans"]:
+        _add_builds_in_opencl_1_2(plan)
         for port in plan["outputs"]:
             port["unchanged"] = port["name"] in carried and 0 in port["shape"]
     return manifest

@@ -4,6 +4,7 @@ An exact plan is for one set of shapes. In a general plan, a `Size` may be a for
 Where a size or a branch depends on data, a plan has no steps of its own, but `parts` and a `flow` that runs them.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -167,6 +168,29 @@ class Kernel:
     source: str
     options: str = STANDARD_OPTIONS
     """The flags with which the driver builds it."""
+    features: tuple[str, ...] = ()
+    """It builds and is right only on a device with these target features."""
+    self_test: "Kernel | None" = None
+    """The device must also pass this kernel, which takes one buffer of one int and writes 0 there for success.
+
+    It runs as one work-group, of the size that it requires or else of one item.
+    """
+
+    @property
+    def language(self) -> int:
+        """This is the version of OpenCL C that it asks for, times ten."""
+        asked = re.search(r"-cl-std=CL(\d)\.(\d)", self.options)
+        return int(asked[1] + asked[2]) if asked else 12
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A kernel and a grid that do the work of a launch, on the same arguments."""
+
+    kernel: int
+    global_size: tuple[Size, ...]
+    local_size: tuple[int, ...] | None
+    """None leaves the size of a work-group to the driver."""
 
 
 @stored_as("launch")
@@ -185,6 +209,13 @@ class Launch:
     """Bytes of the tensors that it reads and writes."""
     awaits: tuple[int, ...] = ()
     """The uploads that must be complete before it starts, by their position among the plan's uploads."""
+    alternatives: tuple[Alternative, ...] = ()
+    """A device that cannot build or launch `kernel` takes the first of these that it can."""
+
+    @property
+    def choices(self) -> tuple[Alternative, ...]:
+        """These are its own kernel and grid, and then its alternatives."""
+        return Alternative(self.kernel, self.global_size, self.local_size), *self.alternatives
 
 
 @stored_as("upload")
@@ -245,9 +276,9 @@ class Plan:
     images: tuple[ImageSpec, ...] = ()
     target: str = ""
     features: tuple[str, ...] = ()
-    """The target features that the kernels use. All other needs follow from the fields above and below."""
+    """The target features that the last choice of each launch needs. All other needs follow from the other fields."""
     local_memory: int = 0
-    """Bytes of local memory that the hungriest kernel declares."""
+    """Bytes of local memory that the hungriest of those kernels declares."""
     precision: str = "fp32"
     """The option that it was compiled with."""
     regions: int = 0

@@ -25,8 +25,7 @@ def lacking(plan: Plan, device: Target, total_memory: int) -> list[str]:
     over_arena = [argument for argument in used if isinstance(argument, ArenaImage)]
     features = {*plan.features, *(["image_from_buffer"] if over_arena else [])}
     missing = [f'the feature "{name}"' for name in sorted(features - set(device.features))]
-    group = max((math.prod(launch.local_size or ()) for launch in enqueued(plan)), default=1)
-    if group > device.max_work_group:
+    if (group := least_work_group(plan)) > device.max_work_group:
         missing.append(f"work-groups of {group} items (it has {device.max_work_group})")
     if plan.local_memory > device.local_memory:
         missing.append(f"{plan.local_memory} bytes of local memory (it has {device.local_memory})")
@@ -37,6 +36,12 @@ def lacking(plan: Plan, device: Target, total_memory: int) -> list[str]:
         *_lacking_for_images(_images(plan, used), over_arena, device),
         *_lacking_memory(plan, used, device, total_memory),
     ]
+
+
+def least_work_group(plan: Plan) -> int:
+    """Returns the least limit on work-groups under which each launch has a choice."""
+    least = (min(math.prod(each.local_size or ()) for each in launch.choices) for launch in enqueued(plan))
+    return max(least, default=1)
 
 
 def _images(plan: Plan, used: list[Argument]) -> list[ImageSpec]:

@@ -10,12 +10,12 @@ import numpy as np
 
 from texelc.runtime.format import actions, feeds, general, layouts
 from texelc.runtime.format.plan import (
+    Alternative,
     ArenaImage,
     Argument,
     HostCall,
     ImageSpec,
     Input,
-    Launch,
     Output,
     Plan,
     PooledImage,
@@ -111,7 +111,9 @@ def _check_steps(plan: Plan) -> None:
         _require(0 <= arena.size < _MAX_SIZE, f"an arena has {arena.size} bytes")
     for image in plan.images:
         _require(_is_image(image), f"{image} is not a valid image")
-    for kernel in plan.kernels:
+    tests = [kernel.self_test for kernel in plan.kernels if kernel.self_test]
+    _require(not any(each.self_test for each in tests), "a self-test has a self-test")
+    for kernel in (*plan.kernels, *tests):
         _require(bool(re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII)), "a kernel has no valid name")
         _require(kernel.options.isascii() and kernel.options.isprintable(), "a kernel has invalid build options")
     uploads = 0
@@ -122,8 +124,9 @@ def _check_steps(plan: Plan) -> None:
             _require(0 <= step.weight.size <= step.to.size, f"step {index} uploads more than fits")
             uploads += 1
         else:
-            _require(0 <= step.kernel < len(plan.kernels), f"step {index} launches a kernel that is not there")
-            _require(_has_valid_sizes(step), f"step {index} has invalid launch sizes")
+            for choice in step.choices:
+                _require(0 <= choice.kernel < len(plan.kernels), f"step {index} launches a kernel that is not there")
+                _require(_has_valid_sizes(choice), f"step {index} has invalid launch sizes")
             _require(all(0 <= each < uploads for each in step.awaits), f"step {index} awaits no earlier upload")
         for argument in (step.to,) if isinstance(step, Upload) else step.arguments:
             if not _is_in_bounds(argument, plan):
@@ -186,7 +189,7 @@ def _is_image(image: ImageSpec) -> bool:
     return image.dtype in (*layouts.TEXEL_TYPES, "uint32") and 0 < image.width < 1 << 31 and 0 < image.height < 1 << 31
 
 
-def _has_valid_sizes(launch: Launch) -> bool:
+def _has_valid_sizes(launch: Alternative) -> bool:
     total, group = launch.global_size, launch.local_size
     if not 1 <= len(total) <= 3 or not all(0 <= size < _MAX_SIZE for size in total):
         return False

@@ -10,17 +10,6 @@ from texelc.runtime.common.errors import OUT_OF_MEMORY_ADVICE, DeviceError
 REFIT = "compile for its own profile, or for one with a lower max_work_group or unit.registers_per_item"
 
 
-class GroupTooLarge(DeviceError):
-    """A kernel, as the driver built it, cannot run in work-groups as large as its launch's."""
-
-    def __init__(self, kernel: str, items: int, limit: int) -> None:
-        super().__init__(
-            f"{kernel} runs in work-groups of {items} items, but with the registers that it needs, "
-            f"the device allows {limit}: {REFIT}"
-        )
-        self.limit = limit
-
-
 def translate(error: cl.Error | MemoryError) -> DeviceError:
     """Returns the error to show for a failure of the driver."""
     exhausted = (

@@ -4,9 +4,7 @@ from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
-from support import onnx_graphs
 
-import texelc
 from texelc.runtime.format.target import ADRENO_UNIT, INTEL_UNIT, MALI_UNIT, RADEON_UNIT, Target, UnitLimits
 from texelc.runtime.opencl import description, failures, queries
 
@@ -125,14 +123,3 @@ def test_a_lack_of_resources_is_not_called_a_lack_of_memory(routine, words):
     record = cl._cl._ErrorRecord(routine=routine, code=cl.status_code.OUT_OF_RESOURCES, msg="")
     message = str(failures.translate(cl.RuntimeError(record)))
     assert words in message and "out of memory" not in message
-
-
-def test_a_kernel_that_allows_only_small_groups(monkeypatch, tmp_path, device):
-    if "NVIDIA" in device.vendor:
-        pytest.skip("NVIDIA's driver understates the limit, so texelc does not ask it")
-    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *query: 32)
-    graph, feeds = onnx_graphs.single("Relu", onnx_graphs.random(4096))
-    model = texelc.compile(graph, target="mali-g610")
-    model.save(tmp_path / "m.texelc")
-    with pytest.raises(texelc.DeviceError, match=r'"map" of "node" runs in work-groups of \d+ .* registers .* 32'):
-        texelc.load(tmp_path / "m.texelc").run(feeds)

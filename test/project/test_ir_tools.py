@@ -76,7 +76,11 @@ def assert_same_as_compile(call, options):
     texelc.compile("model.onnx", shapes={"input": (1, 3, 64, 64)}, **options).save("direct.texelc")
     assert Path("stepwise.texelc").read_bytes() == Path("direct.texelc").read_bytes()
     (direct,) = artifact.read("direct.texelc").programs
-    assert output_of(translate, "--emit-opencl", given=text) == "\n".join(each.source for each in direct.plan.kernels)
+    printed = output_of(translate, "--emit-opencl", given=text)
+    for source in sorted({each.source for each in direct.plan.kernels}, key=len, reverse=True):
+        assert source in printed
+        printed = printed.replace(source, "")
+    assert not printed.strip()
 
 
 def test_one_process_for_each_pass_gives_what_compile_does():

@@ -119,31 +119,11 @@ def test_nvidias_instructions(device, instruction, config, zero):
     np.testing.assert_array_equal(fixed_model(device, emulated(program)).run(feeds)["y"], expected)
 
 
-_STAND_INS = {
-    "dot_qcom": """
-#define cl_qcom_dot_product8
-#define qcom_dot8_acc(s, u, c) (c + total(convert_int4(as_char4(s)) * convert_int4(as_uchar4(u))))""",
-    "dot_arm": """
-#define cl_arm_integer_dot_product_accumulate_int8
-int arm_dot_acc(char4 a, char4 b, int c) { return c + total(convert_int4(a) * convert_int4(b)); }""",
-}
-
-
-@pytest.mark.parametrize("feature", _STAND_INS)
-def test_the_forms_of_arm_and_qualcomm(device, feature):
-    program, feeds, expected = second_of_two(replace(targets.resolve("mali-g610"), features=(feature,)))
-    *others, product = program.plan.kernels
-    source = "int total(int4 x) { return x.x + x.y + x.z + x.w; }" + _STAND_INS[feature] + "\n" + product.source
-    for kernel in product, replace(product, source=source):  # without the extension, and with it
-        changed = replace(program, plan=replace(program.plan, kernels=(*others, kernel)))
-        np.testing.assert_array_equal(fixed_model(device, changed).run(feeds)["y"], expected)
-
-
-def test_the_khronos_form():
-    device = drivers.find("intel")
-    assert "cl_khr_integer_dot_product" in device.extensions
+def test_a_kernel_holds_each_form_of_the_dot_product_and_needs_none(device):
     program, feeds, expected = second_of_two(targets.resolve("mali-g610"))
-    assert "dot(as_uchar4" in program.plan.kernels[-1].source
+    kernels = [program.plan.kernels[each.kernel] for each in program.plan.steps[-1].choices if each.local_size]
+    assert [(each.features, each.language) for each in kernels] == [(("dot_khr",), 30), (("dot_arm",), 12), ((), 12)]
+    assert len({each.source for each in kernels}) == 1 and not program.plan.features
     np.testing.assert_array_equal(fixed_model(device, program).run(feeds)["y"], expected)
 
 

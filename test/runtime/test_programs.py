@@ -64,15 +64,15 @@ def test_a_cache_that_cannot_be_written_is_no_error(device, cache):
 
 def test_a_process_builds_a_kernel_once(device):
     steps = []
-    first = programs.build_all(devices.select(device), [ANSWER], lambda *step: steps.append(step))
-    assert programs.build_all(devices.select(device), [ANSWER])[0] is first[0]
+    first = programs.try_all(devices.select(device), [ANSWER], lambda *step: steps.append(step))
+    assert programs.try_all(devices.select(device), [ANSWER])[0] is first[0]
     assert steps == [("building kernels", 1, 1)]
 
 
 def test_a_build_error_shows_the_log(each_device, cache):
     broken = Kernel("broken", "kernel void broken(global int *out) {\n*out = undeclared_name; }")
     with pytest.raises(texelc.DeviceError, match=r'(?s)kernel "broken".*2:8.*undeclared_name'):
-        programs.build_all(devices.select(each_device), [broken])
+        programs.build(devices.select(each_device).context, each_device, broken)
     assert not cache.exists()
 
 
@@ -86,7 +86,7 @@ def test_a_cpu_driver_builds_one_kernel_at_a_time(each_device, monkeypatch):
 
     monkeypatch.setattr(programs, "_build", wait_for_the_other)
     monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
-    programs.build_all(devices.select(each_device), [Kernel("first", "never built"), Kernel("second", "never built")])
+    programs.try_all(devices.select(each_device), [Kernel("first", "never built"), Kernel("second", "never built")])
     assert not overlapped
 
 
@@ -100,7 +100,7 @@ def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monk
     monkeypatch.setattr(programs, "build", lambda *_: None)  # so all that reaches the cache is the child's
     taken, call = threading.Event(), programs.Sandbox.call
     monkeypatch.setattr(programs.Sandbox, "call", lambda *arguments: (taken.set(), call(*arguments)))
-    programs.build_all(devices.select(device), kernels, lambda *_: taken.wait(60))
+    programs.try_all(devices.select(device), kernels, lambda *_: taken.wait(60))
     assert any(binary_cache.path_of(device, kernel).exists() for kernel in kernels)
 
 

@@ -1,7 +1,5 @@
 """Writes the files of an exported model: a header, C source, the weights and a CMakeLists.txt."""
 
-import hashlib
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,27 +16,17 @@ from texelc.runtime.format import feeds, general, steps
 from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.artifact import Contents, weight_data
 from texelc.runtime.format.checks import Check, message_parts
-from texelc.runtime.format.plan import DEFERRED, ArenaImage, Plan, Port, Signature, Texture, Upload, Weight
+from texelc.runtime.format.plan import DEFERRED, Plan, Port, Signature, Texture, Upload, Weight
 from texelc.runtime.opencl.drivers import LIBRARIES
 from texelc.runtime.sizes.dim import is_open, text_of
-from texelc.tools.export import ownership
+from texelc.tools.export import kernels, ownership
 from texelc.tools.export.ownership import WEIGHT_ALIGNMENT
 from texelc.tools.export.plans import PlanWriter, texels
-from texelc.tools.export.text import array, indented, literal, pieces
+from texelc.tools.export.text import array, indented, literal
 
 PROJECT = "CMakeLists.txt"
 
 _INCLUDES = "dlfcn errno fcntl stdarg stdio stdlib string strings sys/mman sys/stat time unistd"
-_NVIDIA = 'has_extension(m, "cl_nv_device_attribute_query") && limit(m, CL_DEVICE_NV_MAJOR)'
-_FEATURE_TESTS = {
-    "fp16": 'has_extension(m, "cl_khr_fp16")',
-    "fp64": 'has_extension(m, "cl_khr_fp64")',
-    "image_from_buffer": 'has_extension(m, "cl_khr_image2d_from_buffer") && limit(m, CL_DEVICE_PITCH)',
-    "ptx_wgmma": f"{_NVIDIA} == 9",
-    **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), f"{_NVIDIA} >= 8"),
-    "x86_vnni": 'has_extension(m, "cl_intel_vec_len_hint") && HAS_VNNI',
-}
-"""Kernels with any other feature still run without it, or fail to build with the driver's message."""
 
 
 def identifier(text: str) -> str:
@@ -90,23 +78,6 @@ def _write_weights(file: BinaryIO, weights: Sequence[Weight], contents: Contents
     return offsets, low ^ (high << 1 | high >> 63) & mask
 
 
-def _needs(plans: Sequence[Plan]) -> Iterator[str]:
-    """Yields the statements that check a device."""
-    leaves = [leaf for plan in plans for leaf in general.leaves_of(plan)]
-    for feature in sorted({each for leaf in leaves for each in leaf.features} & _FEATURE_TESTS.keys()):
-        what = literal(f'the feature "{feature}"')
-        yield f"need(m, {_FEATURE_TESTS[feature]}, {what});"
-    used = (each for leaf in leaves for each in (*steps.arguments(leaf), *(port.layout for port in _ports(leaf))))
-    if any(leaf.images for leaf in leaves) or any(
-        isinstance(each, ArenaImage | Texture) or getattr(each, "image", None) for each in used
-    ):
-        yield 'need(m, limit(m, CL_DEVICE_IMAGES) != 0, "images");'
-    items = max((math.prod(each.local_size or ()) for leaf in leaves for each in steps.enqueued(leaf)), default=1)
-    yield f'need(m, limit(m, CL_DEVICE_WORK_GROUP) >= {items}, "work-groups of {items} items");'
-    if local := max((leaf.local_memory for leaf in leaves), default=0):
-        yield f'need(m, limit(m, CL_DEVICE_LOCAL_MEMORY) >= {local}, "{local} bytes of local memory");'
-
-
 def _port_row(versions: Sequence[Port]) -> str:
     """A size that differs from plan to plan, or is open, is -1."""
     port, axes = versions[0], zip(*(each.shape for each in versions), strict=True)
@@ -152,14 +123,7 @@ def _tables(signature: Signature, plans: Sequence[Plan], writer: PlanWriter, off
     yield array("check_spec check_specs", map(_check_row, writer.checks), "{INDEX_CHECK, NULL, NULL}")
     weights = (_weight_row(each, offsets[number], each in writer.resident) for each, number in writer.weights.items())
     yield array("weight_spec weight_specs", weights, "{0, 0, 0, 0, 0, 0}")
-    rows = []
-    for kernel, number in writer.programs.items():
-        yield array(f"char *const source_{number}", parts := pieces(kernel.source), "NULL")
-        rows.append(f"{{{literal(kernel.name)}, {literal(kernel.options)}, {len(parts)}, source_{number}}}")
-    yield array("program_spec program_specs", rows, "{NULL, NULL, 0, NULL}")
-    keys = (hashlib.sha256(repr((each.source, each.options)).encode()).hexdigest()[:32] for each in writer.programs)
-    yield array("char *const program_keys", map(literal, keys), "NULL")
-    yield array("int program_of", map(str, writer.program_of), "0")
+    yield from kernels.tables(writer)
 
 
 def _served(signature: Signature, plans: Sequence[Plan]) -> str:
@@ -185,13 +149,14 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         "SLOTS": writer.slots,
         "NUMBERS": writer.numbers,
         "ARGUMENTS": writer.arguments,
-        "LAUNCHES": len(writer.program_of),
+        "LAUNCHES": len(writer.launches),
+        "FEATURES": len(kernels.FEATURE_TESTS),
         "IS_STREAMED": int(
             any(isinstance(step, Upload) for plan in plans for leaf in general.leaves_of(plan) for step in leaf.steps)
         ),
         **{
             kind.upper(): len(getattr(writer, kind))
-            for kind in ("programs", "weights", "symbols", "stretches", "blocks", "views", "checks")
+            for kind in ("programs", "choices", "weights", "symbols", "stretches", "blocks", "views", "checks")
         },
     }
     sections = [
@@ -204,9 +169,10 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         "/* ---- The model's tables ---- */\n",
         *_tables(signature, plans, writer, offsets),
         _template("device.c", name).replace("@DRIVERS@", ",\n".join(indented(map(literal, LIBRARIES)))),
+        _template("programs.c", name),
         _template("steps.c", name),
         "/* ---- The model's plans ---- */\n",
-        "\n".join(["static void check_device(model *m) {", *indented(_needs(plans)), "}\n"]),
+        "\n".join(["static void check_device(model *m) {", *indented(kernels.device_checks(plans)), "}\n"]),
         *writer.functions,
         array("plan plans", rows, "{NULL, NULL, 0, 0, 0}"),
         _template("api.c", name),

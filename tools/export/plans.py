@@ -1,6 +1,7 @@
 """Writes each plan as C functions, which call the helpers of `templates/steps.c`."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -35,8 +36,10 @@ class PlanWriter:
         self.resident: set[plans.Weight] = set()
         self.checks: list[Check] = []
         """These are the checks of all plans. Each plan has a status buffer of its own."""
-        self.program_of: list[int] = []
-        """For each launch, this has the number of its program."""
+        self.choices = Numbers[tuple[int, int]]()
+        """Each is the number of a program, and the items in its work-groups."""
+        self.launches: list[list[int]] = []
+        """For each launch, this has the numbers of its choices."""
         self.arguments = self.slots = self.numbers = 0
         self.functions: list[str] = []
         self.locals: Collection[str] = ()
@@ -204,18 +207,34 @@ class _Steps:
                 yield from self._launch(step.launch if isinstance(step, plans.Chain) else step)
 
     def _launch(self, launch: plans.Launch) -> Iterator[str]:
-        writer, grid, group = self._writer, launch.global_size, launch.local_size
-        if not all(grid):
+        writer, number = self._writer, len(self._writer.launches)
+        if not all(launch.global_size):
             return
-        yield f"begin(m, {len(writer.program_of)}, {writer.arguments});"
-        writer.program_of.append(writer.programs[self._tier.kernels[launch.kernel]])
+        yield f"begin(m, {number}, {writer.arguments});"
+        writer.launches.append(list(map(self._choice, launch.choices)))
         writer.arguments += len(launch.arguments)
         yield from indented(map(self._argument, launch.arguments))
+        takers: dict[str, list[int]] = {}
+        for position, choice in enumerate(launch.choices):
+            takers.setdefault(self._enqueue(choice), []).append(position)
+        *others, last = takers
+        for call in others:
+            condition = " || ".join(f"m->chosen[{number}] == {position}" for position in takers[call])
+            yield f"  {'else ' * (call != others[0])}if ({condition}) {call}"
+        yield f"  {'else ' * bool(others)}{last}"
+
+    def _choice(self, choice: plans.Alternative) -> int:
+        writer, kernel = self._writer, self._tier.kernels[choice.kernel]
+        if kernel.self_test is not None:
+            writer.programs.setdefault(kernel.self_test, len(writer.programs))
+        return writer.choices[writer.programs[kernel], math.prod(choice.local_size or (0,))]
+
+    def _enqueue(self, choice: plans.Alternative) -> str:
+        grid, group = choice.global_size, choice.local_size
         if len(grid) == 1:
-            yield f"  launch(m, {writer.size(grid[0])}, {group[0] if group else 0});"
-        else:
-            sizes = (*(*grid, 1, 1)[:3], *(*(group or (0,)), 1, 1)[:3])
-            yield f"  launch_3d(m, {len(grid)}, {writer.sizes(sizes)});"
+            return f"launch(m, {self._writer.size(grid[0])}, {group[0] if group else 0});"
+        sizes = (*(*grid, 1, 1)[:3], *(*(group or (0,)), 1, 1)[:3])
+        return f"launch_3d(m, {len(grid)}, {self._writer.sizes(sizes)});"
 
     def _image(self, image: plans.ImageSpec) -> str:
         return f"{texels(image.dtype)}, {self._writer.sizes([image.width, image.height])}"

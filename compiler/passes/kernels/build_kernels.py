@@ -2,11 +2,12 @@
 
 call @dispatch(%x, %y)    ->    gpu.launch_func @kernel_0::@conv blocks in (...) threads in (...) args(%x, %y)
 
-A kernel that checks anything also takes the status buffer, and the first of its words there.
+A kernel that checks anything also takes the status buffer, and the first of its words there. A mobile driver may
+allow a kernel smaller work-groups than its target does, so there a kernel also gets a way to run in those.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import floordiv
 
@@ -14,9 +15,9 @@ from texelc.compiler.builder.values import building
 from texelc.compiler.builder.widths import Widths, guards_for
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
-from texelc.compiler.ir.diagnostics import node_name
+from texelc.compiler.ir.diagnostics import node_name, remark
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.launches import ESTIMATE, MAX_REGISTERS, declare_kernel
+from texelc.compiler.ir.launches import ALTERNATIVES, ANY_GROUP, ESTIMATE, MAX_REGISTERS, declare_kernel
 from texelc.compiler.ir.module import (
     CHECKS,
     body_of,
@@ -28,10 +29,11 @@ from texelc.compiler.ir.module import (
     target_of,
     update_signature,
 )
+from texelc.compiler.kernels import fallbacks
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.selection import configured
+from texelc.compiler.kernels.selection import Choice, configured
 from texelc.compiler.kernels.views.status import status_type
-from texelc.dialects import mem
+from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
@@ -44,9 +46,19 @@ from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import Size, Symbol, is_open, symbol, text_of, upper
 from texelc.runtime.sizes.typical import typical
 
+_SOLITARY = frozenset(
+    (
+        *("gpu.block_id", "gpu.thread_id", "gpu.return", "ocl.exit_unless", "ocl.dot", "ocl.pack_halves"),
+        *("ocl.load", "ocl.load_words", "ocl.store", "ocl.read_image", "ocl.read_words", "ocl.write_image"),
+        *("ocl.prefetch", "ocl.address", "ocl.memory_at", "ocl.view"),
+    )
+)
+"""Of the ops of these two dialects, only these are known to involve no other work-item."""
+
 
 @dataclass(frozen=True)
 class _Built:
+    function: ir.OpView
     symbol: ir.Attribute
     groups: tuple[int, ...]
     items: tuple[int, ...]
@@ -62,10 +74,48 @@ def _parameters(dispatch: Dispatch, sizes: list[Symbol]) -> list[ir.Type]:
     return [*(each.type for each in dispatch.arguments), *[ir.IndexType.get()] * len(sizes)]
 
 
-def _build(dispatch: Dispatch, name: str, target: Target, may_guard: bool) -> _Built:
+def _build(dispatch: Dispatch, name: str, target: Target, may_guard: bool, with_alternatives: bool) -> _Built:
     if dispatch.anchor is not None and dispatch.traits.is_custom:
         return _adopt(dispatch, name, definition_of(dispatch.anchor))
-    schedule, config = configured(dispatch, target)
+    choice = configured(dispatch, target)
+    built = _build_choice(choice, name, may_guard)
+    if not with_alternatives or target.kind != "mobile":
+        return built
+    if _shares_nothing(built.function):
+        put(built.function, ANY_GROUP, ir.UnitAttr.get())
+    elif built.items[0] > fallbacks.SMALL_GROUP:
+        if (other := fallbacks.in_small_groups(*choice)) and (both := _with_twin(built, other, name, may_guard)):
+            return both
+        remark(dispatch.function, f"it has no fallback for a driver that allows it under {built.items[0]} work-items")
+    return built
+
+
+def _shares_nothing(function: ir.OpView) -> bool:
+    """Tells whether the work-items of a kernel never wait for each other, nor exchange values."""
+    for op in ops.nested(function):
+        name = ops.name_of(op)
+        if name.startswith(("gpu.", "ocl.")) and name not in _SOLITARY:
+            return False
+        if name == "memref.alloca" and ocl.is_local(op.result):
+            return False
+    return True
+
+
+def _with_twin(built: _Built, choice: Choice, name: str, may_guard: bool) -> _Built | None:
+    """Adds an alternative after those that a kernel has. Returns None if the two do not make the same checks."""
+    earlier = get(built.function, ALTERNATIVES, ())
+    twin = _build_choice(choice, twin_name := f"{name}_{len(earlier) + 1}", may_guard)
+    if twin.words != built.words:
+        twin.function.operation.parent.erase()
+        return None
+    entry = {"kernel": twin_name, "groups": twin.groups[0], "items": twin.items[0]}
+    put(built.function, ALTERNATIVES, [*earlier, entry])
+    return replace(built, guarded=[*built.guarded, *twin.guarded])
+
+
+def _build_choice(choice: Choice, name: str, may_guard: bool) -> _Built:
+    schedule, config = choice
+    dispatch, target = schedule.dispatch, schedule.target
     function, symbol = declare_kernel(name, dispatch.traits.kind, _parameters(dispatch, dispatch.symbols))
     tensors = [*dispatch.reads, *(op.result for op in dispatch.ops)] if may_guard else []
     widths = Widths(list(map(shape_of, tensors)))
@@ -92,7 +142,8 @@ def _build(dispatch: Dispatch, name: str, target: Target, may_guard: bool) -> _B
             put(function, MAX_REGISTERS, registers)
     if dispatch.signature.ties:
         put(function, "ocl.aliased", ir.UnitAttr.get())
-    return _Built(symbol, (kernel.groups,), (kernel.items,), schedule.flops, dispatch.symbols, words, widths.guarded)
+    grid = (kernel.groups,), (kernel.items,)
+    return _Built(function, symbol, *grid, schedule.flops, dispatch.symbols, words, widths.guarded)
 
 
 def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
@@ -102,7 +153,7 @@ def _adopt(dispatch: Dispatch, name: str, definition: Definition) -> _Built:
     put(function, "definition", definition)
     ir.Operation.create("gpu.return", ip=ir.InsertionPoint(body_of(function)))
     items = definition.local_size or (1,) * len(definition.global_size)
-    return _Built(symbol, tuple(map(floordiv, definition.global_size, items)), items, 0, symbols)
+    return _Built(function, symbol, tuple(map(floordiv, definition.global_size, items)), items, 0, symbols)
 
 
 def _work(call: ir.OpView, dispatch: Dispatch, built: _Built) -> tuple[int, int]:
@@ -168,7 +219,7 @@ def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built, status: _StatusB
     ir.Operation.create("gpu.launch_func", operands=[*grid, *operands], attributes=attributes)
 
 
-def run(module: ir.Module) -> None:
+def run(module: ir.Module, with_alternatives: bool = True) -> None:
     target, flow = target_of(module), Dataflow(module)
     put(module.operation, "gpu.container_module", ir.UnitAttr.get())
     status, may_guard = _StatusBuffer(module), not generality_of(module).serves_all
@@ -179,7 +230,7 @@ def run(module: ir.Module) -> None:
         if dispatch not in built:
             if (text := dispatch.text) not in by_text:
                 with ir.InsertionPoint(flow.main):
-                    by_text[text] = _build(dispatch, f"kernel_{len(by_text)}", target, may_guard)
+                    by_text[text] = _build(dispatch, f"kernel_{len(by_text)}", target, may_guard, with_alternatives)
             built[dispatch] = by_text[text]
         with ir.InsertionPoint(call), call.location:
             _launch(call, dispatch, built[dispatch], status)

@@ -348,3 +348,16 @@ module attributes {texelc.fits_half = true} {}
 
 // expected-error @below {{ocl.exact belongs on 'arith.mulf'}}
 module attributes {ocl.exact = true} {}
+
+// -----
+
+gpu.module @m {
+  // expected-error @below {{lacks the field 'items'}}
+  gpu.func @k() kernel attributes {texelc.alternatives = [{kernel = "n", groups = 1}]} { gpu.return }
+}
+
+// -----
+
+// expected-error @below {{ocl.any_group belongs on 'gpu.func'}}
+module attributes {ocl.any_group = true} {
+}

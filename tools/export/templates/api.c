@@ -97,7 +97,7 @@ NAME_status NAME_create(const NAME_options *options, NAME_model **result) {
   if (!m->status && options->queue) adopt(m, options->queue);
   else if (!m->status) choose_device(m, options->device);
   if (!m->status) check_device(m), m->tallest = (size_t)limit(m, CL_DEVICE_IMAGE_HEIGHT);
-  if (!m->status) build_programs(m, options->cache_folder);
+  if (!m->status) choose_kernels(m, options->cache_folder);
   if (!m->status) upload_weights(m);
   if (!m->status && m->mapping) munmap(m->mapping, WEIGHT_BYTES), m->mapping = NULL;
   m->is_ready = !m->status;
@@ -126,6 +126,7 @@ void NAME_destroy(NAME_model *m) {
 }
 
 const char *NAME_message(const NAME_model *m) { return m ? m->message : "there is no model"; }
+const char *NAME_warning(const NAME_model *m) { return m ? m->warning : ""; }
 struct _cl_command_queue *NAME_queue(const NAME_model *m) { return m ? m->queue : NULL; }
 struct _cl_context *NAME_context(const NAME_model *m) { return m ? m->context : NULL; }
 

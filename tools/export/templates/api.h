@@ -72,6 +72,8 @@ NAME_status NAME_create(const NAME_options *options, NAME_model **model);
 void NAME_destroy(NAME_model *model);
 /* Describes how the last call failed. The text lasts until the next call. */
 const char *NAME_message(const NAME_model *model);
+/* Says why some launches use a fallback kernel on this device, which may be slower. The text is empty if none does. */
+const char *NAME_warning(const NAME_model *model);
 /* The model runs on this queue, and memory to bind belongs in this context. Neither is retained for you. */
 struct _cl_command_queue *NAME_queue(const NAME_model *model);
 struct _cl_context *NAME_context(const NAME_model *model);

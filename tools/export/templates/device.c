@@ -1,4 +1,4 @@
-/* ---- Opening the driver, the device, the weights and the programs ---- */
+/* ---- Opening the driver, the device and the weights ---- */
 
 static const char *const usual_drivers[] = {
 @DRIVERS@
@@ -107,14 +107,23 @@ HELPER uint64_t limit(model *m, uint32_t query) { return device_number(m, m->dev
 
 HELPER int has_extension(model *m, const char *name) {
   size_t size = 0;
-  char *text;
-  int is_there;
+  char *text, *at;
+  int is_there = 0;
   m->cl.GetDeviceInfo(m->device, CL_DEVICE_EXTENSIONS, 0, NULL, &size);
   if (!(text = (char *)calloc(size + 1, 1))) return 0;
   m->cl.GetDeviceInfo(m->device, CL_DEVICE_EXTENSIONS, size, text, NULL);
-  is_there = strstr(text, name) != NULL;
+  for (at = text; !is_there && (at = strstr(at, name)); at++)
+    is_there = (at == text || at[-1] == ' ') && (!at[strlen(name)] || at[strlen(name)] == ' ');
   free(text);
   return is_there;
+}
+
+/* Returns the version in a text such as "OpenCL 2.1", times ten. */
+HELPER int version(model *m, uint32_t query) {
+  char text[256] = "";
+  int major = 0, minor = 0;
+  m->cl.GetDeviceInfo(m->device, query, sizeof text - 1, text, NULL);
+  return sscanf(text, "%*[^0-9]%d.%d", &major, &minor) == 2 ? 10 * major + minor : 0;
 }
 
 static void open_weights(model *m, const NAME_options *options) {
@@ -178,122 +187,5 @@ static void upload_weights(model *m) {
     const uint64_t flags = weight->flags | CL_COPY_HOST;
     if (weight->texels) m->weights[at] = new_image(m, flags, weight->texels, weight->width, weight->height, data, NULL, 0);
     else if (weight->flags) m->weights[at] = new_buffer(m, flags, (size_t)weight->size, data);
-  }
-}
-
-static cl_handle from_binary(model *m, const program_spec *spec, const char *binary, size_t size) {
-  int32_t code;
-  cl_handle program = m->cl.CreateProgramWithBinary(m->context, 1, &m->device, &size, &binary, NULL, &code);
-  if (code) return NULL;
-  if (!m->cl.BuildProgram(program, 1, &m->device, spec->options, NULL, NULL)) return program;
-  m->cl.ReleaseProgram(program);
-  return NULL;
-}
-
-/* Returns NULL, or memory to free that has room for some more bytes. */
-static char *binary_of(model *m, cl_handle program, size_t *size) {
-  uint32_t devices = 0;
-  char *binary;
-  m->cl.GetProgramInfo(program, CL_PROGRAM_DEVICE_COUNT, sizeof devices, &devices, NULL);
-  if (devices != 1 || m->cl.GetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof *size, size, NULL)) return NULL;
-  if (!(binary = (char *)calloc(*size + 64, 1))) return NULL;
-  if (!m->cl.GetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL)) return binary;
-  free(binary);
-  return NULL;
-}
-
-static void insert(char *at, const char *text, size_t *size) {
-  memmove(at + strlen(text), at, strlen(at) + 1);
-  memcpy(at, text, strlen(text));
-  *size += strlen(text);
-}
-
-/* NVIDIA's driver compiles for sm_90, which lacks Hopper's own instructions. So a kernel writes them as comments, and
- * its binary, which is PTX text, is edited and built again. */
-static cl_handle completed(model *m, const program_spec *spec, cl_handle first) {
-  const char *registers = strstr(spec->options, "maxrregcount=");
-  size_t size;
-  char *text = binary_of(m, first, &size), *at = text ? strstr(text, ".target sm_90") : NULL, line[32];
-  cl_handle program = NULL;
-  m->cl.ReleaseProgram(first);
-  if (at) {
-    insert(at + strlen(".target sm_90"), "a", &size);
-    if (registers && !strstr(text, ".maxnreg") && (at = strstr(text, ".entry")) && (at = strchr(at, '{'))) {
-      snprintf(line, sizeof line, ".maxnreg %d\n", atoi(strchr(registers, '=') + 1));
-      insert(at, line, &size);
-    }
-    for (at = text; (at = strstr(at, DEFERRED));) memset(at, ' ', strlen(DEFERRED));
-    program = from_binary(m, spec, text, size);
-  }
-  free(text);
-  need(m, program != NULL, "the feature \"ptx_wgmma\"");
-  return program;
-}
-
-static cl_handle from_source(model *m, const program_spec *spec) {
-  int32_t code;
-  uint32_t piece;
-  cl_handle program = m->cl.CreateProgramWithSource(m->context, spec->pieces, spec->source, NULL, &code);
-  check(m, code, "take a kernel");
-  if (!code && (code = m->cl.BuildProgram(program, 1, &m->device, spec->options, NULL, NULL))) {
-    size_t size = 0;
-    char *log;
-    m->cl.GetProgramBuildInfo(program, m->device, CL_PROGRAM_LOG, 0, NULL, &size);
-    if ((log = (char *)calloc(size + 1, 1))) m->cl.GetProgramBuildInfo(program, m->device, CL_PROGRAM_LOG, size, log, NULL);
-    fail(m, NAME_DRIVER_FAILED, "the driver cannot build the kernel \"%s\": %s", spec->name, log ? log : "");
-    free(log);
-  }
-  for (piece = 0; !code && piece < spec->pieces; piece++)
-    if (strstr(spec->source[piece], DEFERRED)) return completed(m, spec, program);
-  return program;
-}
-
-/* An entry of the cache is a binary and then its checksum. A cache that fails costs time, and is never an error. */
-static cl_handle from_cache(model *m, const program_spec *spec, const char *path) {
-  struct stat status;
-  cl_handle program = NULL;
-  FILE *file = stat(path, &status) || status.st_size <= 8 ? NULL : fopen(path, "rb");
-  const size_t size = file ? (size_t)status.st_size - 8 : 0;
-  char *entry = file ? (char *)malloc(size + 8) : NULL;
-  if (entry && fread(entry, size + 8, 1, file)) {
-    const uint64_t sum = checksum(entry, size);
-    if (!memcmp(&sum, entry + size, 8)) program = from_binary(m, spec, entry, size);
-  }
-  if (file) fclose(file);
-  free(entry);
-  return program;
-}
-
-static void keep(model *m, cl_handle program, const char *path) {
-  char draft[4200];
-  size_t size;
-  char *entry = binary_of(m, program, &size);
-  int file;
-  snprintf(draft, sizeof draft, "%s.XXXXXX", path);
-  if (entry && (file = mkstemp(draft)) >= 0) {
-    const uint64_t sum = checksum(entry, size);
-    int is_whole;
-    memcpy(entry + size, &sum, 8);
-    is_whole = write(file, entry, size + 8) == (ssize_t)(size + 8);
-    if (close(file) || !is_whole || rename(draft, path)) unlink(draft);
-  }
-  free(entry);
-}
-
-static void build_programs(model *m, const char *folder) {
-  char identity[1100], path[4096];
-  int at;
-  identify(m, m->device, identity, sizeof identity);
-  for (at = 0; at < PROGRAMS && !m->status; at++) {
-    const unsigned long long device = checksum(identity, strlen(identity));
-    const int is_kept = folder && snprintf(path, sizeof path, "%s/%s-%016llx.bin", folder, program_keys[at], device) < (int)sizeof path;
-    if (is_kept && (m->programs[at] = from_cache(m, &program_specs[at], path))) continue;
-    m->programs[at] = from_source(m, &program_specs[at]);
-    if (is_kept && !m->status) keep(m, m->programs[at], path);
-  }
-  for (at = 0; at < LAUNCHES && !m->status; at++) {
-    int32_t code;
-    m->kernels[at] = m->cl.CreateKernel(m->programs[program_of[at]], program_specs[program_of[at]].name, &code);
-    check(m, code, "make a kernel");
   }
 }

@@ -31,6 +31,7 @@ typedef struct {
   X(int32_t, GetImageInfo, (cl_mem, CL_INFO)) \
   X(int32_t, GetProgramInfo, (cl_handle, CL_INFO)) \
   X(int32_t, GetProgramBuildInfo, (cl_handle, cl_handle, CL_INFO)) \
+  X(int32_t, GetKernelWorkGroupInfo, (cl_handle, cl_handle, CL_INFO)) \
   X(cl_context, CreateContext, (const intptr_t *, uint32_t, const cl_handle *, void *, void *, int32_t *)) \
   X(cl_queue, CreateCommandQueue, (cl_context, cl_handle, uint64_t, int32_t *)) \
   X(cl_mem, CreateBuffer, (cl_context, uint64_t, size_t, const void *, int32_t *)) \
@@ -76,7 +77,8 @@ enum {
   CL_MEM_TYPE = 0x1100, CL_MEM_SIZE = 0x1102, CL_MEM_CONTEXT = 0x1106, CL_BUFFER = 0x10F0, CL_IMAGE_2D = 0x10F1,
   CL_IMAGE_FORMAT = 0x1110, CL_IMAGE_WIDTH = 0x1114, CL_IMAGE_HEIGHT = 0x1115, CL_REGION = 0x1220,
   CL_PROGRAM_DEVICE_COUNT = 0x1162, CL_PROGRAM_BINARY_SIZES = 0x1165, CL_PROGRAM_BINARIES = 0x1166,
-  CL_PROGRAM_LOG = 0x1183, CL_RGBA = 0x10B5,
+  CL_DEVICE_VERSION = 0x102F, CL_DEVICE_LANGUAGE = 0x103D, CL_KERNEL_WORK_GROUP = 0x11B0,
+  CL_KERNEL_REQUIRED_GROUP = 0x11B1, CL_KERNEL_LOCAL_MEMORY = 0x11B2, CL_PROGRAM_LOG = 0x1183, CL_RGBA = 0x10B5,
   CL_UINT8 = 0x10D2 /* normalised */, CL_UINT32 = 0x10DC, CL_FLOAT16 = 0x10DD, CL_FLOAT32 = 0x10DE,
   CL_CPU = 2, CL_GPU = 4, CL_READ_WRITE = 1, CL_READ_ONLY = 4, CL_COPY_HOST = 32
 };
@@ -87,7 +89,17 @@ typedef struct {
   uint32_t texels; /* The channel type of its image, or 0 for a buffer. */
   int64_t shape[NAME_MAX_RANK];
 } port_spec;
-typedef struct { const char *name, *options; uint32_t pieces; const char *const *source; } program_spec;
+typedef struct {
+  const char *name, *options;
+  const char *key; /* It names the program in the cache. */
+  uint32_t pieces;
+  const char *const *source;
+  int language;      /* The version of OpenCL C, times ten. */
+  uint64_t features; /* A bit for each of `feature_names` that it needs. */
+  int self_test;     /* The number of a program that the device must pass, or -1. */
+} program_spec;
+/* A launch takes the first of its choices that the device can run. Its work-groups have 0 items if any size will do. */
+typedef struct { int program; size_t items; } choice_spec;
 typedef struct {
   uint64_t offset, size, flags; /* It has no flags if it is only streamed. */
   uint32_t texels, width, height;
@@ -125,12 +137,15 @@ struct NAME_model {
   cl_queue queue;
   int is_ready;
   NAME_status status; /* Once this is set, the helpers do nothing until the next call. */
-  char message[1024];
+  char message[1024], warning[1024];
 
   const char *weight_bytes;
   void *mapping, *copy;
   cl_mem weights[WEIGHTS + 1];
   cl_handle programs[PROGRAMS + 1], kernels[LAUNCHES + 1];
+  int chosen[LAUNCHES + 1]; /* Each launch has taken this one of its choices. */
+  signed char verdicts[PROGRAMS + 1]; /* This is 1 for a self-test that has passed, and -1 for one that has failed. */
+  uint64_t features;
   block blocks[BLOCKS + 1];
   slot slots[SLOTS];
   cl_mem views[VIEWS + 1];

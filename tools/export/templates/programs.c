@@ -1,0 +1,210 @@
+/* ---- Building the programs, and choosing a kernel for each launch ---- */
+
+static cl_handle from_binary(model *m, const program_spec *spec, const char *binary, size_t size) {
+  int32_t code;
+  cl_handle program = m->cl.CreateProgramWithBinary(m->context, 1, &m->device, &size, &binary, NULL, &code);
+  if (code) return NULL;
+  if (!m->cl.BuildProgram(program, 1, &m->device, spec->options, NULL, NULL)) return program;
+  m->cl.ReleaseProgram(program);
+  return NULL;
+}
+
+/* Returns NULL, or memory to free that has room for some more bytes. */
+static char *binary_of(model *m, cl_handle program, size_t *size) {
+  uint32_t devices = 0;
+  char *binary;
+  m->cl.GetProgramInfo(program, CL_PROGRAM_DEVICE_COUNT, sizeof devices, &devices, NULL);
+  if (devices != 1 || m->cl.GetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof *size, size, NULL)) return NULL;
+  if (!(binary = (char *)calloc(*size + 64, 1))) return NULL;
+  if (!m->cl.GetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL)) return binary;
+  free(binary);
+  return NULL;
+}
+
+static void insert(char *at, const char *text, size_t *size) {
+  memmove(at + strlen(text), at, strlen(at) + 1);
+  memcpy(at, text, strlen(text));
+  *size += strlen(text);
+}
+
+/* NVIDIA's driver compiles for sm_90, which lacks Hopper's own instructions. So a kernel writes them as comments, and
+ * its binary, which is PTX text, is edited and built again. */
+static cl_handle completed(model *m, const program_spec *spec, cl_handle first) {
+  const char *registers = strstr(spec->options, "maxrregcount=");
+  size_t size;
+  char *text = binary_of(m, first, &size), *at = text ? strstr(text, ".target sm_90") : NULL, line[32];
+  cl_handle program = NULL;
+  m->cl.ReleaseProgram(first);
+  if (at) {
+    insert(at + strlen(".target sm_90"), "a", &size);
+    if (registers && !strstr(text, ".maxnreg") && (at = strstr(text, ".entry")) && (at = strchr(at, '{'))) {
+      snprintf(line, sizeof line, ".maxnreg %d\n", atoi(strchr(registers, '=') + 1));
+      insert(at, line, &size);
+    }
+    for (at = text; (at = strstr(at, DEFERRED));) memset(at, ' ', strlen(DEFERRED));
+    program = from_binary(m, spec, text, size);
+  }
+  free(text);
+  need(m, program != NULL, "the feature \"ptx_wgmma\"");
+  return program;
+}
+
+static cl_handle from_source(model *m, const program_spec *spec) {
+  int32_t code;
+  uint32_t piece;
+  cl_handle program = m->cl.CreateProgramWithSource(m->context, spec->pieces, spec->source, NULL, &code);
+  check(m, code, "take a kernel");
+  if (!code && (code = m->cl.BuildProgram(program, 1, &m->device, spec->options, NULL, NULL))) {
+    size_t size = 0;
+    char *log;
+    m->cl.GetProgramBuildInfo(program, m->device, CL_PROGRAM_LOG, 0, NULL, &size);
+    if ((log = (char *)calloc(size + 1, 1))) m->cl.GetProgramBuildInfo(program, m->device, CL_PROGRAM_LOG, size, log, NULL);
+    fail(m, NAME_DRIVER_FAILED, "the driver cannot build the kernel \"%s\": %s", spec->name, log ? log : "");
+    free(log);
+  }
+  for (piece = 0; !code && piece < spec->pieces; piece++)
+    if (strstr(spec->source[piece], DEFERRED)) return completed(m, spec, program);
+  return program;
+}
+
+/* An entry of the cache is a binary and then its checksum. A cache that fails costs time, and is never an error. */
+static cl_handle from_cache(model *m, const program_spec *spec, const char *path) {
+  struct stat status;
+  cl_handle program = NULL;
+  FILE *file = stat(path, &status) || status.st_size <= 8 ? NULL : fopen(path, "rb");
+  const size_t size = file ? (size_t)status.st_size - 8 : 0;
+  char *entry = file ? (char *)malloc(size + 8) : NULL;
+  if (entry && fread(entry, size + 8, 1, file)) {
+    const uint64_t sum = checksum(entry, size);
+    if (!memcmp(&sum, entry + size, 8)) program = from_binary(m, spec, entry, size);
+  }
+  if (file) fclose(file);
+  free(entry);
+  return program;
+}
+
+static void keep(model *m, cl_handle program, const char *path) {
+  char draft[4200];
+  size_t size;
+  char *entry = binary_of(m, program, &size);
+  int file;
+  snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+  if (entry && (file = mkstemp(draft)) >= 0) {
+    const uint64_t sum = checksum(entry, size);
+    int is_whole;
+    memcpy(entry + size, &sum, 8);
+    is_whole = write(file, entry, size + 8) == (ssize_t)(size + 8);
+    if (close(file) || !is_whole || rename(draft, path)) unlink(draft);
+  }
+  free(entry);
+}
+
+/* Writes the path of one of a program's entries in the cache. Returns whether it has any. */
+static int entry_path(model *m, const char *folder, const program_spec *spec, const char *suffix, char *path) {
+  char identity[1100];
+  identify(m, m->device, identity, sizeof identity);
+  return folder && snprintf(path, 4096, "%s/%s-%016llx.%s", folder, spec->key,
+                            (unsigned long long)checksum(identity, strlen(identity)), suffix) < 4096;
+}
+
+/* Returns a program from the cache or else from its source, or NULL. */
+static cl_handle build(model *m, const char *folder, const program_spec *spec) {
+  char path[4096];
+  const int is_kept = entry_path(m, folder, spec, "bin", path);
+  cl_handle program = is_kept ? from_cache(m, spec, path) : NULL;
+  if (program) return program;
+  program = from_source(m, spec);
+  if (is_kept && !m->status) keep(m, program, path);
+  if (program && m->status) m->cl.ReleaseProgram(program), program = NULL;
+  return program;
+}
+
+static cl_handle new_kernel(model *m, const char *folder, int number) {
+  int32_t code = 0;
+  cl_handle kernel = NULL;
+  if (!m->status && !m->programs[number]) m->programs[number] = build(m, folder, &program_specs[number]);
+  if (!m->status) kernel = m->cl.CreateKernel(m->programs[number], program_specs[number].name, &code);
+  check(m, code, "make a kernel");
+  return kernel;
+}
+
+/* Runs a self-test, unless an empty file in the cache says that this driver has passed it or failed it. */
+static int passes(model *m, const char *folder, int number) {
+  char passed[4096], failed[4096];
+  const int is_kept = entry_path(m, folder, &program_specs[number], "passed", passed) &&
+                      entry_path(m, folder, &program_specs[number], "failed", failed);
+  size_t group[3] = {0, 0, 0};
+  int32_t result = -1, code = -1;
+  int axis, file;
+  cl_handle kernel;
+  cl_queue queue = NULL; /* The caller's queue may be waiting for an event. */
+  cl_mem buffer;
+  if (is_kept && !access(failed, F_OK)) return 0;
+  if (is_kept && !access(passed, F_OK)) return 1;
+  kernel = new_kernel(m, folder, number), buffer = new_buffer(m, CL_READ_WRITE | CL_COPY_HOST, sizeof result, &result);
+  if (!m->status) queue = m->cl.CreateCommandQueue(m->context, m->device, 0, &code);
+  if (!code) code = m->cl.GetKernelWorkGroupInfo(kernel, m->device, CL_KERNEL_REQUIRED_GROUP, sizeof group, group, NULL);
+  for (axis = 0; axis < 3; axis++) group[axis] += !group[axis];
+  if (!code) code = m->cl.SetKernelArg(kernel, 0, sizeof buffer, &buffer);
+  if (!code) code = m->cl.EnqueueNDRangeKernel(queue, kernel, 3, NULL, group, group, 0, NULL, NULL);
+  if (!code) code = m->cl.EnqueueReadBuffer(queue, buffer, 1, 0, sizeof result, &result, 0, NULL, NULL);
+  if (!code && is_kept && (file = open(result ? failed : passed, O_WRONLY | O_CREAT | O_CLOEXEC, 0600)) >= 0) close(file);
+  if (queue) m->cl.ReleaseCommandQueue(queue);
+  if (buffer) m->cl.ReleaseMemObject(buffer);
+  if (kernel) m->cl.ReleaseKernel(kernel);
+  m->status = NAME_OK;
+  return !code && !result;
+}
+
+/* Returns the kernel of a choice, or fails with the reason why the device cannot run it. */
+static cl_handle try_choice(model *m, const char *folder, const choice_spec *choice) {
+  const program_spec *spec = &program_specs[choice->program];
+  const uint64_t lacking = spec->features & ~m->features;
+  size_t items = 0;
+  uint64_t local = 0;
+  cl_handle kernel;
+  int at;
+  for (at = 0; at < FEATURES; at++)
+    if (lacking >> at & 1)
+      fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" needs the feature \"%s\"", spec->name, feature_names[at]);
+  /* A device of OpenCL 3.0 takes OpenCL C 3.0, although it may name 1.2 as its language. */
+  if (spec->language > 12 && spec->language > version(m, CL_DEVICE_LANGUAGE) &&
+      (spec->language < 30 || spec->language > version(m, CL_DEVICE_VERSION)))
+    fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" needs OpenCL C %d.%d", spec->name, spec->language / 10, spec->language % 10);
+  if (!m->status && spec->self_test >= 0) {
+    if (!m->verdicts[spec->self_test]) m->verdicts[spec->self_test] = passes(m, folder, spec->self_test) ? 1 : -1;
+    if (m->verdicts[spec->self_test] < 0)
+      fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" needs a device that passes the self-test \"%s\"", spec->name,
+           program_specs[spec->self_test].name);
+  }
+  if (!(kernel = new_kernel(m, folder, choice->program))) return NULL;
+  if (has_extension(m, "cl_nv_device_attribute_query")) return kernel; /* That driver answers less than it allows. */
+  check(m, m->cl.GetKernelWorkGroupInfo(kernel, m->device, CL_KERNEL_WORK_GROUP, sizeof items, &items, NULL), "describe a kernel");
+  m->cl.GetKernelWorkGroupInfo(kernel, m->device, CL_KERNEL_LOCAL_MEMORY, sizeof local, &local, NULL);
+  if (choice->items > items)
+    fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" runs in work-groups of %d items, but the device allows it %d", spec->name,
+         (int)choice->items, (int)items);
+  if (local > limit(m, CL_DEVICE_LOCAL_MEMORY))
+    fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" needs %d bytes of local memory", spec->name, (int)local);
+  if (m->status) m->cl.ReleaseKernel(kernel), kernel = NULL;
+  return kernel;
+}
+
+static void choose_kernels(model *m, const char *folder) {
+  char reason[700] = "", is_refused[CHOICES + 1] = {0};
+  int at, fallbacks = 0;
+  for (at = 0; at < LAUNCHES && !m->status; at++) {
+    const int *own = &choices_of_launches[first_choices[at]], last = first_choices[at + 1] - first_choices[at] - 1;
+    int *chosen = &m->chosen[at];
+    for (; *chosen < last; ++*chosen) {
+      if (!is_refused[own[*chosen]] && (m->kernels[at] = try_choice(m, folder, &choice_specs[own[*chosen]]))) break;
+      if (!*reason) snprintf(reason, sizeof reason, "%.600s", m->message);
+      is_refused[own[*chosen]] = 1, m->status = NAME_OK, m->message[0] = 0;
+    }
+    if (!m->kernels[at]) m->kernels[at] = try_choice(m, folder, &choice_specs[own[last]]);
+    fallbacks += *chosen > 0;
+  }
+  if (fallbacks)
+    snprintf(m->warning, sizeof m->warning, "%d of %d launches use a fallback kernel, which may be slower. Export for this "
+             "device's own profile. The first reason: %s", fallbacks, LAUNCHES, reason);
+}
