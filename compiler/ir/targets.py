@@ -43,6 +43,8 @@ _MALI = Target(
     bandwidth_gbs=20.0,
     unit=MALI_UNIT,
 )
+_SMALL_MALI = replace(_MALI, compute_units=2, max_allocation=1 << 29, features=("dot_arm", "fp16", "image_from_buffer"))
+"""These come with two cores, in devices with little memory, and mostly with drivers from before OpenCL 3.0."""
 _TARGETS = (
     Target(
         "cpu",
@@ -74,7 +76,18 @@ _TARGETS = (
         bandwidth_gbs=400.0,
     ),
     _ADRENO,
+    replace(_ADRENO, name="adreno-740", compute_units=6, gflops=1100.0, bandwidth_gbs=50.0),
     replace(_ADRENO, name="adreno-750", compute_units=6, gflops=1500.0, bandwidth_gbs=55.0),
+    replace(
+        _SMALL_MALI,
+        name="mali-g52",
+        max_work_group=384,
+        work_group_multiple=8,
+        gflops=30.0,
+        bandwidth_gbs=6.0,
+        unit=replace(MALI_UNIT, registers=768 * 32, items=768),
+    ),
+    replace(_SMALL_MALI, name="mali-g57", max_work_group=512, gflops=50.0, bandwidth_gbs=12.0),
     _MALI,
     replace(_MALI, name="mali-g720", compute_units=10, gflops=1200.0, bandwidth_gbs=45.0),
     Target(
