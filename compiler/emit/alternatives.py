@@ -7,11 +7,14 @@ from typing import NamedTuple
 from texelc.compiler.emit import dots
 from texelc.compiler.emit.opencl import ANY_WORK_GROUP, Printed
 from texelc.compiler.ir.diagnostics import PassError
-from texelc.compiler.ir.launches import ALTERNATIVES, ANY_GROUP, MAX_REGISTERS
+from texelc.compiler.ir.launches import ALTERNATIVES, ANY_GROUP, MAX_REGISTERS, SELF_TEST
 from texelc.compiler.ir.module import body_of
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.runtime.format import plan
+
+_NEED_OPENCL_3 = "dot_khr", "khr_shuffle"
+"""OpenCL C 1.2 does not declare the functions of these features."""
 
 
 class Choice(NamedTuple):
@@ -25,18 +28,23 @@ class Choice(NamedTuple):
 
 def builds_of(function: ir.OpView, printed: Printed) -> list[plan.Kernel]:
     """Returns a kernel for each way to build a source: one, or one for each form of the dot product."""
-    limit = f" -cl-nv-maxrregcount={get(function, MAX_REGISTERS)}" if MAX_REGISTERS in function.attributes else ""
-    return [
-        plan.Kernel(get(function, "sym_name"), printed.source, options + limit, tuple(sorted(features)))
-        for options, features in dots.builds(printed.features)
-    ]
+    limit = f"-cl-nv-maxrregcount={get(function, MAX_REGISTERS)}" if MAX_REGISTERS in function.attributes else ""
+    kernels = []
+    for macro, features in dots.builds(printed.features):
+        language = plan.STANDARD_OPTIONS if features.isdisjoint(_NEED_OPENCL_3) else "-cl-std=CL3.0"
+        options = " ".join(filter(None, (language, macro, limit, printed.options)))
+        kernels.append(plan.Kernel(get(function, "sym_name"), printed.source, options, tuple(sorted(features))))
+    return kernels
 
 
 def choices_of(name: str, functions: Mapping[str, ir.OpView], printed: Mapping[str, Printed]) -> list[Choice]:
     """A faster dot product counts for more than a larger work-group, so the form of that changes last."""
 
     def own(name: str, grid: tuple[int, int] | None) -> Iterator[tuple[int, Choice]]:
+        if (test := get(functions[name], SELF_TEST, None)) is not None and test not in printed:
+            raise PassError(functions[name], f"{SELF_TEST} must name a kernel")
         for rank, kernel in enumerate(builds_of(functions[name], printed[name])):
+            kernel = replace(kernel, self_test=test and builds_of(functions[test], printed[test])[0])
             yield rank, Choice(kernel, printed[name].local_memory, grid)
             if ANY_GROUP in functions[name].attributes:
                 yield rank, Choice(replace(kernel, options=f"{kernel.options} -D{ANY_WORK_GROUP}"), 0, grid, True)

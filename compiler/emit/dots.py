@@ -9,7 +9,6 @@ from collections.abc import Iterator, Set
 from texelc.compiler.ir import ops
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.runtime.format.plan import STANDARD_OPTIONS
 from texelc.runtime.format.target import VNNI_SOURCE
 
 _PORTABLE = """\
@@ -48,12 +47,11 @@ def _tried(form: str) -> list[str]:
 
 
 def builds(features: Set[str]) -> Iterator[tuple[str, Set[str]]]:
-    """Yields the flags and the features of each way to build a kernel that was printed with some features."""
+    """Yields the flag and the features of each way to build a kernel that was printed with some features."""
     others = features - _EXTENSIONS.keys()
     for form in (each for own in features - others for each in _tried(own)):
-        language = "-cl-std=CL3.0" if form == "dot_khr" else STANDARD_OPTIONS  # Only 3.0 declares its functions.
-        yield f"{language} -D{form.upper()}", others | {form}
-    yield STANDARD_OPTIONS, others
+        yield f"-D{form.upper()}", others | {form}
+    yield "", others
 
 
 def helper(op: ir.OpView) -> tuple[str, str | None]:

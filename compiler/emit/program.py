@@ -12,7 +12,7 @@ from texelc.compiler.emit.custom import in_users_order, layouts_of
 from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.forms import LAUNCHES, check_form
-from texelc.compiler.ir.launches import ALTERNATIVES, CHAIN, GRID_OPERANDS, grid_of, kernel_name, kernels_of
+from texelc.compiler.ir.launches import ALTERNATIVES, CHAIN, GRID_OPERANDS, SELF_TEST, grid_of, kernel_name, kernels_of
 from texelc.compiler.ir.module import body_of, checks_of, generality_of, main_of, options_of, ports_of, target_of
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.memory.live_ranges import steps_of, usage
@@ -119,7 +119,8 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
     places, generality = Places(main, store), generality_of(module)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
     twins = {each["kernel"] for function in functions.values() for each in get(function, ALTERNATIVES, ())}
-    choices = {name: choices_of(name, functions, printed) for name in printed if name not in twins}
+    tests = {get(function, SELF_TEST, None) for function in functions.values()}
+    choices = {name: choices_of(name, functions, printed) for name in printed if name not in twins | tests}
     distinct: dict[plan.Kernel, int] = {}
     steps = tuple(_steps(main, places, functions, choices, distinct))
     features = {feature for own in choices.values() for feature in own[-1].kernel.features}

@@ -19,6 +19,8 @@ MAX_REGISTERS = "ocl.max_registers"
 ALTERNATIVES = "texelc.alternatives"
 """On a kernel, this lists others that take the same arguments, for a device that cannot run it. Each has the name of
 its `kernel`, and the number of its work-`groups` and of their `items`."""
+SELF_TEST = "texelc.self_test"
+"""On a kernel, this names another, which a device must pass first."""
 ANY_GROUP = "ocl.any_group"
 """The work-items of this kernel share nothing, so it can also be built for work-groups of any size."""
 CHAIN = "texelc.chain"

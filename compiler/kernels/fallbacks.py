@@ -5,7 +5,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 from texelc.compiler.kernels.base.schedule import Schedule
-from texelc.compiler.kernels.selection import Choice, default_config, schedules_for
+from texelc.compiler.kernels.selection import Choice, default_choice, default_config, schedules_for
+from texelc.runtime.format.target import SELF_TESTED
 
 SMALL_GROUP = 64
 """A mobile driver allows a kernel fewer work-items the more registers it takes, but at least so many."""
@@ -28,3 +29,10 @@ def in_small_groups(schedule: Schedule, config: Any) -> Choice | None:
             if other.is_valid(candidate) and other.packing(candidate) == packing:
                 return other, candidate
     return None
+
+
+def portable(schedule: Schedule, config: Any) -> Choice:
+    """Returns a choice without the features that a device must prove. It reads the weights however they are packed."""
+    features = tuple(name for name in schedule.target.features if name not in SELF_TESTED)
+    same = type(schedule)(schedule.dispatch, target := replace(schedule.target, features=features))
+    return (same, config) if same.applies() and same.is_valid(config) else default_choice(schedule.dispatch, target)

@@ -31,6 +31,14 @@ FEATURES = {
     "x86_vnni": "The driver reaches the processor's VNNI instructions, which sum the products of four bytes.",
 }
 
+SELF_TESTED = frozenset(
+    (
+        *("amd_wmma_gfx11", "amd_wmma_gfx12", "arm_mmul", "intel_dpas_8", "intel_dpas_16"),
+        *("amd_swizzle", "intel_shuffle", "khr_shuffle"),
+    )
+)
+"""A kernel with one of these features runs only on a device that passes a self-test. Others run its portable twin."""
+
 VNNI_SOURCE = """\
 typedef char bytes{bytes} __attribute__((ext_vector_type({bytes})));
 uint{n} vnni{n}(uint{n}, bytes{bytes}, bytes{bytes}) __asm("llvm.x86.avx512.vpdpbusd.{bits}");

@@ -2,12 +2,14 @@
 
 import pyopencl as cl
 
-from texelc.runtime.format.target import Kind, Target, UnitLimits
+from texelc.runtime.format.target import XE2_UNIT, Kind, Target, UnitLimits
 from texelc.runtime.opencl import queries, vendors, vnni
 from texelc.runtime.opencl.devices import available
 
 _IMAGE_PITCH_ALIGNMENT = 0x104A
 _IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104B
+_INTEL_SUB_GROUP_SIZES = 0x4108
+_DPAS_EXTENSIONS = {"cl_intel_subgroup_matrix_multiply_accumulate", "cl_intel_subgroup_local_block_io"}
 
 
 def describe(device: cl.Device) -> Target:
@@ -33,6 +35,7 @@ def describe(device: cl.Device) -> Target:
         **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), has_ptx),
         "ptx_wgmma": has_ptx and (device.compute_capability_major_nv, device.compute_capability_minor_nv) == (9, 0),
         "x86_vnni": kind == "cpu" and vnni.is_reachable(device),
+        **(_sub_group_features(device, extensions) if vendor else {}),
     }
     vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
     units = _compute_units(device, extensions) if vendor else device.max_compute_units
@@ -57,7 +60,7 @@ def describe(device: cl.Device) -> Target:
         launch_us={"cpu": 3.0, "desktop": 6.0, "mobile": 50.0}[kind],
         gflops=gflops,
         bandwidth_gbs=round(min(max(gflops / 15, 10.0), 100.0 if kind == "cpu" else 3000.0), 1),
-        unit=vendor.unit if vendor else UnitLimits(),
+        unit=XE2_UNIT if features.get("intel_dpas_16") else vendor.unit if vendor else UnitLimits(),
     )
 
 
@@ -67,6 +70,22 @@ def described_by(name: str, driver: str) -> cl.Device | None:
         if (target := describe(device)).name == name and target.driver == driver:
             return device
     return None
+
+
+def _sub_group_features(gpu: cl.Device, extensions: set[str]) -> dict[str, bool]:
+    """AMD's own driver has no extension for these, but names a device after its instruction set."""
+    least_sub_group = queries.least_size(gpu, _INTEL_SUB_GROUP_SIZES) if extensions >= _DPAS_EXTENSIONS else 0
+    instructions = gpu.name if "cl_amd_device_attribute_query" in extensions else ""
+    return {
+        "amd_swizzle": instructions.startswith("gfx"),
+        "amd_wmma_gfx11": instructions.startswith("gfx11"),
+        "amd_wmma_gfx12": instructions.startswith("gfx120"),
+        "arm_mmul": "cl_arm_matrix_multiply" in extensions,
+        "intel_dpas_8": least_sub_group == 8,
+        "intel_dpas_16": least_sub_group == 16,
+        "intel_shuffle": "cl_intel_subgroups" in extensions,
+        "khr_shuffle": "cl_khr_subgroup_shuffle" in extensions and "OpenCL 3" in gpu.version,
+    }
 
 
 def _compute_units(gpu: cl.Device, extensions: set[str]) -> int:

@@ -1,15 +1,16 @@
 """The OpenCL queries that pyopencl cannot answer, made through ctypes."""
 
 import ctypes
+from typing import Any
 
 import pyopencl as cl
 
 
-def _query(function: str, handle: int, query: int, value: ctypes.c_uint | ctypes.c_size_t) -> int:
+def _query(function: str, handle: int, query: int, value: Any) -> int:
     """Calls a `clGet...Info` of the loader that pyopencl is linked with. A failure gives 0."""
     call = getattr(ctypes.CDLL(cl._cl.__file__), function)
     status = call(ctypes.c_void_p(handle), query, ctypes.c_size_t(ctypes.sizeof(value)), ctypes.byref(value), None)
-    return value.value if status == 0 else 0
+    return getattr(value, "value", 0) if status == 0 else 0
 
 
 def uint_info(device: cl.Device, query: int) -> int:
@@ -27,3 +28,9 @@ def allocation_of(memory: cl.MemoryObjectHolder) -> tuple[int, int]:
         offset += _query("clGetMemObjectInfo", handle, cl.mem_info.OFFSET, ctypes.c_size_t())
         handle = parent
     return handle, offset
+
+
+def least_size(device: cl.Device, query: int) -> int:
+    """Returns the least in a device's short list of `size_t`s, or 0."""
+    _query("clGetDeviceInfo", device.int_ptr, query, sizes := (ctypes.c_size_t * 8)())
+    return min(filter(None, sizes), default=0)

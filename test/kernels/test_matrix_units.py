@@ -1,14 +1,18 @@
 """Products and attention on Intel's, AMD's and Arm's matrix units, with the instructions emulated."""
 
+import ctypes
+import warnings
+
 import numpy as np
 import pytest
-from support import matrix_units
+from support import exported, matrix_units
 from support.configs import with_config
 from support.onnx_graphs import graph, random, reference
 from support.plans import fixed_model
 
 from texelc.compiler.kernels.tiles.units import UNITS, Fragment, MatrixUnit
 
+pytestmark = pytest.mark.filterwarnings("error:.*fallback kernel")
 RECORDS = {unit.name: unit for unit in UNITS}
 
 
@@ -94,6 +98,54 @@ def test_sub_groups_exchange_partial_results(unit, body, shape):
     feeds = {"x": random(*shape)}
     source = graph(body, feeds, opset=23, w=random(512, 4), first=[0], one=[1], two=[2])
     assert_close(run(unit, source, feeds, uses="exchange("), reference(source, feeds)[0], 1e-5)
+
+
+def layers(unit):
+    """Returns a program with products of halves and of bytes, attention and a norm, its inputs and its result."""
+    feeds = {"x": random(1, 1, 40, 32)}
+    body = """n = LayerNormalization(x, scale)  q = MatMul(n, w)  a = Attention(q, n, n)
+        b = QuantizeLinear(x, step, zero)  i = MatMulInteger(b, codes)  f = Cast<to = 1>(i)  s = Mul(f, step)
+        y = Add(a, s)"""
+    constants = {"w": random(32, 32), "scale": random(32), "step": np.float32(1 / 64), "zero": np.uint8(128)}
+    source = graph(body, feeds, opset=23, codes=np.eye(32, dtype=np.int8), **constants)
+    program = with_config(source, {"x": (1, 1, 40, 32)}, 0, None, matrix_units.target(unit.name), precision="fp16")
+    return program, feeds, reference(source, feeds)[0]
+
+
+def run_in_python_and_c(program, device, feeds, place):
+    """Returns the result and the warnings of each."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = (model := fixed_model(device, program)).run(feeds)["y"]
+    built = exported.Exported(exported.build(model, place), device)
+    built.library.m_warning.restype = ctypes.c_char_p
+    in_c = built.run(feeds)["y"], list(filter(None, [built.library.m_warning(built.handle).decode()]))
+    return (result, [str(each.message) for each in caught]), in_c
+
+
+def test_a_device_without_the_unit_runs_the_twins(unit, device, tmp_path):
+    program, feeds, expected = layers(unit)
+    assert sum("matrix_mad" in program.plan.kernels[step.kernel].source for step in program.plan.steps) == 3
+    for result, (warning,) in run_in_python_and_c(program, device, feeds, tmp_path):
+        assert_close(result, expected, 5e-3)
+        assert "needs the feature" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("dpas16", "x.even * y.x + x.odd * y.y", "x.even * y.y + x.odd * y.x"),
+        ("wmma12", "is_a_signed, column[k]", "false, column[k]"),
+        ("mmul", "k * 4 + LANE % 4);", "LANE % 4 * 4 + k);"),
+    ],
+    ids=["swapped terms", "lost sign", "transposed"],
+)
+def test_a_unit_that_gives_wrong_numbers_is_found_out(name, right, wrong, tmp_path):
+    program, feeds, expected = layers(RECORDS[name])
+    assert right in matrix_units.STAND_INS[name]
+    broken = matrix_units.emulated(program, name, matrix_units.STAND_INS[name].replace(right, wrong))
+    for result, (warning,) in run_in_python_and_c(broken, matrix_units.device(), feeds, tmp_path):
+        assert_close(result, expected, 5e-3)
+        assert f'passes the self-test "test_{name}"' in warning
 
 
 def test_a_record_that_leaves_out_elements_is_refused():

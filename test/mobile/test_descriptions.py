@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pyopencl as cl
 import pytest
 
+from texelc.compiler.kernels.tiles.units import units_of
+from texelc.dialects.ocl import EXCHANGE_WIDTHS
 from texelc.runtime.format.target import ADRENO_UNIT, INTEL_UNIT, MALI_UNIT, RADEON_UNIT, Target, UnitLimits
 from texelc.runtime.opencl import description, failures, queries
 
@@ -16,6 +18,7 @@ CUDA = "cl_nv_device_attribute_query cl_khr_fp64"
 def gpu(vendor, vendor_id, units, megahertz, local_memory, extensions, **others):
     properties = {
         "name": "",
+        "version": "OpenCL 3.0",
         "vendor": vendor,
         "vendor_id": vendor_id,
         "extensions": extensions,
@@ -67,6 +70,7 @@ V100 = gpu(
 @pytest.fixture
 def describe(monkeypatch):
     monkeypatch.setattr(queries, "uint_info", lambda device, query: 64)
+    monkeypatch.setattr(queries, "least_size", lambda device, query: min(device.sub_group_sizes))
     return description.describe
 
 
@@ -101,6 +105,30 @@ def test_the_maker_decides_and_not_the_driver(describe, devices, kind, unit, lik
 )
 def test_the_rate_is_a_fair_share_of_the_peak(describe, device, peak):
     assert 0.5 * peak < describe(device).gflops < peak
+
+
+XMX = "cl_intel_subgroups cl_intel_subgroup_local_block_io cl_intel_subgroup_matrix_multiply_accumulate"
+MMUL = "cl_arm_matrix_multiply cl_khr_subgroup_shuffle"
+
+
+@pytest.mark.parametrize(
+    ("device", "changes", "unit", "exchange"),
+    [
+        (IRIS_XE, {}, None, "intel_shuffle"),
+        (IRIS_XE, {"extensions": XMX, "sub_group_sizes": [8, 16, 32]}, "dpas8", "intel_shuffle"),
+        (IRIS_XE, {"extensions": XMX, "sub_group_sizes": [16, 32]}, "dpas16", "intel_shuffle"),
+        (RADEON_ROCM, {"name": "gfx1030"}, None, "amd_swizzle"),
+        (RADEON_ROCM, {"name": "gfx1151"}, "wmma11", "amd_swizzle"),
+        (RADEON_ROCM, {"name": "gfx1201"}, "wmma12", "amd_swizzle"),
+        (RADEON_MESA, {"name": "gfx1100"}, None, None),
+        (MALI_G610, {"extensions": MMUL}, "mmul", "khr_shuffle"),
+        (MALI_G610, {"extensions": MMUL, "version": "OpenCL 2.1"}, None, None),
+    ],
+)
+def test_a_driver_s_report_gives_the_matrix_unit_and_the_sub_groups(describe, device, changes, unit, exchange):
+    target = describe(SimpleNamespace(**vars(device) | changes))
+    assert [each.name for each in units_of(target)] == [unit] * bool(unit)
+    assert next(filter(target.has, EXCHANGE_WIDTHS), None) == exchange
 
 
 def test_features_follow_the_extensions(describe):

@@ -12,6 +12,7 @@ import pytest
 from support import drivers
 from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime.format.plan import STANDARD_OPTIONS
+from texelc.runtime.format.target import SELF_TESTED
 
 TARGETS = {
     "dpas16": "intel-arc-b580",
@@ -22,10 +23,6 @@ TARGETS = {
 }
 """A built-in target that has each unit."""
 LANES = {"dpas16": 16, "dpas8": 8, "wmma11": 32, "wmma12": 32, "mmul": 16}
-FEATURES = (
-    *("intel_dpas_16", "intel_dpas_8", "amd_wmma_gfx11", "amd_wmma_gfx12", "arm_mmul"),
-    *("intel_shuffle", "amd_swizzle", "khr_shuffle"),
-)
 
 _COMMON = """
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
@@ -148,22 +145,27 @@ def target(unit):
 
 
 def _on_cpu(kernel, unit, stand_in):
-    if "matrix_mad" not in kernel.source and "exchange" not in kernel.source:
+    if SELF_TESTED.isdisjoint(kernel.features):
         return kernel
     source = re.sub(r" __attribute__\(\(vec_type_hint\(\w+\)\)\)", "", kernel.source)
     if "intel_reqd_sub_group_size" not in source:
         source = source.replace("__kernel", f"__kernel __attribute__((intel_reqd_sub_group_size({LANES[unit]})))")
-    return replace(kernel, source=_COMMON + stand_in + source, options=STANDARD_OPTIONS)
+    return replace(
+        kernel,
+        source=_COMMON + stand_in + source,
+        options=STANDARD_OPTIONS,
+        features=tuple(set(kernel.features) - SELF_TESTED),
+        self_test=kernel.self_test and _on_cpu(kernel.self_test, unit, stand_in),
+    )
 
 
 def emulated(program, unit, stand_in=None):
-    """Returns the same program for Intel's CPU runtime."""
+    """Returns the same program for Intel's CPU runtime, with its self-tests."""
 
     def changed(plan):
         return replace(
             plan,
             kernels=tuple(_on_cpu(kernel, unit, stand_in or STAND_INS[unit]) for kernel in plan.kernels),
-            features=tuple(feature for feature in plan.features if feature not in FEATURES),
             tiers=tuple(map(changed, plan.tiers)),
             parts=tuple(map(changed, plan.parts)),
         )

@@ -11,12 +11,20 @@ from texelc.tools.export.text import Numbers, array, literal, pieces
 
 _NVIDIA = 'has_extension(m, "cl_nv_device_attribute_query") && limit(m, CL_DEVICE_NV_MAJOR)'
 FEATURE_TESTS = {
+    "amd_swizzle": 'is_amd(m, "gfx")',
+    "amd_wmma_gfx11": 'is_amd(m, "gfx11")',
+    "amd_wmma_gfx12": 'is_amd(m, "gfx120")',
+    "arm_mmul": 'has_extension(m, "cl_arm_matrix_multiply")',
     "dot_arm": 'has_extension(m, "cl_arm_integer_dot_product_accumulate_int8")',
     "dot_khr": 'has_extension(m, "cl_khr_integer_dot_product") && version(m, CL_DEVICE_VERSION) >= 30',
     "dot_qcom": 'has_extension(m, "cl_qcom_dot_product8")',
     "fp16": 'has_extension(m, "cl_khr_fp16")',
     "fp64": 'has_extension(m, "cl_khr_fp64")',
     "image_from_buffer": 'has_extension(m, "cl_khr_image2d_from_buffer") && limit(m, CL_DEVICE_PITCH)',
+    "intel_dpas_8": "dpas_lanes(m) == 8",
+    "intel_dpas_16": "dpas_lanes(m) == 16",
+    "intel_shuffle": 'has_extension(m, "cl_intel_subgroups")',
+    "khr_shuffle": 'has_extension(m, "cl_khr_subgroup_shuffle") && version(m, CL_DEVICE_VERSION) >= 30',
     "ptx_wgmma": f"{_NVIDIA} == 9",
     **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), f"{_NVIDIA} >= 8"),
     "x86_vnni": 'has_extension(m, "cl_intel_vec_len_hint") && HAS_VNNI',

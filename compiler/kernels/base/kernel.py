@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from texelc.compiler.builder.control import holds, narrow, when
@@ -131,9 +131,9 @@ class Kernel:
         ir.Operation.create("gpu.barrier")
         self._has_conditional_barrier |= self._may_exit
 
-    def finish(self) -> list[Word]:
-        """Ends the kernel, and returns its words of the status buffer."""
-        words = self.status.finish()
+    def finish(self, reserved: Sequence[Word]) -> list[Word]:
+        """Ends the kernel, and returns its words of the status buffer, which include the `reserved` ones."""
+        words = self.status.finish(reserved)
         # After a barrier that an exit may skip, PoCL takes the last branches for uniform unless another follows.
         if self._has_conditional_barrier:
             self.barrier()

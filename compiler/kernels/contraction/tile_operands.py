@@ -104,7 +104,7 @@ class Feeding:
             )
             return [
                 left if schedule.lhs_is_contiguous or product.taps > 1 else left.transposed(1),
-                right.transposed(along_sum) if self._rhs_lies_along_sum and not self._is_packed else right,
+                right.transposed(along_sum) if self._rhs_lies_along_sum else right,
             ]
 
         def by_lines(step: Index, line: Index, term: Index) -> Access:

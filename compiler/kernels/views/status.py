@@ -119,16 +119,19 @@ class Status:
             magnitude, bounds = _magnitude(value), unproven(bounds)
             self._note(_WITNESS, _INFINITY, select(holds(bounds), magnitude, 0) if bounds else magnitude)
 
-    def finish(self) -> list[Word]:
-        """Returns the kernel's words. If it has any, it gets two more arguments: the buffer, and its first word."""
-        words = sorted(self._words, key=lambda word: word in (_SUSPECT, _WITNESS))
+    def finish(self, reserved: Sequence[Word]) -> list[Word]:
+        """Returns the kernel's words. If it has any, it gets two more arguments: the buffer, and its first word.
+
+        The `reserved` ones are among them, whether it sets them or not.
+        """
+        words = sorted(dict.fromkeys([*reserved, *self._words]), key=lambda word: word in (_SUSPECT, _WITNESS))
         if not words:
             return []
         location = self._entry.owner.location
         buffer = Array(self._entry.add_argument(status_type(), location), "uint32")
         first = variable(Val(self._entry.add_argument(value_type("index"), location), "index"), 0, MAX_ELEMENTS // 2)
         for number, word in enumerate(words):
-            for array, lanes, threshold in self._words[word].values():
+            for array, lanes, threshold in self._words.get(word, {}).values():
                 found = across_lanes(maximum, array[lane(lanes)])
 
                 def report() -> list[Val]:

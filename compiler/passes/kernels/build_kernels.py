@@ -2,8 +2,9 @@
 
 call @dispatch(%x, %y)    ->    gpu.launch_func @kernel_0::@conv blocks in (...) threads in (...) args(%x, %y)
 
-A kernel that checks anything also takes the status buffer, and the first of its words there. A mobile driver may
-allow a kernel smaller work-groups than its target does, so there a kernel also gets a way to run in those.
+A kernel that checks anything also takes the status buffer, and the first of its words there. Some kernels get twins
+that take the same arguments: a portable one beside a kernel that must pass a self-test, and one for small work-groups,
+since a mobile driver may allow a kernel fewer work-items than its target does.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +33,7 @@ from texelc.compiler.ir.module import (
 from texelc.compiler.kernels import fallbacks
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.selection import Choice, configured
+from texelc.compiler.kernels.tiles import self_tests
 from texelc.compiler.kernels.views.status import status_type
 from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get, put, to_attribute
@@ -56,6 +58,10 @@ _SOLITARY = frozenset(
 """Of the ops of these two dialects, only these are known to involve no other work-item."""
 
 
+_Word = tuple[str, int | None]
+"""A status word has a kind, and may have a position among the dispatch's `checks`."""
+
+
 @dataclass(frozen=True)
 class _Built:
     function: ir.OpView
@@ -64,8 +70,7 @@ class _Built:
     items: tuple[int, ...]
     flops: int
     sizes: list[Symbol]
-    words: Sequence[tuple[str, int | None]] = ()
-    """Each of its status words has a kind, and may have a position among the dispatch's `checks`."""
+    words: Sequence[_Word] = ()
     guarded: Iterable[Size] = ()
     """It is right only where each of these fits in 32 bits."""
 
@@ -74,20 +79,43 @@ def _parameters(dispatch: Dispatch, sizes: list[Symbol]) -> list[ir.Type]:
     return [*(each.type for each in dispatch.arguments), *[ir.IndexType.get()] * len(sizes)]
 
 
-def _build(dispatch: Dispatch, name: str, target: Target, may_guard: bool, with_alternatives: bool) -> _Built:
+def _build(dispatch: Dispatch, name: str, target: Target, may_guard: bool, with_twins: bool) -> _Built:
     if dispatch.anchor is not None and dispatch.traits.is_custom:
         return _adopt(dispatch, name, definition_of(dispatch.anchor))
-    choice = configured(dispatch, target)
-    built = _build_choice(choice, name, may_guard)
-    if not with_alternatives or target.kind != "mobile":
-        return built
-    if _shares_nothing(built.function):
-        put(built.function, ANY_GROUP, ir.UnitAttr.get())
-    elif built.items[0] > fallbacks.SMALL_GROUP:
-        if (other := fallbacks.in_small_groups(*choice)) and (both := _with_twin(built, other, name, may_guard)):
-            return both
-        remark(dispatch.function, f"it has no fallback for a driver that allows it under {built.items[0]} work-items")
-    return built
+    kernels = _build_choices(configured(dispatch, target), name, may_guard, with_twins, reserved=())
+    if any(each.words != kernels[0].words for each in kernels):
+        for each in kernels:
+            each.function.operation.parent.erase()
+        words = [word for each in kernels for word in each.words]
+        kernels = _build_choices(configured(dispatch, target), name, may_guard, with_twins, words)
+    entries = [
+        {"kernel": f"{name}_{number}", "groups": each.groups[0], "items": each.items[0]}
+        for number, each in enumerate(kernels[1:], 1)
+    ]
+    if entries:
+        put(kernels[0].function, ALTERNATIVES, entries)
+    return replace(kernels[0], guarded=[size for each in kernels for size in each.guarded])
+
+
+def _build_choices(
+    choice: Choice, name: str, may_guard: bool, with_twins: bool, reserved: Sequence[_Word]
+) -> list[_Built]:
+    """Returns a kernel and its twins, the best first."""
+    kernels = [_build_choice(choice, name, may_guard, reserved)]
+    if not with_twins:
+        return kernels
+    if self_tests.attach(kernels[0].function, choice[0].target):
+        kernels.append(_build_choice(choice := fallbacks.portable(*choice), f"{name}_1", may_guard, reserved))
+    if choice[0].target.kind != "mobile":
+        return kernels
+    if _shares_nothing(kernels[-1].function):
+        put(kernels[-1].function, ANY_GROUP, ir.UnitAttr.get())
+    elif (items := kernels[-1].items[0]) > fallbacks.SMALL_GROUP:
+        if other := fallbacks.in_small_groups(*choice):
+            kernels.append(_build_choice(other, f"{name}_{len(kernels)}", may_guard, reserved))
+        else:
+            remark(choice[0].dispatch.function, f"it has no fallback for a driver that allows it under {items} items")
+    return kernels
 
 
 def _shares_nothing(function: ir.OpView) -> bool:
@@ -101,19 +129,7 @@ def _shares_nothing(function: ir.OpView) -> bool:
     return True
 
 
-def _with_twin(built: _Built, choice: Choice, name: str, may_guard: bool) -> _Built | None:
-    """Adds an alternative after those that a kernel has. Returns None if the two do not make the same checks."""
-    earlier = get(built.function, ALTERNATIVES, ())
-    twin = _build_choice(choice, twin_name := f"{name}_{len(earlier) + 1}", may_guard)
-    if twin.words != built.words:
-        twin.function.operation.parent.erase()
-        return None
-    entry = {"kernel": twin_name, "groups": twin.groups[0], "items": twin.items[0]}
-    put(built.function, ALTERNATIVES, [*earlier, entry])
-    return replace(built, guarded=[*built.guarded, *twin.guarded])
-
-
-def _build_choice(choice: Choice, name: str, may_guard: bool) -> _Built:
+def _build_choice(choice: Choice, name: str, may_guard: bool, reserved: Sequence[_Word]) -> _Built:
     schedule, config = choice
     dispatch, target = schedule.dispatch, schedule.target
     function, symbol = declare_kernel(name, dispatch.traits.kind, _parameters(dispatch, dispatch.symbols))
@@ -122,7 +138,8 @@ def _build_choice(choice: Choice, name: str, may_guard: bool) -> _Built:
     with building(body_of(function)):
         kernel = Kernel(dispatch, body_of(function), target, widths)
         schedule.build(kernel, config)
-        words = [(kind, None if op is None else dispatch.checks.index(op)) for kind, op in kernel.finish()]
+        made = kernel.finish([(kind, None if at is None else dispatch.checks[at]) for kind, at in reserved])
+        words = [(kind, None if op is None else dispatch.checks.index(op)) for kind, op in made]
     update_signature(function)
     put(function, "known_block_size", ir.DenseI32ArrayAttr.get([kernel.items, 1, 1]))
     # Any width turns off a driver's vectoriser, which a lone work-item cannot use and on which Intel's can crash.

@@ -118,6 +118,23 @@ HELPER int has_extension(model *m, const char *name) {
   return is_there;
 }
 
+/* Returns the size of the sub-groups that Intel's matrix units take, or 0. */
+HELPER size_t dpas_lanes(model *m) {
+  size_t sizes[8] = {0}, least = 0, at;
+  if (!has_extension(m, "cl_intel_subgroup_matrix_multiply_accumulate")) return 0;
+  m->cl.GetDeviceInfo(m->device, CL_DEVICE_INTEL_SUB_GROUPS, sizeof sizes, sizes, NULL);
+  for (at = 0; at < 8 && sizes[at]; at++)
+    if (!least || sizes[at] < least) least = sizes[at];
+  return least;
+}
+
+/* AMD's own driver names a device after its instruction set. */
+HELPER int is_amd(model *m, const char *prefix) {
+  char name[256] = "";
+  m->cl.GetDeviceInfo(m->device, CL_DEVICE_NAME, sizeof name - 1, name, NULL);
+  return has_extension(m, "cl_amd_device_attribute_query") && !strncmp(name, prefix, strlen(prefix));
+}
+
 /* Returns the version in a text such as "OpenCL 2.1", times ten. */
 HELPER int version(model *m, uint32_t query) {
   char text[256] = "";
