@@ -47,6 +47,17 @@ void store_halves{n}(float{n} x, __global half* p) {{
 }}
 #endif"""
 
+PACK = """\
+#ifdef NATIVE_HALF
+#define pack_halves{n}(x) as_uint{words}(convert_half{n}_rte(x))
+#else
+uint{words} pack_halves{n}(float{n} x) {{
+  uint{words} h;
+  vstore_half{n}_rte(x, 0, (half*)&h);
+  return h;
+}}
+#endif"""
+
 READ_TEXEL = """\
 #ifdef NATIVE_HALF
 #define read_image_reals read_imageh

@@ -32,13 +32,6 @@ void ptx_copy(__local void* to, __global const void* from, uint valid) {
 #define ptx_commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
 #define ptx_await_copies(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")"""
 
-_PACK_HALVES = """\
-uint{words} pack_halves{n}(float{n} x) {{
-  uint{words} h;
-  vstore_half{n}_rte(x, 0, (half*)&h);
-  return h;
-}}"""
-
 _MATRICES = """\
 #define LOAD_MATRICES(name, modifier) \\
   uint4 name(__local const void* row) { \\
@@ -163,7 +156,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.load": lambda op: _moving(halves.LOAD_ALIGNED, op, op.result),
     "ocl.load_matrices": MATRICES,
     "ocl.mma": _matrix_unit,
-    "ocl.pack_halves": lambda op: Prelude(_PACK_HALVES.format(n=ops.elements(op.input), words=ops.elements(op.result))),
+    "ocl.pack_halves": lambda op: Prelude(halves.PACK.format(n=ops.elements(op.input), words=ops.elements(op.result))),
     "ocl.prefetch": Prelude(_PREFETCH),
     "ocl.quick_exp2": QUICK,
     "ocl.quick_maximum": QUICK,

@@ -178,6 +178,8 @@ class OnLanes(Shapes):
 
 _SCHEDULERS = 4
 """A compute unit runs this many warps side by side."""
+_MOST_KEPT = 96
+"""With so many registers of queries and results, the queries move to local memory."""
 
 
 @dataclass(frozen=True)
@@ -220,16 +222,37 @@ class OnUnit(Shapes):
         """Tells whether results pass through local memory: to join their parts, or to be stored in wider vectors."""
         return config.split > 1 or self.unit.result.run(1) < VECTOR
 
+    @property
+    def _gathers(self) -> bool:
+        """It has no instruction that loads a transposed fragment."""
+        return self.unit.source not in ("ldmatrix", "panels")
+
+    def _query_words(self, config: AttentionConfig) -> int:
+        return config.queries // self.unit.rows * (self.depths()[0] // TERMS) * self.unit.lhs.size // 2
+
+    def parked_words(self, config: AttentionConfig) -> int:
+        """Returns the words of its queries that a work-item keeps in local memory, since its results leave no room."""
+        words, results = self._query_words(config), config.queries * self.depths()[1] // self.unit.lanes
+        return words if self._gathers and words + results >= _MOST_KEPT else 0
+
+    def streamed_elements(self, config: AttentionConfig) -> int:
+        return min(config.buffers, upper(self.steps(config))) * self.buffer_size(config)
+
     def local_elements(self, config: AttentionConfig) -> int:
-        streamed = min(config.buffers, upper(self.steps(config))) * self.buffer_size(config)
-        return max(streamed, config.split * config.span * (self.depths()[1] + HALVES) * self.joins_in_memory(config))
+        joined = config.split * config.span * (self.depths()[1] + HALVES) * self.joins_in_memory(config)
+        return max(self.streamed_elements(config) + config.items * self.parked_words(config), joined)
 
     def registers(self, config: AttentionConfig) -> int:
         unit, (depth, width) = self.unit, self.depths()
-        fragments, own_rows = config.queries // unit.rows, unit.result.size // unit.result.run(1)
-        held = fragments * (depth // TERMS * unit.lhs.size // 2 + 2 * own_rows)
+        own_rows = config.queries // unit.rows * unit.result.size // unit.result.run(1)
+        held = self._query_words(config) - self.parked_words(config) + 2 * own_rows
         in_flight = config.block * (depth + width) // (2 * config.items) if config.buffers == 1 else 0
         return config.queries * (config.keys + width) // unit.lanes + held + in_flight + _EXPONENTIAL_REGISTERS
+
+    def may_spill(self, config: AttentionConfig) -> bool:
+        """Intel's and AMD's compilers keep a score's bias, exponent and weight beside it, and load values early."""
+        scores, limits = config.queries * config.keys // self.unit.lanes, limits_for(self.target, self.unit)
+        return self._gathers and self.registers(config) + 4 * scores > limits.register_budget
 
     @cached_property
     def _costs(self) -> AttentionCosts:

@@ -22,7 +22,7 @@ from texelc.compiler.kernels.attention.tile_shapes import AttentionConfig, OnLan
 from texelc.compiler.kernels.base.cooperate import shares
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
-from texelc.compiler.kernels.tiles.fragments import SubGroup
+from texelc.compiler.kernels.tiles.fragments import Parking, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share
@@ -184,9 +184,11 @@ class TiledAttention(Attention[AttentionConfig]):
             )
             keys, columns = (Share(member, config.team, size // config.team) for size in (config.keys, width))
             return _Product(first, first.distribute(rows, keys)), _Product(second, second.distribute(rows, columns))
-        assert self.unit is not None
-        given = self.target, self.unit, member
-        unit = Warpgroup(*given, kernel.private) if self._reads_panels else SubGroup(*given)
+        assert self.unit is not None and isinstance(shapes, OnUnit)
+        given, parking = (self.target, self.unit, member), None
+        if shapes.parked_words(config):
+            parking = Parking(shared, shapes.streamed_elements(config) + item * VECTOR, config.items * VECTOR)
+        unit = Warpgroup(*given, kernel.private) if self._reads_panels else SubGroup(*given, parking=parking)
         keys, columns = Share(part, config.split, config.keys), Share(Index(), 1, width)
         return _Product(unit, unit.distribute(rows, keys)), _Product(unit, unit.distribute(rows, columns))
 

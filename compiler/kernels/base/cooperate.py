@@ -35,12 +35,13 @@ def exchange_width(target: Target) -> int:
     return EXCHANGE_WIDTHS[form] if form else 1
 
 
+def bits_as(dtype: str, bits: Val) -> Val:
+    return bits if bits.dtype == dtype else create("arith.bitcast", dtype, bits.lanes, [bits])
+
+
 def exchange(target: Target, value: Val, mask: int) -> Val:
     """Gives each work-item the 32-bit values of the one whose number differs by `mask`. All must take part."""
     attributes = {"mask": to_attribute(mask), "form": to_attribute(next(filter(target.has, EXCHANGE_WIDTHS)))}
-
-    def bits_as(dtype: str, bits: Val) -> Val:
-        return bits if bits.dtype == dtype else create("arith.bitcast", dtype, bits.lanes, [bits])
 
     floats = bits_as("float32", value)
     taken = [create("ocl.exchange", "float32", 1, [floats[one]], **attributes) for one in range(value.lanes)]

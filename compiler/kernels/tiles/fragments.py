@@ -4,15 +4,16 @@ All that depends on the unit comes from its record.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from texelc.compiler.builder.control import fold, holds
 from texelc.compiler.builder.index import Index, Indexish, as_index, lane
 from texelc.compiler.builder.rounding import powers
 from texelc.compiler.builder.values import Val, as_val, create, join, select
-from texelc.compiler.kernels.base.cooperate import exchange
-from texelc.compiler.kernels.tiles.local import HalfBlocks, HalfPanels, HalfRows, Layout, LocalTile
+from texelc.compiler.kernels.base.cooperate import bits_as, exchange
+from texelc.compiler.kernels.tiles.local import VECTOR, HalfBlocks, HalfPanels, HalfRows, Layout, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share, Spot
 from texelc.compiler.kernels.tiles.pipeline import Stream, to_halves
 from texelc.compiler.kernels.tiles.tile import Combine, Distribution, Run, Tile
@@ -21,15 +22,38 @@ from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
 from texelc.runtime.format.target import Target
 
-Fragments = Sequence[Sequence[Val]]
-"""An `lhs` in registers. For each fragment's rows, it has a fragment for each 16 terms."""
+Fragments = Sequence[Sequence[Callable[[], Val]]]
+"""An `lhs` that the work-items hold. For each fragment's rows, it has what gives the fragment of each 16 terms."""
+
+
+class Parking(NamedTuple):
+    """A work-item's own vectors in local memory, which lie `stride` words apart."""
+
+    array: Array
+    start: Index
+    stride: int
+
+    def put(self, number: int, words: Val) -> Callable[[], Val]:
+        """Stores one of several fragments, and returns what loads it."""
+        count = words.lanes // VECTOR
+        offsets = [self.start + (number * count + at) * self.stride + lane(VECTOR) for at in range(count)]
+        for at, offset in enumerate(offsets):
+            self.array[offset] = bits_as(self.array.dtype, words.part(at * VECTOR, VECTOR))
+        return lambda: bits_as("int32", join([self.array[offset] for offset in offsets]))
+
+
+def _in_registers(words: Val) -> Callable[[], Val]:
+    return lambda: words
 
 
 def layout_for(unit: MatrixUnit, lines: int, terms: int, by_terms: bool) -> Layout:
     """Returns how an operand of a unit lies in local memory."""
-    in_blocks = unit.source == "blocks" and not by_terms
-    kind = HalfPanels if unit.source == "panels" else HalfBlocks if in_blocks else HalfRows
-    return kind(terms, lines) if by_terms else kind(lines, terms)
+    shape = (terms, lines) if by_terms else (lines, terms)
+    if unit.source == "panels":
+        return HalfPanels(*shape)
+    if unit.source == "blocks" and not by_terms:
+        return HalfBlocks(*shape)
+    return HalfRows(*shape, may_swizzle=unit.source == "ldmatrix")
 
 
 def column_of(unit: MatrixUnit, line: Index) -> Index:
@@ -62,6 +86,8 @@ class SubGroup(Multiplier):
     target: Target
     unit: MatrixUnit
     member: Index
+    parking: Parking | None = field(default=None, kw_only=True)
+    """`hold` keeps an operand there, and not in registers."""
 
     terms_at_once = TERMS
 
@@ -90,7 +116,14 @@ class SubGroup(Multiplier):
             parts = (tile.array[tile.offset(*place) + lane(run // 2)] for place in places[::run])
             return join([create("arith.bitcast", "int32", run // 2, [part]) for part in parts])
         halves, axis = tile.array.viewed_as("int16"), 0 if tile.by_terms else 1
-        values = [halves[tile.offset(*place) * 2 + place[axis] % 2 + lane(run)] for place in places[::run]]
+        loaded = {}
+        for numbers in fragment.neighbours(axis):
+            place = places[numbers[0]]
+            vector = halves[tile.offset(*place) * 2 + place[axis] % 2 + lane(len(numbers))]
+            if len(numbers) == fragment.size and not fragment.in_words:
+                return vector
+            loaded |= {number: vector[at] for at, number in enumerate(numbers)}
+        values = [loaded[number] for number in range(fragment.size)]
         if not fragment.in_words:
             return join(values)
         wide = [value.cast("uint16").cast("int32") for value in values]
@@ -110,7 +143,8 @@ class SubGroup(Multiplier):
             return self._matrices(tile.array, tile.offset(self.member % 16 + top, self.member // 16 * HALVES + term))
         return self._gathered(tile, self.unit.lhs, top, term)
 
-    def _rhs(self, tile: LocalTile | GlobalTile, lefts: Sequence[Index], term: Index) -> list[Val]:
+    def _rhs(self, tile: LocalTile | GlobalTile, lefts: Sequence[Index], term: Index) -> Iterable[Val]:
+        """Each fragment is loaded as it is needed, since few compilers move a load down to its use."""
         member, fragment = self.member, self.unit.rhs
         if self.unit.source == "ldmatrix" and isinstance(tile, LocalTile):
             by_lines = member // 16 * 8 + member % 8, member // 8 % 2 * HALVES
@@ -121,13 +155,19 @@ class SubGroup(Multiplier):
             return [pair.part(start, 2) for pair in pairs for start in (0, 2)]
         if isinstance(tile, LocalTile) and isinstance(tile.layout, HalfBlocks):
             dtype, memory = "int32" if fragment.in_words else "int16", Val(tile.array.memory, tile.array.dtype)
-            return [create("ocl.load_block", dtype, 8, [memory, as_val(tile.offset(left, term))]) for left in lefts]
-        return [self._gathered(tile, fragment, left, term) for left in lefts]
+            return (create("ocl.load_block", dtype, 8, [memory, as_val(tile.offset(left, term))]) for left in lefts)
+        return (self._gathered(tile, fragment, left, term) for left in lefts)
 
-    def _multiply(self, lhs: Sequence[Val], rhs: Sequence[Val], totals: Sequence[Val]) -> list[Val]:
-        name = to_attribute(self.unit.name)
-        operands = zip(itertools.product(lhs, rhs), totals, strict=True)
-        return [create("ocl.mma", total.dtype, total.lanes, [*pair, total], unit=name) for pair, total in operands]
+    def _multiply(self, lhs: Sequence[Val], rhs: Iterable[Val], totals: Sequence[Val]) -> list[Val]:
+        sums, width, name = list(totals), len(totals) // len(lhs), to_attribute(self.unit.name)
+        if isinstance(rhs, list):  # All are loaded, so the results can go in their own order.
+            order = ((row, column, each) for row in range(len(lhs)) for column, each in enumerate(rhs))
+        else:
+            order = ((row, column, each) for column, each in enumerate(rhs) for row in range(len(lhs)))
+        for row, column, right in order:
+            total = sums[at := row * width + column]
+            sums[at] = create("ocl.mma", total.dtype, total.lanes, [lhs[row], right, total], unit=name)
+        return sums
 
     def dot(
         self,
@@ -141,7 +181,9 @@ class SubGroup(Multiplier):
         tops, lefts, sums = totals.distribution.tops, totals.distribution.lefts, totals.values
         if not isinstance(lhs, LocalTile | GlobalTile):
             for number in range(terms // TERMS):
-                sums = self._multiply([row[number] for row in lhs], self._rhs(rhs, lefts, first + number * TERMS), sums)
+                sums = self._multiply(
+                    [row[number]() for row in lhs], self._rhs(rhs, lefts, first + number * TERMS), sums
+                )
             return totals.holding(sums)
 
         def add_fragments(number: Index, sums: list[Val]) -> list[Val]:
@@ -157,7 +199,12 @@ class SubGroup(Multiplier):
             places = self._places(fragment, top, term)[::run]
             return to_halves(join([read(row, at + lane(run)).spread(run) for row, at in places]))
 
-        return [[rounded(top, term) for term in range(0, terms, TERMS)] for top in result.tops]
+        numbers = itertools.count()
+
+        def kept(words: Val) -> Callable[[], Val]:
+            return self.parking.put(next(numbers), words) if self.parking else _in_registers(words)
+
+        return [[kept(rounded(top, term)) for term in range(0, terms, TERMS)] for top in result.tops]
 
     def as_lhs(self, tile: Tile) -> Fragments:
         """The results of 16 columns are the terms that a work-item needs, or else half of them."""
@@ -166,7 +213,7 @@ class SubGroup(Multiplier):
         if 2 * own[0].lanes < self.unit.lhs.size:
             (mask,) = self.unit.row_masks
             own = [join(self._in_order(mask, each, exchange(self.target, each, mask))) for each in own]
-        return [own[at : at + width // count] for at in range(0, len(own), width // count)]
+        return [list(map(_in_registers, own[at : at + width // count])) for at in range(0, len(own), width // count)]
 
     def _is_upper(self, mask: int) -> Val:
         return holds([self.member // mask % 2 - 1])

@@ -62,21 +62,26 @@ class FloatRows(Layout):
         return row * (self.length + self.padding) + at
 
 
+@dataclass(frozen=True)
 class HalfRows(Layout):
-    """A row of halves is swizzled if it is a power of two of vectors, and otherwise padded."""
+    """Rows of halves are swizzled, which takes no room, or padded, which takes no registers for addresses."""
+
+    may_swizzle: bool = False
+
+    @property
+    def _is_swizzled(self) -> bool:
+        return self.may_swizzle and self.length.bit_count() == 1
 
     @property
     def _pitch(self) -> int:
-        return (self.length + HALVES if self.length & (self.length - 1) else self.length) // 2
+        return (self.length if self._is_swizzled else self.length + HALVES) // 2
 
     @property
     def size(self) -> int:
         return self.rows * self._pitch
 
     def offset(self, row: Index, at: Index) -> Index:
-        vector = at // HALVES
-        if self._pitch * 2 == self.length:
-            vector = _swizzled(vector, row, self.length // HALVES)
+        vector = _swizzled(at // HALVES, row, self.length // HALVES) if self._is_swizzled else at // HALVES
         return row * self._pitch + vector * VECTOR + at % HALVES // 2
 
 

@@ -43,6 +43,12 @@ class Fragment:
 
         return max(filter(is_run, powers(1, min(self.size, HALVES))))
 
+    def neighbours(self, axis: int) -> list[list[int]]:
+        """Groups the elements into vectors that lie along an axis, whatever their order in the fragment."""
+        order = sorted(range(self.size), key=lambda at: (self.place(0, at)[1 - axis], self.place(0, at)[axis]))
+        run = replace(self, place=lambda member, at: self.place(member, order[at])).run(axis)
+        return [order[at : at + run] for at in range(0, self.size, run)]
+
 
 @dataclass(frozen=True)
 class MatrixUnit:

@@ -61,7 +61,7 @@ class Warpgroup(SubGroup):
         for term in range(0, terms, TERMS):
             for number, (top, array) in enumerate(zip(result.tops, arrays, strict=True)):
                 tile: Any = lhs if isinstance(lhs, LocalTile) else None
-                source = _corner(tile, top, first + term) if tile else lhs[number][term // TERMS].value  # type: ignore[index]
+                source = _corner(tile, top, first + term) if tile else lhs[number][term // TERMS]().value  # type: ignore[index]
                 _statement(
                     "ocl.multiply_tiles",
                     [array.memory, rhs.array.memory, source, _corner(rhs, result.lefts[0], first + term)],
