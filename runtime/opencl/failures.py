@@ -24,6 +24,8 @@ def translate(error: cl.Error | MemoryError) -> DeviceError:
         if "Kernel" in getattr(error, "routine", "") or "Program" in getattr(error, "routine", ""):
             return DeviceError(f"a kernel needs more registers or local memory than the device has ({error}): {REFIT}")
         return DeviceError(f"the device ran out of resources ({error}). If that is memory, {OUT_OF_MEMORY_ADVICE}")
+    if getattr(error, "code", None) == cl.status_code.INVALID_IMAGE_SIZE:
+        return DeviceError(f"a texture is larger than the device's images ({error}): keep that tensor in a buffer")
     return DeviceError(f"the OpenCL driver failed: {error}")
 
 

@@ -25,13 +25,14 @@ def _arguments():
     parser.add_argument("--seed", type=int, default=0, help="that of the first graph; the others follow (default: 0)")
     parser.add_argument("--device", help="an index from `texelc devices`, or part of a name")
     parser.add_argument("--elements", type=int, help="the most elements of a tensor")
+    parser.add_argument("--units", action="store_true", help="keep to the graphs that draw an emulated matrix unit")
     parser.add_argument("--no-reduce", action="store_true", help="print failing graphs whole")
     parser.add_argument("--verbose", action="store_true", help="print each seed first, to find one that kills Python")
     return parser.parse_args()
 
 
 def main():
-    args, tally = _arguments(), Counter()
+    args, tally, units = _arguments(), Counter(), Counter()
     device, failed = devices.select(args.device).device, []
     faulthandler.enable()
     for done, seed in enumerate(range(args.seed, args.seed + args.count)):
@@ -40,7 +41,12 @@ def main():
             print(f"seed {seed}", file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         trial = Trial.draw(random.Random(seed), args.elements)
+        if args.units and not trial.settings.unit:
+            continue
         outcome = trial.run(device)
+        units.update(
+            {each["schedule"] for each in outcome.configs if each["schedule"].endswith(f"-{trial.settings.unit}")}
+        )
         tally[outcome.verdict] += 1
         failed += [seed] * outcome.failed
         if outcome.verdict != RIGHT:
@@ -50,7 +56,8 @@ def main():
             clear_progress()
             print(f"--- seed {seed}\n{trial.describe(outcome)}", flush=True)
     clear_progress()
-    print(f"{args.count} graphs on {devices.label(device)}:", ", ".join(f"{n} {v}" for v, n in tally.most_common()))
+    print("graphs on emulated matrix units:", dict(units))
+    print(f"{tally.total()} graphs on {devices.label(device)}:", ", ".join(f"{n} {v}" for v, n in tally.most_common()))
     return f"failing seeds: {failed}" if failed else 0
 
 

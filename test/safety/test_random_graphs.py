@@ -4,11 +4,13 @@ import random
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
+from support import matrix_units
 from support.generator.builder import Builder
 from support.generator.graphs import FAMILIES, graph_of
-from support.generator.settings import Settings, random_settings
+from support.generator.settings import RandomCompiler, Settings, random_settings
 from support.generator.trial import WRONG, Trial
 
+from texelc.runtime.format.plan import Request
 from texelc.runtime.model import Model
 
 GROUPS = [list(FAMILIES)[start::12] for start in range(12)]
@@ -33,6 +35,21 @@ def test_every_family(device, names):
     rng = random.Random(str(names))
     graph = graph_of(rng, names, 1000)
     check(Trial(graph, random_settings(rng, graph)), device)
+
+
+@pytest.mark.parametrize("unit", matrix_units.TARGETS)
+def test_every_matrix_unit(unit):
+    """It takes the first graph in which the unit serves a kernel."""
+    device = matrix_units.device()
+    for seed in range(100):
+        rng = random.Random(f"{unit} {seed}")
+        graph = graph_of(rng, rng.choices(["conv", "residual_block", "matmul", "spelled_out_attention"], k=2), 4000)
+        chosen = Settings(precision="fp16", configs=seed, unit=unit)
+        compiler = RandomCompiler(graph.model(), device, chosen)
+        compiler.specialise(Request({name: array.shape for name, array in graph.feeds.items()}))
+        if any(each["schedule"].endswith(unit) for each in compiler.chosen):
+            return check(Trial(graph, chosen), device)
+    pytest.fail("no graph has a kernel for the unit")
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -72,14 +72,14 @@ _WMMA_11 = """
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 wmma
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32 wmma_bytes
 #define SOURCE (2 * e + LANE / 16 + e % 2 * 16)
-float8 wmma(half16 a, half16 b, float8 c) {
+__attribute__((noinline)) float8 wmma(half16 a, half16 b, float8 c) {
   for (int e = 0; e < 8; e++) {
     const float16 products = convert_float16(as_half16(FROM(as_int8(a), SOURCE))) * convert_float16(b);
     for (int k = 0; k < 16; k++) c[e] += products[k];
   }
   return c;
 }
-int8 wmma_bytes(bool is_a_signed, int4 a, bool is_b_signed, int4 b, int8 c, bool saturates) {
+__attribute__((noinline)) int8 wmma_bytes(bool is_a_signed, int4 a, bool is_b_signed, int4 b, int8 c, bool saturates) {
   for (int e = 0; e < 8; e++) {
     const int4 row = FROM(a, SOURCE);
     for (int k = 0; k < 4; k++) c[e] += dot_of_bytes(row[k], is_a_signed, b[k], is_b_signed);
@@ -130,10 +130,16 @@ int OVERLOADED arm_matrix_multiply(char4 a, char4 b, int c) {
 STAND_INS = {"dpas16": _DPAS, "dpas8": _DPAS, "wmma11": _WMMA_11, "wmma12": _WMMA_12, "mmul": _MMUL}
 
 
+def can_emulate(device):
+    return (
+        device.platform.name == drivers.PLATFORMS["intel"] and "cl_intel_subgroup_local_block_io" in device.extensions
+    )
+
+
 def device():
     """Returns Intel's CPU device, or skips the test."""
     found = drivers.find("intel")
-    if "cl_intel_subgroup_local_block_io" not in found.extensions:
+    if not can_emulate(found):
         pytest.skip("Intel's CPU runtime lacks sub-groups")
     return found
 

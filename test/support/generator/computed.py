@@ -37,7 +37,7 @@ def computed_loop(b):
     ports = [
         helper.make_tensor_value_info(name, kind, x.shape if name == "state" else []) for name, kind in kinds.items()
     ]
-    steps = [helper.make_node("Identity", ["go"], ["on"]), helper.make_node("Tanh", ["state"], ["next"])]
+    steps = [helper.make_node("Identity", ["go"], ["on"]), helper.make_node("Cos", ["state"], ["next"])]
     steps.append(helper.make_node("Neg", ["state"], ["row"]))
     results = [helper.make_tensor_value_info("on", TensorProto.BOOL, [])]
     results += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("next", "row")]

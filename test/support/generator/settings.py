@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field, fields, replace
 
 import texelc
+from support import matrix_units
 from support.ptx import in_stages
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
@@ -50,10 +51,17 @@ class Settings:
     """The seed that chooses open axes, and the sizes at which the plan runs. None leaves the shapes fixed."""
     bounds: str = "near"
     """Those of the open axes: "near" their sizes, "wide", or "found" as the model meets one shape after another."""
+    unit: str | None = None
+    """A matrix unit, whose built-in target takes the place of `shape` on a device that can emulate it."""
+
+    def unit_on(self, device):
+        return self.unit if matrix_units.can_emulate(device) else None
 
     def target(self, device):
         """The device, described as one of another shape."""
         own = description.describe(device)
+        if self.unit_on(device):
+            return replace(matrix_units.target(self.unit), launch_us=1)
         features = set(own.features) - (set() if self.image_from_buffer else {"image_from_buffer"})
         features |= {"arena_offsets"} if self.arena_offsets else set()
         features |= {"fp16"} if self.shape == "mali" else set()
@@ -88,7 +96,7 @@ def _layouts(rng, graph):
 
 
 def random_settings(rng, graph):
-    return Settings(
+    settings = Settings(
         shape=rng.choice(list(DEVICE_SHAPES)),
         memory=rng.choice(("buffer", "buffer", "texture", "texture", "auto")),
         precision=rng.choice(("fp32", "fp32", "fp32", "fp16")),
@@ -104,6 +112,9 @@ def random_settings(rng, graph):
         sizes=rng.choice((None, rng.randrange(1000))),
         bounds=rng.choice(("near", "wide", "found")),
     )
+    if rng.random() > 0.12:
+        return settings
+    return replace(settings, unit=rng.choice(list(matrix_units.TARGETS)), precision="fp16", memory="buffer")
 
 
 def random_config(rng, schedule):
@@ -125,6 +136,7 @@ class RandomCompiler(Compiler):
         super().__init__(model, settings.target(device), **options, **budgets)
         self._settings, self.program = settings, None
         self._has_chains = "ptx_chains" in description.describe(device).features
+        self._unit = settings.unit_on(device)
         self.chosen, self.applicable = [], set()
         """The configs that it picked, and the names of all schedules that it could have."""
 
@@ -150,6 +162,7 @@ class RandomCompiler(Compiler):
             for kernel in kernels_of(module).values():
                 put(kernel, "ocl.vector", 4)
         program = super().emit(module, store)
+        program = matrix_units.emulated(program, self._unit) if self._unit else program
         return program if self._has_chains else in_stages(program)
 
     def _choose(self, flow):

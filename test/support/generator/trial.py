@@ -123,6 +123,7 @@ class Trial:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "the model is compiled again")
                 warnings.filterwarnings("error", "values pass the range of fp16")  # None here comes near it.
+                warnings.filterwarnings("error", ".*passes the self-test")
                 model, compiler = self.compile(device)
                 with model:
                     outcome = self._at_each_size(model, compiler, device, dirty)
