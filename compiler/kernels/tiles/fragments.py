@@ -116,7 +116,7 @@ class SubGroup(Multiplier):
             parts = (tile.array[tile.offset(*place) + lane(run // 2)] for place in places[::run])
             return join([create("arith.bitcast", "int32", run // 2, [part]) for part in parts])
         halves, axis = tile.array.viewed_as("int16"), 0 if tile.by_terms else 1
-        loaded = {}
+        loaded: dict[int, Val] = {}
         for numbers in fragment.neighbours(axis):
             place = places[numbers[0]]
             vector = halves[tile.offset(*place) * 2 + place[axis] % 2 + lane(len(numbers))]
