@@ -11,6 +11,7 @@ from texelc.runtime.sizes.dim import lower, upper
 
 SPACES = ("buffer", "texture", "texture:weight")
 TEXEL = 4
+WINOGRAD = (1, 0, 0), (0.5, 0.5, 0.5), (-0.5, 0.5, -0.5), (0, 0, 1)
 
 T = TypeVar("T")
 
@@ -44,6 +45,8 @@ class Layout:
     quantised weight lie so: each run fills whole 32-bit words."""
     texel: int = TEXEL
     """In a texture, so many elements fill a texel. It holds four floats, or four words of codes."""
+    winograd: bool = False
+    """The last two axes are a 3×3 filter, which is stored as 4×4: each axis as `WINOGRAD` times it."""
 
     @property
     def is_texture(self) -> bool:
@@ -77,7 +80,7 @@ class Layout:
         return sorted(axes, key=lambda axis: -upper(self.strides[axis])) if self.strides else self.permute(axes)
 
     def stored_shape(self, shape: Shape) -> Shape:
-        sizes = list(shape)
+        sizes = [*shape[:-2], 4, 4] if self.winograd else list(shape)
         if self.ring:
             sizes[self.ring_axis] = self.ring
         for axis, inner in self.splits:
@@ -114,6 +117,8 @@ class Layout:
             return "a ring that lies on none of its axes"
         if self.strides and (len(self.strides) != len(shape) or self.block > 1 or self.ring):
             return "strides that do not give one distance for each plain axis"
+        if self.winograd and (tuple(shape[-2:]) != (3, 3) or self.strides):
+            return "a Winograd transform, which only a packed 3×3 filter can have"
         if self.is_texture and (self.block * self.run % self.texel or lower(self.width) < 1):
             return "a texture that lacks a width or whole texels"
         return None

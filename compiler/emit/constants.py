@@ -13,7 +13,7 @@ from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import Layout
+from texelc.dialects.layout import WINOGRAD, Layout
 from texelc.dialects.types import describe, dtype_of
 from texelc.runtime.common.mapped import MappedFile, file_under
 from texelc.runtime.format.plan import ImageSpec, Weight
@@ -84,6 +84,9 @@ class _Recipe:
 def arrange(array: np.ndarray, layout: Layout) -> np.ndarray:
     """The elements in stored order, flat, with zeros as padding."""
     shape, order = array.shape, layout.permute(range(array.ndim))
+    if layout.winograd:
+        transform = np.kron(WINOGRAD, WINOGRAD).T.astype(array.dtype)
+        array = np.einsum("nk,kt->nt", array.reshape(-1, 9), transform).reshape(*shape[:-2], 4, 4)
     for axis, inner in layout.splits:
         if missing := -shape[axis] % inner:
             array = np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])

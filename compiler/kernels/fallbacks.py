@@ -35,4 +35,6 @@ def portable(schedule: Schedule, config: Any) -> Choice:
     """Returns a choice without the features that a device must prove. It reads the weights however they are packed."""
     features = tuple(name for name in schedule.target.features if name not in SELF_TESTED)
     same = type(schedule)(schedule.dispatch, target := replace(schedule.target, features=features))
-    return (same, config) if same.applies() and same.is_valid(config) else default_choice(schedule.dispatch, target)
+    if same.applies() and same.is_valid(config):
+        return same, config
+    return default_choice(schedule.dispatch, target, may_grow_weights=False)

@@ -13,6 +13,7 @@ from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.contraction import tiled as products
 from texelc.compiler.kernels.contraction.direct import Direct
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
+from texelc.compiler.kernels.contraction.winograd import Winograd
 from texelc.compiler.kernels.layers.schedule import Layers
 from texelc.compiler.kernels.layers.window import Window
 from texelc.compiler.kernels.map import Map, WriteRows
@@ -31,6 +32,7 @@ CONFIG = "texelc.config"
 SCHEDULES: tuple[type[Schedule], ...] = (
     PackedProduct,
     FloatMatvec,
+    Winograd,
     *products.ON_UNITS.values(),
     products.Tiled,
     Direct,
@@ -82,8 +84,8 @@ def _is_suited(schedule: Schedule) -> bool:
         return usual.is_suited()
 
 
-def default_choice(dispatch: Dispatch, target: Target) -> Choice:
-    schedules = schedules_for(dispatch, target)
+def default_choice(dispatch: Dispatch, target: Target, may_grow_weights: bool = True) -> Choice:
+    schedules = [each for each in schedules_for(dispatch, target) if may_grow_weights or not each.grows_weights]
     schedule = next(filter(_is_suited, schedules), schedules[-1])
     return schedule, default_config(schedule)
 

@@ -33,6 +33,8 @@ class Schedule(ABC, Generic[C]):
     Config: ClassVar[Any]
     kinds: ClassVar[tuple[str, ...]]
     """It computes dispatches of these kinds, as the table of traits calls them."""
+    grows_weights: ClassVar[bool] = False
+    """It packs its weights into much more memory than they need."""
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         self.dispatch, self.target = dispatch, target
