@@ -3,6 +3,7 @@
 Addresses are physical: an element offset into a buffer, or a texel of an image. Views have applied the layout.
 """
 
+from math import prod
 from typing import Any
 
 from texelc.dialects.attributes import get
@@ -103,8 +104,12 @@ class ReadWordsOp(Dialect.Operation, name="read_words"):
             yield "needs a texture of runs, and gives a vector<4xi32>"
 
 
-DOT_FORMS = ("x86_vnni", "ptx_dp4a", "dot_qcom", "dot_khr", "dot_arm")
-"""Each of these features gives `ocl.dot` a form. The best come first."""
+DOT_FORMS = {
+    "x86_vnni": (4, 8, 16),
+    "x86_pairs": (4, 8),
+    **dict.fromkeys(("ptx_dp4a", "dot_qcom", "dot_khr", "dot_arm"), (1,)),
+}
+"""Each of these features gives `ocl.dot` a form, for vectors of so many words. The best come first."""
 
 
 class DotOp(Dialect.Operation, name="dot"):
@@ -123,8 +128,8 @@ class DotOp(Dialect.Operation, name="dot"):
             yield "needs operands and a result of one type, i32 or a vector of it"
         if form not in ("portable", *DOT_FORMS):
             yield f"has the unknown form {form!r}"
-        if form != "portable" and shape not in ([(4,), (8,), (16,)] if form == "x86_vnni" else [()]):
-            yield 'takes vectors of 4, 8 or 16 words in the form "x86_vnni", and single words in those of GPUs'
+        elif form != "portable" and prod(shape) not in DOT_FORMS[form]:
+            yield f"takes {' or '.join(map(str, DOT_FORMS[form]))} words in the form {form!r}"
 
 
 class PrefetchOp(Dialect.Operation, name="prefetch"):

@@ -132,6 +132,7 @@ RECIPES = {
     "segformer-b0": Recipe(_segformer, _noise(3, 512, 512)),
     "regnet-y-1.6gf": Recipe(vision.regnet_y_1_6gf),
     "r3d-18": Recipe(vision.video.r3d_18, _noise(3, 16, 112, 112)),
+    "vgg16": Recipe(vision.vgg16),
 }
 
 

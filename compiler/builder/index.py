@@ -291,9 +291,18 @@ def within(coords: Coords, shape: Sequence[int]) -> list[Index]:
 
 
 def common_bounds(every: Iterable[Bounds]) -> list[Index]:
-    """The bounds that all of several accesses have, in all lanes: one branch can skip them together."""
-    first, *others = ({bound.key: bound for bound in bounds if bound.lanes == 1} for bounds in every)
-    return [bound for key, bound in first.items() if all(key in other for other in others)]
+    """Returns bounds that hold if any of several accesses is inside its own: one branch can skip them all.
+
+    Of bounds that differ by a number, as those of neighbouring pixels do, the weakest stands for all.
+    """
+
+    def family(bound: Index) -> tuple:
+        return bound.key if is_open(bound.constant) else bound.key[:1]
+
+    first, *others = ({family(bound): bound for bound in bounds if bound.lanes == 1} for bounds in every)
+    families = ([own[key] for own in (first, *others)] for key in first if all(key in other for other in others))
+    weakest = (max(bounds, key=lambda bound: lower(bound.constant)) for bounds in families)
+    return [bound for bound in weakest if bound.low < 0]
 
 
 def broadcast(coords: Coords, shape: Sequence[int]) -> list[Index]:

@@ -19,6 +19,15 @@ uint{n} dot_bytes{n}(uint{n} a, uint{n} b, uint{n} c) {{
   return as_uint{n}(mad24(as_int{n}(a >> 24), as_int{n}(b) >> 24, sum));
 }}"""
 
+# Bytes are widened first. The instruction for bytes, `pmaddubsw`, saturates: 2·255·127 does not fit in 16 bits.
+_PAIRS = """\
+uint{n} dot_bytes{n}(uint{n} a, uint{n} b, uint{n} c) {{
+  const ushort{m} x = as_ushort{m}(a), w = as_ushort{m}(b);
+  const int{m} low = convert_int{m}(as_short{m}(x & (ushort)255)) * convert_int{m}(as_short{m}(w << 8) >> 8);
+  const int{m} high = convert_int{m}(as_short{m}(x >> 8)) * convert_int{m}(as_short{m}(w) >> 8);
+  return c + as_uint{n}(low.even + low.odd) + as_uint{n}(high.even + high.odd);
+}}"""
+
 _EXTENSIONS = {
     "dot_khr": ("cl_khr_integer_dot_product", "c + dot(as_uchar4(a), as_char4(b))"),
     "dot_qcom": ("cl_qcom_dot_product8", "qcom_dot8_acc(b, a, as_int(c))"),
@@ -66,4 +75,6 @@ def helper(op: ir.OpView) -> tuple[str, str | None]:
         return "\n".join([*guarded, "#else", portable, "#endif"]), form
     if form == "x86_vnni":
         return VNNI_SOURCE.format(n=lanes, bytes=4 * lanes, bits=32 * lanes), form
+    if form == "x86_pairs":
+        return _PAIRS.format(n=lanes, m=2 * lanes), None
     return (DP4A, form) if form == "ptx_dp4a" else (portable, None)

@@ -41,7 +41,11 @@ def check_target(target: Target) -> None:
         may_be_zero = "image" in field.name or field.name == "local_memory"
         if isinstance(value, int | float) and not (0 < value < 1 << 63 or (may_be_zero and value == 0)):
             raise schema.Invalid(f"target.{field.name} must be a positive number, not {value}")
-    records: list[tuple[str, Any]] = [("unit", target.unit), ("chain_costs", target.chain_costs)]
+    records: list[tuple[str, Any]] = [
+        (name, record)
+        for name in ("unit", "chain_costs", "winograd_costs", "layer_costs")
+        if (record := getattr(target, name))
+    ]
     records += [(name, each) for name in ("product_costs", "attention_costs") for each in getattr(target, name)]
     for name, record in records:
         for part, value in asdict(record).items():

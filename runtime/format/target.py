@@ -1,7 +1,9 @@
 """What the compiler knows about a device. Every decision follows from these fields, never from a name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from texelc.runtime.format.costs import AttentionCosts, ChainCosts, LayerCosts, ProductCosts, WinogradCosts
 
 Kind = Literal["cpu", "desktop", "mobile"]
 
@@ -28,6 +30,7 @@ FEATURES = {
     "ptx_mma": "NVIDIA's matrix units multiply halves and bytes.",
     "ptx_shuffle": "The work-items of a warp can exchange values, through NVIDIA's `shfl`.",
     "ptx_wgmma": "Hopper's `wgmma` multiplies whole tiles, and a work-group may take all a unit's local memory.",
+    "x86_pairs": "The driver's compiler finds `pmaddwd`, which sums the products of two 16-bit integers.",
     "x86_vnni": "The driver reaches the processor's VNNI instructions, which sum the products of four bytes.",
 }
 
@@ -84,67 +87,6 @@ RADEON_UNIT = UnitLimits(registers=1 << 16, registers_per_item=256, spare_regist
 
 
 @dataclass(frozen=True)
-class ProductCosts:
-    """The nanoseconds that each kind of work takes in a product through local memory. Only their ratios matter."""
-
-    unit: str
-    """The name of a matrix unit, or "lanes" for plain multiply-adds."""
-    multiply: float
-    """For a multiply-add of a warp, or for 1,024 on a matrix unit."""
-    read: float
-    """For each read of local memory by a warp."""
-    byte: float
-    """For each byte that is copied to local memory."""
-    barrier: float
-    latency: float
-    """Of a copy that no other work hides."""
-    result: float
-    """For each element that is stored."""
-    byte_in_registers: float
-    """Added to `byte` if the copy passes through registers."""
-    partial_sector: float
-    """How much of the unread part of a 32-byte sector is paid for."""
-    byte_of_taps: float
-    """Added to `byte` for the address arithmetic of a convolution."""
-    warps_to_fill: float
-    """Not a time: a unit with fewer warps than this idles."""
-
-
-@dataclass(frozen=True)
-class AttentionCosts:
-    """The nanoseconds that each kind of work takes in attention on a matrix unit."""
-
-    unit: str
-    score: float
-    """For the softmax of each score."""
-    multiply: float
-    """For each multiply-add."""
-    read: float
-    """For each element of a key or a value that a warp reads from local memory."""
-    row: float
-    """For each query in each step."""
-    copy: float
-    """For each element that is copied to local memory."""
-    result: float
-    """For each element of a query or a result."""
-    latency: float
-
-
-@dataclass(frozen=True)
-class ChainCosts:
-    """What chaining launches saves and costs. The defaults were fitted on an H200."""
-
-    busy_host: float = 1.7
-    """The time that a busy host takes for a launch, over `launch_us`."""
-    uneven: float = 0.7
-    """How often the work-groups of a stage are spread badly over the units."""
-    gap_us: float = 2.5
-    """The device idles this long between two launches."""
-    wait_us: float = 1.5
-    """One wave of work-groups takes this long to learn that its stage may start, and to say that it has finished."""
-
-
-@dataclass(frozen=True)
 class Target:
     name: str
     """A label for people, and the key of tuning records."""
@@ -177,8 +119,10 @@ class Target:
     unit: UnitLimits = UnitLimits()
     product_costs: tuple[ProductCosts, ...] = ()
     attention_costs: tuple[AttentionCosts, ...] = ()
-    """Costs that were fitted on the device. For a unit that has none here, the compiler has its own."""
-    chain_costs: ChainCosts = ChainCosts()
+    winograd_costs: WinogradCosts | None = None
+    layer_costs: LayerCosts | None = None
+    """These four hold costs that were fitted on the device. Where one is missing, the compiler has its own."""
+    chain_costs: ChainCosts = field(default_factory=ChainCosts)
 
     def __post_init__(self) -> None:
         if self.kind == "mobile" and self.unit == UnitLimits():  # a profile that gives none gets the tightest

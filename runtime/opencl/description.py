@@ -1,5 +1,7 @@
 """Describes a device to the compiler, as a target."""
 
+import os
+
 import pyopencl as cl
 
 from texelc.runtime.format.target import XE2_UNIT, Kind, Target, UnitLimits
@@ -9,6 +11,7 @@ from texelc.runtime.opencl.devices import available
 _IMAGE_PITCH_ALIGNMENT = 0x104A
 _IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104B
 _INTEL_SUB_GROUP_SIZES = 0x4108
+_INTEL_HELD_WIDTHS = {"corei7": 4, "corei7-avx": 8, "core-avx2": 8}
 _DPAS_EXTENSIONS = {"cl_intel_subgroup_matrix_multiply_accumulate", "cl_intel_subgroup_local_block_io"}
 
 
@@ -22,6 +25,7 @@ def describe(device: cl.Device) -> Target:
     over_buffers = pitch > 0 and "cl_khr_image2d_from_buffer" in extensions
     nvidia = "cl_nv_device_attribute_query" in extensions
     has_ptx = nvidia and device.compute_capability_major_nv >= 8
+    vector_width = _vector_width(device) if kind == "cpu" else 4
     features = {
         "arena_offsets": nvidia,
         "dot_arm": "cl_arm_integer_dot_product_accumulate_int8" in extensions,
@@ -34,10 +38,10 @@ def describe(device: cl.Device) -> Target:
         "prefetch": kind == "cpu",
         **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), has_ptx),
         "ptx_wgmma": has_ptx and (device.compute_capability_major_nv, device.compute_capability_minor_nv) == (9, 0),
-        "x86_vnni": kind == "cpu" and vnni.is_reachable(device),
+        "x86_pairs": kind == "cpu" and "Intel" in device.platform.vendor,
+        "x86_vnni": vector_width == 16 and vnni.is_reachable(device),
         **(_sub_group_features(device, extensions) if vendor else {}),
     }
-    vector_width = max(device.native_vector_width_float, 1) if kind == "cpu" else 4
     units = _compute_units(device, extensions) if vendor else device.max_compute_units
     gflops = _estimate_gflops(device, units * (vendor.lanes if vendor else 2 * vector_width))
     return Target(
@@ -70,6 +74,12 @@ def described_by(name: str, driver: str) -> cl.Device | None:
         if (target := describe(device)).name == name and target.driver == driver:
             return device
     return None
+
+
+def _vector_width(cpu: cl.Device) -> int:
+    """A variable can hold Intel's runtime to older instructions, though it still reports the processor's width."""
+    held = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", "") if "Intel" in cpu.platform.vendor else ""
+    return min(max(cpu.native_vector_width_float, 1), _INTEL_HELD_WIDTHS.get(held, 16))
 
 
 def _sub_group_features(gpu: cl.Device, extensions: set[str]) -> dict[str, bool]:

@@ -28,7 +28,7 @@ FEATURE_TESTS = {
     "ptx_wgmma": f"{_NVIDIA} == 9",
     **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), f"{_NVIDIA} >= 8"),
     "x86_vnni": 'has_extension(m, "cl_intel_vec_len_hint") && HAS_VNNI',
-    **dict.fromkeys(("arena_offsets", "prefetch"), "1"),  # They change only how fast a kernel is.
+    **dict.fromkeys(("arena_offsets", "prefetch", "x86_pairs"), "1"),  # They change only how fast a kernel is.
 }
 """For each target feature, this is the C condition under which a device has it."""
 _BITS = {name: 1 << number for number, name in enumerate(FEATURE_TESTS)}

@@ -15,7 +15,8 @@ from texelc.compiler.kernels.tiles.costs import attention_costs, product_costs
 from texelc.compiler.kernels.tiles.fragments import layout_for
 from texelc.compiler.kernels.tiles.local import VECTOR, FloatRows, Layout
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit, limits_for
-from texelc.runtime.format.target import AttentionCosts, ProductCosts, Target
+from texelc.runtime.format.costs import AttentionCosts, ProductCosts
+from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import upper
 
 
@@ -55,6 +56,10 @@ class Shapes(ABC):
     depth: int
     width: int
     """These are the number of keys, and the depths of a key and of a value."""
+
+    @property
+    @abstractmethod
+    def costs(self) -> ProductCosts | AttentionCosts: ...
 
     @abstractmethod
     def choices(self) -> Mapping[str, Sequence[int]]: ...
@@ -162,11 +167,11 @@ class OnLanes(Shapes):
         return limits.is_small and self.registers(config) + self._in_flight(config) > limits.register_budget
 
     @cached_property
-    def _costs(self) -> ProductCosts:
+    def costs(self) -> ProductCosts:
         return product_costs(self.target, None)
 
     def pace(self, config: AttentionConfig) -> Pace:
-        costs, (depth, width), warps = self._costs, self.depths(config), config.items / WARP
+        costs, (depth, width), warps = self.costs, self.depths(config), config.items / WARP
         queries, keys = config.queries, config.keys // config.team
         multiplies = queries * (keys * (depth + width + _SCORE_INSTRUCTIONS) + _ROW_INSTRUCTIONS)
         reads = (queries + keys) * depth / 2 + keys * (config.team * queries + width) / 2
@@ -255,11 +260,11 @@ class OnUnit(Shapes):
         return self._gathers and self.registers(config) + 4 * scores > limits.register_budget
 
     @cached_property
-    def _costs(self) -> AttentionCosts:
+    def costs(self) -> AttentionCosts:
         return attention_costs(self.target, self.unit)
 
     def pace(self, config: AttentionConfig) -> Pace:
-        costs, terms, warps = self._costs, sum(self.depths()), ceil_div(config.items, WARP)
+        costs, terms, warps = self.costs, sum(self.depths()), ceil_div(config.items, WARP)
         queries = config.queries * WARP / self.unit.lanes
         step = (
             config.keys * (queries * (costs.score + terms * costs.multiply) + terms * costs.read) + queries * costs.row

@@ -35,6 +35,7 @@ from texelc.compiler.kernels.views.view import Access
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import itemsize
+from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 
 MAX_DEPTH = 192
 """A matrix unit takes no deeper heads."""
@@ -139,6 +140,10 @@ class TiledAttention(Attention[AttentionConfig]):
 
     def pace(self, config: AttentionConfig, groups: int) -> Pace:
         return self._shapes.pace(config)
+
+    @property
+    def costs(self) -> ProductCosts | AttentionCosts:
+        return self._shapes.costs
 
     def estimate(self, config: AttentionConfig) -> float:
         """Returns the kernel's time in nanoseconds, without its launch."""

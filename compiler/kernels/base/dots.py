@@ -9,9 +9,15 @@ from texelc.runtime.format.target import Target
 def dot_bytes(target: Target, unsigned: Val, signed: Val, total: Val) -> Val:
     """Adds to each lane of `total` the products of the bytes in two words."""
     form, lanes = next(filter(target.has, DOT_FORMS), "portable"), total.lanes
-    if form == "x86_vnni" and lanes < 4:
+    widths = DOT_FORMS.get(form, (lanes,))
+    if lanes < min(widths):
         form = "portable"
-    if form not in ("x86_vnni", "portable") and lanes > 1:
-        return join([dot_bytes(target, unsigned[one], signed[one], total[one]) for one in range(lanes)])
+    elif lanes not in widths:
+        width, operands = max(widths), [unsigned, signed, total]
+
+        def part(value: Val, first: int) -> Val:
+            return value if value.lanes == 1 else value.part(first, width)
+
+        return join([dot_bytes(target, *(part(each, first) for each in operands)) for first in range(0, lanes, width)])
     operands = [unsigned.spread(lanes), signed.spread(lanes), total]
     return create("ocl.dot", "int32", lanes, operands, form=to_attribute(form))

@@ -117,7 +117,7 @@ class _Matmul(Product):
 class Contraction(Schedule[C]):
     """What the schedules for products share."""
 
-    kinds = ("conv", "matmul")
+    kinds: ClassVar[tuple[str, ...]] = ("conv", "matmul")
     takes_norm: ClassVar[bool] = False
     """It can read its input through a norm."""
 

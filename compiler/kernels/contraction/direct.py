@@ -114,7 +114,8 @@ class Direct(Contraction[DirectConfig]):
         (vector, columns), registers = self._panel(), 32 if self.widest == 16 else 16
         is_plain = lhs is not None and not mem.layout_of(lhs).is_texture and dtype_of(lhs) != "float16"
         stage = self.lhs_is_contiguous and product.channels >= 8 and (not is_plain or product.taps > 1)
-        most = min(product.m, registers // columns - 1, 14 if stage or columns == 1 else 8)
+        broadcasts = self.widest < 16  # AVX-512 reads a scalar into a multiply-add, and needs no register for it.
+        most = min(product.m, (registers - broadcasts) // columns - 1, 14 if stage or columns == 1 else 8)
 
         def cost(rows: int) -> float:
             """A tile within one row of an image shares its padding tests. One that fills the registers may spill."""

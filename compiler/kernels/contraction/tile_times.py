@@ -7,7 +7,7 @@ from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.kernels.base.occupancy import WARP, Pace
 from texelc.compiler.kernels.base.schedule import LATENCY_NS
 from texelc.compiler.kernels.contraction.tile_shapes import TiledConfig, Work
-from texelc.runtime.format.target import ProductCosts
+from texelc.runtime.format.costs import ProductCosts
 
 SECTOR = 32
 """Global memory is read in pieces of this many bytes."""

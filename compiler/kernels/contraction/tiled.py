@@ -33,6 +33,7 @@ from texelc.compiler.kernels.tiles.units import TERMS, UNITS, MatrixUnit, limits
 from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.layout import Layout
+from texelc.runtime.format.costs import ProductCosts
 from texelc.runtime.sizes.dim import upper
 
 DATA_SHARE = 0.692
@@ -175,10 +176,10 @@ class Tiled(Contraction[TiledConfig]):
         items = self.work_group(config)
         waits = ceil_div(config.tile[0] * config.tile[1] // items, BATCH_OF_RESULTS) if self._has_residual else 0
         sizes = items, self._steps(config), self._groups(config), self.resident(config)
-        return Timing(self._costs, config, Load(self._shapes.work(config), *sizes, self.product.taps > 1, waits))
+        return Timing(self.costs, config, Load(self._shapes.work(config), *sizes, self.product.taps > 1, waits))
 
     @cached_property
-    def _costs(self) -> Any:
+    def costs(self) -> ProductCosts:
         return product_costs(self.target, self.unit)
 
     def estimate(self, config: TiledConfig) -> float:

@@ -23,22 +23,35 @@ from texelc.compiler.builder.values import Val, as_address, constant, multiply_a
 from texelc.compiler.ir.geometry import Geometry
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs
-from texelc.compiler.kernels.contraction import winograd_costs as costs
+from texelc.compiler.kernels.contraction import winograd_costs
 from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.contraction.direct import tile_registers
 from texelc.compiler.kernels.contraction.register_tile import CACHE_LINE
 from texelc.compiler.kernels.contraction.winograd_costs import TERMS, WinogradConfig
 from texelc.compiler.kernels.views.arrays import Array
+from texelc.compiler.kernels.views.storage import Stored
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.runtime.format.costs import WinogradCosts
 from texelc.runtime.sizes.dim import is_open
+from texelc.runtime.sizes.typical import typical
 
 PRIVATE_WORDS = 1 << 17
 """A work-item of a CPU keeps at most so many words of terms and sums."""
+SUMS_IN_REGISTERS = 0.7
+"""Sums take at most this share of a CPU's vector registers. With more, its compiler spills some."""
 OPEN_TILES = 1024
 """The choice for an open size assumes this many tiles, so that all tiers of a plan pack their weights alike."""
+
+
+def _tiles_along(size: int, dilation: int) -> int:
+    """The two pixels of a tile lie `dilation` apart, so that many tiles interleave in each period of twice as many."""
+    if is_open(size):
+        return ceil_div(size, 2 * dilation) * dilation
+    periods, rest = divmod(size, 2 * dilation)
+    return periods * dilation + min(rest, dilation)
 
 
 class Winograd(Contraction[WinogradConfig]):
@@ -51,12 +64,12 @@ class Winograd(Contraction[WinogradConfig]):
     def _weight(self) -> ir.Value | None:
         """Returns the memory of a constant weight. In half precision, a transformed one could overflow."""
         number = self.dispatch.reads.get(self.anchor.weight)
-        is_usable = number in self.dispatch.constants and dtype_of(self.dispatch.arguments[number]) == "float32"
-        return self.dispatch.arguments[number] if is_usable else None
+        memory = self.dispatch.arguments[number] if number is not None and number in self.dispatch.constants else None
+        return memory if memory is not None and dtype_of(memory) == "float32" else None
 
     def applies(self) -> bool:
         geometry, product = Geometry.of(self.anchor), self.product
-        is_plain = (geometry.kernel, *set(geometry.strides + geometry.dilations), product.batches) == ((3, 3), 1, 1)
+        is_plain = (geometry.kernel, geometry.strides, product.batches) == ((3, 3), (1, 1), 1)
         if not is_plain or self._weight is None or self.dtype != "float32" or not super().applies():
             return False
         layout = replace(mem.layout_of(self._weight), winograd=True)
@@ -65,16 +78,33 @@ class Winograd(Contraction[WinogradConfig]):
 
     @cached_property
     def _tile_grid(self) -> list[int]:
-        return [self.shape[0], *(ceil_div(size, 2) for size in self.shape[2:])]
+        return [self.shape[0], *map(_tiles_along, self.shape[2:], Geometry.of(self.anchor).dilations)]
 
     @cached_property
-    def _layer(self) -> costs.Layer:
-        return costs.Layer(prod(self._tile_grid), self.product.m, self.product.channels, self.product.n)
+    def _layer(self) -> winograd_costs.Layer:
+        """A direct convolution skips the taps that lie in the padding, which are many under a large dilation."""
+        axes = zip(self.shape[2:], Geometry.of(self.anchor).dilations, strict=True)
+        taps = prod(max(1, 3 - 2 * dilation / typical(size)) if dilation > 1 else 3 for size, dilation in axes)
+        return winograd_costs.Layer(prod(self._tile_grid), self.product.m, taps, self.product.channels, self.product.n)
+
+    @property
+    def costs(self) -> WinogradCosts:
+        return winograd_costs.costs_of(self.target)
+
+    def estimate(self, config: WinogradConfig) -> float:
+        return winograd_costs.time(self.target, self._layer, config, self._resident(config))
+
+    def direct_estimate(self) -> float:
+        return winograd_costs.direct_time(self.target, self._layer)
 
     def is_suited(self) -> bool:
         layer = self._layer._replace(tiles=OPEN_TILES, pixels=4 * OPEN_TILES) if self.dispatch.symbols else self._layer
-        valid = filter(self.is_valid, self._candidates())
-        return any(costs.is_faster(self.target, layer, each, self._resident(each)) for each in valid)
+        limit = winograd_costs.MARGIN * winograd_costs.direct_time(self.target, layer)
+        return any(winograd_costs.time(self.target, layer, each, self._resident(each)) < limit for each in self._valid)
+
+    @cached_property
+    def _valid(self) -> list[WinogradConfig]:
+        return list(filter(self.is_valid, self._candidates()))
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         if self.on_cpu:
@@ -91,7 +121,7 @@ class Winograd(Contraction[WinogradConfig]):
             (vector,), registers = choices["vector"], 32 if self.widest == 16 else 16
             vectors = ceil_div(self.product.n, vector)
             columns = min(range(registers // 8, 0, -1), key=lambda count: ceil_div(vectors, count) * (count + 0.4))
-            most = min(14, (registers - 1) // columns - 1)
+            most = min(14, int(registers * SUMS_IN_REGISTERS) // columns)
             choices |= {"columns": [columns], "rows": range(most // 2 + 1, most + 1)}
         return itertools.starmap(WinogradConfig, itertools.product(*choices.values()))
 
@@ -132,8 +162,7 @@ class Winograd(Contraction[WinogradConfig]):
         return {number: replace(packed.get(number, mem.layout_of(self._weight)), winograd=True)}
 
     def ranked(self) -> Iterator[WinogradConfig]:
-        valid = filter(self.is_valid, self._candidates())
-        return iter(sorted(valid, key=lambda each: costs.time(self.target, self._layer, each, self._resident(each))))
+        return iter(sorted(self._valid, key=self.estimate))
 
     def default(self) -> WinogradConfig:
         return next(self.ranked())
@@ -190,6 +219,10 @@ class _WorkGroup:
     sums: Array
     rows_at_once: int
 
+    @cached_property
+    def _geometry(self) -> Geometry:
+        return Geometry.of(self.schedule.anchor)
+
     def _each(self, sizes: Sequence[int], work: Callable[..., None]) -> None:
         """Deals the points of a grid to the work-items."""
         items, count = self.item.high + 1, prod(sizes)
@@ -207,7 +240,8 @@ class _WorkGroup:
     def _corner(self, tile: Index, channels: Index) -> list[Index]:
         """Returns the coordinates of a tile's first pixel. Past the last tile, they are those of the last."""
         image, *position = unflatten(clamp(self.first_tile + tile, 0, prod(self.tile_grid) - 1), self.tile_grid)
-        return self.kernel.place([image, channels, *(each * 2 for each in position)])
+        pixel = (each // step * step + each for each, step in zip(position, self._geometry.dilations, strict=True))
+        return self.kernel.place([image, channels, *pixel])
 
     def _term_at(self, term: Indexish, tile: Index, channels: Index) -> Index:
         return as_index(term) * (self.config.term_words // TERMS) + tile * self.config.pitch + channels
@@ -219,7 +253,6 @@ class _WorkGroup:
 
     def _transform_input(self, chunk: Index) -> None:
         config, view = self.config, self.kernel.view(self.schedule.anchor.input)
-        geometry = Geometry.of(self.schedule.anchor)
 
         def transform(tile: Index, part: Index, vector: Index) -> None:
             own = vector * config.vector + lane(config.vector)
@@ -228,7 +261,7 @@ class _WorkGroup:
 
             def pixel(row: Index, column: int) -> Val:
                 if (row.key, column) not in loaded:
-                    coords = [image, channels, *geometry.source(corner, [row, column])]
+                    coords = [image, channels, *self._geometry.source(corner, [row, column])]
                     loaded[row.key, column] = view.masked(coords, within(coords, view.shape)).spread(config.vector)
                 return loaded[row.key, column]
 
@@ -272,7 +305,7 @@ class _WorkGroup:
     def _prefetch(self, coords: list[Index], down: Index) -> None:
         """The register tiles that share some weights fetch those of the next term between them."""
         config, weights = self.config, self.kernel.view(self.schedule.anchor.weight)
-        if self.schedule.target.has("prefetch") and not weights.layout.is_texture:
+        if self.schedule.target.has("prefetch") and isinstance(weights, Stored) and not weights.layout.is_texture:
             width, line = config.columns * config.vector, CACHE_LINE // 4
             start = weights.offset(coords).at_lane(0) + self.schedule.product.channels * width
             for number in range(ceil_div(width, line * config.group_rows)):
@@ -281,6 +314,7 @@ class _WorkGroup:
 
     def _transform_output(self, first_row: int) -> None:
         config, tiles = self.config, self.rows_at_once * self.config.group_rows
+        down, across = self._geometry.dilations
 
         def transform(tile: Index, part: Index, vector: Index) -> None:
             own, number = vector * config.vector + lane(config.vector), tile + first_row * config.group_rows
@@ -289,7 +323,7 @@ class _WorkGroup:
             mixed = [_output_pixel(part, lambda at: self.sums[self._sum_at(at * 4 + j, tile, own)]) for j in range(4)]
             for column in range(2):
                 value = _output_pixel(as_index(column), lambda at: mixed[at.low])
-                self.kernel.store([*outer, top + part, left + column], value, exists)
+                self.kernel.store([*outer, top + part * down, left + column * across], value, exists)
 
         self._each([tiles, 2, config.outputs // config.vector], transform)
 

@@ -3,12 +3,13 @@
 Work is counted in slots: the time of one multiply-add of a vector in one work-item.
 """
 
-from dataclasses import dataclass
-from math import hypot
+from dataclasses import dataclass, replace
+from math import hypot, log2
 from typing import NamedTuple
 
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.runtime.format.target import Kind, Target
+from texelc.runtime.format.costs import WinogradCosts
+from texelc.runtime.format.target import Target
 
 TERMS = 16
 
@@ -54,55 +55,67 @@ class WinogradConfig:
 class Layer(NamedTuple):
     tiles: int
     pixels: int
+    taps: float
     inputs: int
     outputs: int
 
 
-class Slots(NamedTuple):
-    input_load: float
-    weight_load: float
-    """A register tile takes so many for each row, and for each column, of one channel."""
-    input: float
-    output: float
-    """One vector of one tile takes so many in each transform."""
-    chunk: float
-    """A product takes so many for each chunk and each vector of its register tile."""
-    direct: float
-    """A direct convolution takes so many for each of its own multiply-adds."""
-    items_to_fill: int
-    cache_speedup: float
-    """The weights come from a cache that is so much faster than memory."""
+MARGIN = 0.9
+"""It must promise this share of the direct time, since its weights take 16/9 of the memory."""
+_OWN_CACHE = 512 << 10
+_NEAREST_WORDS = 1 << 13
+
+_ON_CPU = WinogradCosts(
+    input_load=0.05,
+    weight_load=0.192,
+    weight_fetch=1.05,
+    far_weight_fetch=1.5,
+    input=57.5,
+    output=82.9,
+    chunk=1.83,
+    scratch=0.0821,
+    direct=1.1,
+    items_to_fill=0,
+)
+"""These were fitted on an EPYC."""
+_ON_DESKTOP = WinogradCosts(
+    input_load=0.4,
+    weight_load=1.6,
+    weight_fetch=1,
+    far_weight_fetch=0,
+    input=160,
+    output=160,
+    chunk=1,
+    scratch=0,
+    direct=1.2,
+    items_to_fill=192,
+)
+_ON_MOBILE = replace(_ON_DESKTOP, far_weight_fetch=4, direct=1.6)
+"""These count instructions. A mobile GPU's direct convolution has a smaller register tile, and so more loads."""
 
 
-SLOTS: dict[Kind, Slots] = {
-    "cpu": Slots(0.05, 0.3, 150, 150, 3, 1.1, 0, 2),
-    "desktop": Slots(0.4, 1.6, 160, 160, 1, 1.2, 384, 3),
-    "mobile": Slots(0.4, 1.6, 160, 160, 1, 1.6, 384, 3),
-}
+def costs_of(target: Target) -> WinogradCosts:
+    return target.winograd_costs or {"cpu": _ON_CPU, "desktop": _ON_DESKTOP, "mobile": _ON_MOBILE}[target.kind]
 
 
-def _slot_ns(target: Target, config: WinogradConfig) -> float:
-    return 2 * config.vector * target.compute_units / target.gflops
+def _slot_ns(target: Target, vector: int) -> float:
+    return 2 * vector * target.compute_units / target.gflops
 
 
 def time(target: Target, layer: Layer, config: WinogradConfig, resident: int) -> float:
     """Returns nanoseconds, for a compute unit that holds `resident` work-groups."""
-    slots, chunks, size = SLOTS[target.kind], ceil_div(layer.inputs, config.chunk), config.rows * config.columns
-    step = size + slots.input_load * config.rows + slots.weight_load * config.columns
-    work = config.products * (layer.inputs * step + chunks * size * slots.chunk)
-    work += config.tiles * (chunks * config.chunk * slots.input + config.outputs * slots.output) / config.vector
-    weights = TERMS * layer.inputs * config.outputs * 4 * target.compute_units
-    busy = hypot(work * _slot_ns(target, config), weights / (target.bandwidth_gbs * slots.cache_speedup))
-    groups = ceil_div(
-        ceil_div(layer.tiles, config.tiles) * ceil_div(layer.outputs, config.outputs), target.compute_units
-    )
-    return groups * busy * hypot(1, slots.items_to_fill / (min(groups, resident) * config.products) / 2)
+    costs, chunks, size = costs_of(target), ceil_div(layer.inputs, config.chunk), config.rows * config.columns
+    step = size + costs.input_load * config.rows + costs.weight_load * config.columns
+    moves = config.products * chunks * size * costs.chunk
+    moves += config.tiles * (chunks * config.chunk * costs.input + config.outputs * costs.output) / config.vector
+    moves *= 1 + costs.scratch * log2(max(1, (config.term_words + config.sum_words(config.rows)) / _NEAREST_WORDS))
+    fetch = costs.weight_fetch + costs.far_weight_fetch * (4 * TERMS * layer.inputs * layer.outputs > _OWN_CACHE)
+    work = layer.inputs * (config.products * step + TERMS * config.outputs / config.vector * fetch) + moves
+    groups = ceil_div(layer.tiles, config.tiles) * ceil_div(layer.outputs, config.outputs)
+    groups = ceil_div(groups, target.compute_units)
+    idling = hypot(1, costs.items_to_fill / (min(groups, resident) * config.products))
+    return groups * work * _slot_ns(target, config.vector) * idling
 
 
-def is_faster(target: Target, layer: Layer, config: WinogradConfig, resident: int) -> bool:
-    direct = 2 * 9 * layer.pixels * layer.inputs * layer.outputs / target.gflops * SLOTS[target.kind].direct
-    return time(target, layer, config, resident) < MARGIN * direct
-
-
-MARGIN = 0.85
-"""It must promise this share of the direct time, since its weights take 16/9 of the memory."""
+def direct_time(target: Target, layer: Layer) -> float:
+    return layer.taps * layer.pixels * layer.inputs * layer.outputs * costs_of(target).direct * 2 / target.gflops

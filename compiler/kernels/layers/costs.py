@@ -16,6 +16,7 @@ from texelc.compiler.kernels.contraction.direct import tile_registers
 from texelc.compiler.kernels.layers.runs import Run
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import Shape
+from texelc.runtime.format.costs import LayerCosts
 from texelc.runtime.format.target import Target
 
 PRIVATE_WORDS = 1 << 16
@@ -24,13 +25,40 @@ CACHED_WORDS = 1 << 13
 """So many stay in a core's nearest cache."""
 MOBILE_CACHE = 1 << 20
 """So many bytes of weights stay in the cache that the units of a mobile GPU share."""
-RESULT_SLOTS = 8
-"""One vector takes so many in its epilogue and its store."""
 LOOP_REGISTERS = 6
 """The loops over chunks and tiles keep so many more than a kernel of one layer does."""
-BARRIER_SLOTS = 16
-ITEMS_FOR_A_GFLOP = 1.15
-"""A compute unit of a GPU waits for its loads unless it has so many work-items for each GFLOP/s. This fits an H100."""
+_LEAST_CPU_STEP = 8
+"""A core needs so many independent sums to keep its multipliers busy."""
+_MOST_CACHES = 4
+"""Tiles that are larger than so many nearest caches are no slower for it."""
+
+_ON_CPU = LayerCosts(
+    step=1,
+    input_load=0,
+    weight_load=0,
+    window_load=1.5,
+    result=8,
+    barrier=0,
+    scratch=0.02,
+    wide_chunk=1,
+    narrow_chunk=0,
+    items_for_a_gflop=0,
+    apart=1.05,
+)
+_ON_GPU = LayerCosts(
+    step=0,
+    input_load=0.4,
+    weight_load=1.6,
+    window_load=1.5,
+    result=8,
+    barrier=16,
+    scratch=0,
+    wide_chunk=0.65,
+    narrow_chunk=3.6,
+    items_for_a_gflop=1.15,
+    apart=1,
+)
+"""These fit two cores of an EPYC, and an H100. Other makers' GPUs borrow the latter until their profile has its own."""
 
 
 @dataclass(frozen=True)
@@ -121,17 +149,6 @@ def spans(target: Target) -> list[int]:
     return [n for n in (1, 2, 4, 7, 8) if target.kind == "cpu" or window_registers(n) <= target.unit.register_budget]
 
 
-def _product_slots(on_cpu: bool, terms: int, rows: int, columns: int) -> float:
-    step = max(rows * columns, rows + columns, 8) + 1 if on_cpu else rows * columns + 0.4 * rows + 1.6 * columns
-    return terms * step + RESULT_SLOTS * rows * (columns + 1)
-
-
-def _window_slots(run: Run, span: int) -> float:
-    axis = run.axes[run.tiled[1]]
-    loads = run.taps * (1 + min(span, axis.needed(span) / axis.extent))
-    return run.taps * span + 1.5 * loads + RESULT_SLOTS * (span + 1)
-
-
 class Model:
     """Estimates for one run on one target."""
 
@@ -139,15 +156,27 @@ class Model:
         self._run, self._target, self._on_cpu = run, target, target.kind == "cpu"
         self._vector = max(TEXEL, min(16, target.vector_width))
         self._slot_ns = 2 * self._vector * target.compute_units / target.gflops
-        self._items_to_fill = ITEMS_FOR_A_GFLOP * target.gflops / target.compute_units
+        self.costs = target.layer_costs or (_ON_CPU if self._on_cpu else _ON_GPU)
+        self._items_to_fill = self.costs.items_for_a_gflop * target.gflops / target.compute_units
         self._tiles, self._spans = register_tiles(target), spans(target)
         self._computed = functools.cache(run.computed)
         self._best_product = functools.cache(self._search_product)
 
+    def _product_slots(self, terms: int, rows: int, columns: int) -> float:
+        costs = self.costs
+        step: float = max(rows * columns, rows + columns, _LEAST_CPU_STEP) if self._on_cpu else rows * columns
+        step += costs.step + costs.input_load * rows + costs.weight_load * columns
+        return terms * step + costs.result * rows * (columns + 1)
+
+    def _window_slots(self, span: int) -> float:
+        run, axis = self._run, self._run.axes[self._run.tiled[1]]
+        loads = run.taps * (1 + min(span, axis.needed(span) / axis.extent))
+        return run.taps * span + self.costs.window_load * loads + self.costs.result * (span + 1)
+
     def _product(self, pixels: Shape, vectors: int, terms: int, items: int, rows: int, columns: int) -> float:
         """`pixels` are some lines and their length. A register tile lies within a line."""
         turns = ceil_div(pixels[0] * ceil_div(pixels[1], rows) * ceil_div(vectors, columns), items)
-        return turns * _product_slots(self._on_cpu, ceil_div(terms, self._run.per_term), rows, columns)
+        return turns * self._product_slots(ceil_div(terms, self._run.per_term), rows, columns)
 
     def _search_product(self, pixels: Shape, vectors: int, terms: int, items: int, divides: bool) -> tuple[int, int]:
         fitting = (tile for tile in self._tiles if tile[0] <= pixels[1] and not (divides and vectors % tile[1]))
@@ -159,7 +188,7 @@ class Model:
 
     def _window(self, tile: tuple[int, ...], vectors: int, items: int, span: int) -> float:
         width = tile[self._run.tiled[1]]
-        return ceil_div(prod(tile) // width * ceil_div(width, span) * vectors, items) * _window_slots(self._run, span)
+        return ceil_div(prod(tile) // width * ceil_div(width, span) * vectors, items) * self._window_slots(span)
 
     def groups(self, config: LayersConfig) -> int:
         tiles = prod(map(ceil_div, self._run.covered, self._run.tile(config.height, config.width)))
@@ -168,7 +197,7 @@ class Model:
     def pace(self, config: LayersConfig) -> Pace:
         run, items, vectors = self._run, config.items, config.chunk // config.vector
         tile, outputs = run.tile(config.height, config.width), ceil_div(run.outputs, config.vector)
-        slots = 0.0 if self._on_cpu else 2.0 * BARRIER_SLOTS
+        slots = 2.0 * self.costs.barrier
         if run.terms:
             pixels = self._lines(tile)
             slots += self._product(pixels, vectors, run.terms, items, config.first_rows, config.first_columns)
@@ -177,15 +206,15 @@ class Model:
         if run.outputs:
             slots += self._product((1, prod(tile)), outputs, config.chunk, items, config.last_rows, config.last_columns)
         chunks = ceil_div(run.channels, config.chunk) if run.outputs else 1
-        slots = slots * chunks + ceil_div(prod(tile) * outputs, items) * RESULT_SLOTS
+        slots = slots * chunks + ceil_div(prod(tile) * outputs, items) * self.costs.result
         busy = slots * aligned(items, max(1, self._target.work_group_multiple)) * self._slot_ns
+        busy *= self.costs.wide_chunk + self.costs.narrow_chunk / config.chunk
         weights = run.weights * chunks * config.chunk / run.channels * 4 / run.per_term  # Each group reads these anew.
         if self._on_cpu:  # A large tile leaves the nearest cache.
-            busy *= 1 + 0.02 * min(4, sum(scratch(run, config)) / CACHED_WORDS)
+            busy *= 1 + self.costs.scratch * min(_MOST_CACHES, sum(scratch(run, config)) / CACHED_WORDS)
             return Pace(busy + weights / self._target.bandwidth_gbs / 2, 0)
         if self._target.kind == "mobile" and weights > MOBILE_CACHE:
             busy += weights / self._target.bandwidth_gbs * self._target.compute_units
-        busy *= 0.65 + 3.6 / config.chunk  # A narrow chunk uses little of each line of memory. This fits an H100.
         return Pace(busy, busy * self._items_to_fill / items)
 
     def nanoseconds(self, config: LayersConfig) -> float:
@@ -209,9 +238,7 @@ class Model:
     def _product_alone(self, pixels: int, channels: int, terms: int) -> float:
         vectors, steps = ceil_div(channels, self._vector), ceil_div(terms, self._run.per_term)
         return min(
-            self._alone(
-                ceil_div(pixels, rows) * ceil_div(vectors, columns), _product_slots(self._on_cpu, steps, rows, columns)
-            )
+            self._alone(ceil_div(pixels, rows) * ceil_div(vectors, columns), self._product_slots(steps, rows, columns))
             for rows, columns in self._tiles
         )
 
@@ -221,9 +248,8 @@ class Model:
         total = self._product_alone(prod(axis.source for axis in run.axes), run.channels, run.terms) if run.terms else 0
         total += self._product_alone(pixels, run.outputs, run.channels) if run.outputs else 0
         vectors = pixels * ceil_div(run.channels, self._vector) * bool(run.taps)
-        return total + min(self._alone(vectors // span, _window_slots(run, span)) for span in self._spans) * bool(
-            run.taps
-        )
+        total += min(self._alone(vectors // span, self._window_slots(span)) for span in self._spans) if run.taps else 0
+        return total * self.costs.apart
 
     def sizes(self, axis: int) -> list[int]:
         """Lists the heights or widths of tiles that cut an axis evenly."""

@@ -40,6 +40,7 @@ from texelc.compiler.kernels.views.scratch import Scratch
 from texelc.compiler.kernels.views.view import working_dtype
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import Shape, dtype_of
+from texelc.runtime.format.costs import LayerCosts
 
 
 class Layers(Schedule[LayersConfig]):
@@ -113,8 +114,18 @@ class Layers(Schedule[LayersConfig]):
     def default(self) -> LayersConfig:
         return self.promising()[0]
 
+    def ranked(self) -> Iterator[LayersConfig]:
+        return iter(self.promising())
+
     def promising(self) -> Sequence[LayersConfig]:
         return costs.ranked(self.run, self.target)
+
+    @property
+    def costs(self) -> LayerCosts:
+        return self._model.costs
+
+    def estimate(self, config: LayersConfig) -> float:
+        return self._model.nanoseconds(config)
 
     def registers(self, config: LayersConfig) -> int:
         return costs.registers(config)

@@ -6,7 +6,8 @@ those below, which were fitted on an H200. Any other GPU takes nominal ones, whi
 
 from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.tiles.units import TERMS, MatrixUnit
-from texelc.runtime.format.target import AttentionCosts, ProductCosts, Target
+from texelc.runtime.format.costs import AttentionCosts, ProductCosts
+from texelc.runtime.format.target import Target
 
 PLAIN = "lanes"
 """This name stands for a GPU's plain lanes, beside those of its matrix units."""

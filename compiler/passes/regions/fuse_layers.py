@@ -42,8 +42,6 @@ MARGIN = 0.95
 """One kernel must promise so much less time than its layers apart, since the estimates are rough."""
 MARGIN_FOR_MEMORY = 1.5
 """Where memory is short it may take so much longer, since stripes would cost more."""
-APART_ON_CPU = 1.05
-"""On a CPU, layers apart take so much longer than their estimate. This fits MobileNets on two cores."""
 MAX_INPUTS = 32
 _LONGEST = 3
 
@@ -143,7 +141,6 @@ class _Region:
         element_bytes = 1 if run.per_term > 1 else 2 if in_halves or dtype_of(anchors[0].result) == "float16" else 4
         units = units_of(self._target) if element_bytes < 4 else []  # A run does not use them.
         speed = units[-1].speedup if units else 1.0
-        speed /= APART_ON_CPU if self._target.kind == "cpu" else 1
         saved = sum(run.inner_elements) * element_bytes
         apart = (
             model.nanoseconds_apart() / speed + 2 * saved / self._target.bandwidth_gbs + len(calls) * self._launch_ns
