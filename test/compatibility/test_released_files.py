@@ -9,9 +9,11 @@ from support import drivers
 import texelc
 from texelc._matmul import product_model
 from texelc.compiler.driver import Compiler
+from texelc.compiler.tuning.records import Records
 from texelc.runtime.format import artifact, steps
 from texelc.runtime.format.plan import Request, Upload
 from texelc.runtime.format.profiles import read_profile
+from texelc.runtime.format.target import Target
 
 V1, V2 = (Path(__file__).parent / folder for folder in ("v1", "v2"))
 
@@ -74,6 +76,25 @@ def test_an_artifact_of_version_2_gives_onnxruntimes_results(each_device, name, 
 def test_a_profile_of_version_2_keeps_its_fields():
     target = read_profile(V2 / "nvidia.json")
     assert (target.name, target.compute_units) == ("NVIDIA H200", 132) and target.has("ptx_wgmma", "ptx_chains")
+
+
+def test_a_profile_of_version_2_keeps_the_costs_that_its_user_changed(tmp_path):
+    assert not read_profile(V2 / "nvidia.json").product_costs
+    (tmp_path / "own.json").write_text((V2 / "nvidia.json").read_text().replace("302.0", "99.0"))
+    assert [(each.unit, each.latency) for each in read_profile(tmp_path / "own.json").product_costs] == [("mma", 99)]
+
+
+def test_records_of_the_schedules_that_were_merged_give_the_same_tiles():
+    """Rows and columns were counted in vectors or fragments, and attention's queries in warps."""
+    stored = Records.read(V1 / "nvidia.tuning").for_target(Target("NVIDIA H100 80GB HBM3", "desktop"))
+    sizes = "rows", "columns", "team", "teams", "queries", "keys"
+    assert {each.config["schedule"]: [each.config[n] for n in sizes if n in each.config] for each in stored} == {
+        "tiled": [4, 4],
+        "tiled-mma": [16, 32],
+        "tiled-wgmma": [64, 32],
+        "attention-tiled-mma": [32, 1, 16, 32],
+        "attention-tiled-wgmma": [128, 1, 64, 64],
+    }
 
 
 def test_the_precision_of_version_1_is_found_from_its_kernels():

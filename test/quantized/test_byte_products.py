@@ -130,6 +130,16 @@ def test_a_kernel_holds_each_form_of_the_dot_product_and_needs_none(device):
     np.testing.assert_array_equal(fixed_model(device, program).run(feeds)["y"], expected)
 
 
+@pytest.mark.parametrize("width", [8, 16])
+def test_without_vnni_the_greatest_bytes_do_not_saturate(each_device, width):
+    target = replace(description.describe(each_device), kind="cpu", vector_width=width, features=("x86_pairs",))
+    feeds, weight = {"x": codes(13, 64)}, codes(64, 48, dtype="int8")
+    feeds["x"][0], weight[:, 0], weight[:, 1] = 255, -128, 127
+    program = Compiler(graph("y = MatMulInteger(x, w)", feeds, w=weight), target).specialise(Request({"x": (13, 64)}))
+    assert "low.even" in program.plan.kernels[-1].source and not program.plan.features
+    np.testing.assert_array_equal(fixed_model(each_device, program).run(feeds)["y"], feeds["x"].astype(int) @ weight)
+
+
 def test_a_plan_with_vnni_names_it_as_a_need():
     device = drivers.find("pocl")
     program, feeds, _ = second_of_two(replace(description.describe(device), features=("x86_vnni",)))

@@ -6,17 +6,12 @@ A change of layout costs no launch: each kernel converts as it loads or stores.
 """
 
 from collections.abc import Iterator
-from math import prod
 
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import shape_of
-from texelc.runtime.sizes.typical import typical
-
-_ENLARGED = 2
 
 
 def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
@@ -25,16 +20,6 @@ def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
         return []
     operands = list(dispatch.anchor.operands)[: dispatch.traits.vector_operands]
     return [(operand, axis % len(shape_of(operand))) for operand in operands]
-
-
-def _of_enlarged_outputs(flow: Dataflow, memory: ir.Value) -> Iterator[int]:
-    """Yields the contiguous axis of each output of the model that is `memory` enlarged, as by a last Resize."""
-    for call, _ in flow.readers[memory]:
-        output = flow.written(call)
-        if flow.dispatch(call).anchor is None and not isinstance(output.owner, mem.AllocOp):
-            small, large = shape_of(memory), shape_of(output)
-            if len(small) == len(large) and typical(prod(large)) >= _ENLARGED * typical(prod(small)) > 0:
-                yield mem.layout_of(output).fastest_axis(large)
 
 
 def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value) -> Iterator[int | None]:
@@ -51,7 +36,6 @@ def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value) -> Iterator[int 
     if writer.channel_axis is not None:
         yield writer.output_axis(writer.channel_axis)
     yield from (axis for _, axis in wanted)
-    yield from _of_enlarged_outputs(flow, memory)
     for axis in reversed(range(len(shape_of(memory)))):
         if writer.is_contiguous(writer.result, axis):
             yield axis

@@ -196,3 +196,11 @@ func.func @main() {
   %0 = "mem.status"() : () -> memref<4xf32>
   return
 }
+
+// -----
+
+func.func @main() {
+  // expected-error @below {{has a Winograd transform, which only a packed 3×3 filter can have}}
+  %0 = "mem.alloc"() : () -> memref<2x8xf32, #mem.layout<{winograd = 1}>>
+  return
+}

@@ -58,8 +58,32 @@ func.func @main(%a: memref<256xf16>, %b: index) {
 
 // -----
 
-func.func @main(%a: vector<4xi32>, %b: vector<4xi32>, %c: vector<4xf32>) {
-  // expected-error @below {{needs fragments of 4xi32, 2xi32 and 4xf32}}
-  %0 = "ocl.mma"(%a, %b, %c) : (vector<4xi32>, vector<4xi32>, vector<4xf32>) -> vector<4xf32>
+func.func @main(%a: vector<4xf32>, %b: vector<4xi32>) {
+  // expected-error @below {{needs fragments of integers that hold the operands' bits}}
+  %0 = "ocl.mma"(%a, %b, %a) {unit = "mma"} : (vector<4xf32>, vector<4xi32>, vector<4xf32>) -> vector<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: memref<256xf32>, %b: index) {
+  // expected-error @below {{needs local memory and gives a vector<8xi16> or a vector<8xi32>}}
+  %0 = "ocl.load_block"(%a, %b) : (memref<256xf32>, index) -> vector<8xi32>
+  return
+}
+
+// -----
+
+func.func @main(%a: f32) {
+  // expected-error @below {{and a mask below its width}}
+  %0 = "ocl.exchange"(%a) {form = "intel_shuffle", mask = 8} : (f32) -> f32
+  return
+}
+
+// -----
+
+func.func @main(%a: vector<16xi32>) {
+  // expected-error @below {{takes 4 or 8 words in the form 'x86_pairs'}}
+  %0 = "ocl.dot"(%a, %a, %a) {form = "x86_pairs"} : (vector<16xi32>, vector<16xi32>, vector<16xi32>) -> vector<16xi32>
   return
 }
