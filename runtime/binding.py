@@ -21,23 +21,24 @@ from texelc.runtime.execute.session import port_memory
 from texelc.runtime.execute.status import Overflow, StatusBuffer
 from texelc.runtime.execute.tiers import Tiers
 from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format import steps
+from texelc.runtime.format.actions import Copy, Draw, Read, nested
 from texelc.runtime.format.general import Sizes
 from texelc.runtime.format.layouts import byte_range
-from texelc.runtime.format.plan import Input, Output, Port, Program
-from texelc.runtime.opencl import failures, host_memory
+from texelc.runtime.format.plan import Input, Output, Plan, Port
+from texelc.runtime.opencl import failures, host_memory, imports
 from texelc.runtime.opencl.events import CheckedEvent, enqueue_wait
 from texelc.runtime.opencl.sub_buffers import SubBuffers
 
 
-def copies_needed(device: cl.Device, program: Program, tensors: Sequence[Borrowed]) -> dict[str, str]:
-    """The host arrays that each run would copy, with the reasons."""
-    fixed = {port.name for port in program.plan.inputs if port.value is not None}
-    return {
-        tensor.name: reason
-        for tensor in tensors
-        if isinstance(tensor.memory, np.ndarray) and (tensor.output or tensor.name not in fixed)
-        if (reason := host_memory.copy_reason(device, tensor.memory))
-    }
+def _used_by_host(plan: Plan) -> set[object]:
+    """Returns the ports that a run also maps, reads or copies, beside passing them to kernels."""
+    ports: list[object] = [*map(Input, range(len(plan.inputs))), *map(Output, range(len(plan.outputs)))]
+    if steps.host_calls(plan):
+        return set(ports)
+    others = (each for each in nested(plan.flow) if isinstance(each, Copy | Draw | Read))
+    slots = (slot for each in others for slot in ((each.source, each.to) if isinstance(each, Copy) else (each.slot,)))
+    return {ports[slot] for slot in slots if slot < len(ports)}
 
 
 class BoundPlan:
@@ -60,9 +61,6 @@ class BoundPlan:
 class Binding:
     """Made by `Model.bind`. It keeps the bound memory alive, and works until it or its model is closed."""
 
-    copies: Mapping[str, str]
-    """The inputs and outputs that every run has to copy, each with the reason."""
-
     def __init__(
         self,
         plan: BoundPlan,
@@ -70,11 +68,13 @@ class Binding:
         lock: threading.RLock,
         tensors: Sequence[Borrowed],
         given: tuple[Mapping[str, Any], Mapping[str, Any]],
+        allow_copies: bool,
     ) -> None:
         self._queue, self._lock, self._workspace, program = workspace.queue, lock, workspace, plan.program
         forks.never_free_in_child(self)
         self._transfers: deque[cl.Event] = deque()
-        self.copies = copies_needed(self._queue.device, program, tensors)
+        self._is_host_memory_busy = False
+        self._copies: dict[str, str] = {}
         self._read, self._written = ([each for each in side.values() if isinstance(each, Array)] for side in given)
         self._tensors = tensors
         self._sub_buffers = SubBuffers(self._queue, workspace.target)
@@ -82,16 +82,26 @@ class Binding:
         self._after: list[host_memory.HostLink] = []
         bound = {(tensor.name, tensor.output): tensor for tensor in tensors}
         sides = (Input, program.plan.inputs), (Output, program.plan.outputs)
+        by_host = _used_by_host(program.plan)
         self._memories: dict[Input | Output, Memory] = {
-            side(index): self._memory(port, bound.get((port.name, side is Output)))
+            side(index): self._memory(port, bound.get((port.name, side is Output)), side(index) not in by_host)
             for side, ports in sides
             for index, port in enumerate(ports)
         }
+        if self._copies and not allow_copies:
+            reasons = "; ".join(f'"{name}": {reason}' for name, reason in self._copies.items())
+            raise InputError(f"allow_copies is off, but every run would copy {reasons}")
+        self._handover = imports.Handover(self._queue, filter(None, self._memories.values()))
         self._is_for_host = all(isinstance(tensor.memory, np.ndarray) for tensor in tensors if tensor.output)
         self._unchecked = 0
         """So many runs have started since the last wait."""
         self._executable: Tiers | Flow | None
         self._take(plan)
+
+    @property
+    def copies(self) -> Mapping[str, str]:
+        """The inputs and outputs that every run has to copy, each with the reason."""
+        return self._copies
 
     def _take(self, plan: BoundPlan) -> None:
         status = StatusBuffer(self._queue, plan.program.plan.checks)
@@ -103,7 +113,7 @@ class Binding:
         self._plan, self._status, self._executable = plan, status, executable
         self._has_checks = bool(plan.program.plan.checks)
 
-    def _memory(self, port: Port, tensor: Borrowed | None) -> Memory:
+    def _memory(self, port: Port, tensor: Borrowed | None, is_for_kernels: bool) -> Memory:
         """What the kernels get for a port. An output that the caller does not want goes to private memory."""
         context = self._queue.context
         if tensor is None:
@@ -119,7 +129,10 @@ class Binding:
         if port.value is not None:
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
             return cl.Buffer(context, flags, hostbuf=tensor.memory)
-        link = host_memory.HostLink(self._queue, host_memory.as_bytes(tensor.memory), output=tensor.output)
+        data = host_memory.as_bytes(tensor.memory)
+        link = host_memory.HostLink(self._queue, data, output=tensor.output, is_for_kernels=is_for_kernels)
+        if link.copy_reason:
+            self._copies[tensor.name] = link.copy_reason
         (self._after if tensor.output else self._before).append(link)
         return link.buffer
 
@@ -200,11 +213,13 @@ class Binding:
         # pyopencl blocks when the event of an unfinished transfer is dropped.
         while self._transfers and self._transfers[0].command_execution_status <= 0:
             self._transfers.popleft()
-        self._transfers.extend(link.to_device() for link in self._before)
-        event = executable.enqueue()
-        if (fetched := self._status.fetch(queue)) or self._after or event is None:
+        self._is_host_memory_busy = bool(self._before or self._after)
+        self._transfers.extend(event for link in self._before for event in link.to_device())
+        with self._handover:
+            event = executable.enqueue()
+        if (fetched := self._status.fetch(queue)) or self._after or self._handover or event is None:
             self._transfers.extend(fetched)
-            self._transfers.extend(link.to_host() for link in self._after)
+            self._transfers.extend(each for link in self._after for each in link.to_host())
             event = cl.enqueue_marker(queue)
             queue.flush()
         for array in self._written:
@@ -224,6 +239,7 @@ class Binding:
             del self._plan
             self._tensors, self._read, self._written, self._before, self._after = [], [], [], [], []
             self._transfers.clear()
+            self._is_host_memory_busy = False
             self._sub_buffers.release()
             self._status.check()
 
@@ -238,5 +254,5 @@ class Binding:
 
     def __del__(self) -> None:
         # The device may still be using a host array that dies with this binding.
-        if self._transfers:
+        if self._transfers or self._is_host_memory_busy:
             self._queue.finish()

@@ -15,7 +15,7 @@ from texelc.runtime.entries import Entry, Values
 from texelc.runtime.format import feeds, layouts, steps
 from texelc.runtime.format.layouts import Layout, Padded, Shape
 from texelc.runtime.format.plan import Declared, Output, Plan, Port, PortLayout, Strided, Texture
-from texelc.runtime.opencl import host_memory, images, queries
+from texelc.runtime.opencl import host_memory, images, imports, queries
 
 
 @dataclass(frozen=True)
@@ -162,8 +162,15 @@ def _place(
 
 
 def _is_whole(memory: cl.MemoryObjectHolder) -> bool:
-    """OpenCL has no sub-buffer of a sub-buffer."""
-    return queries.allocation_of(memory) == (memory.int_ptr, 0)
+    """OpenCL has no sub-buffer of a sub-buffer, and Arm's driver may have none of imported memory."""
+    if queries.allocation_of(memory) != (memory.int_ptr, 0):
+        return False
+    if any("cl_arm_import_memory" in device.extensions.split() for device in memory.context.devices):
+        try:
+            cl.Buffer.from_int_ptr(memory.int_ptr).get_sub_region(0, 1)
+        except cl.Error:
+            return False
+    return True
 
 
 def _check_type(tensor: Borrowed, port: Port) -> None:
@@ -202,7 +209,8 @@ def _extent(tensor: Borrowed, port: Port) -> tuple[int | None, int, int]:
     start, end = (0, max(memory.size, 1)) if isinstance(memory, cl.Image) else layouts.byte_range(port)
     root: int | None
     root, offset = queries.allocation_of(memory)
-    if memory.flags & cl.mem_flags.USE_HOST_PTR and not isinstance(memory, cl.Image):
+    has_address = memory.flags & cl.mem_flags.USE_HOST_PTR and not memory.flags & imports.QCOM_HOST_POINTER
+    if has_address and not isinstance(memory, cl.Image):
         root, offset = None, host_memory.address(memory.get_host_array((memory.size,), np.uint8))
     return root, offset + tensor.start + start, offset + tensor.start + end
 

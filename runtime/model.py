@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.runtime import caller_memory
-from texelc.runtime.binding import Binding, BoundPlan, copies_needed
+from texelc.runtime.binding import Binding, BoundPlan
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import DeviceError, InputError, UnsupportedError
@@ -24,7 +24,7 @@ from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import artifact, feeds, ranges
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.plan import Declared, Metadata
-from texelc.runtime.opencl import devices, failures, host_memory
+from texelc.runtime.opencl import devices, failures, host_memory, imports
 from texelc.runtime.state import State
 from texelc.runtime.statistics import statistics
 
@@ -191,13 +191,10 @@ class Model:
             workspace = self._open()
             queue, alignment = workspace.queue, workspace.target.alignment
             entry, tensors = caller_memory.match(self._catalogue, queue, alignment, inputs, outputs)
-            program = entry.to_bind()
-            if not allow_copies and (copies := copies_needed(queue.device, program, tensors)):
-                reasons = "; ".join(f'"{name}": {reason}' for name, reason in copies.items())
-                raise InputError(f"allow_copies is off, but every run would copy {reasons}")
-            workspace.check(program.plan, entry.sizes)
+            plan = BoundPlan(self._catalogue, entry)
+            workspace.check(plan.program.plan, entry.sizes)
             try:
-                binding = Binding(BoundPlan(self._catalogue, entry), workspace, self._lock, tensors, (inputs, outputs))
+                binding = Binding(plan, workspace, self._lock, tensors, (inputs, outputs), allow_copies)
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
             self._bindings.add(binding)
@@ -219,6 +216,14 @@ class Model:
                 port = self._catalogue.last_used().port(name)
                 shape, dtype = port.shape if shape is None else shape, port.dtype
             return host_memory.empty(queue, feeds.as_shape(name, shape), dtype)
+
+    def import_memory(self, fd: int, size: int) -> cl.Buffer:
+        """Returns the first `size` bytes of a dma-buf, such as a camera's, as a buffer for `bind`. Nothing is copied.
+
+        Keep the file descriptor open for as long as the buffer is in use.
+        """
+        with self._lock, failures.driver_errors():
+            return imports.dma_buf(self._open().queue, fd, size)
 
     def stats(self) -> dict[str, Any]:
         """Launches and memory for the shapes last compiled or run. It needs no device."""

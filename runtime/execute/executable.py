@@ -58,7 +58,8 @@ class _Kernels:
         with invokers.deferred_invokers():
             instances = [cl.Kernel(program, plan.kernels[launch.kernel].name) for launch, program in chosen]
         grids = (tuple(map(lower, each.global_size)) for each in launches)
-        self.replay = Replay(queue, list(zip(instances, grids, (each.local_size for each in launches), strict=True)))
+        calls = list(zip(instances, grids, (each.local_size for each in launches), strict=True))
+        self.replay = Replay(queue, calls, may_record=True)
         self.open = OpenLaunches(launches, self.replay)
         self.places: dict[Argument, list[tuple[cl.Kernel, int]]] = {}
         """These are the kernels and positions that take each argument, unless `open` sets it."""
@@ -68,6 +69,7 @@ class _Kernels:
                     self.places.setdefault(argument, []).append((kernel, index))
 
     def set(self, argument: Argument, value: Value) -> None:
+        self.replay.note_change()
         for kernel, index in self.places.get(argument, ()):
             kernel.set_arg(index, value)
 
@@ -172,6 +174,7 @@ class Executable:
 
     def detach(self) -> None:
         self._arguments = None
+        self._kernels[0].replay.note_change()  # A recording would keep the old memory alive.
 
     def enqueue(self) -> cl.Event | None:
         """Starts one run without waiting. Returns its last event, if it has any work."""

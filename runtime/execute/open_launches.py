@@ -42,6 +42,7 @@ class OpenLaunches:
         for packer, evaluate, places in self._arguments:
             if (values := evaluate(sizes)) != self._present.get(evaluate):
                 data = packer.pack(*values)
+                self._replay.note_change()
                 for kernel, index in places:
                     kernel._set_arg_buf(index, data)  # `set_arg` would first try other types, 70 times as slowly
                 self._present[evaluate] = values

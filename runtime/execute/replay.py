@@ -1,11 +1,13 @@
 """Enqueues a fixed list of launches at the least cost to the host, which bounds a GPU's latency at batch 1."""
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import pyopencl as cl
+
+from texelc.runtime.build import recordings
+from texelc.runtime.opencl import drivers
 
 Call: TypeAlias = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]
 """A kernel with its arguments set, its global size and its local size."""
@@ -13,12 +15,8 @@ Call: TypeAlias = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...] | None]
 FIRST_FLUSH = 2
 """A driver may hold commands back until a flush. An early one lets it work while the rest are enqueued."""
 FLUSH_EVERY = 64
-
-
-@functools.cache
-def _enqueue_without_event() -> Any:
-    """The function of the loader that pyopencl is linked with. pyopencl itself always asks for an event."""
-    return getattr(ctypes.CDLL(cl._cl.__file__), "clEnqueueNDRangeKernel", None)
+STEADY_RUNS, LEAST_RECORDED = 2, 4
+"""Launches are recorded in the driver after so many runs without a change, if there are at least so many of them."""
 
 
 def _sizes(sizes: tuple[int, ...] | None) -> Any:
@@ -28,9 +26,12 @@ def _sizes(sizes: tuple[int, ...] | None) -> Any:
 class Replay:
     """Only the last launch makes an event: each costs a third of a launch on NVIDIA's driver."""
 
-    def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call]) -> None:
+    def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call], may_record: bool = False) -> None:
         self._queue, self.calls = queue, list(calls)
-        self._enqueue = _enqueue_without_event() if queue.device.type & cl.device_type.GPU else None
+        # pyopencl itself always asks for an event.
+        self._enqueue = drivers.function("clEnqueueNDRangeKernel") if queue.device.type & cl.device_type.GPU else None
+        self._records = may_record and len(calls) >= LEAST_RECORDED and recordings.pays(queue)
+        self.note_change()
         handle = ctypes.c_void_p(queue.int_ptr)
         self._raw = [
             (handle, ctypes.c_void_p(kernel.int_ptr), len(grid), None, _sizes(grid), _sizes(group), 0, None, None)
@@ -39,8 +40,14 @@ class Replay:
         self._busy: list[int] | None = None
         """These calls have work to do. OpenCL 1.2 refuses an empty launch."""
 
+    def note_change(self) -> None:
+        """Drops any recording. Whoever sets an argument of a kernel must call this."""
+        self._recording: recordings.Recording | None = None
+        self._steady_runs = 0
+
     def regrid(self, numbers: Sequence[int], grid: tuple[int, ...]) -> None:
         """Gives some of the calls another global size."""
+        self.note_change()
         for number in numbers:
             kernel, old, group = self.calls[number]
             self.calls[number] = kernel, grid, group
@@ -54,6 +61,13 @@ class Replay:
         if not self._busy:
             return None
         queue, enqueue, raw = self._queue, self._enqueue, self._raw
+        if self._records:
+            if self._steady_runs == STEADY_RUNS:
+                self._recording = recordings.record(queue, [raw[number][1:6] for number in self._busy])
+            self._steady_runs += 1
+            if self._recording is not None and (event := self._recording.enqueue()) is not None:
+                queue.flush()
+                return event
         for count, number in enumerate(self._busy[:-1]):
             if enqueue is None or enqueue(*raw[number]):  # on a failure, pyopencl tries again and raises its error
                 cl.enqueue_nd_range_kernel(queue, *self.calls[number])

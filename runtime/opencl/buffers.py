@@ -4,6 +4,7 @@ import ctypes
 
 import pyopencl as cl
 
+from texelc.runtime.opencl import drivers
 from texelc.runtime.opencl.queries import allocation_of
 
 _ON_HOST_AND_PINNED = 3
@@ -22,10 +23,9 @@ def allocate_on_host(queue: cl.CommandQueue, size: int) -> cl.Buffer | None:
     """
     if "cl_nv_create_buffer" not in queue.device.extensions.split():
         return None
-    find = ctypes.CDLL(cl._cl.__file__).clGetExtensionFunctionAddressForPlatform
-    find.restype = pointer = ctypes.c_void_p
-    prototype = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, pointer, pointer)
-    create = prototype(find(pointer(queue.device.platform.int_ptr), b"clCreateBufferNV"))
+    pointer = ctypes.c_void_p
+    types = pointer, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t, pointer, pointer
+    create = drivers.extension_function(queue.device, "clCreateBufferNV", pointer, *types)
     handle = create(queue.context.int_ptr, cl.mem_flags.READ_WRITE, _ON_HOST_AND_PINNED, size, None, None)
     return cl.Buffer.from_int_ptr(handle, retain=False) if handle else None
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 
 import pyopencl as cl
 
-_OPENCL = ctypes.CDLL(cl._cl.__file__)
+from texelc.runtime.opencl import drivers
+
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
@@ -30,9 +31,9 @@ class CheckedEvent(cl.UserEvent):
         self._check, own = check, self.int_ptr
         words = (ctypes.c_size_t * (cl.UserEvent.__basicsize__ // _WORD)).from_address(id(self))
         at = words[:].index(own)
-        _OPENCL.clRetainEvent(ctypes.c_void_p(event.int_ptr))
+        drivers.function("clRetainEvent")(ctypes.c_void_p(event.int_ptr))
         words[at] = event.int_ptr
-        _OPENCL.clReleaseEvent(ctypes.c_void_p(own))
+        drivers.function("clReleaseEvent")(ctypes.c_void_p(own))
 
     def wait(self) -> None:
         cl.Event.wait(self)

@@ -26,6 +26,11 @@ def translate(error: cl.Error | MemoryError) -> DeviceError:
         return DeviceError(f"the device ran out of resources ({error}). If that is memory, {OUT_OF_MEMORY_ADVICE}")
     if getattr(error, "code", None) == cl.status_code.INVALID_IMAGE_SIZE:
         return DeviceError(f"a texture is larger than the device's images ({error}): keep that tensor in a buffer")
+    if getattr(error, "code", None) == cl.status_code.INVALID_OPERATION and "Buffer" in getattr(error, "routine", ""):
+        return DeviceError(
+            f"the driver refuses an operation on a buffer ({error}). Some let only kernels use imported memory, "
+            "and a Python op or a size that depends on data needs more"
+        )
     return DeviceError(f"the OpenCL driver failed: {error}")
 
 

@@ -1,16 +1,17 @@
 """Host arrays that a device uses in place, or copies as fast as it can."""
 
 import math
+import mmap
 from contextlib import suppress
 
 import numpy as np
 import pyopencl as cl
 
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.opencl import devices
+from texelc.runtime.opencl import devices, imports, vendors
 from texelc.runtime.opencl.buffers import allocate, allocate_on_host
 
-_PAGE = 4096
+_PAGE, _CACHE_LINE = mmap.PAGESIZE, 64
 
 
 def address(array: np.ndarray) -> int:
@@ -29,7 +30,7 @@ def empty(queue: cl.CommandQueue, shape: Shape, dtype: str) -> np.ndarray:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
         data = _mapped(queue, allocate_on_host(queue, size) or cl.Buffer(queue.context, flags, size))
     else:
-        block = np.empty(size + _PAGE, np.uint8)
+        block = np.empty(size + 2 * _PAGE, np.uint8)  # It shares no page with anything else.
         start = -address(block) % _PAGE
         data = block[start : start + size]
     return np.ndarray(shape, dtype, data)
@@ -45,46 +46,61 @@ def quick_to_upload(queue: cl.CommandQueue, data: np.ndarray) -> np.ndarray:
     return data
 
 
-def copy_reason(device: cl.Device, array: np.ndarray) -> str | None:
-    """Why the device cannot use a contiguous array in place, or None if it can."""
-    alignment = device.mem_base_addr_align // 8
-    if not array.size:
-        return None
+def _imports_pages(device: cl.Device) -> bool:
+    """A mobile GPU's driver accepts `USE_HOST_PTR`, and then copies. So there only an import shares memory."""
+    return not device.type & cl.device_type.CPU and vendors.vendor_of(device).kind == "mobile"
+
+
+def _shared(queue: cl.CommandQueue, data: np.ndarray, output: bool, is_for_kernels: bool) -> cl.Buffer | str:
+    """Returns a buffer whose memory is that of some bytes, or else why the driver cannot make one."""
+    device = queue.device
     if not devices.shares_host_memory(device):
         return "the device does not share the host's memory"
-    if address(array) % alignment:
+    is_cpu = bool(device.type & cl.device_type.CPU)
+    if address(data) % (alignment := device.mem_base_addr_align // 8 if is_cpu else _PAGE):
         return f"the array is not aligned to {alignment} bytes, as those from Model.host_array are"
-    return None
+    if _imports_pages(device):
+        if (buffer := imports.host_pages(queue, address(data), data.size)) is None:
+            return "this driver copies the host's arrays: bind imported memory, or a buffer with ALLOC_HOST_PTR"
+        return buffer if is_for_kernels else "only kernels can use it in place, and the plan also reads or copies it"
+    if not is_cpu:  # Intel's driver copies unless it gets whole cache lines. The rest of the last is in the same page.
+        data = np.lib.stride_tricks.as_strided(data, (data.size + -data.size % _CACHE_LINE,))
+    access = cl.mem_flags.READ_WRITE if output else cl.mem_flags.READ_ONLY
+    return cl.Buffer(queue.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=data)
 
 
 class HostLink:
     """A numpy array that is bound as an input or an output, and the buffer that the kernels see."""
 
-    def __init__(self, queue: cl.CommandQueue, array: np.ndarray, *, output: bool) -> None:
-        self._queue, self._array = queue, array
-        self._in_place = copy_reason(queue.device, array) is None
-        if self._in_place and array.size:
-            access = cl.mem_flags.READ_WRITE if output else cl.mem_flags.READ_ONLY
-            self.buffer = cl.Buffer(queue.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=array)
-        else:
-            self.buffer = allocate(queue.context, array.nbytes)
+    def __init__(self, queue: cl.CommandQueue, data: np.ndarray, *, output: bool, is_for_kernels: bool) -> None:
+        """`data` has one byte or more. It `is_for_kernels` unless other commands will use the buffer too."""
+        self._queue, self._data, shared = queue, data, _shared(queue, data, output, is_for_kernels)
+        self.copy_reason = shared if isinstance(shared, str) else None
+        """This says why each run copies the array, if it does."""
+        self.buffer: cl.Buffer = allocate(queue.context, data.size) if self.copy_reason else shared
+        self._is_mapped = not _imports_pages(queue.device)
 
-    def to_device(self) -> cl.Event:
-        if self._in_place:
-            return self._synchronise(cl.map_flags.WRITE_INVALIDATE_REGION)
-        return cl.enqueue_copy(self._queue, self.buffer, self._array, is_blocking=False)
+    def to_device(self) -> list[cl.Event]:
+        if self.copy_reason:
+            return [cl.enqueue_copy(self._queue, self.buffer, self._data, is_blocking=False)]
+        return self._synchronise(cl.map_flags.WRITE_INVALIDATE_REGION)
 
-    def to_host(self) -> cl.Event:
-        if self._in_place:
-            return self._synchronise(cl.map_flags.READ)
-        return cl.enqueue_copy(self._queue, self._array, self.buffer, is_blocking=False)
+    def to_host(self) -> list[cl.Event]:
+        if self.copy_reason:
+            return [cl.enqueue_copy(self._queue, self._data, self.buffer, is_blocking=False)]
+        return self._synchronise(cl.map_flags.READ)
 
-    def _synchronise(self, direction: int) -> cl.Event:
-        """Mapping and unmapping moves no data. It tells a device with caches whose turn it is."""
+    def _synchronise(self, direction: int) -> list[cl.Event]:
+        """Mapping and unmapping moves no data. It tells a device with caches whose turn it is.
+
+        Arm's driver does that by itself for pages that it has imported, and refuses to map them.
+        """
+        if not self._is_mapped:
+            return []
         mapped, _ = cl.enqueue_map_buffer(
-            self._queue, self.buffer, direction, 0, (self._array.nbytes,), np.uint8, is_blocking=False
+            self._queue, self.buffer, direction, 0, (self._data.size,), np.uint8, is_blocking=False
         )
-        return mapped.base.release(self._queue)
+        return [mapped.base.release(self._queue)]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -5,10 +5,12 @@ from typing import Any
 
 import pyopencl as cl
 
+from texelc.runtime.opencl import drivers
+
 
 def _query(function: str, handle: int, query: int, value: Any) -> int:
-    """Calls a `clGet...Info` of the loader that pyopencl is linked with. A failure gives 0."""
-    call = getattr(ctypes.CDLL(cl._cl.__file__), function)
+    """Calls a `clGet...Info`. A failure gives 0."""
+    call = drivers.function(function)
     status = call(ctypes.c_void_p(handle), query, ctypes.c_size_t(ctypes.sizeof(value)), ctypes.byref(value), None)
     return getattr(value, "value", 0) if status == 0 else 0
 
@@ -16,6 +18,11 @@ def _query(function: str, handle: int, query: int, value: Any) -> int:
 def uint_info(device: cl.Device, query: int) -> int:
     """A `cl_uint` property of a device, or 0. pyopencl fails on the queries for image alignment."""
     return _query("clGetDeviceInfo", device.int_ptr, query, ctypes.c_uint())
+
+
+def size_info(device: cl.Device, query: int) -> int:
+    """Returns a `size_t` property of a device, or 0."""
+    return _query("clGetDeviceInfo", device.int_ptr, query, ctypes.c_size_t())
 
 
 def allocation_of(memory: cl.MemoryObjectHolder) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from texelc.tools.export import folder
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 OK, NO_DRIVER, UNSUPPORTED, BAD_WEIGHTS, BAD_ARGUMENT, OUT_OF_RANGE, _, _, BAD_INDEX, OVERFLOW = range(10)
+REPLAY_IF_FASTER, REPLAY_ALWAYS, REPLAY_NEVER = range(3)
 
 
 class Options(c.Structure):
@@ -22,6 +23,8 @@ class Options(c.Structure):
         ("weights_size", c.c_size_t),
         *((name, c.c_char_p) for name in ("cache_folder", "driver", "device")),
         ("queue", c.c_void_p),
+        ("replay", c.c_int),
+        ("max_queued", c.c_int),
     ]
 
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from texelc.runtime.build import recordings
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.common.files import replacing
 from texelc.runtime.format import feeds, general, steps
@@ -150,6 +151,7 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         "NUMBERS": writer.numbers,
         "ARGUMENTS": writer.arguments,
         "LAUNCHES": len(writer.launches),
+        "SEQUENCES": writer.sequences,
         "FEATURES": len(kernels.FEATURE_TESTS),
         "IS_STREAMED": int(
             any(isinstance(step, Upload) for plan in plans for leaf in general.leaves_of(plan) for step in leaf.steps)
@@ -170,12 +172,14 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         *_tables(signature, plans, writer, offsets),
         _template("device.c", name).replace("@DRIVERS@", ",\n".join(indented(map(literal, LIBRARIES)))),
         _template("programs.c", name),
+        _template("launches.c", name).replace("@COUNT@", literal(recordings.COUNT.source)),
         _template("steps.c", name),
         "/* ---- The model's plans ---- */\n",
         "\n".join(["static void check_device(model *m) {", *indented(kernels.device_checks(plans)), "}\n"]),
         *writer.functions,
         array("plan plans", rows, "{NULL, NULL, 0, 0, 0}"),
         _template("api.c", name),
+        _template("imports.c", name),
     ]
     return "\n".join(sections)
 

@@ -40,6 +40,8 @@ class PlanWriter:
         """Each is the number of a program, and the items in its work-groups."""
         self.launches: list[list[int]] = []
         """For each launch, this has the numbers of its choices."""
+        self.sequences = 0
+        """The launches of each tier are a sequence, which a driver may record."""
         self.arguments = self.slots = self.numbers = 0
         self.functions: list[str] = []
         self.locals: Collection[str] = ()
@@ -199,12 +201,15 @@ class _Steps:
         )
         for number, image in zip(self._images, tier.images, strict=True):
             yield f"grow_image(m, &m->blocks[{number}], {self._image(image)});"
+        first = len(writer.launches)
         for step in tier.steps:
             if isinstance(step, plans.Upload):
                 place = f"{self._arenas[step.to.arena]}, {size(step.to.offset)}"
                 yield f"stream(m, {writer.weights[step.weight]}, {place});"
             elif not isinstance(step, plans.HostCall):
                 yield from self._launch(step.launch if isinstance(step, plans.Chain) else step)
+        yield f"submit(m, {writer.sequences}, {first}, {len(writer.launches)});"
+        writer.sequences += 1
 
     def _launch(self, launch: plans.Launch) -> Iterator[str]:
         writer, number = self._writer, len(self._writer.launches)
@@ -219,7 +224,7 @@ class _Steps:
             takers.setdefault(self._enqueue(choice), []).append(position)
         *others, last = takers
         for call in others:
-            condition = " || ".join(f"m->chosen[{number}] == {position}" for position in takers[call])
+            condition = " || ".join(f"m->launches[{number}].chosen == {position}" for position in takers[call])
             yield f"  {'else ' * (call != others[0])}if ({condition}) {call}"
         yield f"  {'else ' * bool(others)}{last}"
 

@@ -81,7 +81,7 @@ NAME_status NAME_create(const NAME_options *options, NAME_model **result) {
   int at;
   if (!result) return NAME_BAD_ARGUMENT;
   if (!(m = *result = (model *)calloc(1, sizeof *m))) return NAME_NO_MEMORY;
-  m->epoch = 1, m->entropy = (uint32_t)time(NULL) * 2654435761u ^ (uint32_t)getpid() ^ (uint32_t)(uintptr_t)m;
+  m->entropy = (uint32_t)time(NULL) * 2654435761u ^ (uint32_t)getpid() ^ (uint32_t)(uintptr_t)m;
   for (at = 0; at < SLOTS; at++) m->slots[at].used = &m->slots[at].own;
   for (at = 0; at < PORTS; at++) {
     m->ports[at].name = port_specs[at].name, m->ports[at].type = port_specs[at].type;
@@ -93,11 +93,12 @@ NAME_status NAME_create(const NAME_options *options, NAME_model **result) {
     return m->status;
   }
   open_weights(m, options);
-  if (!m->status) open_driver(m, options->driver);
-  if (!m->status && options->queue) adopt(m, options->queue);
-  else if (!m->status) choose_device(m, options->device);
+  if (options->replay < NAME_REPLAY_IF_FASTER || options->replay > NAME_REPLAY_NEVER || options->max_queued < 0)
+    fail(m, NAME_BAD_ARGUMENT, "the options have an invalid replay or max_queued");
+  if (!m->status) open_device(m, options);
   if (!m->status) check_device(m), m->tallest = (size_t)limit(m, CL_DEVICE_IMAGE_HEIGHT);
   if (!m->status) choose_kernels(m, options->cache_folder);
+  if (!m->status) choose_replay(m, options);
   if (!m->status) upload_weights(m);
   if (!m->status && m->mapping) munmap(m->mapping, WEIGHT_BYTES), m->mapping = NULL;
   m->is_ready = !m->status;
@@ -108,8 +109,10 @@ void NAME_destroy(NAME_model *m) {
   int at;
   if (!m) return;
   if (m->queue) m->cl.Finish(m->queue);
+  for (at = 0; at < SEQUENCES; at++) drop_recording(m, &m->recordings[at]);
+  if (m->recorder.queue) m->cl.ReleaseCommandQueue(m->recorder.queue);
   for (at = 0; at < LAUNCHES; at++)
-    if (m->kernels[at]) m->cl.ReleaseKernel(m->kernels[at]);
+    if (m->launches[at].kernel) m->cl.ReleaseKernel(m->launches[at].kernel);
   for (at = 0; at < PROGRAMS; at++)
     if (m->programs[at]) m->cl.ReleaseProgram(m->programs[at]);
   drop_views(m);
@@ -200,15 +203,19 @@ static size_t memory_number(int32_t (*ask)(cl_mem, CL_INFO), cl_mem memory, uint
 static NAME_status bind_port(model *m, int port, cl_mem memory) {
   block *bound;
   if (port < 0) return status_of(m);
+  if (memory == m->slots[port].bound.memory) return m->status;
   if (memory) {
     const uint32_t texels = port_specs[port].texels;
     uint32_t type = 0;
+    uint64_t flags = 0;
     cl_format format = {0, 0};
     cl_context context = NULL;
     m->cl.GetMemObjectInfo(memory, CL_MEM_TYPE, sizeof type, &type, NULL);
     m->cl.GetMemObjectInfo(memory, CL_MEM_CONTEXT, sizeof context, &context, NULL);
     if (type == CL_IMAGE_2D) m->cl.GetImageInfo(memory, CL_IMAGE_FORMAT, sizeof format, &format, NULL);
     if (context != m->context) fail(m, NAME_BAD_ARGUMENT, "the memory belongs to another OpenCL context");
+    m->cl.GetMemObjectInfo(memory, CL_MEM_FLAGS, sizeof flags, &flags, NULL);
+    if (port >= PLAN_INPUTS && flags & CL_READ_ONLY) fail(m, NAME_BAD_ARGUMENT, "the memory for an output is read-only");
     if (texels ? format.order != CL_RGBA || format.type != texels : type != CL_BUFFER)
       fail(m, NAME_BAD_ARGUMENT, "\"%s\" needs %s", port_specs[port].name,
            !texels ? "a buffer" : texels == CL_FLOAT32 ? "an RGBA image of floats"
@@ -220,6 +227,7 @@ static NAME_status bind_port(model *m, int port, cl_mem memory) {
   m->slots[port].used = &m->slots[port].own, m->has_run = 0;
   release(m, &bound->memory);
   if (!(bound->memory = memory)) return m->status;
+  m->slots[port].is_external = is_external(m, memory);
   bound->size = memory_number(m->cl.GetMemObjectInfo, memory, CL_MEM_SIZE);
   if (port_specs[port].texels) {
     bound->width = memory_number(m->cl.GetImageInfo, memory, CL_IMAGE_WIDTH);
@@ -316,7 +324,9 @@ static void start(model *m, NAME_state *state, const NAME_input *inputs, const N
     connect_ports(m, inputs, outputs);
     if (state) lend(m, state);
     if (m->status) break;
+    hand_over(m, m->acquire);
     plans[at].run(m);
+    hand_over(m, m->give_back);
     fetch_words(m);
     m->uncommitted = state;
     if (m->status) finish(m);
@@ -328,7 +338,9 @@ static void start(model *m, NAME_state *state, const NAME_input *inputs, const N
 NAME_status NAME_run(NAME_model *m, NAME_state *state, const NAME_input *inputs, const NAME_output *outputs) {
   int at;
   if (!enter(m)) return status_of(m);
+  m->is_blocking = 1;
   start(m, state, inputs, outputs);
+  m->is_blocking = 0;
   for (at = 0; outputs && at < NAME_OUTPUTS; at++)
     if (outputs[at].data) transfer(m, public_ports[NAME_INPUTS + at], NULL, outputs[at].data, outputs[at].bytes);
   finish(m);

@@ -20,6 +20,7 @@ struct _cl_command_queue;
 struct _cl_context;
 struct _cl_mem;
 struct _cl_event;
+struct AHardwareBuffer;
 
 typedef struct NAME_model NAME_model;
 typedef struct NAME_state NAME_state;
@@ -37,15 +38,21 @@ typedef enum NAME_status {
   NAME_OVERFLOW      /* A value is too large for fp16. The message names the node to keep in fp32. */
 } NAME_status;
 
+/* Some drivers can record a run's launches, and then repeat them with one call. */
+enum { NAME_REPLAY_IF_FASTER = 0, NAME_REPLAY_ALWAYS, NAME_REPLAY_NEVER };
+
 /* Start from all zeros. Only the weights are needed, as a path or as memory. */
 typedef struct NAME_options {
   const char *weights_path;
   const void *weights; /* This must last as long as the model. */
   size_t weights_size;
   const char *cache_folder; /* An existing folder, in which the driver's binaries are kept for the next start. */
-  const char *driver;       /* The OpenCL library. The default is the first in the usual places. */
+  const char *driver;       /* The OpenCL library. The default is the first in the usual places with a GPU. */
   const char *device;       /* Part of the name of a platform or a device. The default is the best GPU, or else a CPU. */
   struct _cl_command_queue *queue; /* Your own in-order queue, which then decides the device. */
+  int replay;                      /* One of NAME_REPLAY_... */
+  int max_queued; /* Unless this is 0, the device is given so many launches at a time, so that a screen can be drawn in
+                   * between. NAME_run waits for each batch, and NAME_enqueue only submits it. Nothing is then replayed. */
 } NAME_options;
 
 typedef struct NAME_tensor {
@@ -93,6 +100,12 @@ NAME_status NAME_read_output(NAME_model *model, int output, void *data, size_t b
 /* Binds a buffer, or an image for a port that was compiled as a texture. It is retained until NULL takes its place. */
 NAME_status NAME_bind_input(NAME_model *model, int input, struct _cl_mem *memory);
 NAME_status NAME_bind_output(NAME_model *model, int output, struct _cl_mem *memory);
+/* These give the first bytes of a dma-buf or of Android's AHardwareBuffer as a buffer to bind. Nothing is copied.
+ * Keep the descriptor or the AHardwareBuffer until you have unbound and released the buffer. */
+NAME_status NAME_import_dma_buf(NAME_model *model, int fd, size_t bytes, struct _cl_mem **memory);
+NAME_status NAME_import_hardware_buffer(NAME_model *model, struct AHardwareBuffer *buffer, size_t bytes,
+                                        struct _cl_mem **memory);
+void NAME_release_memory(NAME_model *model, struct _cl_mem *memory);
 /* Starts a run on the bound memory after some events, and gives one in *done, which you release, unless that is NULL.
  * It waits only where a size or a branch depends on data. If the run goes wrong, a later call says so: call NAME_wait
  * before you use the outputs. After a run with state, any call on the model first waits for that run. */

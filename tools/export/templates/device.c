@@ -4,21 +4,35 @@ static const char *const usual_drivers[] = {
 @DRIVERS@
 };
 
-static void open_driver(model *m, const char *path) {
-  const int flags = RTLD_NOW | RTLD_NODELETE; /* A driver's threads outlive the model. */
-  size_t at;
+/* Stores the address of one of the driver's functions in a function pointer. Returns whether it has that function. */
+static int load_function(model *m, const char *name, void *pointer) {
+  void *address = m->find ? m->find(name) : dlsym(m->library, name);
+  memcpy(pointer, &address, sizeof address);
+  return address != NULL;
+}
+
+HELPER int load_extension(model *m, const char *name, void *pointer) {
+  cl_handle platform = NULL;
   void *address;
-  if (path) m->library = dlopen(path, flags);
-  for (at = 0; !path && !m->library && at < sizeof usual_drivers / sizeof *usual_drivers; at++)
-    m->library = dlopen(usual_drivers[at], flags);
-  if (!m->library) {
-    if (path) fail(m, NAME_NO_DRIVER, "cannot open the OpenCL driver: %s", dlerror());
-    else fail(m, NAME_NO_DRIVER, "no OpenCL driver is in the usual places: give its path in the options");
+  m->cl.GetDeviceInfo(m->device, CL_DEVICE_PLATFORM, sizeof platform, &platform, NULL);
+  if (!(address = m->cl.GetExtensionFunctionAddressForPlatform(platform, name))) return load_function(m, name, pointer);
+  memcpy(pointer, &address, sizeof address);
+  return 1;
+}
+
+/* Opens a library in place of the last. A Pixel's must be enabled first, and gives its functions through another. */
+static void open_library(model *m, const char *path) {
+  void (*enable)(void);
+  if (m->library) dlclose(m->library);
+  m->find = NULL;
+  if (!(m->library = dlopen(path, RTLD_NOW | RTLD_NODELETE))) { /* A driver's threads outlive the model. */
+    fail(m, NAME_NO_DRIVER, "cannot open the OpenCL driver: %s", dlerror());
     return;
   }
+  if (load_function(m, "enableOpenCL", &enable)) enable();
+  load_function(m, "loadOpenCLPointer", &m->find);
 #define CL_LOAD(result, name, parameters) \
-  if (!(address = dlsym(m->library, "cl" #name))) fail(m, NAME_NO_DRIVER, "the OpenCL driver lacks cl%s", #name); \
-  memcpy(&m->cl.name, &address, sizeof address);
+  if (!load_function(m, "cl" #name, &m->cl.name)) fail(m, NAME_NO_DRIVER, "the OpenCL driver lacks cl%s", #name);
   CL_CALLS(CL_LOAD)
 }
 
@@ -58,13 +72,13 @@ static uint64_t merit(model *m, cl_handle device) {
          ((uint64_t)!device_number(m, device, CL_DEVICE_UNIFIED) << 40);
 }
 
-static void choose_device(model *m, const char *wanted) {
+/* Takes the library's best device whose name mentions `wanted`. Returns its merit, or 0 if there is none. */
+static uint64_t choose_device(model *m, const char *wanted) {
   cl_handle platforms[16], devices[16];
   uint32_t platform_count = 0, device_count, p, d;
   uint64_t best = 0;
   char text[1100];
-  int32_t code;
-  if (m->cl.GetPlatformIDs(16, platforms, &platform_count)) platform_count = 0;
+  if (m->status || m->cl.GetPlatformIDs(16, platforms, &platform_count)) platform_count = 0;
   for (p = 0; p < platform_count && p < 16; p++) {
     if (m->cl.GetDeviceIDs(platforms[p], 0xFFFFFFFFu, 16, devices, &device_count)) continue;
     for (d = 0; d < device_count && d < 16; d++) {
@@ -72,13 +86,21 @@ static void choose_device(model *m, const char *wanted) {
       if ((!wanted || mentions(text, wanted)) && merit(m, devices[d]) > best) best = merit(m, m->device = devices[d]);
     }
   }
-  if (!best) {
-    fail(m, NAME_NO_DRIVER, "the OpenCL driver has no device%s%s", wanted ? " that matches " : "", wanted ? wanted : "");
-    return;
+  return best;
+}
+
+/* Returns the first of the usual libraries that has a GPU, or else any device, or else that opens at all. On a board,
+ * libOpenCL.so.1 is often a loader that knows no driver, or only one for the CPU. */
+static const char *usual_driver(model *m, const char *wanted) {
+  const char *found = NULL;
+  int64_t best = -1, own;
+  size_t at;
+  for (at = 0; best < 2 && at < sizeof usual_drivers / sizeof *usual_drivers; at++) {
+    open_library(m, usual_drivers[at]);
+    if (!m->status && (own = (int64_t)choose_device(m, wanted)) > best) best = own, found = usual_drivers[at];
+    m->status = NAME_OK, m->message[0] = 0;
   }
-  m->context = m->cl.CreateContext(NULL, 1, &m->device, NULL, NULL, &code);
-  if (!code) m->queue = m->cl.CreateCommandQueue(m->context, m->device, 0, &code);
-  check(m, code, "open the device");
+  return found;
 }
 
 static void adopt(model *m, cl_queue queue) {
@@ -91,6 +113,24 @@ static void adopt(model *m, cl_queue queue) {
   if (m->status) return;
   m->cl.RetainContext(m->context = context);
   m->cl.RetainCommandQueue(m->queue = queue);
+}
+
+static void open_device(model *m, const NAME_options *options) {
+  const char *wanted = options->queue ? NULL : options->device;
+  const char *path = options->driver ? options->driver : usual_driver(m, wanted);
+  int32_t code;
+  if (path) open_library(m, path);
+  else fail(m, NAME_NO_DRIVER, "no OpenCL driver is in the usual places: give its path in the options");
+  if (m->status) return;
+  if (options->queue) {
+    adopt(m, options->queue);
+  } else if (!choose_device(m, wanted)) {
+    fail(m, NAME_NO_DRIVER, "the OpenCL driver has no device%s%s", wanted ? " that matches " : "", wanted ? wanted : "");
+  } else {
+    m->context = m->cl.CreateContext(NULL, 1, &m->device, NULL, NULL, &code);
+    if (!code) m->queue = m->cl.CreateCommandQueue(m->context, m->device, 0, &code);
+    check(m, code, "open the device");
+  }
 }
 
 HELPER void need(model *m, int is_met, const char *what) {

@@ -128,32 +128,45 @@ static cl_handle new_kernel(model *m, const char *folder, int number) {
   return kernel;
 }
 
-/* Runs a self-test, unless an empty file in the cache says that this driver has passed it or failed it. */
-static int passes(model *m, const char *folder, int number) {
+/* A test of the device gets a kernel whose argument is a buffer of `TEST_WORDS` ints, each -1. It has a queue of its own,
+ * since the caller's may be waiting for an event. It returns 1 for a pass, 0 for a failure, and -1 if it could not tell. */
+#define TEST_WORDS 64
+typedef int device_test(model *, cl_queue, cl_handle, cl_mem);
+
+/* Runs a test, unless an empty file in the cache says that this driver has passed it or failed it. */
+static int passes(model *m, const char *folder, const program_spec *spec, device_test *test) {
   char passed[4096], failed[4096];
-  const int is_kept = entry_path(m, folder, &program_specs[number], "passed", passed) &&
-                      entry_path(m, folder, &program_specs[number], "failed", failed);
-  size_t group[3] = {0, 0, 0};
-  int32_t result = -1, code = -1;
-  int axis, file;
-  cl_handle kernel;
-  cl_queue queue = NULL; /* The caller's queue may be waiting for an event. */
+  const int is_kept = entry_path(m, folder, spec, "passed", passed) && entry_path(m, folder, spec, "failed", failed);
+  int32_t words[TEST_WORDS], code = -1;
+  int verdict = -1, file;
+  cl_handle program, kernel = NULL;
+  cl_queue queue = NULL;
   cl_mem buffer;
   if (is_kept && !access(failed, F_OK)) return 0;
   if (is_kept && !access(passed, F_OK)) return 1;
-  kernel = new_kernel(m, folder, number), buffer = new_buffer(m, CL_READ_WRITE | CL_COPY_HOST, sizeof result, &result);
-  if (!m->status) queue = m->cl.CreateCommandQueue(m->context, m->device, 0, &code);
-  if (!code) code = m->cl.GetKernelWorkGroupInfo(kernel, m->device, CL_KERNEL_REQUIRED_GROUP, sizeof group, group, NULL);
-  for (axis = 0; axis < 3; axis++) group[axis] += !group[axis];
-  if (!code) code = m->cl.SetKernelArg(kernel, 0, sizeof buffer, &buffer);
-  if (!code) code = m->cl.EnqueueNDRangeKernel(queue, kernel, 3, NULL, group, group, 0, NULL, NULL);
-  if (!code) code = m->cl.EnqueueReadBuffer(queue, buffer, 1, 0, sizeof result, &result, 0, NULL, NULL);
-  if (!code && is_kept && (file = open(result ? failed : passed, O_WRONLY | O_CREAT | O_CLOEXEC, 0600)) >= 0) close(file);
-  if (queue) m->cl.ReleaseCommandQueue(queue);
+  memset(words, -1, sizeof words);
+  program = build(m, NULL, spec), buffer = new_buffer(m, CL_READ_WRITE | CL_COPY_HOST, sizeof words, words);
+  if (!m->status) kernel = m->cl.CreateKernel(program, spec->name, &code);
+  if (!code) queue = m->cl.CreateCommandQueue(m->context, m->device, 0, &code);
+  if (!code && !m->cl.SetKernelArg(kernel, 0, sizeof buffer, &buffer)) verdict = test(m, queue, kernel, buffer);
+  if (verdict >= 0 && is_kept && (file = open(verdict ? passed : failed, O_WRONLY | O_CREAT | O_CLOEXEC, 0600)) >= 0) close(file);
+  if (queue) m->cl.Finish(queue), m->cl.ReleaseCommandQueue(queue);
   if (buffer) m->cl.ReleaseMemObject(buffer);
   if (kernel) m->cl.ReleaseKernel(kernel);
-  m->status = NAME_OK;
-  return !code && !result;
+  if (program) m->cl.ReleaseProgram(program);
+  m->status = NAME_OK, m->message[0] = 0;
+  return verdict > 0;
+}
+
+/* A self-test runs as one work-group, and must write 0. */
+static int writes_zero(model *m, cl_queue queue, cl_handle kernel, cl_mem buffer) {
+  size_t group[3] = {0, 0, 0};
+  int32_t result;
+  int axis;
+  m->cl.GetKernelWorkGroupInfo(kernel, m->device, CL_KERNEL_REQUIRED_GROUP, sizeof group, group, NULL);
+  for (axis = 0; axis < 3; axis++) group[axis] += !group[axis];
+  if (m->cl.EnqueueNDRangeKernel(queue, kernel, 3, NULL, group, group, 0, NULL, NULL)) return -1;
+  return m->cl.EnqueueReadBuffer(queue, buffer, 1, 0, sizeof result, &result, 0, NULL, NULL) ? -1 : !result;
 }
 
 /* Returns the kernel of a choice, or fails with the reason why the device cannot run it. */
@@ -172,7 +185,8 @@ static cl_handle try_choice(model *m, const char *folder, const choice_spec *cho
       (spec->language < 30 || spec->language > version(m, CL_DEVICE_VERSION)))
     fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" needs OpenCL C %d.%d", spec->name, spec->language / 10, spec->language % 10);
   if (!m->status && spec->self_test >= 0) {
-    if (!m->verdicts[spec->self_test]) m->verdicts[spec->self_test] = passes(m, folder, spec->self_test) ? 1 : -1;
+    if (!m->verdicts[spec->self_test])
+      m->verdicts[spec->self_test] = passes(m, folder, &program_specs[spec->self_test], writes_zero) ? 1 : -1;
     if (m->verdicts[spec->self_test] < 0)
       fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" needs a device that passes the self-test \"%s\"", spec->name,
            program_specs[spec->self_test].name);
@@ -195,13 +209,14 @@ static void choose_kernels(model *m, const char *folder) {
   int at, fallbacks = 0;
   for (at = 0; at < LAUNCHES && !m->status; at++) {
     const int *own = &choices_of_launches[first_choices[at]], last = first_choices[at + 1] - first_choices[at] - 1;
-    int *chosen = &m->chosen[at];
+    int *chosen = &m->launches[at].chosen;
+    cl_handle *kernel = &m->launches[at].kernel;
     for (; *chosen < last; ++*chosen) {
-      if (!is_refused[own[*chosen]] && (m->kernels[at] = try_choice(m, folder, &choice_specs[own[*chosen]]))) break;
+      if (!is_refused[own[*chosen]] && (*kernel = try_choice(m, folder, &choice_specs[own[*chosen]]))) break;
       if (!*reason) snprintf(reason, sizeof reason, "%.600s", m->message);
       is_refused[own[*chosen]] = 1, m->status = NAME_OK, m->message[0] = 0;
     }
-    if (!m->kernels[at]) m->kernels[at] = try_choice(m, folder, &choice_specs[own[last]]);
+    if (!*kernel) *kernel = try_choice(m, folder, &choice_specs[own[last]]);
     fallbacks += *chosen > 0;
   }
   if (fallbacks)

@@ -8,9 +8,10 @@ HELPER int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 HELPER int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static void release(model *m, cl_mem *memory) {
-  if (*memory) m->cl.ReleaseMemObject(*memory);
+  if (!*memory) return;
+  forget(m, *memory);
+  m->cl.ReleaseMemObject(*memory);
   *memory = NULL;
-  m->epoch++;
 }
 
 /* NVIDIA's driver crashes unless sub-buffers that overlap are idle, and released newest first. */
@@ -71,6 +72,27 @@ HELPER void image_room(model *m, int number, int64_t width, int64_t height) {
          (long long)width, (long long)height);
 }
 
+/* Tells whether Khronos's extension has imported some memory. */
+static int is_external(model *m, cl_mem memory) {
+  uint64_t properties[32] = {0};
+  int at;
+  if (!has_extension(m, "cl_khr_external_memory_dma_buf")) return 0;
+  m->cl.GetMemObjectInfo(memory, CL_MEM_PROPERTIES, sizeof properties, properties, NULL);
+  for (at = 0; at < 32 && properties[at] != CL_KHR_DMA_BUF;) at += 2;
+  return at < 32 && load_extension(m, "clEnqueueAcquireExternalMemObjectsKHR", &m->acquire) &&
+         load_extension(m, "clEnqueueReleaseExternalMemObjectsKHR", &m->give_back);
+}
+
+/* A queue must acquire such memory before its kernels use it, and give it back afterwards. */
+static void hand_over(model *m, int32_t (*call)(cl_queue, uint32_t, const cl_mem *, CL_EVENTS)) {
+  cl_mem memories[PORTS];
+  uint32_t count = 0;
+  int at;
+  for (at = 0; at < PORTS; at++)
+    if (m->slots[at].used == &m->slots[at].bound && m->slots[at].is_external) memories[count++] = m->slots[at].bound.memory;
+  if (count) check(m, call(m->queue, count, memories, 0, NULL, NULL), "hand over imported memory");
+}
+
 /* Starts to bring the status words of the running plan to the host. */
 static void fetch_words(model *m) {
   const plan *p = m->running;
@@ -101,19 +123,6 @@ static void settle(model *m) {
   if (at == CHECKS) return;
   memset(m->words, 0, sizeof m->words);
   for (at = 0; at < CHECKS; at++) release(m, &m->status_buffers[at]);
-}
-
-/* Starts on the arguments of a launch. Each `pass` sets the next. */
-HELPER void begin(model *m, int launch, int first_argument) {
-  m->kernel = m->kernels[launch], m->position = 0, m->next_argument = &m->arguments[first_argument];
-}
-
-HELPER void pass(model *m, const void *value, size_t size) {
-  argument *known = m->next_argument++;
-  const uint32_t position = m->position++;
-  if (m->status || (size <= sizeof known->value && known->epoch == m->epoch && !memcmp(&known->value, value, size))) return;
-  check(m, m->cl.SetKernelArg(m->kernel, position, size, value), "set an argument");
-  if (size <= sizeof known->value && !m->status) memcpy(&known->value, value, size), known->epoch = m->epoch;
 }
 
 HELPER void pass_int32(model *m, int64_t value) {
@@ -158,19 +167,6 @@ HELPER void pass_arena_image(model *m, int view, int whole, int64_t offset, int6
   }
   pass(m, &m->views[view + 1], sizeof(cl_mem));
 }
-
-/* A work-group of size 0 is left to the driver. */
-HELPER void launch_3d(model *m, uint32_t rank, int64_t x, int64_t y, int64_t z, size_t group_x, size_t group_y,
-                      size_t group_z) {
-  size_t grid[3], group[3];
-  if (m->status || x <= 0 || y <= 0 || z <= 0) return;
-  grid[0] = (size_t)x, grid[1] = (size_t)y, grid[2] = (size_t)z;
-  group[0] = group_x, group[1] = group_y, group[2] = group_z;
-  check(m, m->cl.EnqueueNDRangeKernel(m->queue, m->kernel, rank, NULL, grid, group_x ? group : NULL, 0, NULL, NULL),
-        "launch a kernel");
-  if (m->launched++ % 64 == 2) m->cl.Flush(m->queue); /* The device can then work while the rest are enqueued. */
-}
-HELPER void launch(model *m, int64_t items, size_t group) { launch_3d(m, 1, items, 1, 1, group, 1, 1); }
 
 HELPER void stream(model *m, int weight, int whole, int64_t offset) {
   const weight_spec *spec = &weight_specs[weight];

@@ -24,6 +24,7 @@ typedef struct {
 #define CL_CALLS(X) \
   X(int32_t, GetPlatformIDs, (uint32_t, cl_handle *, uint32_t *)) \
   X(int32_t, GetPlatformInfo, (cl_handle, CL_INFO)) \
+  X(void *, GetExtensionFunctionAddressForPlatform, (cl_handle, const char *)) \
   X(int32_t, GetDeviceIDs, (cl_handle, uint64_t, uint32_t, cl_handle *, uint32_t *)) \
   X(int32_t, GetDeviceInfo, (cl_handle, CL_INFO)) \
   X(int32_t, GetCommandQueueInfo, (cl_queue, CL_INFO)) \
@@ -42,6 +43,7 @@ typedef struct {
     (cl_context, uint32_t, const cl_handle *, const size_t *, const char *const *, int32_t *, int32_t *)) \
   X(int32_t, BuildProgram, (cl_handle, uint32_t, const cl_handle *, const char *, void *, void *)) \
   X(cl_handle, CreateKernel, (cl_handle, const char *, int32_t *)) \
+  X(int32_t, SetMemObjectDestructorCallback, (cl_mem, void (*)(cl_mem, void *), void *)) \
   X(int32_t, SetKernelArg, (cl_handle, uint32_t, size_t, const void *)) \
   X(int32_t, EnqueueNDRangeKernel, \
     (cl_queue, cl_handle, uint32_t, const size_t *, const size_t *, const size_t *, CL_EVENTS)) \
@@ -75,13 +77,19 @@ enum {
   CL_DEVICE_UNIFIED = 0x1035, CL_DEVICE_IMAGES = 0x1016, CL_DEVICE_PITCH = 0x104A, CL_DEVICE_NV_MAJOR = 0x4000,
   CL_DEVICE_INTEL_SUB_GROUPS = 0x4108,
   CL_QUEUE_CONTEXT = 0x1090, CL_QUEUE_DEVICE = 0x1091, CL_QUEUE_PROPERTIES = 0x1093,
-  CL_MEM_TYPE = 0x1100, CL_MEM_SIZE = 0x1102, CL_MEM_CONTEXT = 0x1106, CL_BUFFER = 0x10F0, CL_IMAGE_2D = 0x10F1,
+  CL_MEM_TYPE = 0x1100, CL_MEM_FLAGS = 0x1101,
+  CL_MEM_SIZE = 0x1102, CL_MEM_CONTEXT = 0x1106, CL_BUFFER = 0x10F0, CL_IMAGE_2D = 0x10F1,
   CL_IMAGE_FORMAT = 0x1110, CL_IMAGE_WIDTH = 0x1114, CL_IMAGE_HEIGHT = 0x1115, CL_REGION = 0x1220,
   CL_PROGRAM_DEVICE_COUNT = 0x1162, CL_PROGRAM_BINARY_SIZES = 0x1165, CL_PROGRAM_BINARIES = 0x1166,
   CL_DEVICE_VERSION = 0x102F, CL_DEVICE_LANGUAGE = 0x103D, CL_KERNEL_WORK_GROUP = 0x11B0,
   CL_KERNEL_REQUIRED_GROUP = 0x11B1, CL_KERNEL_LOCAL_MEMORY = 0x11B2, CL_PROGRAM_LOG = 0x1183, CL_RGBA = 0x10B5,
   CL_UINT8 = 0x10D2 /* normalised */, CL_UINT32 = 0x10DC, CL_FLOAT16 = 0x10DD, CL_FLOAT32 = 0x10DE,
-  CL_CPU = 2, CL_GPU = 4, CL_READ_WRITE = 1, CL_READ_ONLY = 4, CL_COPY_HOST = 32
+  CL_MEM_PROPERTIES = 0x110A, CL_KHR_DMA_BUF = 0x2067,
+  CL_ARM_TYPE = 0x40B2, CL_ARM_DMA_BUF = 0x40B4, CL_ARM_HARDWARE_BUFFER = 0x41E2,
+  CL_QCOM_PADDING = 0x40A0, CL_QCOM_UNCACHED = 0x40A4, CL_QCOM_WRITEBACK = 0x40A5, CL_QCOM_ION = 0x40A8,
+  CL_QCOM_HARDWARE_BUFFER = 0x4119, CL_QCOM_DMA_BUF = 0x411D, CL_QCOM_MOST_RECORDED = 0x41DE,
+  CL_QCOM_HOST_POINTER = 1 << 29, CL_QCOM_RECORDABLE = 1 << 30,
+  CL_CPU = 2, CL_GPU = 4, CL_READ_WRITE = 1, CL_READ_ONLY = 4, CL_USE_HOST = 8, CL_COPY_HOST = 32
 };
 
 typedef struct {
@@ -118,9 +126,35 @@ typedef struct { cl_mem memory; size_t size, width, height; } block;
 typedef struct {
   block own, bound;
   block *used;
+  int is_external; /* The bound memory must be acquired for each run. */
 } slot;
 
-typedef struct { uint64_t value, epoch; } argument;
+/* An argument is set again only if its value has changed, or is memory that was released since. */
+typedef struct { uint64_t value; int is_set, launch; } argument;
+
+typedef struct {
+  cl_handle kernel;
+  int chosen, first_argument; /* It has taken this one of its choices. */
+  int steady_runs;            /* It has had the same grid and arguments in so many runs. */
+  uint32_t rank;              /* This is 0 if it has no work. */
+  size_t grid[3], group[3];
+} launch_state;
+
+/* The driver holds the launches from `first` to before `end`, or has refused to if there is no handle. */
+typedef struct { cl_handle handle; int first, end; } recording;
+
+/* These are the calls of cl_khr_command_buffer, or else of cl_qcom_recordable_queues. */
+typedef struct {
+  cl_handle (*create)(uint32_t, const cl_queue *, const uint64_t *, int32_t *);
+  int32_t (*add)(cl_handle, cl_queue, const uint64_t *, cl_handle, uint32_t, const size_t *, const size_t *,
+                 const size_t *, uint32_t, const uint32_t *, uint32_t *, void *);
+  int32_t (*enqueue)(uint32_t, cl_queue *, cl_handle, CL_EVENTS);
+  cl_handle (*create_qcom)(cl_queue, int32_t *);
+  int32_t (*enqueue_qcom)(cl_queue, cl_handle, size_t, void *, size_t, void *, size_t, void *, size_t, void *, CL_EVENTS);
+  int32_t (*end)(cl_handle), (*release)(cl_handle);
+  cl_queue queue; /* Qualcomm's driver records what this queue is given. */
+  int most;       /* A recording holds so many launches. */
+} recorder_calls;
 
 typedef struct {
   int (*fits)(NAME_model *); /* If so, it has set the symbols and described the ports. */
@@ -132,7 +166,7 @@ typedef struct {
 struct NAME_model {
 #define CL_FIELD(result, name, parameters) result(*name) parameters;
   struct { CL_CALLS(CL_FIELD) } cl;
-  void *library;
+  void *library, *(*find)(const char *); /* A library that has `find` gives its functions only through that. */
   cl_handle device;
   cl_context context;
   cl_queue queue;
@@ -143,8 +177,7 @@ struct NAME_model {
   const char *weight_bytes;
   void *mapping, *copy;
   cl_mem weights[WEIGHTS + 1];
-  cl_handle programs[PROGRAMS + 1], kernels[LAUNCHES + 1];
-  int chosen[LAUNCHES + 1]; /* Each launch has taken this one of its choices. */
+  cl_handle programs[PROGRAMS + 1];
   signed char verdicts[PROGRAMS + 1]; /* This is 1 for a self-test that has passed, and -1 for one that has failed. */
   uint64_t features;
   block blocks[BLOCKS + 1];
@@ -153,11 +186,15 @@ struct NAME_model {
   int view_order[VIEWS + 1], view_count;
   size_t tallest;
 
-  /* An argument is set again if its value has changed, or if any memory was released since. */
-  argument arguments[ARGUMENTS + 1], *next_argument;
-  uint64_t epoch;
-  cl_handle kernel;
-  uint32_t position, launched;
+  argument arguments[ARGUMENTS + 1];
+  launch_state launches[LAUNCHES + 1];
+  int launch; /* Its arguments are being set, and the next has this position. */
+  uint32_t position, launched, max_queued;
+  int is_blocking, replays;
+  recorder_calls recorder;
+  recording recordings[SEQUENCES + 1];
+  void (*observer)(NAME_model *, int); /* The harness makes the launches itself, through this. */
+  int32_t (*acquire)(cl_queue, uint32_t, const cl_mem *, CL_EVENTS), (*give_back)(cl_queue, uint32_t, const cl_mem *, CL_EVENTS);
 
   NAME_tensor ports[PORTS];
   int is_described, has_run, in_place[PORTS], is_unchanged[PORTS];
