@@ -45,6 +45,7 @@ from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.checks import Check
 from texelc.runtime.format.feeds import quoted, show_shape
 from texelc.runtime.format.layouts import Shape
+from texelc.runtime.format.pictures import Picture
 from texelc.runtime.format.plan import NeedsValue, Plan, Program, Request
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import NotGeneral, Size, at, symbol
@@ -105,9 +106,10 @@ class Compiler:
         outputs: Sequence[str] | None = None,
         state: str | Mapping[str, str] | None = None,
         last_position: Sequence[str] = (),
+        pictures: Mapping[str, Picture] | None = None,
         **options: Any,
     ) -> None:
-        source = Source(source, outputs, state, last_position)
+        source = Source(source, outputs, state, last_position, pictures)
         self.options = Options(keep_fp32=_known_nodes(keep_fp32, source), **options)
         self._source = source.under(self.options)
         self.target, self._tuning = target, tuning

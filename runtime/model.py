@@ -23,6 +23,7 @@ from texelc.runtime.execute.status import Overflow
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import artifact, feeds, ranges
 from texelc.runtime.format.layouts import Shape, is_count
+from texelc.runtime.format.pictures import Picture
 from texelc.runtime.format.plan import Declared, Metadata
 from texelc.runtime.opencl import devices, failures, host_memory, imports
 from texelc.runtime.state import State
@@ -61,6 +62,11 @@ class Model:
     def metadata(self) -> Metadata:
         """What the ONNX file says about itself, such as its producer and its own keys and values."""
         return self._catalogue.signature.metadata or Metadata()
+
+    @property
+    def pictures(self) -> dict[str, Picture]:
+        """The picture of each input that takes frames. Its `to_frame` maps boxes back."""
+        return {each.name: each.picture for each in self.inputs if each.picture}
 
     @property
     def has_state(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from texelc.compiler.importer import pictures
 from texelc.compiler.importer.lowering import flow, narrow, values
 from texelc.compiler.importer.lowering.caches import Cache, as_stored
 from texelc.compiler.importer.lowering.containers import Container
@@ -55,7 +56,11 @@ class Ports:
         """Returns the value of each input, in the type that the graph declares."""
         dtypes = {each.name: each.dtype for each in self._source.declared.inputs}
         for port, argument in zip(self.inputs, arguments, strict=True):
-            if not all(port.shape):
+            if (frames := self._source.frames.get(port.name)) and frames.picture:
+                with ir.Location.name(port.name):
+                    fed = Tensor(argument, port.shape, port.dtype)
+                    self._fed[port.name] = pictures.converted(port.name, fed, frames.picture, dtypes[port.name])
+            elif not all(port.shape):
                 self._fed[port.name] = values.full(port.shape, 0, dtypes[port.name])
             elif port.value is not None:
                 self._fed[port.name] = np.array(port.value, port.dtype).reshape(port.shape)

@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from texelc.runtime.common.errors import ArtifactError, InputError
+from texelc.runtime.common.errors import ArtifactError, InputError, OptionError
 from texelc.runtime.common.files import PathLike, as_path, replacing
 from texelc.runtime.format import feeds, migrations, schema, steps
 from texelc.runtime.format.actions import is_probe
@@ -157,7 +157,7 @@ def read(path: PathLike) -> Contents:
 def _reading(path: PathLike) -> Iterator[None]:
     try:
         yield
-    except (schema.Invalid, InputError) as error:
+    except (schema.Invalid, InputError, OptionError) as error:
         raise ArtifactError(f'cannot load "{path}": {error}') from None
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise ArtifactError(f'cannot load "{path}": {error.strerror}') from None

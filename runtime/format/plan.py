@@ -13,6 +13,7 @@ import numpy as np
 
 from texelc.runtime.format.actions import Action
 from texelc.runtime.format.checks import Check
+from texelc.runtime.format.pictures import Picture
 from texelc.runtime.format.schema import stored_as
 from texelc.runtime.sizes.dim import Size
 
@@ -339,6 +340,8 @@ class Declared:
     shape: tuple[int | str | None, ...] | None
     optional: bool = False
     """An input that is also an initializer: the model has a default for it."""
+    picture: Picture | None = None
+    """This input takes such frames, in place of the tensor that the model declares."""
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def parse(text: str | bytes, format: str, version: int) -> dict[str, Any]:
 
 @functools.cache
 def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls)
+    return {name: hint for name, hint in typing.get_type_hints(cls).items() if hint is not dataclasses.KW_ONLY}
 
 
 @functools.cache

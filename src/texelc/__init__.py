@@ -20,6 +20,7 @@ from texelc.runtime.common.errors import (
 )
 from texelc.runtime.custom import KernelOp, Operand, PointwiseOp, PythonOp
 from texelc.runtime.format.layouts import Padded
+from texelc.runtime.format.pictures import Picture
 from texelc.runtime.format.plan import Strided, Texture
 from texelc.runtime.model import Model, load
 from texelc.runtime.opencl import drivers as _drivers
@@ -40,6 +41,7 @@ __all__ = [
     "Operand",
     "OptionError",
     "Padded",
+    "Picture",
     "PointwiseOp",
     "PythonOp",
     "State",

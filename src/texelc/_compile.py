@@ -14,6 +14,7 @@ from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import Layout, Shape
+from texelc.runtime.format.pictures import Picture, settled
 from texelc.runtime.format.plan import Signature
 from texelc.runtime.format.target import Target
 from texelc.runtime.model import Model
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
 Shapes = Mapping[str, Sequence[int | range]]
+_PLAIN = str | int | Picture | None
 
 
 @contextmanager
@@ -58,6 +60,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     state: Literal["auto"] | Mapping[str, str] | None = None,
     last_position: Sequence[str] = (),
+    pictures: Mapping[str, Picture] | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Compiles an ONNX model: at once for `shapes` or a model of fixed shapes, and else on first use.
@@ -82,11 +85,15 @@ def compile(
         state: The inputs that stay on the device, each with the output that gives its next value. "auto" pairs each
             past with its present.
         last_position: The outputs of which only the last index of axis 1 is wanted, such as a prompt's logits.
+        pictures: The inputs that are to take a camera's frames, which the device converts and resizes.
         progress: Called with what is being done, how many parts are finished, and how many there are.
     """
     check_progress(progress)
+    listed = shapes if isinstance(shapes, list | tuple) else [{} if shapes is None else shapes]
+    pictures, listed = settled({} if pictures is None else pictures, listed)
     if target is None or device is not None:
         device = devices.select(device)
+    is_open = any(None in each.size for each in pictures.values())
     compiler = open_compiler(
         source,
         chosen_target(target, device),
@@ -102,10 +109,11 @@ def compile(
         outputs=outputs,
         state=state,
         last_position=last_position,
+        pictures=pictures,
     )
     signature = compiler.signature
     catalogue = Catalogue(signature, compiler, declared=checked_layouts(signature, layouts), progress=progress)
-    for each in _shapes_to_prepare(signature, shapes):
+    for each in _shapes_to_prepare(signature, listed, is_asked_for=shapes is not None and not is_open):
         catalogue.prepare(each)
     return Model(catalogue, device, memory_budget)
 
@@ -130,7 +138,7 @@ def _is_plain(value: object) -> bool:
     """Returns whether `repr` says all there is to know about a value."""
     if isinstance(value, dict):
         return _is_plain(list(value.items()))
-    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | None)
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, _PLAIN)
 
 
 def chosen_target(target: PathLike | Target | None, device: devices.DeviceChoice) -> Target:
@@ -155,9 +163,12 @@ def checked_layouts(signature: Signature, layouts: Mapping[str, Layout] | None) 
     return dict(layouts)
 
 
-def _shapes_to_prepare(signature: Signature, shapes: Shapes | Sequence[Shapes] | None) -> list[dict[str, Shape]]:
-    if shapes is None:
-        fixed = all(each.optional or feeds.known_shape(each, {}) is not None for each in signature.inputs)
-        shapes = [{}] if fixed else []
-    listed = shapes if isinstance(shapes, list | tuple) else [shapes]
-    return [ranges.completed(signature, each) for each in listed]
+def _shapes_to_prepare(signature: Signature, listed: Sequence[Shapes], is_asked_for: bool) -> list[dict[str, Shape]]:
+    """Unless it `is_asked_for`, a model with an open size that nothing gives is compiled on first use."""
+
+    def is_complete(shapes: Shapes) -> bool:
+        return all(
+            each.optional or each.name in shapes or feeds.known_shape(each, {}) is not None for each in signature.inputs
+        )
+
+    return [ranges.completed(signature, each) for each in listed if is_asked_for or is_complete(each)]

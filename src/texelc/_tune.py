@@ -12,7 +12,7 @@ from texelc._compile import Shapes, chosen_target, importing_compiler
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.common.progress import Progress, check_progress
-from texelc.runtime.format import feeds, ranges
+from texelc.runtime.format import feeds, pictures, ranges
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
 from texelc.runtime.sizes.formulas import dims_in
@@ -55,7 +55,7 @@ def tune(
 
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise OptionError(f"budget is {budget!r}: give a positive number of seconds")
-    if unknown := options.keys() - {"custom_ops", "outputs", *(field.name for field in fields(Options))}:
+    if unknown := options.keys() - {"custom_ops", "outputs", "pictures", *(field.name for field in fields(Options))}:
         raise OptionError(f"tune has no option {feeds.quoted(sorted(unknown))}")
     check_progress(progress)
     path, target = as_path(tuning), chosen_target(target, device)
@@ -64,9 +64,10 @@ def tune(
             f'tuning needs the real device, and this machine has no "{target.name}": '
             "pass the profile from `texelc devices --json` and a scheduler whose workers have it"
         )
+    listed: Sequence[Any] = shapes if isinstance(shapes, list | tuple) else [shapes or {}]
+    options["pictures"], listed = pictures.settled(options.get("pictures") or {}, listed)
     compiler = Compiler(source, target, **options)
     arrays = feeds.as_arrays(compiler.signature, {} if inputs is None else inputs, complete=False)
-    listed: Sequence[Any] = shapes if isinstance(shapes, list | tuple) else [shapes or {}]
     for each in listed:
         feeds.check_known(each, compiler.signature.inputs, "input")
     complete = [ranges.completed(compiler.signature, feeds.with_shapes_of(arrays, each)) for each in listed]

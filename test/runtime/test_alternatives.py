@@ -1,6 +1,5 @@
 """A launch takes the first of its choices that the device can run, from Python and from C."""
 
-import ctypes
 import warnings
 from dataclasses import replace
 
@@ -37,8 +36,7 @@ def program(first, group=2, last=None):
 
 def in_c(model, device, place):
     built = exported.Exported(exported.build(model, place), device)
-    built.library.m_warning.restype = ctypes.c_char_p
-    return built.run({})["y"].tolist(), built.library.m_warning(built.handle).decode()
+    return built.run({})["y"].tolist(), built.warning()
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ class Exported:
         self.library, self.handle = c.CDLL(str(place / "m.so")), c.c_void_p()
         self.counts = {name: int(n) for name, n in re.findall(r"#define m_(\w+) (\d+)", (place / "m.h").read_text())}
         self.queue = None if "device" in given else devices.select(on)
-        given = {"weights_path": str(place / "m.weights"), "driver": loader(), "cache_folder": str(place)} | given
+        given = {"weights_path": str(place / "m.weights"), "cache_folder": str(place)} | given
+        given["driver"] = given["driver"] if "driver" in given else loader()
         options = Options(**{name: each.encode() if isinstance(each, str) else each for name, each in given.items()})
         options.queue, self._options = self.queue and self.queue.int_ptr, options
         self.library.m_message.restype = c.c_char_p
@@ -72,6 +73,10 @@ class Exported:
 
     def call(self, name, *arguments):
         self.check(getattr(self.library, f"m_{name}")(self.handle, *arguments))
+
+    def warning(self):
+        self.library.m_warning.restype = c.c_char_p
+        return self.library.m_warning(self.handle).decode()
 
     def describe(self, side, number):
         class Tensor(c.Structure):

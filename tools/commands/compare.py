@@ -34,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     options.require_onnx(args)
     options.require_whole_outputs(args, "a comparison")
+    options.require_own_inputs(args, "a comparison")
     with importing_compiler():
         from texelc.tools.diagnosis.comparison import Comparison
 

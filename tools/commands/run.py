@@ -26,8 +26,11 @@ def execute(args: argparse.Namespace) -> int:
         raise OptionError("an artifact does not hold its ONNX model: name that with --reference")
     if args.check or args.reference:
         options.require_whole_outputs(args, "a check")
+        options.require_own_inputs(args, "a check")
     options.spare_model(args, args.output)
     with options.open_model(args) as model:
+        if args.reference and model.pictures:
+            raise OptionError("the artifact takes frames, which its ONNX model does not, so it cannot be checked")
         inputs = arrays.inputs_for(model, args)
         outputs = model.run(inputs, model.new_state() if model.has_state else None)
         precision = model.stats()["precision"]

@@ -35,7 +35,6 @@ def add_inputs(parser: argparse.ArgumentParser, *, seeded: bool = True) -> None:
         metavar="[NAME=]FILE",
         help="a .npy, PNG or JPEG file for one input, or a .npz file of several; may be repeated",
     )
-    pictures.add_flags(parser)
     if seeded:
         parser.add_argument("--seed", type=options.count, default=0, help="for the inputs without a file (default: 0)")
 
@@ -141,8 +140,8 @@ def read_inputs(
     """
     ports = {each.name: each for each in declared}
     required = [each.name for each in declared if not each.optional]
-    named: dict[str, np.ndarray | pictures.Picture] = {}
-    unnamed: list[np.ndarray | pictures.Picture] = []
+    named: dict[str, np.ndarray | pictures.PictureFile] = {}
+    unnamed: list[np.ndarray | pictures.PictureFile] = []
     for spec in args.input:
         name, path = _split(spec, list(ports))
         content = _read(path)
@@ -162,11 +161,15 @@ def read_inputs(
         raise InputError(f"there are more files than inputs ({feeds.quoted(ports)}), counting each array of a .npz")
     named |= dict(zip(free, unnamed, strict=False))
     feeds.check_known(named, declared, "input")
-    if (args.mean or args.std) and not any(isinstance(each, pictures.Picture) for each in named.values()):
-        raise OptionError("--mean and --std apply to pictures, and no --input is one")
+    if (
+        (args.mean or args.std)
+        and not args.pictures
+        and not any(isinstance(each, pictures.PictureFile) for each in named.values())
+    ):
+        raise OptionError("--mean and --std apply to pictures, and no --input is one, nor is there a --picture")
     ports |= {name: replace(ports[name], shape=shape) for name, shape in (compiled_for or {}).items()}
     return {
-        name: each.to_array(ports[name], args) if isinstance(each, pictures.Picture) else each
+        name: each.to_array(ports[name], args) if isinstance(each, pictures.PictureFile) else each
         for name, each in named.items()
     }
 
@@ -187,12 +190,12 @@ def _split(spec: str, names: Sequence[str]) -> tuple[str | None, str]:
     return (name, path) if equals and not Path(spec).exists() else (None, spec)
 
 
-def _read(path: str) -> np.ndarray | dict[str, np.ndarray] | pictures.Picture:
+def _read(path: str) -> np.ndarray | dict[str, np.ndarray] | pictures.PictureFile:
     """Reads a file in the format that its content shows, whatever it is called."""
     try:
         with open(path, "rb") as file:
             if file.peek(4).startswith(pictures.SIGNATURES):
-                return pictures.Picture(path)
+                return pictures.PictureFile(path)
             content = np.load(file, allow_pickle=False)
             return _native(content) if isinstance(content, np.ndarray) else {k: _native(v) for k, v in content.items()}
     except OSError as error:

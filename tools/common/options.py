@@ -6,6 +6,7 @@ import re
 import runpy
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from texelc.runtime.common.errors import Error, OptionError
 from texelc.runtime.common.files import has_suffix
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.layouts import Layout, Shape
+from texelc.runtime.format.pictures import settled
+from texelc.tools.common import pictures
 from texelc.tools.common.terminal import show_progress
 
 _COMPILE_OPTIONS = (
@@ -32,6 +35,7 @@ _COMPILE_OPTIONS = (
     "quantize",
     "state",
     "last_position",
+    "pictures",
 )
 """Each is the destination of a flag and a keyword of `texelc.compile`."""
 
@@ -89,6 +93,7 @@ def add_compilation(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=LAYOUT",
         help="how an input or output will be bound: texture[:TYPE], or NCHW or NHWC[:TOP,RIGHT,BOTTOM,LEFT]",
     )
+    pictures.add_flags(group)
 
 
 def add_destination(parser: argparse.ArgumentParser, help: str) -> None:
@@ -196,6 +201,11 @@ def require_whole_outputs(args: argparse.Namespace, purpose: str) -> None:
         raise OptionError(f"{purpose} needs all inputs and outputs: leave out --state and --last-position")
 
 
+def require_own_inputs(args: argparse.Namespace, purpose: str) -> None:
+    if args.pictures:
+        raise OptionError(f"{purpose} feeds the same arrays to a reference, which takes no frames: leave out --picture")
+
+
 def compile_options(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the keywords for `texelc.compile` that the flags set."""
     given = {name: getattr(args, name) for name in _COMPILE_OPTIONS if getattr(args, name) is not None}
@@ -203,6 +213,11 @@ def compile_options(args: argparse.Namespace) -> dict[str, Any]:
         given["custom_ops"] = [op for path in args.custom_ops for op in _custom_ops_in(path)]
     if args.state:
         given["state"] = _state(args.state)
+    if args.pictures:  # From here on, --shape describes the frames.
+        normalised = {name: replace(each, mean=args.mean or (0,), std=args.std or (1,)) for name, each in args.pictures}
+        given["pictures"], sets = settled(normalised, shape_sets(args.shape) or [{}])
+        args.pictures = list(given["pictures"].items())
+        args.shape = [pair for each in sets for pair in each.items()]
     return given | ({"layouts": dict(args.layouts)} if args.layouts else {})
 
 
@@ -212,7 +227,13 @@ def refuse_compile_options(args: argparse.Namespace, shapes: bool = False) -> No
         shapes and args.shape
     )
     if given:
-        flag = given[0].replace("_", "-").replace("layouts", "layout").replace("outputs", "output")
+        flag = (
+            given[0]
+            .replace("_", "-")
+            .replace("layouts", "layout")
+            .replace("outputs", "output")
+            .replace("pictures", "picture")
+        )
         raise OptionError(f'"{args.model}" is compiled already, so --{flag} cannot apply: pass the ONNX model')
 
 

@@ -17,6 +17,7 @@ from texelc.runtime.format import feeds, general, steps
 from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.artifact import Contents, weight_data
 from texelc.runtime.format.checks import Check, message_parts
+from texelc.runtime.format.pictures import Picture
 from texelc.runtime.format.plan import DEFERRED, Plan, Port, Signature, Texture, Upload, Weight
 from texelc.runtime.opencl.drivers import LIBRARIES
 from texelc.runtime.sizes.dim import is_open, text_of
@@ -94,6 +95,15 @@ def _weight_row(weight: Weight, offset: int, is_resident: bool) -> str:
     return f"{{{offset}u, {weight.size}u, {flags}, {shape}}}"
 
 
+def _picture_row(picture: Picture | None) -> str:
+    if picture is None:
+        return "{NO_PICTURE, 0, 0, {0, 0}, {0, 0}}"
+    sides = (", ".join(str(side or 0) for side in pair) for pair in (picture.size, picture.input_size((0, 0))))
+    return "{{{}_FIT, {:d}, {:d}, {{{}}}, {{{}}}}}".format(
+        picture.fit.upper(), picture.has_chroma, picture.is_batched, *sides
+    )
+
+
 def _check_row(check: Check) -> str:
     return f"{{{check.kind.upper()}_CHECK, {', '.join(map(literal, message_parts(check)))}}}"
 
@@ -115,6 +125,8 @@ def _tables(signature: Signature, plans: Sequence[Plan], writer: PlanWriter, off
     inputs, outputs = _slots(plans[0])
     yield array("port_spec port_specs", map(_port_row, zip(*map(_ports, plans), strict=True)), '{"", "", 0, 0, {0}}')
     yield array("int public_ports", (str(slot) for side in _public(signature, plans[0]) for slot in side), "0")
+    pictures = {each.name: each.picture for each in signature.inputs}
+    yield array("picture_spec picture_specs", (_picture_row(pictures[name]) for name in inputs), _picture_row(None))
     carried = (
         f"{{{inputs[each.input]}, {outputs[each.output]}, {-1 if each.axis is None else each.axis}, "
         f"{int(each.grows)}, {int(each.recurs)}, {outputs[each.journal[0]] if each.journal else -1}}}"

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,9 @@ from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, OLDEST_OPSET
 from texelc.compiler.ir.options import Options
 from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
+from texelc.runtime.format.feeds import check_known, show_shape
 from texelc.runtime.format.layouts import NARROW_TYPES
+from texelc.runtime.format.pictures import Picture
 from texelc.runtime.format.plan import Declared, Metadata, Signature
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
@@ -30,7 +32,7 @@ class Source:
     """A source holds no reference to the protobuf, so the caller may change or drop that.
 
     With `outputs`, the graph is cut at those tensors: the nodes that they do not depend on are left out.
-    `state` and `last_position` are the options of `texelc.compile`.
+    `state`, `last_position` and `pictures` are the options of `texelc.compile`.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Source:
         outputs: Sequence[str] | None = None,
         state: object = None,
         last_position: object = (),
+        pictures: Mapping[str, Picture] | None = None,
     ) -> None:
         path = Path(model) if isinstance(model, str | os.PathLike) else None
         proto = read_model(path) if path else _as_proto(model)
@@ -73,6 +76,14 @@ class Source:
             raise ModelError("the model has no outputs")
         self.state = find_state(self.graph, self.declared, state)
         self.last_outputs, self.last_products = find_last_positions(self.graph, last_position)
+        inputs_of_caller = [each for each in self.declared.inputs if each.name not in self.state and not each.optional]
+        check_known(pictures or {}, inputs_of_caller, "input")
+        self.frames = {
+            each.name: _for_frames(each, pictures[each.name])
+            for each in inputs_of_caller
+            if pictures and each.name in pictures
+        }
+        """These take the place of the inputs that get pictures."""
         self.signature = self._signature(Options())
         """This is what the plans take and give."""
         self.weight_elements = tensors.elements
@@ -83,7 +94,8 @@ class Source:
 
     def _signature(self, options: Options) -> Signature:
         signature = with_state(self.declared, self.state.values(), options)
-        return replace(signature, outputs=tuple(map(self._shortened, signature.outputs)))
+        inputs = tuple(self.frames.get(each.name, each) for each in signature.inputs)
+        return replace(signature, inputs=inputs, outputs=tuple(map(self._shortened, signature.outputs)))
 
     def under(self, options: Options) -> "Source":
         """Returns the same model, with each cache in the type that these options give it."""
@@ -111,6 +123,27 @@ class Source:
             check_nodes(size)
             self._sizes[graph] = size
         return self._sizes[graph]
+
+
+def _for_frames(declared: Declared, picture: Picture) -> Declared:
+    """Returns an input as the caller sees it. An open batch is 1, unless the picture's `input_shape` says otherwise."""
+    name, own = declared.name, declared.shape or picture.input_shape or (1, 3, None, None)
+    fixed = tuple(size if isinstance(size, int) else None for size in own)
+    shape = picture.input_shape or tuple(
+        size or (1 if axis + 3 < len(own) else None) for axis, size in enumerate(fixed)
+    )
+    if len(shape) != len(own) or any(size not in (None, each) for size, each in zip(fixed, shape, strict=True)):
+        raise OptionError(f'"{name}" is {show_shape(own)}, so a picture cannot feed it as {show_shape(shape)}')
+    size = tuple(None if isinstance(side, range) else side for side in picture.size)
+    picture = replace(picture, size=size, input_shape=shape)
+    if len(shape) not in (3, 4) or shape[picture.axes.index("C")] not in (3, None) or 0 in fixed:
+        raise OptionError(f'"{name}" is {show_shape(own)}, but a picture needs a height, a width and 3 channels')
+    is_plain = picture.mean == (0, 0, 0) and picture.std == (1, 1, 1)
+    if declared.dtype not in ("float16", "float32", "float64", *["uint8"] * is_plain):
+        raise OptionError(f'"{name}" is {declared.dtype}, but a picture needs floats, or uint8 without mean and std')
+    names = f"{name}_rows", f"{name}_columns", None
+    frame = (each if isinstance(each, int) else label for each, label in zip(picture.frame_shape, names, strict=False))
+    return Declared(name, "uint8", (*own[: picture.is_batched], *frame), picture=picture)
 
 
 def _turns(node: Node, graph: Graph) -> int:

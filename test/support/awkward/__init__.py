@@ -116,11 +116,16 @@ def _built(habits: Habits) -> tempfile.TemporaryDirectory:
     table = _HEADER.read_text().partition("_cl_icd_dispatch")[2]
     functions = sorted(set(re.findall(r"\b(cl[A-Z]\w+);", table)) - {"clGetExtensionFunctionAddress"})
     macros = vars(habits) | {"real_driver": _real_driver(habits.real_driver)}
-    flags = [f'-D{key.upper()}="{each}"' if isinstance(each, str) else f"-D{key.upper()}={each}" for key, each in macros.items()]
+    flags = [
+        f'-D{key.upper()}="{each}"' if isinstance(each, str) else f"-D{key.upper()}={each}"
+        for key, each in macros.items()
+    ]
     flags = [*flags[2:], "-DFUNCTIONS(X)=" + " ".join(f"X({each})" for each in functions)]
     folder = tempfile.TemporaryDirectory()
     source, library = Path(__file__).with_name("driver.c"), Path(folder.name, habits.file)
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Wno-unused", *flags, source, "-o", library, "-ldl"], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wall", "-Wno-unused", *flags, source, "-o", library, "-ldl"], check=True
+    )
     Path(folder.name, "vendors").mkdir()
     return folder
 

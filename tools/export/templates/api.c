@@ -194,6 +194,30 @@ NAME_status NAME_describe_output(NAME_model *m, int output, NAME_tensor *tensor)
   return describe_port(m, port_of(m, output, 1), tensor);
 }
 
+NAME_status NAME_to_frame(NAME_model *m, int input, float *points, size_t count) {
+  const int port = port_of(m, input, 0);
+  const picture_spec *picture;
+  int64_t size[2], room[2];
+  size_t at;
+  int axis;
+  if (port < 0) return status_of(m);
+  picture = &picture_specs[port];
+  if (!picture->fit || (count && !points)) fail(m, NAME_BAD_ARGUMENT, "this needs an input that takes frames, and some points");
+  for (axis = 0; axis < 2 && !m->status; axis++) {
+    const int64_t extent = m->ports[port].shape[picture->is_batched + axis];
+    size[axis] = picture->size[axis] ? picture->size[axis] : picture->has_chroma && !axis ? extent / 3 * 2 : extent;
+    room[axis] = picture->input_size[axis] ? picture->input_size[axis] : size[axis];
+    if (size[axis] <= 0) fail(m, NAME_BAD_ARGUMENT, "set the shape of \"%s\" first", m->ports[port].name);
+  }
+  for (axis = 0; axis < 2 && !m->status; axis++) {
+    const int64_t scaled = greatest((size[axis] * room[!axis] * 2 + size[!axis]) / (size[!axis] * 2), 1);
+    const int64_t length = picture->fit == STRETCH_FIT ? room[axis] : (picture->fit == CROP_FIT ? greatest : least)(room[axis], scaled);
+    for (at = !axis; at < 2 * count; at += 2)
+      points[at] = (float)((points[at] - (double)((room[axis] - length) / 2)) * ((double)size[axis] / (double)length));
+  }
+  return m->status;
+}
+
 static size_t memory_number(int32_t (*ask)(cl_mem, CL_INFO), cl_mem memory, uint32_t query) {
   size_t number = 0;
   ask(memory, query, sizeof number, &number, NULL);

@@ -91,6 +91,10 @@ NAME_status NAME_describe_input(NAME_model *model, int input, NAME_tensor *tenso
 /* Describes what the last run gave. If a shape was set since, it describes what the next run will give. */
 NAME_status NAME_describe_output(NAME_model *model, int output, NAME_tensor *tensor);
 
+/* For an input that takes a camera's frames, this turns places in the model's input into places in the frame, both in
+ * pixels. `points` has `count` pairs of x and y, such as the two corners of each box. */
+NAME_status NAME_to_frame(NAME_model *model, int input, float *points, size_t count);
+
 /* Runs on host memory, and waits. Each array has an entry for every input or output, and `state` is NULL unless the
  * model has state. An entry without data stands for the memory that is bound there. An output that has neither stays
  * on the device, from where NAME_read_output fetches it: that is the way for one whose size depends on data. */

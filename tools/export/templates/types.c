@@ -113,6 +113,9 @@ typedef struct {
   uint64_t offset, size, flags; /* It has no flags if it is only streamed. */
   uint32_t texels, width, height;
 } weight_spec;
+/* A side of 0 is open: the frame's follows from the port's shape, and the model's is then the frame's. */
+enum { NO_PICTURE, STRETCH_FIT, LETTERBOX_FIT, CROP_FIT };
+typedef struct { int fit, has_chroma, is_batched; int64_t size[2], input_size[2]; } picture_spec;
 /* `journal` is the slot of the rows that a run writes over, or -1. The next slot has where each run of them starts. */
 typedef struct { int input, output, axis, grows, recurs, journal; } carried_spec;
 /* A suspect counts only with its witness, which follows it. The message of an index has two parts, around it. */
