@@ -14,6 +14,8 @@ from zoo import quantized
 from zoo.llama import Llama
 
 import texelc
+from texelc.tools.common.reference import outline
+from texelc.tools.common.tolerances import Tolerances
 
 DECODER = Llama(layers=1, hidden=256, heads=4, kv_heads=2, depth=64, inner=384, vocabulary=200)
 
@@ -55,16 +57,17 @@ def decoder(folder, target):
     return model, [feeds(*span) for span in spans], [[logits[:, slice(*span)]] for span in spans], 1e-2
 
 
-def mobilenet(name, tolerance, folder, target):
+def mobilenet(name, precision, folder, target):
+    """The tolerance is that of `texelc run --check`."""
     file, feeds = model_path(name), models.feeds(name)
-    model = texelc.compile(
-        file, target=target, shapes={"input": (1, 3, 224, 224)}, precision="fp32" if "qdq" in name else "fp16"
-    )
-    return model, [feeds], [checks.reference(file, feeds)], tolerance
+    model = texelc.compile(file, target=target, shapes={"input": (1, 3, 224, 224)}, precision=precision)
+    expected = checks.reference(file, feeds)
+    return model, [feeds], [expected], Tolerances(None, precision, outline(file)).allowed("logits", expected[0])
 
 
 MODELS = {each.__name__: each for each in (half_cnn, byte_cnn, detector, decoder)}
-MODELS["mobilenet"] = functools.partial(mobilenet, "mobilenetv2", 1e-2)
+MODELS["half_mobilenet"] = functools.partial(mobilenet, "mobilenetv2", "fp16")
+MODELS["byte_mobilenet"] = functools.partial(mobilenet, "mobilenetv2-qdq", "fp32")
 QUICK = {("old-mali", "half_cnn"), ("rk3588", "byte_cnn"), ("pixel", "detector"), ("adreno", "decoder")}
 
 

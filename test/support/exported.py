@@ -107,6 +107,9 @@ class Exported:
     def run(self, feeds, state=None):
         arrays = self.set_shapes(feeds)
         self.call("run", state, (Span * len(arrays))(*((x.ctypes.data, x.nbytes) for x in arrays)), None)
+        return self.outputs()
+
+    def outputs(self):
         results = {}
         for number in range(self.counts["OUTPUTS"]):
             tensor = self.describe("output", number)
