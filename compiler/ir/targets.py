@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from texelc.runtime import reports
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format.profiles import read_profile
 from texelc.runtime.format.target import ADRENO_UNIT, INTEL_UNIT, MALI_UNIT, RADEON_UNIT, XE2_UNIT, Target
@@ -169,10 +170,10 @@ BUILT_IN = {target.name: target for target in _TARGETS}
 
 
 def resolve(name_or_path: str | os.PathLike[str]) -> Target:
-    """Returns a built-in target, or one read from a JSON profile."""
+    """Returns a built-in target, or one read from a JSON profile or from the report of a harness."""
     name = os.fspath(name_or_path)
     if name in BUILT_IN:
         return BUILT_IN[name]
     if not os.path.exists(name):
         raise OptionError(f'the target "{name}" is neither a profile file nor one of {", ".join(BUILT_IN)}')
-    return read_profile(name)
+    return reports.read(name).target if reports.is_report(name) else read_profile(name)

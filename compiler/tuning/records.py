@@ -15,6 +15,7 @@ from typing import Any
 
 from texelc.compiler.ir.module import StoredRecord
 from texelc.compiler.kernels.problems import Problem
+from texelc.runtime import reports
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import read_bytes, replacing
 from texelc.runtime.format import migrations
@@ -63,6 +64,11 @@ class Records:
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Records":
+        if reports.is_report(path):
+            try:
+                return Records(map(_parse, reports.read(path).records))
+            except ValueError as error:
+                raise ArtifactError(f"cannot read a tuning record in {path}: {error}") from None
         try:
             lines = read_bytes(path, MAX_BYTES).decode("utf-8-sig").splitlines()
         except UnicodeError as error:
@@ -85,6 +91,8 @@ class Records:
         return records
 
     def write(self, path: str | os.PathLike[str]) -> None:
+        if reports.is_report(path):
+            raise ArtifactError(f"{path} is the report of a harness, which tuning would replace: name another file")
         lines = sorted(json.dumps(asdict(record)) for known in self._best.values() for record in known.values())
         with replacing(path) as file:
             file.write("\n".join([json.dumps({"format": FORMAT, "version": VERSION}), *lines, ""]).encode())

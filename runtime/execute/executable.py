@@ -4,6 +4,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -32,8 +33,8 @@ from texelc.runtime.opencl import invokers
 from texelc.runtime.sizes.dim import lower, upper
 from texelc.runtime.sizes.formulas import evaluator, substituted
 
-Observer = Callable[[int, Arguments], None]
-"""Gets the number of a step that was just enqueued, and what the plan's arguments stand for."""
+Observer = Callable[[int, "Executable"], AbstractContextManager[None]]
+"""It gets the number of a step of an executable, and gives the context in which that step is enqueued."""
 
 
 HEADROOM = 1.5
@@ -201,17 +202,16 @@ class Executable:
                 uploads.append(self._upload(step, queue, arguments))
                 continue
             awaited = [uploads[index] for index in step.awaits]
-            if isinstance(step, HostCall):
-                cl.enqueue_barrier(queue, wait_for=awaited)
-                memories = list(map(arguments.value, step.arguments))
-                host_calls.run(queue, substituted(step, self.sizes), self._functions[step.function], memories)
-            elif all(step.global_size) and all((call := next(calls))[1]):
-                event = cl.enqueue_nd_range_kernel(queue, *call, None, awaited)
-                launches.append(Traced(call[0].function_name, step, self.sizes, event))
-            elif awaited:
-                cl.enqueue_barrier(queue, wait_for=awaited)
-            if observer is not None:
-                observer(number, arguments)
+            with nullcontext() if observer is None else observer(number, self):
+                if isinstance(step, HostCall):
+                    cl.enqueue_barrier(queue, wait_for=awaited)
+                    memories = list(map(arguments.value, step.arguments))
+                    host_calls.run(queue, substituted(step, self.sizes), self._functions[step.function], memories)
+                elif all(step.global_size) and all((call := next(calls))[1]):
+                    event = cl.enqueue_nd_range_kernel(queue, *call, None, awaited)
+                    launches.append(Traced(call[0].function_name, step, self.sizes, event))
+                elif awaited:
+                    cl.enqueue_barrier(queue, wait_for=awaited)
         if uploads:
             cl.enqueue_barrier(queue, wait_for=uploads[-1:])
         return launches

@@ -74,6 +74,7 @@ class Flow:
         self._computed: dict[str, tuple[int, ...]] = {}
         self._queue = workspace.queue
         self._traced: list[Traced] | None = None
+        self._observer: Observer | None = None
         self._main = self._prepare(self.plan.flow)
 
     @property
@@ -105,6 +106,7 @@ class Flow:
 
     def trace(self, queue: cl.CommandQueue, observer: Observer | None = None) -> list[Traced]:
         traced: list[Traced] = []
+        self._observer = observer
         self._follow(queue, traced)
         return traced
 
@@ -229,7 +231,7 @@ class Flow:
         if self._traced is None:
             part.tiers.enqueue()
         else:
-            self._traced += part.tiers.trace(self._queue)
+            self._traced += part.tiers.trace(self._queue, self._observer)
 
     def _ready(self, part: _Part, sizes: general.Sizes) -> None:
         part.last, plan = None, part.tiers.plan

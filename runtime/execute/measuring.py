@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.runtime.build import programs
+from texelc.runtime.build.trials import Operand
 from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.execute import probes
 from texelc.runtime.execute.replay import Call, Replay
@@ -20,9 +21,6 @@ from texelc.runtime.opencl import description, failures, images
 LONG_ENOUGH = 0.03
 """A timing takes at least so many seconds, so that the wait for its end counts for little."""
 ROUNDS = 5
-SUSTAINED = 2 / 3
-"""A good product reaches this share of the rate of bare multiply-adds."""
-_COPIED_BYTES = 128 << 20
 _MOST_LAUNCHES = 1 << 12
 
 
@@ -36,7 +34,7 @@ class Measured:
 class _Prober:
     def __init__(self, queue: cl.CommandQueue, target: Target) -> None:
         self._queue, self._target = queue, target
-        self._items = min(64, 1 << target.max_work_group.bit_length() - 1)
+        self._items = probes.group_for(target)
         self._numbers = np.random.default_rng(0).random((16, 1024), np.float32)
 
     def _buffer(self, data: np.ndarray) -> cl.Buffer:
@@ -72,32 +70,18 @@ class _Prober:
         cl.enqueue_copy(self._queue, actual, output)
         return bool(np.allclose(actual, expected, rtol=tolerance, atol=0))
 
-    def launch_us(self) -> float:
-        memory = self._buffer(np.zeros(2, np.float32))
-        return 1e6 * self._seconds(self._call(probes.NOTHING, 1, memory))
+    def _operand(self, operand: Operand) -> cl.MemoryObject:
+        data = np.zeros(operand.size // 4, "f") if operand.is_result else np.resize(self._numbers, operand.size // 4)
+        return self._buffer(data) if operand.image is None else self._image(data.reshape(operand.image.height, -1))
 
-    def bandwidth_gbs(self) -> float:
-        size = min(_COPIED_BYTES, self._target.max_allocation, self._queue.device.global_mem_size // 8) >> 12 << 12
-        source, copy = (self._buffer(np.ones(size, np.uint8)) for _ in range(2))
-        return 2 * size / self._seconds(self._call(probes.COPY, size // 16, source, copy)) / 1e9
-
-    def gflops(self) -> float:
-        on_cpu = self._target.kind == "cpu"
-        lanes, turns = min(16, self._target.vector_width) if on_cpu else 1, 4096
-        count = self._target.compute_units * (512 if on_cpu else 8192)
-        memory = self._buffer(np.zeros(count * lanes, np.float32))
-        seconds = self._seconds(self._call(probes.arithmetic(lanes), count, memory, np.int32(turns)))
-        return SUSTAINED * 2 * count * turns * probes.CHAINS * lanes / seconds / 1e9
-
-    def texture_cost(self) -> float:
-        """Times one product both ways. Only a mobile GPU may prefer images: the others' best kernels need buffers."""
-        size = min(2016 if self._target.kind == "desktop" else 480, self._target.max_image_height // 96 * 96)
-        matrix, seconds = np.resize(self._numbers, (size, size)), []
-        for in_images, lanes in (True, 4), (False, min(16, max(4, self._target.vector_width))):
-            memories = [*map(self._image if in_images else self._buffer, [matrix, matrix]), self._buffer(matrix)]
-            kernel = probes.product(size, lanes, in_images)
-            seconds.append(self._seconds(self._call(kernel, size * size // (4 * lanes), *memories)))
-        return max(seconds[0] / seconds[1], 0 if self._target.kind == "mobile" else 1)
+    def measured(self, target: Target, *names: str) -> Target:
+        """Returns a target with the rates of the probes of these names, or else of all."""
+        rates = {}
+        for name, (trial, work) in probes.timed(target, self._queue.device.global_mem_size).items():
+            if name in (names or [name]):
+                arguments = [*map(self._operand, trial.operands), *map(np.int32, trial.scalars)]
+                rates[name] = work / self._seconds(self._call(trial.kernel, trial.groups * trial.items, *arguments))
+        return probes.with_rates(target, rates)
 
     def multiplies(self, in_images: bool = False) -> bool:
         a, b = self._numbers.reshape(4, 64, 64)[:2]
@@ -145,7 +129,8 @@ def _without(target: Target, feature: str) -> Target:
 def bandwidth_gbs(queue: cl.CommandQueue) -> float:
     """Returns the rate at which a copy on the device reads and writes."""
     with failures.driver_errors():
-        return float(f"{_Prober(queue, description.describe(queue.device)).bandwidth_gbs():.3g}")
+        target = description.describe(queue.device)
+        return _Prober(queue, target).measured(target, "bytes").bandwidth_gbs
 
 
 def measure(queue: cl.CommandQueue) -> Measured:
@@ -168,7 +153,4 @@ def measure(queue: cl.CommandQueue) -> Measured:
         ):
             if target.has(feature) and not checks.setdefault(feature, _passes(check)):
                 target = _without(target, feature)
-        rates = [prober.launch_us, prober.bandwidth_gbs, prober.gflops]
-        rates += [prober.texture_cost] if target.max_image_width else []
-        measured: dict[str, Any] = {rate.__name__: float(f"{rate():.3g}") for rate in rates}
-    return Measured(replace(target, **measured), checks)
+        return Measured(prober.measured(target), checks)

@@ -1,7 +1,17 @@
 """The kernels with which a device is measured and checked. They use what generated kernels use, in the same way."""
 
-from texelc.runtime.format.plan import Kernel
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
+from texelc.runtime.build.trials import Operand, Trial
+from texelc.runtime.format.plan import ImageSpec, Kernel
+from texelc.runtime.format.target import Target
+
+SUSTAINED = 2 / 3
+"""A good product reaches this share of the rate of bare multiply-adds."""
+COPIED_BYTES = 128 << 20
 CHAINS = 12
 """So many independent multiply-adds keep any pipeline full."""
 
@@ -93,3 +103,58 @@ void product({memory} a, {memory} b, global {vector}* c) {{
   for (int row = 0; row < 4; row++) c[(y + row) * {across} + x] = sums[row];
 }}""",
     )
+
+
+def group_for(target: Target) -> int:
+    return min(64, 1 << target.max_work_group.bit_length() - 1)
+
+
+def timed(target: Target, memory: int) -> dict[str, tuple[Trial, float]]:
+    """Returns the probes for a device with so many bytes, by what each counts, with its count in one launch."""
+
+    def trial(kernel: Kernel, count: int, *operands: Operand, scalars: tuple[int, ...] = ()) -> Trial:
+        items = math.gcd(count, group_for(target))
+        return Trial(kernel, count // items, items, operands, scalars, False, 0)
+
+    def floats(count: int, is_result: bool = True, image: ImageSpec | None = None) -> Operand:
+        return Operand("float32", 4 * count, image, is_result=is_result)
+
+    size, on_cpu = min(COPIED_BYTES, target.max_allocation, memory // 8) >> 12 << 12, target.kind == "cpu"
+    lanes, turns = min(16, target.vector_width) if on_cpu else 1, 4096
+    count = target.compute_units * (512 if on_cpu else 8192)
+    found = {
+        "launches": (trial(NOTHING, 1, floats(2)), 1),
+        "bytes": (trial(COPY, size // 16, floats(size // 4, False), floats(size // 4)), 2 * size),
+        "operations": (
+            trial(arithmetic(lanes), count, floats(count * lanes), scalars=(turns,)),
+            2.0 * count * turns * CHAINS * lanes,
+        ),
+    }
+    side = min(2016 if target.kind == "desktop" else 480, target.max_image_height // 96 * 96)
+    for name, in_images, width in ("images", True, 4), ("buffers", False, min(16, max(4, target.vector_width))):
+        matrix = floats(side * side, False, ImageSpec(side // 4, side, "float32") if in_images else None)
+        if side:
+            operands = matrix, matrix, floats(side * side)
+            found[f"products in {name}"] = (
+                trial(product(side, width, in_images), side * side // (4 * width), *operands),
+                1,
+            )
+    return found
+
+
+def with_rates(target: Target, rates: Mapping[str, float]) -> Target:
+    """Replaces a target's estimates, given what some of the `timed` probes count in a second.
+
+    Only a mobile GPU may prefer images: the others' best kernels need buffers.
+    """
+    measured: dict[str, Any] = {}
+    if "launches" in rates:
+        measured["launch_us"] = 1e6 / rates["launches"]
+    if "bytes" in rates:
+        measured["bandwidth_gbs"] = rates["bytes"] / 1e9
+    if "operations" in rates:
+        measured["gflops"] = SUSTAINED * rates["operations"] / 1e9
+    if "products in images" in rates and "products in buffers" in rates:
+        cost = rates["products in buffers"] / rates["products in images"]
+        measured["texture_cost"] = max(cost, 0 if target.kind == "mobile" else 1)
+    return replace(target, **{name: float(f"{value:.3g}") for name, value in measured.items()})  # type: ignore[arg-type]

@@ -222,16 +222,21 @@ def _elements(port: Port, layout: Strided, data: np.ndarray) -> np.ndarray:
     return np.ndarray(port.shape, port.dtype, data, layout.offset, layout.strides)
 
 
-def _write(queue: cl.CommandQueue, port: Port, memory: Memory, array: np.ndarray) -> cl.Event:
+def as_stored(port: Port, array: np.ndarray) -> np.ndarray:
+    """Returns an input as it lies in device memory: the texels of its image, or else its bytes."""
     if isinstance(port.layout, Texture):
-        texels = images.pack(array, port.layout.dtype)
-        region = texels.shape[1::-1]
-        return cl.enqueue_copy(queue, memory, texels, origin=(0, 0), region=region, is_blocking=False)
+        return images.pack(array, port.layout.dtype)
     if port.layout is None:
-        data = as_bytes(np.ascontiguousarray(array))
-    else:
-        data = np.zeros(byte_range(port)[1], np.uint8)
-        _elements(port, port.layout, data)[...] = array
+        return as_bytes(np.ascontiguousarray(array))
+    data = np.zeros(byte_range(port)[1], np.uint8)
+    _elements(port, port.layout, data)[...] = array
+    return data
+
+
+def _write(queue: cl.CommandQueue, port: Port, memory: Memory, array: np.ndarray) -> cl.Event:
+    data = as_stored(port, array)
+    if isinstance(port.layout, Texture):
+        return cl.enqueue_copy(queue, memory, data, origin=(0, 0), region=data.shape[1::-1], is_blocking=False)
     return cl.enqueue_copy(queue, memory, data, is_blocking=False)
 
 

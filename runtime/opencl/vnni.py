@@ -14,6 +14,7 @@ from texelc.runtime.common import cache
 from texelc.runtime.common.sandbox import CallFailed, Sandbox
 from texelc.runtime.format.target import VNNI_SOURCE
 from texelc.runtime.opencl.devices import available
+from texelc.runtime.opencl.queries import ReportedDevice
 
 _SECONDS = 30
 _LANES = 4, 8, 16
@@ -55,4 +56,6 @@ def _probe(identity: str) -> bool:
 
 def is_reachable(device: cl.Device) -> bool:
     """Only Intel's runtime is tried: the others that we know link no function that a kernel merely declares."""
+    if isinstance(device, ReportedDevice):
+        return device.has_vnni
     return bool(__cpu_features__.get("AVX512VNNI")) and "Intel" in device.platform.vendor and _probe(_identity(device))

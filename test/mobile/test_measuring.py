@@ -15,7 +15,7 @@ from texelc.tools import cli
 def one_millisecond_each(monkeypatch):
     """Every launch is said to take a millisecond, since no test may depend on a real time."""
     monkeypatch.setattr(measuring._Prober, "_seconds", lambda self, call: 1e-3)
-    monkeypatch.setattr(measuring, "_COPIED_BYTES", 1 << 20)
+    monkeypatch.setattr(probes, "COPIED_BYTES", 1 << 20)
 
 
 def broken(kernel, right, wrong):

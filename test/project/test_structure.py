@@ -30,7 +30,7 @@ LAYERS = (
     *(f"compiler/passes/{name}" for name in PHASES),
     *(f"compiler/{name}" for name in ("passes", "emit", "tuning")),
     "compiler",
-    *(f"tools/{name}" for name in ("common", "diagnosis", "export", "commands")),
+    *(f"tools/{name}" for name in ("common", "diagnosis", "export", "export/harness", "commands")),
     "tools",
 )
 """Every folder, lowest first. A file may import from its own folder and from those before it."""

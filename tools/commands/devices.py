@@ -4,7 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from texelc.runtime import reports
 from texelc.runtime.common.byte_counts import format_size
+from texelc.runtime.common.errors import OptionError
 from texelc.runtime.execute import measuring
 from texelc.runtime.format import profiles
 from texelc.runtime.format.target import Target
@@ -17,14 +19,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_device(parser)
     parser.add_argument("--json", action="store_true", help="print the device's profile, which --target takes")
     parser.add_argument("--measure", action="store_true", help="time and check the device, and print its profile")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="print the profile in the report of a harness")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the profile to a file")
 
 
 def execute(args: argparse.Namespace) -> int:
-    if not args.json and not args.measure and args.output is None:
+    if not args.json and not args.measure and args.output is None and args.report is None:
         _list(args.device)
         return 0
-    target = _measure(args.device) if args.measure else description.describe(devices.select(args.device).device)
+    if args.report is None:
+        target = _measure(args.device) if args.measure else description.describe(devices.select(args.device).device)
+    elif args.measure or args.device is not None:
+        raise OptionError("--report describes another machine's device, so --measure and --device cannot apply")
+    else:
+        target = reports.read(args.report).target
     if args.output is None:
         print(profiles.format_profile(target), end="")
     else:

@@ -52,7 +52,7 @@ def inputs_for(model: texelc.Model, args: argparse.Namespace) -> dict[str, np.nd
     if has_ranges := any(isinstance(size, range) for shape in shapes.values() for size in shape):
         if not is_saved:
             model.specialise({}, shapes=fill_open_sizes(signature, shapes))
-        shapes = {name: _middle(name, shape) for name, shape in shapes.items() if name not in arrays}
+        shapes = {name: middle(name, shape) for name, shape in shapes.items() if name not in arrays}
     shapes = feeds.with_shapes_of(arrays, shapes)
     shapes = shapes or compiled_for
     decodes = model.has_state and any(each.name == decoding.TOKENS for each in model.inputs)
@@ -94,7 +94,7 @@ def _example_shape(declared: Declared) -> str:
     return "x".join(str(size if isinstance(size, int) else each) for size, each in zip(sizes, usual, strict=False))
 
 
-def _middle(name: str, shape: Sequence[int | range]) -> Shape:
+def middle(name: str, shape: Sequence[int | range]) -> Shape:
     """Returns a shape near the geometric middle of some ranges."""
     chosen = tuple(size[math.isqrt(len(size)) - 1] if isinstance(size, range) and size else size for size in shape)
     if chosen != tuple(shape):

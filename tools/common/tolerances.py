@@ -25,7 +25,7 @@ _MOVERS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"
 _FLOAT16 = 10
 
 
-def add_flag(parser: argparse.ArgumentParser) -> None:
+def add_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--tolerance",
         type=_tolerance,

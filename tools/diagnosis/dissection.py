@@ -1,7 +1,8 @@
 """Compiles a model as `texelc.compile` does, and looks inside the plan as it runs."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ from texelc._compile import checked_layouts, chosen_target
 from texelc.compiler.explain import ExplainingCompiler, Explanation, Layer, Stored
 from texelc.dialects.layout import TEXEL
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.execute.arguments import Arguments, Memory
+from texelc.runtime.execute.arguments import Memory
+from texelc.runtime.execute.executable import Executable
 from texelc.runtime.execute.session import Session, Timing
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import feeds
@@ -63,11 +65,13 @@ class Specimen:
         watched = {step: layer for layer in layers for step in layer.steps}
         wholes: dict[int, np.ndarray] = {}
 
-        def after(step: int, arguments: Arguments) -> None:
+        @contextmanager
+        def after(step: int, executable: Executable) -> Iterator[None]:
+            yield
             if (layer := watched.get(step)) is None:
                 return
             stored, last = layer.result, max(layer.steps)
-            result = _read(queue, arguments.value(layer.place), stored)
+            result = _read(queue, executable.attach().value(layer.place), stored)
             if layer.row_axis is not None:
                 if last not in wholes:
                     wholes[last] = np.ma.masked_array(np.zeros(stored.shape, stored.dtype), mask=True)

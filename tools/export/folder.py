@@ -1,12 +1,12 @@
 """Writes the files of an exported model: a header, C source, the weights and a CMakeLists.txt."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from importlib import resources
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import numpy as np
 
@@ -22,13 +22,18 @@ from texelc.runtime.format.plan import DEFERRED, Plan, Port, Signature, Texture,
 from texelc.runtime.opencl.drivers import LIBRARIES
 from texelc.runtime.sizes.dim import is_open, text_of
 from texelc.tools.export import kernels, ownership
-from texelc.tools.export.ownership import WEIGHT_ALIGNMENT
+from texelc.tools.export.ownership import HARNESS_FILES, WEIGHT_ALIGNMENT
 from texelc.tools.export.plans import PlanWriter, texels
-from texelc.tools.export.text import array, indented, literal
+from texelc.tools.export.text import Checksum, array, indented, literal, template
 
 PROJECT = "CMakeLists.txt"
 
 _INCLUDES = "dlfcn errno fcntl stdarg stdio stdlib string strings sys/mman sys/stat time unistd"
+
+
+class Harness(Protocol):
+    def write(self, source: BinaryIO, data: BinaryIO, name: str, model_key: str) -> None:
+        """Writes the harness's two files, for the code that has this key."""
 
 
 def identifier(text: str) -> str:
@@ -37,16 +42,11 @@ def identifier(text: str) -> str:
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 
-def _template(file: str, name: str) -> str:
-    text = (resources.files("texelc.tools.export") / "templates" / file).read_text(encoding="ascii")
-    return re.sub(r"\bNAME", name, text)
-
-
 def _ports(plan: Plan) -> tuple[Port, ...]:
     return *plan.inputs, *plan.outputs
 
 
-def _exportable(contents: Contents) -> list[Plan]:
+def exportable(contents: Contents) -> list[Plan]:
     """Returns the plans, the exact ones first. They must take the same inputs, in layouts of one kind."""
     plans = sorted((each.plan for each in contents.programs), key=lambda plan: bool(general.symbols_of(plan)))
     if nodes := [node for plan in plans for call in steps.host_calls(plan) for node in call.nodes]:
@@ -65,19 +65,16 @@ def _exportable(contents: Contents) -> list[Plan]:
 def _write_weights(file: BinaryIO, weights: Sequence[Weight], contents: Contents) -> tuple[list[int], int]:
     """Returns where each weight starts and the file ends, and what `checksum` in types.c makes of the file."""
     sources = {key: evaluate for program in contents.programs for key, evaluate in program.weights.items()}
-    offsets, low, high, mask = [0], 0, 0, (1 << 64) - 1
+    offsets, checksum = [0], Checksum()
     for weight in (*weights, None):
         data = np.zeros(1, np.uint8) if weight is None else weight_data(weight, sources[weight.key])
         for start in range(0, data.size, 1 << 24):
             part = data[start : start + (1 << 24)]
             words = np.pad(part, (0, -part.size % WEIGHT_ALIGNMENT)).view("<u8")
             file.write(words.data)
-            running = np.cumsum(words ^ words >> np.uint64(32), dtype=np.uint64) + np.uint64(low)
-            low, high = int(running[-1]), high + int(running.sum(dtype=np.uint64)) & mask
+            checksum.add(words)
         offsets.append(offsets[-1] + data.size + -data.size % WEIGHT_ALIGNMENT)
-    size = offsets[-1]
-    low, high = low + size & mask, high + size * (size // 8) & mask
-    return offsets, low ^ (high << 1 | high >> 63) & mask
+    return offsets, checksum.value
 
 
 def _port_row(versions: Sequence[Port]) -> str:
@@ -179,26 +176,26 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         f'#include "{name}.h"\n\n' + "".join(f"#include <{each}.h>\n" for each in _INCLUDES.split()),
         _enumeration(counts) + f"#define WEIGHT_BYTES {offsets[-1]}u\n#define WEIGHT_CHECKSUM {checksum:#x}ull\n"
         f"#define DEFERRED {literal(DEFERRED)}\n#define SERVED {literal(_served(signature, plans))}\n",
-        _template("types.c", name),
+        template("types.c", name),
         "/* ---- The model's tables ---- */\n",
         *_tables(signature, plans, writer, offsets),
-        _template("device.c", name).replace("@DRIVERS@", ",\n".join(indented(map(literal, LIBRARIES)))),
-        _template("programs.c", name),
-        _template("launches.c", name).replace("@COUNT@", literal(recordings.COUNT.source)),
-        _template("steps.c", name),
+        template("device.c", name).replace("@DRIVERS@", ",\n".join(indented(map(literal, LIBRARIES)))),
+        template("programs.c", name),
+        template("launches.c", name).replace("@COUNT@", literal(recordings.COUNT.source)),
+        template("steps.c", name),
         "/* ---- The model's plans ---- */\n",
         "\n".join(["static void check_device(model *m) {", *indented(kernels.device_checks(plans)), "}\n"]),
         *writer.functions,
         array("plan plans", rows, "{NULL, NULL, 0, 0, 0}"),
-        _template("api.c", name),
-        _template("imports.c", name),
+        template("api.c", name),
+        template("imports.c", name),
     ]
     return "\n".join(sections)
 
 
 def _project(names: Sequence[str]) -> str:
     """Returns a CMakeLists.txt with a library for each of these models."""
-    first, *others = (_template("CMakeLists.txt", name) for name in names)
+    first, *others = (template("CMakeLists.txt", name) for name in names)
     return first + "".join(each[each.index("\nadd_library") :] for each in others)
 
 
@@ -208,20 +205,22 @@ def _may_replace_project(path: Path) -> bool:
     return text == _project(names) if names else not os.path.lexists(path)
 
 
-def check_destination(folder: Path, name: str) -> None:
+def check_destination(folder: Path, name: str, with_harness: bool = False) -> None:
     """Raises if a model cannot be exported under this name, or only by replacing a user's file."""
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise OptionError(f'the name "{name}" cannot start the names of C functions: use letters, digits and "_"')
-    ownership.check_replaceable(folder, name)
+    if with_harness and name.lower() == "harness":
+        raise OptionError('the harness has a file of the name "harness" itself: choose another --name')
+    ownership.check_replaceable(folder, name, with_harness)
 
 
-def write(folder: Path, name: str, contents: Contents) -> list[str]:
+def write(folder: Path, name: str, contents: Contents, harness: Harness | None = None) -> list[str]:
     """Writes all the files or none, and returns their names. The folder is made if it is missing.
 
     The CMakeLists.txt covers every model in the folder. If the user has one of their own there, that stays as it is.
     """
-    check_destination(folder, name)
-    plans = _exportable(contents)
+    check_destination(folder, name, harness is not None)
+    plans = exportable(contents)
     inputs, outputs = _public(contents.signature, plans[0])
     rank = max(1, *(len(port.shape) for port in _ports(plans[0])))
     counts = {f"{name}_INPUTS": len(inputs), f"{name}_OUTPUTS": len(outputs), f"{name}_MAX_RANK": rank}
@@ -231,13 +230,22 @@ def write(folder: Path, name: str, contents: Contents) -> list[str]:
         raise ArtifactError(f'cannot write to "{folder}": {error.strerror}') from None
     names = [f"{name}.h", f"{name}.c", f"{name}.weights"]
     names += [PROJECT] if _may_replace_project(folder / PROJECT) else []
+    names += HARNESS_FILES if harness else []
     with ExitStack() as stack:
-        header, source, weights, *project = drafts = [stack.enter_context(replacing(folder / each)) for each in names]
-        source.write(_source(name, contents, plans, weights).encode("ascii"))
-        header.write(_template("api.h", name).replace("@COUNTS@\n", _enumeration(counts)).encode("ascii"))
-        for each in project:
-            each.write(_project(sorted({name, *ownership.models_in(folder)})).encode())
-        for each in drafts:  # A full disk must show before the first draft takes its place.
+        drafts = {each: stack.enter_context(replacing(folder / each)) for each in names}
+        header, source, weights, *_ = drafts.values()
+        source.write(text := _source(name, contents, plans, weights).encode("ascii"))
+        key = f"0x{hashlib.sha256(text).hexdigest()[:15]}"
+        source.write(
+            f"\n/* A harness knows by this that it is for this very code. */\n#define MODEL_KEY {key}\n".encode()
+        )
+        header.write(template("api.h", name).replace("@COUNTS@\n", _enumeration(counts)).encode("ascii"))
+        if PROJECT in drafts:
+            drafts[PROJECT].write(_project(sorted({name, *ownership.models_in(folder)})).encode())
+        if harness:
+            program, data = (drafts[each] for each in HARNESS_FILES)
+            harness.write(program, data, name, key)
+        for each in drafts.values():  # A full disk must show before the first draft takes its place.
             each.flush()
             os.fsync(each.fileno())
     return names

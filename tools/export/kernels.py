@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from texelc.runtime.format import general, requirements, steps
 from texelc.runtime.format.plan import ArenaImage, Kernel, Plan, Texture
@@ -34,26 +34,27 @@ FEATURE_TESTS = {
 _BITS = {name: 1 << number for number, name in enumerate(FEATURE_TESTS)}
 
 
-def program_row(kernel: Kernel, source: int, self_test: int = -1) -> str:
+def key_of(kernel: Kernel) -> str:
+    """Returns what names a kernel's binary in the cache."""
+    return hashlib.sha256(repr((kernel.source, kernel.options)).encode()).hexdigest()[:32]
+
+
+def _program_row(kernel: Kernel, source: int, self_test: int) -> str:
     """Returns a `program_spec`, whose text is the array of this number."""
-    key = hashlib.sha256(repr((kernel.source, kernel.options)).encode()).hexdigest()[:32]
-    texts = ", ".join(map(literal, (kernel.name, kernel.options, key)))
+    texts = ", ".join(map(literal, (kernel.name, kernel.options, key_of(kernel))))
     features = sum(_BITS.get(name, 0) for name in set(kernel.features))
     count = f"sizeof source_{source} / sizeof(char *) - 1"
     return f"{{{texts}, {count}, source_{source}, {kernel.language}, {features:#x}ull, {self_test}}}"
-
-
-def source_arrays(sources: Mapping[str, int]) -> Iterator[str]:
-    return (array(f"char *const source_{number}", pieces(text), "NULL") for text, number in sources.items())
 
 
 def tables(writer: PlanWriter) -> Iterator[str]:
     """Programs that differ only in their flags share their text."""
     sources, programs = Numbers[str](), writer.programs
     rows = [
-        program_row(each, sources[each.source], programs[each.self_test] if each.self_test else -1) for each in programs
+        _program_row(each, sources[each.source], programs[each.self_test] if each.self_test else -1)
+        for each in programs
     ]
-    yield from source_arrays(sources)
+    yield from (array(f"char *const source_{number}", pieces(text), "NULL") for text, number in sources.items())
     yield array("program_spec program_specs", rows, "{NULL, NULL, NULL, 0, NULL, 0, 0, 0}")
     yield array("char *const feature_names", map(literal, FEATURE_TESTS), "NULL")
     yield array("choice_spec choice_specs", (f"{{{program}, {items}}}" for program, items in writer.choices), "{0, 0}")

@@ -8,6 +8,10 @@ from texelc.runtime.common.errors import ArtifactError
 
 WEIGHT_ALIGNMENT = 128
 """Each weight starts at a multiple of this, and the file ends with so many zeros."""
+HARNESS_HEADING = "/* A harness, exported by texelc."
+HARNESS_MAGIC = b"texelc harness\n\0"
+_HARNESS_STARTS = {"harness.c": HARNESS_HEADING.encode(), "harness.data": HARNESS_MAGIC}
+HARNESS_FILES = list(_HARNESS_STARTS)
 
 
 def heading(name: str) -> str:
@@ -32,7 +36,7 @@ def _is_exported_code(path: Path) -> bool:
     return _bytes_at(path, 0, len(start)) == start
 
 
-def check_replaceable(folder: Path, name: str) -> None:
+def check_replaceable(folder: Path, name: str, with_harness: bool) -> None:
     """Raises if a file of the model's name is there, and no export wrote it.
 
     Weights have no heading, so they count as exported only beside their code.
@@ -41,7 +45,9 @@ def check_replaceable(folder: Path, name: str) -> None:
     exported = list(filter(_is_exported_code, code))
     if exported and _bytes_at(weights, -WEIGHT_ALIGNMENT, WEIGHT_ALIGNMENT) == bytes(WEIGHT_ALIGNMENT):
         exported.append(weights)
-    for path in (*code, weights):
+    harness = {folder / file: start for file, start in _HARNESS_STARTS.items() if with_harness}
+    exported += [path for path, start in harness.items() if _bytes_at(path, 0, len(start)) == start]
+    for path in (*code, weights, *harness):
         if path not in exported and os.path.lexists(path):
             raise ArtifactError(
                 f'"{path}" exists, and is not from an earlier export: remove it, or choose another folder or --name'

@@ -1,13 +1,23 @@
 """Writes values as C."""
 
+import re
 from collections.abc import Hashable, Iterable
+from importlib import resources
 from typing import Generic, TypeVar
+
+import numpy as np
 
 K = TypeVar("K", bound=Hashable)
 
 _LONGEST_LITERAL = 4000
 """C99 promises string literals of only 4,095 bytes."""
 _ESCAPES = {ord("\n"): "\\n", ord('"'): '\\"', ord("\\"): "\\\\", ord("?"): "\\?"}
+
+
+def template(file: str, name: str) -> str:
+    """Returns a file of `templates/`, with a model's name in place of each NAME."""
+    text = (resources.files("texelc.tools.export") / "templates" / file).read_text(encoding="ascii")
+    return re.sub(r"\bNAME", name, text)
 
 
 def literal(text: str | bytes) -> str:
@@ -47,3 +57,23 @@ class Numbers(dict[K, int], Generic[K]):
     def __missing__(self, key: K) -> int:
         self[key] = len(self)
         return self[key]
+
+
+class Checksum:
+    """It computes what `checksum` in types.c does, for a file of whole words that comes in pieces."""
+
+    _MASK = (1 << 64) - 1
+
+    def __init__(self) -> None:
+        self.size = self._low = self._high = 0
+
+    def add(self, words: np.ndarray) -> None:
+        if words.size:
+            running = np.cumsum(words ^ words >> np.uint64(32), dtype=np.uint64) + np.uint64(self._low)
+            self._low, self._high = int(running[-1]), self._high + int(running.sum(dtype=np.uint64)) & self._MASK
+            self.size += words.nbytes
+
+    @property
+    def value(self) -> int:
+        low, high = self._low + self.size & self._MASK, self._high + self.size * (self.size // 8) & self._MASK
+        return low ^ (high << 1 | high >> 63) & self._MASK
