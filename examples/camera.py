@@ -1,83 +1,73 @@
-"""A camera pipeline that never leaves the device.
+"""A camera pipeline with no copy: a 1080p NV12 frame in imported memory goes straight into a model.
 
-Our own kernel fills a padded NHWC frame, a model finds the edges in it, and a second kernel of ours
-locates them. The three chain through events; only two numbers a frame come back to the host.
+The device converts the colours and letterboxes the frame. The model finds a red ball in it, and only two numbers come
+back. A file in memory stands in for the dma-buf that a real camera gives, so this needs Linux.
 """
 
-import warnings
+import mmap
+import os
 
 import numpy as np
 import onnx
-import pyopencl as cl
 from onnx import helper, numpy_helper
 
 import texelc
 
-HEIGHT, WIDTH = 240, 320
-SHAPE = (1, 3, HEIGHT, WIDTH)
-# In NHWC order `right` pads the channels, here from RGB to RGBX, and `bottom` pads each row of pixels.
-LAYOUT = texelc.Padded(right=1, bottom=16, order="NHWC")
-
-KERNELS = """
-kernel void capture(global float4 *frame, int pixels_per_row, float x, float y) {
-  int column = get_global_id(0), row = get_global_id(1);
-  float ball = hypot(column - x, row - y) < 20.0f;
-  frame[row * pixels_per_row + column] = (float4)(ball, 0.5f * ball, 0.0f, NAN);
-}
-
-kernel void locate(global const float *edges, int width, int height, global float2 *centre) {
-  float3 sum = 0.0f;
-  for (int row = 0; row < height; row++)
-    for (int column = 0; column < width; column++)
-      sum += edges[row * width + column] * (float3)(column, row, 1.0f);
-  *centre = sum.xy / sum.z;
-}
-"""
+HEIGHT, WIDTH, STRIDE = 1080, 1920, 2048
+SIDE = 320
+"""The model takes a square of so many pixels."""
 
 
-def edge_detector() -> onnx.ModelProto:
-    """Sobel filters, and the sum of their magnitudes."""
-    sobel = np.outer([1, 2, 1], [-1, 0, 1]).astype(np.float32)
-    weights = {
-        "sobel": np.stack([sobel, sobel.T])[:, None].repeat(3, axis=1),
-        "sum": np.ones((1, 2, 1, 1), np.float32),
-    }
+def ball_finder() -> onnx.ModelProto:
+    """Returns a model that gives the centre of whatever is red, as x and y."""
+    centres = np.indices((SIDE, SIDE), np.float32)[::-1].reshape(2, -1).T + 0.5
+    weights = {"red": np.float32([1, -1, -1]).reshape(1, 3, 1, 1), "centres": centres}
     graph = helper.make_graph(
         [
-            helper.make_node("Conv", ["frame", "sobel"], ["gradients"], pads=[1, 1, 1, 1]),
-            helper.make_node("Abs", ["gradients"], ["magnitudes"]),
-            helper.make_node("Conv", ["magnitudes", "sum"], ["edges"]),
+            helper.make_node("Conv", ["image", "red"], ["difference"]),
+            helper.make_node("Relu", ["difference"], ["redness"]),
+            helper.make_node("Flatten", ["redness"], ["row"]),
+            helper.make_node("MatMul", ["row", "centres"], ["moments"]),
+            helper.make_node("ReduceSum", ["row"], ["mass"]),
+            helper.make_node("Div", ["moments", "mass"], ["centre"]),
         ],
-        "edge detector",
-        [helper.make_tensor_value_info("frame", onnx.TensorProto.FLOAT, SHAPE)],
-        [helper.make_tensor_value_info("edges", onnx.TensorProto.FLOAT, (1, 1, HEIGHT, WIDTH))],
+        "ball finder",
+        [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, (1, 3, SIDE, SIDE))],
+        [helper.make_tensor_value_info("centre", onnx.TensorProto.FLOAT, (1, 2))],
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
 
 
+def capture(frame: np.ndarray, x: int, y: int) -> None:
+    """Plays the camera: it draws a red ball on grey. The chroma plane has a U and a V for each two by two pixels."""
+    rows, columns = np.indices((HEIGHT // 2, WIDTH // 2)) * 2 + 1
+    is_ball = np.hypot(columns - x, rows - y) < 90
+    frame[:HEIGHT, :WIDTH] = np.where(is_ball, 81, 126).repeat(2, 0).repeat(2, 1)
+    frame[HEIGHT:, :WIDTH] = np.where(is_ball[..., None], (90, 240), 128).reshape(HEIGHT // 2, WIDTH)
+
+
 def main() -> None:
-    model = texelc.compile(edge_detector(), layouts={"frame": LAYOUT})
-    context = model.queue.context
-    queue = cl.CommandQueue(context)
-    # Intel's runtime writes a log for every build, which pyopencl turns into a warning.
-    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        program = cl.Program(context, KERNELS).build()
-    capture, locate = program.capture, program.locate
+    picture = texelc.Picture("NV12", (HEIGHT, WIDTH), fit="letterbox", stride=STRIDE)
+    model = texelc.compile(ball_finder(), pictures={"image": picture})
 
-    frame = cl.Buffer(context, cl.mem_flags.READ_WRITE, LAYOUT.nbytes(SHAPE, np.float32))
-    edges = cl.Buffer(context, cl.mem_flags.READ_WRITE, HEIGHT * WIDTH * 4)
-    centre = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, 8)
-    binding = model.bind({"frame": frame}, {"edges": edges})
+    descriptor, size = os.memfd_create("frame"), HEIGHT * 3 // 2 * STRIDE
+    os.ftruncate(descriptor, size)
+    frame = np.frombuffer(mmap.mmap(descriptor, size), np.uint8).reshape(-1, STRIDE)
+    try:
+        memory = model.import_memory(descriptor, size)
+    except texelc.Error as error:  # A GPU takes only a true dma-buf.
+        print(f"binding the frame as an array, since {error}")
+        memory = frame
+    centre = model.host_array("centre")
+    binding = model.bind({"image": memory}, {"centre": centre})
 
-    found = np.empty(2, np.float32)
     for step in range(5):
-        x, y = np.float32([60 + 50 * step, 200 - 30 * step])
-        captured = capture(queue, (WIDTH, HEIGHT), None, frame, np.int32(WIDTH + LAYOUT.bottom), x, y)
-        detected = binding.run(wait_for=[captured])
-        locate(queue, (1,), None, edges, np.int32(WIDTH), np.int32(HEIGHT), centre, wait_for=[detected])
-        cl.enqueue_copy(queue, found, centre)
-        print(f"frame {step}: ball at ({x:.0f}, {y:.0f}), found at ({found[0]:.0f}, {found[1]:.0f})")
+        x, y = 300 + 300 * step, 900 - 180 * step
+        capture(frame, x, y)
+        binding.run().wait()
+        found = model.pictures["image"].to_frame(centre[0])
+        print(f"frame {step}: ball at ({x}, {y}), found at ({found[0]:.0f}, {found[1]:.0f})")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,7 @@ int main(int count, char **arguments) {
   options.device = getenv("OPENCL_DEVICE");
 
   is_fine = !net_create(&options, &model);
+  if (is_fine && *net_warning(model)) fprintf(stderr, "warning: %s\n", net_warning(model));
   for (at = 0; is_fine && at < net_INPUTS; at++) {
     is_fine = !net_describe_input(model, at, &tensor) && (inputs[at].data = load(arguments[3 + at], tensor.bytes));
     inputs[at].bytes = tensor.bytes;

@@ -176,4 +176,4 @@ def test_wrong_arguments_are_refused(options, message):
 
 def test_the_camera_example_finds_the_ball(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "camera.py"), run_name="__main__")
-    assert capsys.readouterr().out.splitlines()[-1] == "frame 4: ball at (260, 80), found at (260, 80)"
+    assert capsys.readouterr().out.splitlines()[-1] == "frame 4: ball at (1500, 180), found at (1500, 180)"

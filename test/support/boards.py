@@ -12,6 +12,7 @@ import texelc
 from support import awkward, exported
 from support.networks import Network
 from support.onnx_graphs import parsed, random
+from texelc.runtime.opencl import description, devices
 
 
 def cnn():
@@ -70,6 +71,10 @@ def in_python(artifact, runs):
         state = model.new_state() if model.has_state else None
         outputs = [model.run(feeds, state) for feeds in runs]
     return outputs, [str(each.message) for each in caught], awkward.counts()
+
+
+def described():
+    return description.describe(devices.select(None).device)
 
 
 def opened_in_c(place, **options):

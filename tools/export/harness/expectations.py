@@ -127,8 +127,9 @@ def expected_run(
             return session.run(arrays, watcher)
 
         try:
-            model.run(inputs, model.new_state() if model.has_state else None)  # Only this run reports an overflow.
+            # This run comes first: after another, a launch would write what its memory holds already.
             outputs = model._running(inputs, model.new_state() if model.has_state else None, watched)
+            model.run(inputs, model.new_state() if model.has_state else None)  # Only this one reports an overflow.
         except DeviceError as error:
             raise DeviceError(
                 f"the harness needs results from a device of this machine (see --device): {error}"

@@ -123,9 +123,12 @@ static void time_kernels(model *m, NAME_state *state, char **outputs) {
   printf("%6s %10s %9s %9s  kernel\n", "launch", "us", "GFLOP/s", "off by");
   for (at = 0; at < strayed_at; at++) {
     const double us = median(seen[at].times, TIMED_RUNS), flops = (double)seen[at].expected[4];
-    put("%s\n  {\"kernel\": %s, \"us\": %.2f, \"flops\": %.0f, \"error\": %.3g, \"choice\": %d}", at ? "," : "", label_of(at), us,
-        flops, seen[at].error, seen[at].chosen);
-    printf("%6d %10.1f %9.1f %9.1e  %.70s\n", (int)at, us, us > 0 ? flops / us / 1000 : 0, seen[at].error, label_of(at));
+    const int has_samples = seen[at].expected[5] > 0;
+    char error[20];
+    snprintf(error, sizeof error, "%.2g", seen[at].error);
+    put("%s\n  {\"kernel\": %s, \"us\": %.2f, \"flops\": %.0f, \"error\": %s, \"choice\": %d}", at ? "," : "", label_of(at), us,
+        flops, has_samples ? error : "null", seen[at].chosen);
+    printf("%6d %10.1f %9.1f %9s  %.70s\n", (int)at, us, us > 0 ? flops / us / 1000 : 0, has_samples ? error : "unchecked", label_of(at));
     total += us;
   }
   put("]");
