@@ -11,9 +11,10 @@ from typing import Protocol
 import numpy as np
 import pyopencl as cl
 
+from texelc.runtime.build import requirements
 from texelc.runtime.build.alternatives import Chooser
 from texelc.runtime.common.errors import DeviceError
-from texelc.runtime.format import general, requirements
+from texelc.runtime.format import general
 from texelc.runtime.format.artifact import weight_data
 from texelc.runtime.format.layouts import image_bytes
 from texelc.runtime.format.plan import Arena, ImageSpec, Plan, Weight

@@ -6,7 +6,8 @@ import pytest
 from support.comparison import is_image, planned
 
 from texelc.compiler.ir.targets import BUILT_IN
-from texelc.runtime.format import requirements, steps
+from texelc.runtime.build import requirements
+from texelc.runtime.format import steps
 from texelc.runtime.statistics import statistics
 
 CPU = BUILT_IN["cpu"]

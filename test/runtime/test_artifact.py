@@ -12,7 +12,8 @@ from support import plans
 from support.networks import Network
 
 import texelc
-from texelc.runtime.format import artifact, requirements
+from texelc.runtime.build import requirements
+from texelc.runtime.format import artifact
 from texelc.runtime.format.plan import (
     Arena,
     ArenaImage,

@@ -10,8 +10,8 @@ from support import drivers, plans
 from support.counting import counting
 
 import texelc
+from texelc.runtime.build import requirements
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.format import requirements
 from texelc.runtime.format.plan import (
     Arena,
     ArenaImage,

@@ -12,7 +12,8 @@ from support.generator.trial import RIGHT, Trial
 import texelc
 from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.ir.targets import BUILT_IN
-from texelc.runtime.format import requirements, steps
+from texelc.runtime.build import requirements
+from texelc.runtime.format import steps
 from texelc.runtime.format.plan import PooledImage
 
 TEXTURES = Settings("mobile", "texture")

@@ -4,7 +4,8 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from texelc.runtime.format import general, requirements, steps
+from texelc.runtime.build import requirements
+from texelc.runtime.format import general, steps
 from texelc.runtime.format.plan import ArenaImage, Kernel, Plan, Texture
 from texelc.tools.export.plans import PlanWriter
 from texelc.tools.export.text import Numbers, array, literal, pieces
