@@ -4,6 +4,7 @@ The harness only writes down what the driver answers and how long the probes tak
 the code that describes a device of this machine.
 """
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,9 @@ class Report:
 
 
 def is_report(path: PathLike) -> bool:
+    """Only a regular file is looked at, since a pipe would lose what is read from it."""
+    if not os.path.isfile(as_path(path)):
+        return False
     with suppress(OSError), open(as_path(path), "rb") as file:
         return f'"{FORMAT}"'.encode() in file.read(256)
     return False

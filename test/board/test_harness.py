@@ -1,6 +1,7 @@
 """The harness checks, times and tunes an exported model with nothing but a C compiler, and reports to texelc."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ import texelc
 from texelc.compiler.ir import targets
 from texelc.compiler.tuning.records import Records
 from texelc.runtime.common.errors import ArtifactError
+from texelc.runtime.format import profiles
 from texelc.runtime.opencl import devices
 from texelc.tools.cli import main
 from texelc.tools.export.harness import candidates
@@ -204,6 +206,14 @@ def test_a_damaged_report_is_refused(damage, tmp_path):
     for read in targets.resolve, Records.read:
         with pytest.raises(ArtifactError, match="cannot use the report"):
             read(file)
+
+
+def test_a_profile_from_a_pipe_is_not_used_up_in_looking_for_a_report():
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as pipe:
+        pipe.write(profiles.format_profile(target := targets.BUILT_IN["mali-g52"]))
+        pipe.close()
+        assert targets.resolve(f"/dev/fd/{reader}") == target
 
 
 def test_the_command_refuses_what_it_cannot_do(tmp_path, capsys):
