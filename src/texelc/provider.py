@@ -7,6 +7,7 @@ onnxruntime.InferenceSession("model.onnx", providers=["TexelcExecutionProvider",
 import threading
 
 from texelc.interfaces.options import PROVIDER
+from texelc.interfaces.provider import library
 from texelc.runtime.common.errors import UnsupportedError
 
 __all__ = ["get_ep_name", "get_ep_names", "get_library_path", "register"]
@@ -26,6 +27,7 @@ def register() -> None:
 
 def get_library_path() -> str:
     """Returns a path for `onnxruntime.register_execution_provider_library`. It is valid in this process only."""
+    library.check_system()
     try:
         with _lock:
             from texelc.interfaces.provider import plugin

@@ -58,11 +58,21 @@ def _image(functions: Mapping[str, int], interpreter: bytes) -> bytes:
     return b"".join([header, *segments, body, dynamic])
 
 
+def _refusal(reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the execution provider cannot load: {reason}. texelc.InferenceSession and texelc.compile do not need it"
+    )
+
+
+def check_system() -> None:
+    """Raises on a system that cannot open such a library. The provider's other modules may not even import there."""
+    if sys.platform != "linux" or ctypes.sizeof(ctypes.c_void_p) != 8:
+        raise _refusal(f"it needs a 64-bit Python on Linux, and this is {sys.platform}")
+
+
 def create(functions: Mapping[str, int]) -> str:
     """Returns the path of a library that exports some addresses by name. It lives in memory, as long as the process."""
-    problem = "the execution provider cannot load: {}. texelc.InferenceSession and texelc.compile do not need it"
-    if sys.platform != "linux" or ctypes.sizeof(ctypes.c_void_p) != 8:
-        raise UnsupportedError(problem.format(f"it needs a 64-bit Python on Linux, and this is {sys.platform}"))
+    check_system()
     try:
         with Path("/proc/self/exe").open("rb") as interpreter:
             image = _image(functions, interpreter.read(_HEADER.size))
@@ -73,7 +83,7 @@ def create(functions: Mapping[str, int]) -> str:
         library = ctypes.CDLL(path := f"/proc/self/fd/{descriptor}")
         found = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in functions}
     except (OSError, AttributeError) as error:
-        raise UnsupportedError(problem.format(f"this system does not open a library in memory ({error})")) from None
+        raise _refusal(f"this system does not open a library in memory ({error})") from None
     if found != functions:
-        raise UnsupportedError(problem.format("this system's loader moves absolute symbols, as glibc did before 2.28"))
+        raise _refusal("this system's loader moves absolute symbols, as glibc did before 2.28")
     return path

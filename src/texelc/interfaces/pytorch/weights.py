@@ -7,6 +7,7 @@ has gone is hashed again. One that can be written behind PyTorch's back is compa
 
 import ctypes
 import hashlib
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -18,7 +19,7 @@ import torch
 
 from texelc.interfaces.tensors import array_at
 
-_memcmp = ctypes.CDLL(None).memcmp
+_memcmp = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
