@@ -12,10 +12,11 @@ from PIL import Image
 from support import exported
 from support.classifier import classifier
 from support.frames import expected_input, noise_frame
-from support.onnx_graphs import parsed, reference
+from support.onnx_graphs import parsed, random, reference
 
 import texelc
 from texelc import Picture
+from texelc.tools import opt, translate
 from texelc.tools.cli import main
 
 
@@ -145,6 +146,58 @@ def test_a_box_maps_back_to_where_it_was(device, fit):
     np.testing.assert_allclose(model.pictures["x"].to_frame([box]), [[400, 150, 600, 300]], atol=0.01)
 
 
+SMALL = Picture("NV12", (108, 192), "letterbox")
+TENSOR = "float[1, 3, 40, 56]"
+DIFFERENCE = parsed(f"""g ({TENSOR} x, {TENSOR} past) => ({TENSOR} y, {TENSOR} present) {{
+    y = Sub(x, past) present = Identity(x) }}""")
+
+
+def converted(frame):
+    return expected_input(frame, SMALL, SMALL.size, (40, 56))[None]
+
+
+def test_a_frame_decides_a_branch_also_in_c(device, tmp_path):
+    source = parsed(
+        f"""g ({TENSOR} x) => ({TENSOR} y) {{
+            mean = ReduceMean<keepdims = 0>(x) is_bright = Greater(mean, level)
+            y = If(is_bright) <then_branch = a () => ({TENSOR} p) {{ p = Neg(x) }},
+                               else_branch = b () => ({TENSOR} q) {{ q = Identity(x) }}> }}""",
+        level=np.float32(0.35),
+    )
+    model = texelc.compile(source, device, pictures={"x": SMALL})
+    in_c = exported.Exported(exported.build(model, tmp_path), device)
+    for frame, sign in (noise_frame(SMALL), -1), (noise_frame(SMALL) // 8, 1):
+        outputs = model.run({"x": frame})
+        assert 255 * np.abs(outputs["y"] - sign * converted(frame)).max() <= 2
+        exported.assert_same_bits(in_c.run({"x": frame}), outputs)
+
+
+def test_a_state_keeps_the_last_frame(device):
+    model = texelc.compile(DIFFERENCE, device, pictures={"x": SMALL}, state={"past": "present"})
+    state, frame = model.new_state(), noise_frame(SMALL)
+    assert 255 * np.abs(model.run({"x": frame}, state)["y"] - converted(frame)).max() <= 2
+    assert not model.run({"x": frame}, state)["y"].any()
+
+
+def test_under_a_budget_a_frame_is_converted_in_stripes(device):
+    text = "g (float[1, 3, 200, 200] x) => (float[1, 4, 50, 50] y) { y = Conv<strides = [4, 4]>(x, w) }"
+    source, feeds = parsed(text, w=random(4, 3, 4, 4)), {"x": noise_frame(SMALL)}
+    whole, striped = (texelc.compile(source, device, pictures={"x": SMALL}, memory_budget=n) for n in (None, 200 << 10))
+    assert striped.stats()["activation_bytes"] <= 200 << 10 < whole.stats()["activation_bytes"]
+    np.testing.assert_allclose(striped.run(feeds)["y"], whole.run(feeds)["y"], atol=1e-4)
+
+
+def test_the_ir_tools_keep_a_picture(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(passing_on(), "m.onnx")
+    flags = ["--picture", "x=NV12:20..108x20..192:letterbox", "--weights", "w.npz"]
+    assert translate.main(["--import-onnx", "m.onnx", *flags, "-o", "a.mlir"]) == 0
+    assert opt.main(["a.mlir", "--all", "-o", "b.mlir"]) == 0
+    assert translate.main(["--emit-artifact", "b.mlir", "--weights", "w.npz", "-o", "m.texelc"]) == 0
+    model = texelc.load("m.texelc", device)
+    assert codes_off(model, noise_frame(SMALL), SMALL) <= 2 and model.pictures["x"].fit == "letterbox"
+
+
 def test_the_plan_cache_tells_pictures_apart(device, plan_cache):
     for fit in "crop", "letterbox", "crop":
         picture = Picture("RGB", (30, 99), fit)
@@ -181,6 +234,7 @@ def test_a_picture_that_cannot_be_is_refused(arguments, message):
         (passing_on(), {"shapes": {"x": (1, 3, 8, 8)}}, "cannot feed it"),
         (passing_on("1, 3, h, w"), {"shapes": {"x": (1, 3, range(8, 99), 8)}}, "sizes of the frames go in the Picture"),
         (passing_on(), {"pictures": {"z": Picture("RGB")}}, 'no input "z"'),
+        (DIFFERENCE, {"pictures": {"past": SMALL}, "state": {"past": "present"}}, '"past" is state'),
         (passing_on(), {"pictures": {"x": "NV12"}}, "dict of texelc.Picture"),
     ],
 )

@@ -76,11 +76,10 @@ class Source:
             raise ModelError("the model has no outputs")
         self.state = find_state(self.graph, self.declared, state)
         self.last_outputs, self.last_products = find_last_positions(self.graph, last_position)
-        inputs_of_caller = [each for each in self.declared.inputs if each.name not in self.state and not each.optional]
-        check_known(pictures or {}, inputs_of_caller, "input")
+        check_known(pictures or {}, self.declared.inputs, "input")
         self.frames = {
-            each.name: _for_frames(each, pictures[each.name])
-            for each in inputs_of_caller
+            each.name: _for_frames(each, pictures[each.name], each.name in self.state)
+            for each in self.declared.inputs
             if pictures and each.name in pictures
         }
         """These take the place of the inputs that get pictures."""
@@ -125,8 +124,11 @@ class Source:
         return self._sizes[graph]
 
 
-def _for_frames(declared: Declared, picture: Picture) -> Declared:
+def _for_frames(declared: Declared, picture: Picture, is_state: bool) -> Declared:
     """Returns an input as the caller sees it. An open batch is 1, unless the picture's `input_shape` says otherwise."""
+    if is_state or declared.optional:
+        reason = "is state, which stays on the device" if is_state else "has a default in the model"
+        raise OptionError(f'"{declared.name}" {reason}, so it cannot take a picture')
     name, own = declared.name, declared.shape or picture.input_shape or (1, 3, None, None)
     fixed = tuple(size if isinstance(size, int) else None for size in own)
     shape = picture.input_shape or tuple(
