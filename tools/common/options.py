@@ -227,13 +227,7 @@ def refuse_compile_options(args: argparse.Namespace, shapes: bool = False) -> No
         shapes and args.shape
     )
     if given:
-        flag = (
-            given[0]
-            .replace("_", "-")
-            .replace("layouts", "layout")
-            .replace("outputs", "output")
-            .replace("pictures", "picture")
-        )
+        flag = given[0][:-1] if given[0] in ("layouts", "outputs", "pictures") else given[0].replace("_", "-")
         raise OptionError(f'"{args.model}" is compiled already, so --{flag} cannot apply: pass the ONNX model')
 
 

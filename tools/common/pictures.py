@@ -122,7 +122,7 @@ class PictureFile:
         height, width = (side if isinstance(side, int) else None for side in picture.size)
         pixels, step = self._pixels("RGB", width, height), 1 + picture.has_chroma
         frame = as_frame(pixels[: len(pixels) // step * step, : pixels.shape[1] // step * step], picture)
-        note(f'"{self.path}" becomes an {picture.format} frame of {list(frame.shape)} bytes')
+        note(f'"{self.path}" becomes a frame of {list(frame.shape)} bytes in {picture.format}')
         return np.stack([frame] * (shape[0] if isinstance(shape[0], int) else 1)) if picture.is_batched else frame
 
     def _pixels(self, mode: str, width: int | None, height: int | None) -> np.ndarray:
