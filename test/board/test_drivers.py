@@ -68,7 +68,7 @@ def mobilenet(name, precision, folder, target):
 MODELS = {each.__name__: each for each in (half_cnn, byte_cnn, detector, decoder)}
 MODELS["half_mobilenet"] = functools.partial(mobilenet, "mobilenetv2", "fp16")
 MODELS["byte_mobilenet"] = functools.partial(mobilenet, "mobilenetv2-qdq", "fp32")
-QUICK = {("old-mali", "half_cnn"), ("rk3588", "byte_cnn"), ("pixel", "detector"), ("adreno", "decoder")}
+QUICK = {("old-mali", "half_cnn")}
 
 
 def under(habits, model, runs, folder):
@@ -104,9 +104,9 @@ def test_models_are_right_from_python_and_from_c(board, name, tmp_path):
     ("board", "target", "form", "warns"),
     [
         ("rk3588", "mali-g610", "arm_dots", True),
-        ("pixel", "mali-g610", "khronos_dots", False),
-        ("adreno", "adreno-650", "qualcomm_dots", False),
-        ("old-mali", "mali-g610", None, True),
+        pytest.param("pixel", "mali-g610", "khronos_dots", False, marks=pytest.mark.slow),
+        pytest.param("adreno", "adreno-650", "qualcomm_dots", False, marks=pytest.mark.slow),
+        pytest.param("old-mali", "mali-g610", None, True, marks=pytest.mark.slow),
     ],
 )
 def test_each_driver_takes_its_own_dot_product_and_divides_exactly(board, target, form, warns, tmp_path, monkeypatch):

@@ -24,7 +24,10 @@ def chain(tmp_path_factory):
     return exported.build(model, folder), [reference(source, {"x0": x})[0] for x in ROWS]
 
 
-@pytest.mark.parametrize("driver", IMPORTERS)
+@pytest.mark.parametrize(
+    "driver",
+    ["rk3588", "pixel", "adreno", *(pytest.param(each, marks=pytest.mark.slow) for each in ("old-mali", "khronos"))],
+)
 def test_dma_bufs_go_in_and_out_with_no_copy(driver, chain):
     (folder, expected), habits = chain, IMPORTERS[driver]
     ways = [
@@ -57,7 +60,10 @@ def test_a_1080p_frame_reaches_a_detectors_boxes(board, tmp_path):
         assert max(counts["copied_bytes"], counts_of_c["copied_bytes"]) < 100  # the number of boxes, and the status
 
 
-@pytest.mark.parametrize(("board", "is_shared"), [("rk3588", True), ("adreno", False), ("old-mali", False)])
+@pytest.mark.parametrize(
+    ("board", "is_shared"),
+    [("rk3588", True), ("adreno", False), pytest.param("old-mali", False, marks=pytest.mark.slow)],
+)
 def test_host_arrays_are_shared_or_refused(board, is_shared):
     source, feeds = boards.chain(1), {"x0": ROWS[0]}
     outputs, copies, copied, refusal = awkward.run(awkward.BOARDS[board], boards.on_host_arrays, source, feeds)
@@ -66,6 +72,7 @@ def test_host_arrays_are_shared_or_refused(board, is_shared):
     assert refusal is None if is_shared else "this driver copies the host's arrays" in refusal
 
 
+@pytest.mark.slow
 def test_an_array_that_the_host_maps_is_not_imported():
     """Arm's driver lets only kernels use imported pages."""
     feeds, op = {"x": ROWS[0]}, texelc.PythonOp("Flip", np.negative, domain="acme")
@@ -80,6 +87,7 @@ def test_an_offset_into_imported_memory_needs_no_sub_buffer():
     np.testing.assert_array_equal(y, -ROWS[0])
 
 
+@pytest.mark.slow
 def test_a_driver_that_cannot_import_says_why():
     assert "needs 64 more" in str(awkward.run(awkward.ADRENO, boards.refusal_of_import, 0))
     error = awkward.run(replace(awkward.OLD_MALI, extensions="cl_khr_icd"), boards.refusal_of_import, 0)

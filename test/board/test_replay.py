@@ -54,6 +54,7 @@ def test_a_ring_of_buffers_leaves_only_the_first_launch_unrecorded(tmp_path):
     assert [(counts["launches"], counts["replays"]) for _, counts in results[2:]] == [(1, 1)] * 4
 
 
+@pytest.mark.slow
 def test_a_driver_that_was_found_no_faster_is_not_asked_to_replay(chain, tmp_path):
     habits, options = replace(awkward.PIXEL, launch_us=SLOW_LAUNCHES), {"cache_folder": str(tmp_path)}
     awkward.run(habits, boards.warm_runs_in_c, chain, [], options, in_c=True)
@@ -95,7 +96,8 @@ def test_a_warm_run_with_checks_makes_five_calls(tmp_path):
     np.testing.assert_array_equal(results[-1][0], results[0][0])
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 40))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
 def test_generated_graphs_give_the_same_bits_when_replayed(each_device, seed, tmp_path):
     trial = Trial.draw(draws.Random(seed), 4000)
     model, _ = replace(trial, settings=replace(trial.settings, layouts={})).compile(each_device)
