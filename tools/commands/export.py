@@ -8,7 +8,6 @@ import numpy as np
 
 import texelc
 from texelc._compile import chosen_target, importing_compiler
-from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format import artifact
 from texelc.runtime.format.target import Target
@@ -55,6 +54,8 @@ def _harness(model: texelc.Model, contents: artifact.Contents, args: argparse.Na
     limits = tolerances.Tolerances(args.tolerance, plan.precision, None if is_saved else reference.outline(args.model))
     run = expected_run(bundle, contents, _example_inputs(model, args), args.device, limits)
     if is_saved:  # It holds no target, but the probes need only one of about the same kind.
+        from texelc.compiler.ir.targets import BUILT_IN  # Running an artifact must load none of the compiler.
+
         note("an artifact cannot be tuned, so its harness only checks and times")
         target = BUILT_IN.get(plan.target) or Target(plan.target, "mobile", compute_units=2)
         return Harness(bundle, target, run, Tuning([0]))
