@@ -12,12 +12,13 @@ import pyopencl as cl
 
 from texelc.runtime.common import forks
 from texelc.runtime.common.byte_counts import format_size
-from texelc.runtime.common.errors import InputError, ModelError, OptionError
+from texelc.runtime.common.errors import InputError, ModelError, OptionError, UnsupportedError
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format import feeds
+from texelc.runtime.format import feeds, states
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.plan import Carried, Declared, Input, Output, Plan, Port, Signature
+from texelc.runtime.opencl import failures
 from texelc.runtime.opencl.buffers import allocate
 from texelc.runtime.sizes.dim import at
 
@@ -39,6 +40,22 @@ class _Slot:
 
     def bytes_for(self, shape: Shape) -> int:
         return math.prod(shape) * np.dtype(self.declared.dtype).itemsize
+
+    @property
+    def used(self) -> int:
+        """The bytes that it holds."""
+        return 0 if self.shape is None else self.bytes_for(self.shape)
+
+    def gather(self, queue: cl.CommandQueue, axis: int, rows: Sequence[int], into: Memory) -> None:
+        """Starts to copy some indices of an axis to other memory, in the layout of its own."""
+        assert self.shape is not None
+        order = states.stored_order(self.carried, len(self.shape))
+        run = self.bytes_for(tuple(self.shape[each] for each in order[order.index(axis) + 1 :]))
+        pitches = {"src_pitches": (run * self.shape[axis],), "dst_pitches": (run * len(rows),)}
+        for place, row in enumerate(rows):
+            origins = {"src_origin": (row * run, 0), "dst_origin": (place * run, 0)}
+            region = run, self.used // (run * self.shape[axis])
+            cl.enqueue_copy(queue, into, self.memory, region=region, **origins, **pitches)
 
     def convert(self, queue: cl.CommandQueue, dtype: str) -> None:
         """Changes the type of its elements, once a cache has overflowed half and the model keeps it in fp32."""
@@ -128,6 +145,10 @@ class State:
         self._routine: _Routine | None = None
         self._next: list[tuple[list[_Slot], Shape]] | None = None
         """A routine run gives the slots these shapes, and has no `_changes`."""
+        self._queue: cl.CommandQueue | None = None
+        """It is known from the first run on."""
+        self._scratch: Memory = None
+        """`select` passes each tensor through here."""
         forks.never_free_in_child(self)
 
     @property
@@ -139,7 +160,7 @@ class State:
     @property
     def nbytes(self) -> int:
         """The device memory that it holds."""
-        return sum(_size(slot.memory) + _size(slot.spare) for slot in self._slots)
+        return _size(self._scratch) + sum(_size(slot.memory) + _size(slot.spare) for slot in self._slots)
 
     def reset(self) -> None:
         """Makes it as new. It keeps its memory for the next use."""
@@ -159,6 +180,58 @@ class State:
             for slot in self._slots:
                 if (shape := slot.shape) and slot.carried.grows and shape[axis := slot.carried.axis or 0] > length:
                     slot.shape = (*shape[:axis], int(length), *shape[axis + 1 :])
+
+    def copy(self) -> "State":
+        """Returns a state that holds the same, and goes its own way: a second conversation from a shared prompt."""
+        with self._lock, failures.driver_errors():
+            forks.check_driver()
+            other = State(self._signature, self._lock)
+            other._queue = self._queue
+            for slot, new in zip(self._slots, other._slots, strict=True):
+                new.declared, new.shape = slot.declared, slot.shape
+                if slot.used:
+                    new.memory = _moved(self._queue, slot.memory, slot.used, _size(slot.memory))
+            return other
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Keeps these rows of the batch, in this order. A row may be named several times, as beams are."""
+        with self._lock, failures.driver_errors():
+            forks.check_driver()
+            axes = self._batch_axes()
+            count = min(shape[axis] for _, shape, axis in axes)
+            rows = _checked_rows(rows, count)
+            for slot, _, axis in axes:
+                if len(rows) != count and isinstance((slot.declared.shape or ())[axis], int):
+                    raise InputError(f'cannot select {len(rows)} rows: "{slot.carried.input}" always has {count}')
+            if rows == list(range(count)):
+                return
+            shapes = [(*shape[:axis], len(rows), *shape[axis + 1 :]) for _, shape, axis in axes]
+            sizes = [slot.bytes_for(shape) for (slot, _, _), shape in zip(axes, shapes, strict=True)]
+            self._routine, queue = None, self._queue
+            for (slot, _, _), size in zip(axes, sizes, strict=True):  # All that can fail comes before any change.
+                if size > _size(slot.memory):
+                    slot.memory = _moved(queue, slot.memory, slot.used, size * (2 if slot.carried.grows else 1))
+            if max(sizes) > _size(self._scratch):
+                self._scratch = _moved(queue, None, 0, max(_size(slot.memory) for slot in self._slots))
+            for (slot, _, axis), shape, size in zip(axes, shapes, sizes, strict=True):
+                if size:
+                    slot.gather(queue, axis, rows, self._scratch)
+                    cl.enqueue_copy(queue, slot.memory, self._scratch, byte_count=size)
+                if size < slot.used:
+                    slot.clear_from(queue, size)
+                slot.shape = shape
+
+    def _batch_axes(self) -> list[tuple[_Slot, Shape, int]]:
+        """Returns each slot that has a batch, with its shape and that axis."""
+        if (axes := states.batch_axes(self._signature)) is None:
+            raise UnsupportedError(
+                "cannot select rows: the declared shapes of the state do not tell which axis is the batch. "
+                'Name it "batch" in the model'
+            )
+        pairs = zip(self._slots, axes, strict=True)
+        if not (found := [(slot, slot.shape, axis) for slot, axis in pairs if slot.shape and axis is not None]):
+            raise InputError("cannot select rows: the state has no batch before its first run")
+        return found
 
     def __reduce__(self) -> NoReturn:
         forks.refuse_pickling("a state")
@@ -200,7 +273,7 @@ class State:
             self._next = routine.next_shapes(sizes)
             if self._next is not None:
                 return routine.lent
-        self._routine = None
+        self._routine, self._queue = None, workspace.queue
         inputs, outputs = ({port.name: n for n, port in enumerate(side)} for side in (plan.inputs, plan.outputs))
         shape_of = functools.cache(lambda formulas: tuple([at(size, sizes) for size in formulas]))
         self._changes = []
@@ -233,12 +306,13 @@ class State:
                 f"{format_size(max(0, room))}: reset or truncate the state, or raise the budget"
             )
         most = math.inf if room is None else room / least
+        self._scratch = self._scratch if room is None else None
         for change, (own, spare) in zip(self._changes, needs, strict=True):
             slot, rows = change.slot, change.rows
             factor = min(most, max(2, LEAST_ROWS / rows)) if slot.carried.grows and rows else 1
             if _size(slot.memory) < own or _size(slot.memory) > own * most:
                 size = max(own, min(int(own * factor), workspace.target.max_allocation))
-                slot.memory = _moved(workspace.queue, slot.memory, slot.bytes_for(slot.shape or (0,)), size)
+                slot.memory = _moved(workspace.queue, slot.memory, slot.used, size)
             if _size(slot.spare) < spare or _size(slot.spare) > spare * most:
                 slot.spare = _moved(workspace.queue, None, 0, spare)
 
@@ -261,7 +335,7 @@ class State:
         """Takes back what a run that failed has written in place."""
         for slot in self._slots:
             if slot.carried.grows and slot.shape is not None:  # Masked rows are read, and a NaN there would spread.
-                slot.clear_from(queue, slot.bytes_for(slot.shape))
+                slot.clear_from(queue, slot.used)
             if not slot.carried.journal or not all(journals[slot.carried.journal[0]][0].shape):
                 continue
             (rows, old), (starts, offsets) = map(journals.__getitem__, slot.carried.journal)
@@ -270,6 +344,13 @@ class State:
             for number, element in enumerate(elements.tolist() if elements.min() >= 0 else ()):
                 places = {"src_offset": number * length, "dst_offset": slot.bytes_for((element,))}
                 cl.enqueue_copy(queue, slot.memory, old, byte_count=length, **places)
+
+
+def _checked_rows(rows: object, count: int) -> list[int]:
+    listed = rows.tolist() if isinstance(rows, np.ndarray) else rows
+    if not isinstance(listed, Sequence) or not listed or not all(is_count(row) and row < count for row in listed):
+        raise InputError(f"select needs a list of one or more rows from 0 to {count - 1}, not {rows!r:.80}")
+    return [int(row) for row in listed]
 
 
 def _moved(queue: cl.CommandQueue, old: Memory, used: int, size: int) -> Memory:

@@ -95,6 +95,13 @@ class Exported:
         self.call("create_state", c.byref(state := c.c_void_p()))
         return state
 
+    def copy_state(self, state):
+        self.check(self.library.m_copy_state(state, c.byref(copy := c.c_void_p())))
+        return copy
+
+    def select_state(self, state, rows):
+        self.check(self.library.m_select_state(state, len(rows), (c.c_int64 * len(rows))(*rows)))
+
     def set_shapes(self, feeds):
         """Returns the arrays in the order of the inputs."""
         arrays = [

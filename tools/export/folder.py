@@ -13,7 +13,7 @@ import numpy as np
 from texelc.runtime.build import recordings
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.common.files import replacing
-from texelc.runtime.format import feeds, general, steps
+from texelc.runtime.format import feeds, general, states, steps
 from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.artifact import Contents, weight_data
 from texelc.runtime.format.checks import Check, message_parts
@@ -124,12 +124,15 @@ def _tables(signature: Signature, plans: Sequence[Plan], writer: PlanWriter, off
     yield array("int public_ports", (str(slot) for side in _public(signature, plans[0]) for slot in side), "0")
     pictures = {each.name: each.picture for each in signature.inputs}
     yield array("picture_spec picture_specs", (_picture_row(pictures[name]) for name in inputs), _picture_row(None))
+    axes = states.batch_axes(signature) or [None] * len(signature.state)
+    shapes = {each.name: each.shape or () for each in signature.inputs}
     carried = (
         f"{{{inputs[each.input]}, {outputs[each.output]}, {-1 if each.axis is None else each.axis}, "
-        f"{int(each.grows)}, {int(each.recurs)}, {outputs[each.journal[0]] if each.journal else -1}}}"
-        for each in signature.state
+        f"{int(each.grows)}, {int(each.recurs)}, {outputs[each.journal[0]] if each.journal else -1}, "
+        f"{-1 if batch is None else batch}, {int(batch is not None and isinstance(shapes[each.input][batch], int))}}}"
+        for each, batch in zip(signature.state, axes, strict=True)
     )
-    yield array("carried_spec carried_specs", carried, "{0, 0, 0, 0, 0, 0}")
+    yield array("carried_spec carried_specs", carried, "{0, 0, 0, 0, 0, 0, 0, 0}")
     yield array("check_spec check_specs", map(_check_row, writer.checks), "{INDEX_CHECK, NULL, NULL}")
     weights = (_weight_row(each, offsets[number], each in writer.resident) for each, number in writer.weights.items())
     yield array("weight_spec weight_specs", weights, "{0, 0, 0, 0, 0, 0}")
@@ -189,6 +192,7 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         array("plan plans", rows, "{NULL, NULL, 0, 0, 0}"),
         template("api.c", name),
         template("imports.c", name),
+        template("state.c", name),
     ]
     return "\n".join(sections)
 

@@ -3,13 +3,22 @@
 typedef struct {
   block memory, spare; /* A plan that does not work in place writes to the spare, and the two then change places. */
   NAME_tensor held;
+  size_t element; /* The bytes of one element, once it has held any. */
   int is_held, swaps;
 } carried;
 
 struct NAME_state {
   model *owner;
   carried each[CARRIED + 1];
+  block scratch; /* A selection passes each tensor through here. */
 };
+
+static size_t elements_of(const NAME_tensor *tensor) {
+  size_t count = 1;
+  int axis;
+  for (axis = 0; axis < tensor->rank; axis++) count *= (size_t)tensor->shape[axis];
+  return count;
+}
 
 static void commit(model *m, NAME_state *state) {
   int at;
@@ -19,6 +28,7 @@ static void commit(model *m, NAME_state *state) {
     const block present = each->memory;
     each->held = m->ports[m->is_unchanged[spec->output] ? spec->input : spec->output];
     each->is_held = 1;
+    if (each->held.bytes) each->element = each->held.bytes / elements_of(&each->held);
     if (each->swaps) each->memory = each->spare, each->spare = present;
   }
 }
@@ -31,12 +41,11 @@ static void undo(model *m, NAME_state *state) {
     const carried_spec *spec = &carried_specs[at];
     const block *memory = &state->each[at].memory;
     const size_t held = m->ports[spec->input].bytes;
-    size_t runs, run, length, element = held;
-    int axis;
+    size_t runs, run, length, element;
     if (spec->grows && memory->size > held)
       m->cl.EnqueueFillBuffer(m->queue, memory->memory, &zero, 1, held, memory->size - held, 0, NULL, NULL);
     if (spec->journal < 0 || !m->ports[spec->journal].bytes) continue;
-    for (axis = 0; axis < m->ports[spec->input].rank; axis++) element /= (size_t)m->ports[spec->input].shape[axis];
+    element = held / elements_of(&m->ports[spec->input]);
     runs = m->ports[spec->journal + 1].bytes / 4, length = m->ports[spec->journal].bytes / runs;
     for (run = 0; run < runs; run++) {
       int32_t offset = -1;
@@ -304,9 +313,16 @@ static void connect_ports(model *m, const NAME_input *inputs, const NAME_output 
   }
 }
 
+static void clear_from(model *m, const block *memory, size_t start) {
+  const unsigned char zero = 0;
+  if (!m->status && start < memory->size)
+    check(m, m->cl.EnqueueFillBuffer(m->queue, memory->memory, &zero, 1, start, memory->size - start, 0, NULL, NULL),
+          "clear the state");
+}
+
 /* A cache doubles when it is full. Its spare rows are zero, since masked rows are read. */
 static void lend(model *m, NAME_state *state) {
-  const unsigned char zero = 0, unwritten = 255;
+  const unsigned char unwritten = 255;
   int at;
   for (at = 0; at < CARRIED; at++) {
     const carried_spec *spec = &carried_specs[at];
@@ -319,9 +335,7 @@ static void lend(model *m, NAME_state *state) {
     size = each->swaps || before > after ? before : after;
     grow(m, &each->memory, size, !rows ? size : rows < 128 ? size / rows * 256 : 2 * size, kept);
     grow(m, &each->spare, each->swaps ? after : 0, 0, 0);
-    if (!m->status && each->memory.size > kept && (!each->is_held || each->memory.size != old))
-      check(m, m->cl.EnqueueFillBuffer(m->queue, each->memory.memory, &zero, 1, kept, each->memory.size - kept, 0, NULL, NULL),
-            "clear the state");
+    if (!each->is_held || each->memory.size != old) clear_from(m, &each->memory, kept);
     m->slots[spec->input].used = &each->memory;
     m->slots[spec->output].used = each->swaps ? &each->spare : &each->memory;
     if (spec->journal < 0 || !(size = m->ports[spec->journal + 1].bytes) || !m->running->may_stop_early) continue;
@@ -396,61 +410,4 @@ NAME_status NAME_enqueue(NAME_model *m, NAME_state *state, unsigned count, struc
   m->cl.Flush(m->queue);
   if (m->uncommitted && !m->running->checks) commit(m, state), m->uncommitted = NULL;
   return m->status;
-}
-
-NAME_status NAME_create_state(NAME_model *m, NAME_state **state) {
-  if (state) *state = NULL;
-  if (!enter(m)) return status_of(m);
-  if (!CARRIED || !state) fail(m, NAME_BAD_ARGUMENT, state ? "the model has no state" : "there is no place for the state");
-  else if (!(*state = (NAME_state *)calloc(1, sizeof **state))) fail(m, NAME_NO_MEMORY, "no memory is left for a state");
-  else (*state)->owner = m;
-  return m->status;
-}
-
-void NAME_destroy_state(NAME_state *state) {
-  int at;
-  if (state && state->owner->uncommitted == state) state->owner->uncommitted = NULL;
-  for (at = 0; state && at < CARRIED; at++) {
-    release(state->owner, &state->each[at].memory.memory);
-    release(state->owner, &state->each[at].spare.memory);
-  }
-  free(state);
-}
-
-NAME_status NAME_reset_state(NAME_state *state) {
-  int at;
-  if (!state) return NAME_BAD_ARGUMENT;
-  if (!enter(state->owner)) return state->owner->status;
-  for (at = 0; at < CARRIED; at++) state->each[at].is_held = 0;
-  return NAME_OK;
-}
-
-int64_t NAME_state_rows(const NAME_state *state) {
-  int64_t rows = 0;
-  int at;
-  for (at = 0; state && at < CARRIED; at++) {
-    const carried_spec *spec = &carried_specs[at];
-    const model *m = state->owner;
-    const int is_moving = m->uncommitted == state && !m->is_unchanged[spec->output];
-    if (spec->axis >= 0 && (spec->grows || spec->recurs) && (is_moving || state->each[at].is_held))
-      rows = greatest(rows, (is_moving ? &m->ports[spec->output] : &state->each[at].held)->shape[spec->axis]);
-  }
-  return rows;
-}
-
-NAME_status NAME_truncate_state(NAME_state *state, int64_t rows) {
-  int at;
-  if (!state) return NAME_BAD_ARGUMENT;
-  if (!enter(state->owner)) return state->owner->status;
-  if (rows < 0 || rows > NAME_state_rows(state))
-    fail(state->owner, NAME_BAD_ARGUMENT, "the state holds %lld rows", (long long)NAME_state_rows(state));
-  for (at = 0; at < CARRIED; at++)
-    if (carried_specs[at].recurs && state->each[at].is_held)
-      fail(state->owner, NAME_BAD_ARGUMENT, "the state keeps no earlier values, so it can only be reset");
-  for (at = 0; at < CARRIED && !state->owner->status; at++)
-    if (carried_specs[at].grows) {
-      int64_t *held = &state->each[at].held.shape[carried_specs[at].axis];
-      *held = least(*held, rows);
-    }
-  return state->owner->status;
 }

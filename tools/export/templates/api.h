@@ -124,6 +124,10 @@ void NAME_destroy_state(NAME_state *state);
 NAME_status NAME_reset_state(NAME_state *state);
 /* Keeps the first rows of each cache, as when tokens are taken back. */
 NAME_status NAME_truncate_state(NAME_state *state, int64_t rows);
+/* Makes a state that holds the same, and goes its own way: a second conversation from a shared prompt. */
+NAME_status NAME_copy_state(NAME_state *state, NAME_state **copy);
+/* Keeps `count` rows of the batch, in the order given. A row may be named several times, as beams are. */
+NAME_status NAME_select_state(NAME_state *state, int count, const int64_t *rows);
 int64_t NAME_state_rows(const NAME_state *state);
 
 #ifdef __cplusplus

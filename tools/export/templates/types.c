@@ -50,6 +50,8 @@ typedef struct {
   X(int32_t, EnqueueReadBuffer, (cl_queue, cl_mem, uint32_t, size_t, size_t, void *, CL_EVENTS)) \
   X(int32_t, EnqueueWriteBuffer, (cl_queue, cl_mem, uint32_t, size_t, size_t, const void *, CL_EVENTS)) \
   X(int32_t, EnqueueCopyBuffer, (cl_queue, cl_mem, cl_mem, size_t, size_t, size_t, CL_EVENTS)) \
+  X(int32_t, EnqueueCopyBufferRect, \
+    (cl_queue, cl_mem, cl_mem, const size_t *, const size_t *, const size_t *, size_t, size_t, size_t, size_t, CL_EVENTS)) \
   X(int32_t, EnqueueFillBuffer, (cl_queue, cl_mem, const void *, size_t, size_t, size_t, CL_EVENTS)) \
   X(int32_t, EnqueueReadImage, \
     (cl_queue, cl_mem, uint32_t, const size_t *, const size_t *, size_t, size_t, void *, CL_EVENTS)) \
@@ -116,8 +118,9 @@ typedef struct {
 /* A side of 0 is open: the frame's follows from the port's shape, and the model's is then the frame's. */
 enum { NO_PICTURE, STRETCH_FIT, LETTERBOX_FIT, CROP_FIT };
 typedef struct { int fit, has_chroma, is_batched; int64_t size[2], input_size[2]; } picture_spec;
-/* `journal` is the slot of the rows that a run writes over, or -1. The next slot has where each run of them starts. */
-typedef struct { int input, output, axis, grows, recurs, journal; } carried_spec;
+/* `journal` is the slot of the rows that a run writes over, or -1. The next slot has where each run of them starts.
+ * `batch` is the axis of the batch, or -1. */
+typedef struct { int input, output, axis, grows, recurs, journal, batch, is_batch_fixed; } carried_spec;
 /* A suspect counts only with its witness, which follows it. The message of an index has two parts, around it. */
 enum { INDEX_CHECK, OVERFLOW_CHECK, SUSPECT_CHECK, WITNESS_CHECK };
 typedef struct { int kind; const char *before, *after; } check_spec;
