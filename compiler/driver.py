@@ -127,6 +127,12 @@ class Compiler:
         other.signature = other._source.signature
         return other
 
+    def batching(self) -> Self:
+        """Returns a compiler whose plans run many states at once."""
+        other = copy.copy(self)
+        other.options = replace(self.options, batches=True)
+        return other
+
     def import_model(self, request: Request) -> tuple[ir.Module, WeightStore]:
         """Returns the module before any pass, and its weights. Call it inside `mlir_context`."""
         imported, store = self._import(Settling(request))
@@ -150,7 +156,7 @@ class Compiler:
         request = settling.request
         if not isinstance(imported, InParts):
             generality = Generality(dict(request.example), request.guards, settling.is_asked_for)
-            self._describe(imported, generality if symbols_of(request) else None)
+            self._describe(imported, generality if symbols_of(request) or options.batches else None)
             return imported, store
         if options.weight_budget is not None:
             raise OptionError("weight_budget cannot be met where a size or a branch depends on data")

@@ -36,6 +36,7 @@ from texelc.compiler.passes.simplify import (
     unfold_stems,
     widen_sums,
 )
+from texelc.compiler.passes.simplify.decoding import batch_states
 from texelc.compiler.passes.simplify.quantised import fold_dequantize, multiply_bytes, quantize_weights, spell_out_codes
 from texelc.compiler.passes.spaces import (
     assign_layouts,
@@ -116,6 +117,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         fold_movement,
         merge_matmuls,
         quantize_weights,
+        batch_states,
         spell_out_colours,
         split_sums,
         split_rows,

@@ -10,6 +10,7 @@ from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.dispatch import CONSTANTS, FITS_HALF, LIMIT, STRIPE, TIED, WIDE_OPERANDS, Dispatch, Stripe, Tie
 from texelc.compiler.ir.module import (
     AFFORDABLE,
+    BATCH,
     CHECKS,
     GENERALITY,
     STATE,
@@ -32,7 +33,7 @@ from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.format import checks
-from texelc.runtime.format.plan import Carried
+from texelc.runtime.format.plan import Batch, Carried
 from texelc.runtime.format.profiles import check_target
 from texelc.runtime.format.schema import Invalid, decode_as
 from texelc.runtime.format.target import Target
@@ -144,6 +145,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     STATE: (_Rule(_FUNCTION, tuple[Carried, ...]),),
+    BATCH: (_Rule(_FUNCTION, Batch),),
     "texelc.region": (_Rule(_FUNCTION, bool), _Rule(_CALL, int, _count)),
     "texelc.config": (_Rule(_FUNCTION, Mapping[str, Any], _config),),
     CONSTANTS: (_Rule(_FUNCTION, tuple[int, ...], _memories),),
@@ -158,8 +160,8 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.alternatives": (_Rule(_KERNEL, tuple[_Alternative, ...]),),
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
     "texelc.family": (_Rule(_LAUNCH, str),),
-    GUARDED: (_Rule("nn.attention", bool),),
-    MASKED: (_Rule("nn.attention", bool),),
+    GUARDED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),
+    MASKED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),
     NOT_FINITE: (_Rule("nn.weight", bool),),
     BYTES: (_Rule("nn.conv", bool), _Rule("nn.matmul", bool)),
     ROOM: (_Rule("mem.view", Size, _count),),

@@ -416,6 +416,18 @@ HIDING = -1e30
 """Adding a number at or below this to any ordinary score gives that number."""
 
 
+def check_attention(op: ir.OpView) -> Complaints:
+    query, key, value, result = (shape_of(v) for v in (op.query, op.key, op.value, op.output))
+    if (
+        min(len(query), len(key), len(value)) < 2
+        or (query[-1], key[-2], query[-2], value[-1]) != (key[-1], value[-2], *result[-2:])
+        or not all(_broadcasts(operand[:-2], result[:-2]) for operand in (query, key, value))
+    ):
+        yield f"cannot attend with {query} over {key} and {value} into {result}"
+    if op.bias is not None and not _broadcasts(shape_of(op.bias), (*result[:-1], key[-2])):
+        yield "needs a bias that broadcasts to the scores"
+
+
 class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
     """`softmax(scale · query · keyᵀ + bias) · value` on `[*batch, length, depth]`, with broadcast batches.
 
@@ -430,17 +442,7 @@ class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
     scale: ir.FloatAttr
     output: Result
 
-    @verifier
-    def verify_invariants(self) -> Complaints:
-        query, key, value, result = (shape_of(v) for v in (self.query, self.key, self.value, self.output))
-        if (
-            min(len(query), len(key), len(value)) < 2
-            or (query[-1], key[-2], query[-2], value[-1]) != (key[-1], value[-2], *result[-2:])
-            or not all(_broadcasts(operand[:-2], result[:-2]) for operand in (query, key, value))
-        ):
-            yield f"cannot attend with {query} over {key} and {value} into {result}"
-        if self.bias is not None and not _broadcasts(shape_of(self.bias), (*result[:-1], key[-2])):
-            yield "needs a bias that broadcasts to the scores"
+    verify_invariants = verifier(check_attention)
 
 
 class ScatterOp(Dialect.Operation, name="scatter", traits=[ext.Pure]):
@@ -532,9 +534,9 @@ class ResultOp(Dialect.Operation, name="result", traits=[ext.Pure]):
     @verifier
     def verify_invariants(self) -> Complaints:
         owner, number = self.first.owner, get(self, "number")
-        if isinstance(owner, WriteRowsOp) and number in (1, 2):
+        if getattr(owner, "name", "") in ("nn.write_rows", "nn.write_lines") and number in (1, 2):
             rows = shape_of(owner.rows)
-            wanted = owner.rows.type if number == 1 else tensor_type(rows[: get(owner, "axis")], "int32")
+            wanted = owner.rows.type if number == 1 else tensor_type(rows[: get(owner, "axis", 1)], "int32")
             if self.output.type != wanted:
                 yield f"must be {wanted}, but is {self.output.type}"
             return

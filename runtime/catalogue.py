@@ -21,7 +21,7 @@ from texelc.runtime.entries import Entry, Values, show_request
 from texelc.runtime.execute.flow import Miss
 from texelc.runtime.execute.status import Overflow
 from texelc.runtime.format import feeds, general, layouts, ranges
-from texelc.runtime.format.actions import Read, is_probe, nested
+from texelc.runtime.format.actions import Read, is_probe, nested, node_of
 from texelc.runtime.format.layouts import Layout, Shape
 from texelc.runtime.format.plan import NeedsValue, Port, PortLayout, Program, Request, Signature
 from texelc.runtime.sizes.dim import NotGeneral, lower, upper
@@ -57,6 +57,9 @@ class GeneralCompiler(Compiler, Protocol):
 
     def keeping(self, nodes: Sequence[str], is_survey: bool = False) -> Self:
         """Returns a compiler that also keeps these nodes in fp32. The plans of a survey are only to find more."""
+
+    def batching(self) -> Self:
+        """Returns a compiler whose plans run many states at once."""
 
 
 class ValuesMissing(InputError):
@@ -162,6 +165,24 @@ class Catalogue:
         if refusals and not entry.is_general:
             self._warn_once("general", f"the model is compiled again for each new shape: {refusals[-1]}")
         return entry
+
+    def batched(self, entry: Entry) -> Program:
+        """Returns the plan that does what an entry's does, for many states at once."""
+        if entry.program.batched is None:
+            if flow := entry.program.plan.flow:
+                nodes = (f' at "{node_of(each.origin)}"' for each in nested(flow) if isinstance(each, Read))
+                raise UnsupportedError(
+                    "the model cannot run on a batch of states, since the host takes part in its runs"
+                    f"{next(nodes, '')}: run each state alone"
+                )
+            if not isinstance(self._compiler, GeneralCompiler) or entry.remake is None:
+                raise InputError(
+                    "the artifact has no plan for a batch of such inputs: "
+                    "call run_batch on the ONNX model, and save it again"
+                )
+            entry.program = replace(entry.program, batched=entry.remake(self._compiler.batching()))
+        assert entry.program.batched is not None
+        return entry.program.batched
 
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warned:
@@ -384,7 +405,7 @@ class Catalogue:
 
     def clear(self) -> None:
         for entry in self.entries:
-            entry.session = None
+            entry.session = entry.batch_session = None
         self.entries, self._recent, self._compiler = [], [], None
 
 

@@ -26,6 +26,8 @@ class Entry:
     pinned: bool = False
     """It was asked for by name, or loaded from an artifact, and so is never evicted."""
     session: Session | None = None
+    batch_session: Session | None = None
+    """This runs the plan for a batch of states."""
     sizes: general.Sizes = field(default_factory=dict)
     """For a general plan, these are the values of its symbols for the shapes that it accepted last."""
     seen: list[Mapping[str, Shape]] = field(default_factory=list)
@@ -51,7 +53,7 @@ class Entry:
     def remade(self, compiler: Any, kept: frozenset[str]) -> "Entry":
         """Returns the entry as another compiler makes it."""
         assert self.remake is not None
-        return replace(self, program=self.remake(compiler), session=None, inherited=[], kept=kept)
+        return replace(self, program=self.remake(compiler), session=None, batch_session=None, inherited=[], kept=kept)
 
     @property
     def is_general(self) -> bool:

@@ -1,15 +1,15 @@
 """`Model` is a compiled model, as the caller sees it."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime import caller_memory
+from texelc.runtime import batching, caller_memory
 from texelc.runtime.binding import Binding, BoundPlan
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
@@ -22,15 +22,27 @@ from texelc.runtime.execute.session import DeviceCopies, Session, Timing
 from texelc.runtime.execute.status import Overflow
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import artifact, feeds, ranges
+from texelc.runtime.format.general import Sizes
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.pictures import Picture
-from texelc.runtime.format.plan import Declared, Metadata
+from texelc.runtime.format.plan import Declared, Metadata, Program
 from texelc.runtime.opencl import devices, failures, host_memory, imports
-from texelc.runtime.state import State
+from texelc.runtime.state import Journals, State, read_journals
 from texelc.runtime.statistics import statistics
 
 Feeds = Mapping[str, np.typing.ArrayLike]
 T = TypeVar("T")
+
+
+@contextmanager
+def _undone_on_failure(undo: Callable[[], None]) -> Iterator[None]:
+    """After a failure of the driver, nothing more can be enqueued."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, cl.Error | MemoryError):
+            undo()
+        raise
 
 
 class Model:
@@ -45,6 +57,7 @@ class Model:
         self._memory_budget = memory_budget
         self._workspace: Workspace | None = None
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+        self._pools = batching.Pools()
         self._lock = forks.new_lock()
         self._closed = False
         forks.never_free_in_child(self)
@@ -98,6 +111,69 @@ class Model:
 
         return self._running(inputs, state, work)
 
+    def run_batch(self, inputs: Sequence[Feeds], states: Sequence[State]) -> list[dict[str, np.ndarray]]:
+        """Runs each state on its own inputs, and returns what `run` would for each. If it fails, no state advances.
+
+        States of any lengths that take equally many tokens share one run, which reads the weights once.
+        """
+        if not all(isinstance(each, list | tuple) for each in (inputs, states)) or len(inputs) != len(states):
+            raise InputError("run_batch needs a list of inputs and a list of states, which are equally long")
+        for state in states:
+            self._check_state(state, is_needed=True)
+        if len(set(states)) < len(states):
+            raise InputError("run_batch is given one state twice: copy it first")
+        arrays = [feeds.as_arrays(self._given, each) for each in inputs]
+        with self._lock:
+            while True:
+                members = []
+                for own, state in zip(arrays, states, strict=True):
+                    shapes, entry = self._plan_for(own, state)
+                    members.append(batching.Member(state, own, shapes, entry, entry.sizes))
+                try:
+                    self._run_members(members)
+                    return [member.results for member in members]
+                except Overflow as overflow:
+                    failure = overflow
+                for member in members:  # Alone, each finds all of its nodes that overflow.
+                    self._running(member.arrays, member.state, partial(self._rehearse, member.state))
+                self._catalogue.keep_in_fp32(failure, members[0].entry, members[0].shapes, lambda entry: None)
+
+    def _run_members(self, members: Sequence[batching.Member]) -> None:
+        """Runs one group after the other. The states advance only when the last has succeeded."""
+        groups, commits = list(batching.grouped(members, self._catalogue)), []
+        with ExitStack() as undoing:
+            for group in groups:
+                if isinstance(group, batching.Group):
+                    session, commit, undo = self._run_group(group), group.commit, group.undo
+                else:
+                    session, commit, undo = self._run_alone(group), group.state._commit, group.state._undo
+                commits.append(commit)
+                if group is not groups[-1]:
+                    undoing.callback(undo, self._journals(session))
+            undoing.pop_all()
+        for commit in commits:
+            commit()
+
+    def _run_alone(self, member: batching.Member) -> Session:
+        def work(session: Session) -> Session:
+            member.results = session.run(member.arrays)
+            return session
+
+        member.entry.sizes = member.sizes
+        return self._attempt(member.entry, member.shapes, member.state, work)
+
+    def _run_group(self, group: batching.Group) -> Session:
+        entry, workspace = group.entry, self._open()
+        try:
+            if entry.batch_session is None:
+                entry.batch_session = self._new_session(self._catalogue.batched(entry), group.sizes)
+            group.prepare(session := entry.batch_session, workspace, self._pools)
+            with _undone_on_failure(lambda: group.undo(self._journals(session))):
+                group.run(session)
+            return session
+        except (cl.Error, MemoryError) as error:
+            raise self._recover(entry, error) from None
+
     def profile(self, inputs: Feeds, runs: int = 1, state: State | None = None) -> list[list[Timing]]:
         """Runs the model `runs` times after a warm-up, and returns the time of each launch of each run.
 
@@ -114,18 +190,9 @@ class Model:
         self._check_state(state)
         arrays = feeds.as_arrays(self._given, inputs)
         with self._lock:
-            self._check_open()
-            forks.check_driver()
-            shapes = {name: array.shape for name, array in arrays.items()}
-            if state is not None:
-                shapes = state._shapes(shapes, [each.request.shapes for each in self._catalogue.entries if each.pinned])
-            entry = self._catalogue.any_layout(shapes, arrays)
+            shapes, entry = self._plan_for(arrays, state)
             misses: list[tuple[Entry, Miss]] = []
-
-            def survey(session: Session) -> None:
-                session.run(arrays)
-                self._undo(session, state)
-
+            survey = partial(self._rehearse, state, arrays=arrays)
             while True:
                 try:
                     return self._attempt(entry, shapes, state, lambda session: work(session, arrays))
@@ -142,6 +209,20 @@ class Model:
                     )
                     entry, misses = self._catalogue.any_layout(shapes, arrays), []
 
+    def _plan_for(self, arrays: Values, state: State | None) -> tuple[Mapping[str, Shape], Entry]:
+        """Returns the shapes of all inputs, and a plan that serves them."""
+        self._check_open()
+        forks.check_driver()
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if state is not None:
+            shapes = state._shapes(shapes, [each.request.shapes for each in self._catalogue.entries if each.pinned])
+        return shapes, self._catalogue.any_layout(shapes, arrays)
+
+    def _rehearse(self, state: State | None, session: Session, arrays: Values) -> None:
+        """Runs, and leaves the state as it was."""
+        session.run(arrays)
+        self._undo(session, state)
+
     def _attempt(
         self, entry: Entry, shapes: Mapping[str, Shape], state: State | None, work: Callable[[Session], T]
     ) -> T:
@@ -152,23 +233,22 @@ class Model:
                 return work(session)
             room = None if budget is None else budget - session.activation_bytes
             session.lend(state._lend(entry.program.plan, entry.sizes, shapes, self._open(), room))
-            try:
+            with _undone_on_failure(partial(self._undo, session, state)):
                 return work(session)
-            except Exception as error:
-                if not isinstance(error, cl.Error | MemoryError):
-                    self._undo(session, state)
-                raise
         except (cl.Error, MemoryError) as error:
             raise self._recover(entry, error) from None
 
     def _undo(self, session: Session, state: State | None) -> None:
         if state is not None:
-            state._undo(self._open().queue, session.journals())
+            state._undo(self._journals(session))
 
-    def _check_state(self, state: State | None) -> None:
-        if state is None and self.has_state:
+    def _journals(self, session: Session) -> Journals:
+        return read_journals(self._open().queue, self._catalogue.signature.state, session)
+
+    def _check_state(self, state: State | None, is_needed: bool = False) -> None:
+        if state is None and self.has_state and not is_needed:
             raise InputError("the model has state: pass state=model.new_state() to run")
-        if state is not None and not (isinstance(state, State) and state._lock is self._lock):
+        if (state is not None or is_needed) and not (isinstance(state, State) and state._lock is self._lock):
             raise InputError(f"state must come from this model's new_state(), but is {state!r:.80}")
 
     def specialise(self, inputs: Feeds, *, shapes: Mapping[str, Sequence[int | range]] | None = None) -> None:
@@ -287,16 +367,18 @@ class Model:
 
     def _session(self, entry: Entry) -> Session:
         if entry.session is None:
-            workspace = self._open()
-            workspace.check(entry.program.plan, entry.sizes)
-            entry.session = Session(entry.program, workspace, self._catalogue.progress, self._catalogue.signature.state)
+            entry.session = self._new_session(entry.program, entry.sizes)
             entry.inherited = []
         entry.session.resize(entry.sizes)
         return entry.session
 
+    def _new_session(self, program: Program, sizes: Sizes) -> Session:
+        (workspace := self._open()).check(program.plan, sizes)
+        return Session(program, workspace, self._catalogue.progress, self._catalogue.signature.state)
+
     def _recover(self, entry: Entry, error: cl.Error | MemoryError) -> DeviceError:
         """Gives back what a failed run took, so that a smaller one can succeed."""
-        entry.session = None
+        entry.session = entry.batch_session = None
         self._open().release()
         return failures.translate(error.with_traceback(None))
 

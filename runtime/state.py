@@ -10,20 +10,27 @@ from typing import NoReturn
 import numpy as np
 import pyopencl as cl
 
+from texelc.runtime import state_layout
 from texelc.runtime.common import forks
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.common.errors import InputError, ModelError, OptionError, UnsupportedError
 from texelc.runtime.execute.arguments import Memory
+from texelc.runtime.execute.session import Session
 from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format import feeds, states
+from texelc.runtime.format import feeds
 from texelc.runtime.format.layouts import Shape, is_count
-from texelc.runtime.format.plan import Carried, Declared, Input, Output, Plan, Port, Signature
+from texelc.runtime.format.plan import Carried, Declared, Input, Output, Plan, Signature
 from texelc.runtime.opencl import failures
-from texelc.runtime.opencl.buffers import allocate
+from texelc.runtime.opencl.buffers import clear, moved
+from texelc.runtime.opencl.host_memory import as_bytes
+from texelc.runtime.pool import Extent, Need, Pool, Seat
 from texelc.runtime.sizes.dim import at
 
 LEAST_ROWS = 256
 """A cache starts with room for so many rows, and doubles when it is full."""
+
+Journals = Mapping[str, Sequence[tuple[int, np.ndarray]]]
+"""For an input of the state, these are the elements that a run has written over, each run of them with its offset."""
 
 
 @dataclass
@@ -49,7 +56,7 @@ class _Slot:
     def gather(self, queue: cl.CommandQueue, axis: int, rows: Sequence[int], into: Memory) -> None:
         """Starts to copy some indices of an axis to other memory, in the layout of its own."""
         assert self.shape is not None
-        order = states.stored_order(self.carried, len(self.shape))
+        order = state_layout.stored_order(self.carried, len(self.shape))
         run = self.bytes_for(tuple(self.shape[each] for each in order[order.index(axis) + 1 :]))
         pitches = {"src_pitches": (run * self.shape[axis],), "dst_pitches": (run * len(rows),)}
         for place, row in enumerate(rows):
@@ -68,12 +75,21 @@ class _Slot:
         self.memory, self.spare, self.declared = memory, None, replace(self.declared, dtype=dtype)
 
     def clear_from(self, queue: cl.CommandQueue, start: int) -> None:
-        if self.memory is not None and start < self.memory.size:
-            cl.enqueue_fill_buffer(queue, self.memory, np.uint8(0), start, self.memory.size - start)
+        """What lies after its rows must be zero, since masked rows are read."""
+        clear(queue, self.memory, start, _size(self.memory))
 
 
 def _size(memory: Memory) -> int:
     return 0 if memory is None else memory.size
+
+
+def check_next_shape(carried: Carried, before: Shape, after: Shape) -> None:
+    kept = [[n for axis, n in enumerate(shape) if axis != carried.axis] for shape in (before, after)]
+    if kept[0] != kept[1]:
+        raise ModelError(
+            f'"{carried.output}" is {list(after)}, so it cannot be the next value of "{carried.input}", '
+            f"which is {list(before)}"
+        )
 
 
 @dataclass
@@ -86,13 +102,7 @@ class _Change:
     in_place: bool
 
     def __post_init__(self) -> None:
-        carried = self.slot.carried
-        kept = [[n for axis, n in enumerate(shape) if axis != carried.axis] for shape in (self.before, self.after)]
-        if kept[0] != kept[1]:
-            raise ModelError(
-                f'"{carried.output}" is {list(self.after)}, so it cannot be the next value of "{carried.input}", '
-                f"which is {list(self.before)}"
-            )
+        check_next_shape(self.slot.carried, self.before, self.after)
         self.swaps = all(self.after) and all(self.before) and not self.in_place
 
     @property
@@ -149,6 +159,8 @@ class State:
         """It is known from the first run on."""
         self._scratch: Memory = None
         """`select` passes each tensor through here."""
+        self._seat: Seat | None = None
+        """While it takes part in batches, its tensors lie here and its slots have no memory."""
         forks.never_free_in_child(self)
 
     @property
@@ -160,7 +172,8 @@ class State:
     @property
     def nbytes(self) -> int:
         """The device memory that it holds."""
-        return _size(self._scratch) + sum(_size(slot.memory) + _size(slot.spare) for slot in self._slots)
+        seated = 0 if self._seat is None else self._seat.nbytes
+        return seated + _size(self._scratch) + sum(_size(slot.memory) + _size(slot.spare) for slot in self._slots)
 
     def reset(self) -> None:
         """Makes it as new. It keeps its memory for the next use."""
@@ -187,10 +200,8 @@ class State:
             forks.check_driver()
             other = State(self._signature, self._lock)
             other._queue = self._queue
-            for slot, new in zip(self._slots, other._slots, strict=True):
-                new.declared, new.shape = slot.declared, slot.shape
-                if slot.used:
-                    new.memory = _moved(self._queue, slot.memory, slot.used, _size(slot.memory))
+            for slot, new, memory in zip(self._slots, other._slots, self._copies(), strict=True):
+                new.declared, new.shape, new.memory = slot.declared, slot.shape, memory
             return other
 
     def select(self, rows: Sequence[int]) -> None:
@@ -207,12 +218,13 @@ class State:
                 return
             shapes = [(*shape[:axis], len(rows), *shape[axis + 1 :]) for _, shape, axis in axes]
             sizes = [slot.bytes_for(shape) for (slot, _, _), shape in zip(axes, shapes, strict=True)]
+            self._leave_seat()
             self._routine, queue = None, self._queue
             for (slot, _, _), size in zip(axes, sizes, strict=True):  # All that can fail comes before any change.
                 if size > _size(slot.memory):
-                    slot.memory = _moved(queue, slot.memory, slot.used, size * (2 if slot.carried.grows else 1))
+                    slot.memory = moved(queue, slot.memory, slot.used, size * (2 if slot.carried.grows else 1))
             if max(sizes) > _size(self._scratch):
-                self._scratch = _moved(queue, None, 0, max(_size(slot.memory) for slot in self._slots))
+                self._scratch = moved(queue, None, 0, max(_size(slot.memory) for slot in self._slots))
             for (slot, _, axis), shape, size in zip(axes, shapes, sizes, strict=True):
                 if size:
                     slot.gather(queue, axis, rows, self._scratch)
@@ -223,7 +235,7 @@ class State:
 
     def _batch_axes(self) -> list[tuple[_Slot, Shape, int]]:
         """Returns each slot that has a batch, with its shape and that axis."""
-        if (axes := states.batch_axes(self._signature)) is None:
+        if (axes := state_layout.batch_axes(self._signature)) is None:
             raise UnsupportedError(
                 "cannot select rows: the declared shapes of the state do not tell which axis is the batch. "
                 'Name it "batch" in the model'
@@ -232,6 +244,22 @@ class State:
         if not (found := [(slot, slot.shape, axis) for slot, axis in pairs if slot.shape and axis is not None]):
             raise InputError("cannot select rows: the state has no batch before its first run")
         return found
+
+    def _place(self, number: int) -> tuple[Memory, int, int]:
+        """Returns the memory that holds a tensor, and the bytes at which its room there starts and ends."""
+        memory = self._slots[number].memory
+        return (memory, 0, _size(memory)) if self._seat is None else self._seat.place(number)
+
+    def _copies(self) -> list[Memory]:
+        """Returns each tensor in new memory, with as much room as it has now."""
+        places = ((slot.used, *self._place(number)) for number, slot in enumerate(self._slots))
+        return [moved(self._queue, old, used, end - start, start) if used else None for used, old, start, end in places]
+
+    def _leave_seat(self) -> None:
+        if self._seat is not None:
+            for slot, memory in zip(self._slots, self._copies(), strict=True):
+                slot.memory = memory
+            self._seat = None
 
     def __reduce__(self) -> NoReturn:
         forks.refuse_pickling("a state")
@@ -268,6 +296,7 @@ class State:
         self, plan: Plan, sizes: Mapping[str, int], shapes: Mapping[str, Shape], workspace: Workspace, room: int | None
     ) -> dict[Input | Output, Memory]:
         """Returns the memory of each of its ports for one run. In all, the state may take `room` bytes."""
+        self._leave_seat()
         routine, self._next = self._routine, None
         if routine is not None and routine.plan is plan and room is None:
             self._next = routine.next_shapes(sizes)
@@ -281,7 +310,7 @@ class State:
             port = plan.outputs[outputs[slot.carried.output]]
             before = shapes[slot.carried.input]
             after = before if port.unchanged else shape_of(port.shape)
-            self._changes.append(_Change(slot, before, after, port.in_place or port.unchanged))
+            self._changes.append(_Change(slot, before, after, port.stays))
             if port.dtype != slot.declared.dtype:
                 slot.convert(workspace.queue, port.dtype)
         if not all(change.fits() for change in self._changes) or (room is not None and self.nbytes > room):
@@ -312,9 +341,9 @@ class State:
             factor = min(most, max(2, LEAST_ROWS / rows)) if slot.carried.grows and rows else 1
             if _size(slot.memory) < own or _size(slot.memory) > own * most:
                 size = max(own, min(int(own * factor), workspace.target.max_allocation))
-                slot.memory = _moved(workspace.queue, slot.memory, slot.used, size)
+                slot.memory = moved(workspace.queue, slot.memory, slot.used, size)
             if _size(slot.spare) < spare or _size(slot.spare) > spare * most:
-                slot.spare = _moved(workspace.queue, None, 0, spare)
+                slot.spare = moved(workspace.queue, None, 0, spare)
 
     def _commit(self) -> None:
         """Takes on the results of the run that `_lend` was for."""
@@ -331,19 +360,53 @@ class State:
             if change.swaps:
                 slot.memory, slot.spare = slot.spare, slot.memory
 
-    def _undo(self, queue: cl.CommandQueue, journals: Mapping[str, tuple[Port, Memory]]) -> None:
+    def _undo(self, journals: Journals) -> None:
         """Takes back what a run that failed has written in place."""
-        for slot in self._slots:
+        for number, slot in enumerate(self._slots):
+            memory, start, end = self._place(number)
             if slot.carried.grows and slot.shape is not None:  # Masked rows are read, and a NaN there would spread.
-                slot.clear_from(queue, slot.used)
-            if not slot.carried.journal or not all(journals[slot.carried.journal[0]][0].shape):
-                continue
-            (rows, old), (starts, offsets) = map(journals.__getitem__, slot.carried.journal)
-            cl.enqueue_copy(queue, elements := np.empty(math.prod(starts.shape), np.int32), offsets)
-            length = slot.bytes_for(rows.shape) // elements.size
-            for number, element in enumerate(elements.tolist() if elements.min() >= 0 else ()):
-                places = {"src_offset": number * length, "dst_offset": slot.bytes_for((element,))}
-                cl.enqueue_copy(queue, slot.memory, old, byte_count=length, **places)
+                clear(self._queue, memory, start + slot.used, end)
+            for offset, old in journals.get(slot.carried.input, ()):
+                cl.enqueue_copy(self._queue, memory, as_bytes(old), dst_offset=slot.bytes_for((offset,)))
+
+    # These are the same for a batch.
+
+    def _has_seat(self, pool: Pool, needs: Sequence[Need]) -> bool:
+        seat = self._seat
+        return seat is not None and seat.pool is pool and all(map(Extent.meets, seat.extents, needs))
+
+    def _take_seat(self, seat: Seat, dtypes: Sequence[str]) -> None:
+        """Moves its tensors to a seat, which holds elements of these types."""
+        queue = self._queue = seat.pool.queue
+        for number, (slot, dtype) in enumerate(zip(self._slots, dtypes, strict=True)):
+            if dtype != slot.declared.dtype:
+                self._leave_seat()
+                slot.convert(queue, dtype)
+            (old, first, _), (new, start, end) = self._place(number), seat.place(number)
+            clear(queue, new, start + slot.used, end)
+            if slot.used:
+                cl.enqueue_copy(queue, new, old, byte_count=slot.used, src_offset=first, dst_offset=start)
+        for slot in self._slots:
+            slot.memory = slot.spare = None
+        self._seat, self._routine, self._scratch = seat, None, None
+
+    def _lines_for_run(self, needs: Sequence[Need]) -> list[int]:
+        """Readies its seat for a run. Returns the first line of each kind of tensor, before the run and after it."""
+        assert self._seat is not None
+        for number in range(len(self._slots)) if self._slots[0].shape is None else ():
+            clear(self._queue, *self._seat.place(number))
+        pairs = zip(self._seat.extents, needs, strict=True)
+        return [line for extent, need in pairs for line in (extent.starts[0], extent.starts[need.swaps])]
+
+    def _advance(self, needs: Sequence[Need], shapes: Sequence[tuple[Sequence[int], Shape]]) -> None:
+        """Takes on the results of that run. Each shape comes with the numbers of the slots that get it."""
+        assert self._seat is not None
+        for numbers, shape in shapes:
+            for number in numbers:
+                self._slots[number].shape = shape
+        for extent, need in zip(self._seat.extents, needs, strict=True):
+            if need.swaps:
+                extent.starts.reverse()
 
 
 def _checked_rows(rows: object, count: int) -> list[int]:
@@ -353,11 +416,13 @@ def _checked_rows(rows: object, count: int) -> list[int]:
     return [int(row) for row in listed]
 
 
-def _moved(queue: cl.CommandQueue, old: Memory, used: int, size: int) -> Memory:
-    """Returns new memory that starts with the `used` bytes of the old. The rest is zero, since masked rows are read."""
-    if (new := allocate(queue.context, size)) is not None:
-        cl.enqueue_fill_buffer(queue, new, np.uint8(0), 0, size)
-        if used:
-            cl.enqueue_copy(queue, new, old, byte_count=used)
-        queue.finish()  # A driver may report a lack of memory only now, while the old one is still there.
-    return new
+def read_journals(queue: cl.CommandQueue, state: Sequence[Carried], session: Session) -> Journals:
+    """Brings the journals of a session's last run to the host. It leaves out those that the run did not get to."""
+    written, journals = session.journals(), {}
+    for each in (each for each in state if each.journal and all(written[each.journal[0]][0].shape)):
+        (rows, old), (starts, offsets) = map(written.__getitem__, each.journal)
+        cl.enqueue_copy(queue, elements := np.empty(math.prod(starts.shape), np.int32), offsets)
+        if elements.min() >= 0:
+            cl.enqueue_copy(queue, as_bytes(data := np.empty(rows.shape, rows.dtype)), old)
+            journals[each.input] = list(zip(elements.tolist(), data.reshape(elements.size, -1), strict=True))
+    return journals

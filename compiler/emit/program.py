@@ -13,7 +13,16 @@ from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.forms import LAUNCHES, check_form
 from texelc.compiler.ir.launches import ALTERNATIVES, CHAIN, GRID_OPERANDS, SELF_TEST, grid_of, kernel_name, kernels_of
-from texelc.compiler.ir.module import body_of, checks_of, generality_of, main_of, options_of, ports_of, target_of
+from texelc.compiler.ir.module import (
+    batch_of,
+    body_of,
+    checks_of,
+    generality_of,
+    main_of,
+    options_of,
+    ports_of,
+    target_of,
+)
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.memory.live_ranges import steps_of, usage
 from texelc.dialects import mem
@@ -148,5 +157,6 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
         stretches=generality.stretches,
         guards=generality.guards,
         checks=tuple(checks_of(module)),
+        batch=batch_of(main),
     )
     return plan.Program(result, places.weights)

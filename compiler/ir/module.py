@@ -13,7 +13,7 @@ from texelc.runtime.common.errors import ModelError
 from texelc.runtime.format import schema
 from texelc.runtime.format.checks import Check
 from texelc.runtime.format.layouts import Layout
-from texelc.runtime.format.plan import Carried, Port, PortLayout, Signature, Strided, Texture
+from texelc.runtime.format.plan import Batch, Carried, Port, PortLayout, Signature, Strided, Texture
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import NotGeneral, Size, is_open, lower, symbol, upper
 
@@ -33,6 +33,8 @@ CHECKS = "texelc.checks"
 """This attribute of a module lists the `Check` of each word of the status buffer. Several modules may share one."""
 STATE = "texelc.state"
 """This attribute of `@main` lists the inputs and outputs that are `Carried`."""
+BATCH = "texelc.batch"
+"""This attribute of `@main` is the `Batch` of a model that runs many states at once."""
 
 
 def _record(cls: type[T], fields: dict[str, Any], where: str) -> T:
@@ -113,6 +115,11 @@ def interface_of(module: ir.Module) -> Interface | None:
 
 def state_of(main: ir.OpView) -> list[Carried]:
     return [_record(Carried, fields, STATE) for fields in get(main, STATE, ())]
+
+
+def batch_of(main: ir.OpView) -> Batch | None:
+    fields = get(main, BATCH)
+    return None if fields is None else _record(Batch, fields, BATCH)
 
 
 def checks_of(module: ir.Module) -> list[Check]:

@@ -25,6 +25,8 @@ class Options:
     quantize: str | None = None
     is_survey: bool = False
     """The plan is only to find which results are too large for half, all in one run."""
+    batches: bool = False
+    """The plan is for a batch of states."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

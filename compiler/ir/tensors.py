@@ -22,6 +22,7 @@ from texelc.runtime.sizes.dim import is_open, upper
 
 AxisMap = tuple[int | None, ...]
 """For each axis of an operand, the loop that indexes it. None stands for index 0."""
+_WITH_OPTIONAL_OPERANDS = ("nn.derive", "nn.dequantize", "nn.attention", "nn.ragged_attention")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ def build(
 ) -> Tensor:
     """An op with one result and no region, such as "nn.conv". None is an optional operand left out."""
     converted = {key: to_attribute(value) for key, value in attributes.items()}
-    if name in (nn.DeriveOp.OPERATION_NAME, nn.AttentionOp.OPERATION_NAME, nn.DequantizeOp.OPERATION_NAME):
+    if name in _WITH_OPTIONAL_OPERANDS:
         converted["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([int(o is not None) for o in operands])
     values = [operand.value for operand in operands if operand is not None]
     return Tensor(ir.Operation.create(name, [tensor_type(shape, dtype)], values, converted).result, tuple(shape), dtype)

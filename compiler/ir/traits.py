@@ -88,9 +88,13 @@ BY_NAME = {
     "nn.sort": Traits("sort", takes_epilogue=False, reads_once=True, is_in_acl=False),
     "nn.merge": Traits("merge", takes_epilogue=False, is_in_acl=False),
     "nn.attention": Traits("attention", channel_axis=-1, vector_operands=3, rescales=True, is_in_acl=False),
+    "nn.ragged_attention": Traits(
+        "ragged_attention", channel_axis=-1, vector_operands=3, rescales=True, is_in_acl=False
+    ),
     "nn.scatter": Traits("scatter", takes_epilogue=False, updates_result=True),
     "nn.recurrent": Traits("recurrent", channel_axis=-1, vector_operands=1, takes_epilogue=False, rescales=True),
     "nn.suppress": Traits("suppress", takes_epilogue=False, updates_result=True, compares=True, is_in_acl=False),
     "nn.write_rows": Traits("write_rows", takes_epilogue=False, reads_once=True, pairs=True, is_in_acl=False),
+    "nn.write_lines": Traits("write_lines", takes_epilogue=False, reads_once=True, pairs=True, is_in_acl=False),
     "nn.custom": Traits("custom", is_custom=True, takes_epilogue=False, is_in_acl=False),
 }

@@ -16,6 +16,7 @@ from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduc
 from texelc.compiler.kernels.contraction.winograd import Winograd
 from texelc.compiler.kernels.layers.schedule import Layers
 from texelc.compiler.kernels.layers.window import Window
+from texelc.compiler.kernels.lines import WriteLines
 from texelc.compiler.kernels.map import Map, WriteRows
 from texelc.compiler.kernels.recurrent import Recurrent
 from texelc.compiler.kernels.rows import Normalise, Reduce
@@ -52,6 +53,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     Scatter,
     Suppress,
     WriteRows,
+    WriteLines,
     Map,
 )
 

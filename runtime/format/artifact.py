@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from texelc.runtime.format.general import leaves_of
 from texelc.runtime.format.layouts import Layout
 from texelc.runtime.format.plan import Kernel, Plan, Program, Signature, Weight
 from texelc.runtime.format.steps import weights_of
-from texelc.runtime.format.validation import validate
+from texelc.runtime.format.validation import validate, validate_batched
 
 FORMAT = "texelc"
 VERSION = 3
@@ -52,6 +53,8 @@ class _Manifest:
     memory_budget: int | None
     layouts: Mapping[str, Layout]
     """The layouts given at compile time, which a bare buffer is taken to have."""
+    batched: tuple[Plan | None, ...] = ()
+    """Each of the plans may have one that does the same for a batch of states."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def write(
     weights: dict[str, str] = {}
     checksums: dict[str, int] = {}
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for program in programs:
+        for program in (*programs, *(each.batched for each in programs if each.batched)):
             for kernel in _kernels(program.plan):
                 if kernel.source not in sources:
                     name = sources[kernel.source] = f"kernels/{len(sources)}.cl"
@@ -94,7 +97,10 @@ def write(
                     data = weight_data(weight, program.weights[weight.key]).data
                     checksums[name] = _add(archive, name, data, _PAGE if weight.size >= 16 * _PAGE else _CACHE_LINE)
         plans = tuple(_with_sources(program.plan, sources) for program in programs)
-        manifest = _Manifest(FORMAT, VERSION, signature, plans, weights, checksums, memory_budget, layouts or {})
+        batched = tuple(_with_sources(each.batched.plan, sources) if each.batched else None for each in programs)
+        manifest = _Manifest(
+            FORMAT, VERSION, signature, plans, weights, checksums, memory_budget, layouts or {}, batched
+        )
         text = json.dumps(schema.encode(manifest), separators=(",", ":")).encode()
         if len(text) > _MAX_TEXT_BYTES or sum(len(each.encode()) for each in sources) > _MAX_SOURCE_BYTES:
             raise ArtifactError(f'cannot write "{path}": its plans are too long; save fewer shapes in one file')
@@ -147,10 +153,18 @@ def read(path: PathLike) -> Contents:
                     pass
             if checksum != entry.CRC:
                 raise schema.Invalid(f"it is damaged: the checksum of {name} is wrong")
-        kernels = [kernel for plan in manifest.plans for kernel in _kernels(plan)]
+        kernels = [kernel for plan in (*manifest.plans, *filter(None, manifest.batched)) for kernel in _kernels(plan)]
         sources = _read_sources(archive, manifest, kernels)
-        programs = tuple(_program(archive, manifest, _with_sources(plan, sources)) for plan in manifest.plans)
-    return Contents(manifest.signature, programs, manifest.memory_budget, manifest.layouts)
+        programs = []
+        for plan, batched in zip(manifest.plans, chain(manifest.batched, repeat(None)), strict=False):
+            validate(plan, manifest.signature)
+            programs.append(_program(archive, manifest, _with_sources(plan, sources)))
+            if batched is not None:
+                validate_batched(batched, plan, manifest.signature)
+                programs[-1] = replace(
+                    programs[-1], batched=_program(archive, manifest, _with_sources(batched, sources))
+                )
+    return Contents(manifest.signature, tuple(programs), manifest.memory_budget, manifest.layouts)
 
 
 @contextmanager
@@ -217,7 +231,6 @@ def _read_sources(archive: zipfile.ZipFile, manifest: _Manifest, kernels: list[K
 
 
 def _program(archive: zipfile.ZipFile, manifest: _Manifest, plan: Plan) -> Program:
-    validate(plan, manifest.signature)
     weights = {}
     for weight in weights_of(plan):
         name = manifest.weights.get(weight.key, "")

@@ -22,7 +22,7 @@ Sizes = Mapping[str, int]
 
 def symbols_of(plan: Plan) -> list[Symbol]:
     """Returns the symbols that the caller's memory decides, or the flow around a part. An exact plan has none."""
-    return symbols_in(dims_in((plan.inputs, plan.symbols)))
+    return symbols_in(dims_in((plan.inputs, plan.symbols, plan.batch)))
 
 
 def tiers_of(plan: Plan) -> tuple[Plan, ...]:
@@ -71,7 +71,7 @@ def exact_at(plan: Plan, sizes: Sizes) -> Plan:
         parts = tuple(exact_at(part, {**least_sizes(part), **sizes}) for part in plan.parts)
         return replace(plan, inputs=inputs, outputs=outputs, parts=parts, guards=())
     bare = replace(tier, inputs=inputs, outputs=outputs, stretches={}, guards=(), tiers=(), surplus=0, symbols=())
-    return replace(substituted(replace(bare, checks=()), stretched(tier, sizes)), checks=plan.checks)
+    return replace(substituted(replace(bare, checks=(), batch=None), stretched(tier, sizes)), checks=plan.checks)
 
 
 def least_sizes(plan: Plan) -> Sizes:

@@ -59,6 +59,11 @@ class Port:
     unchanged: bool = False
     """The plan does not write this output of a state, which keeps the value of its input."""
 
+    @property
+    def stays(self) -> bool:
+        """Tells whether this output of a state lies where its input does."""
+        return self.in_place or self.unchanged
+
 
 @dataclass(frozen=True)
 class ImageSpec:
@@ -267,6 +272,27 @@ class Arena:
     """Whether it receives uploads, and so counts as `weight_bytes` and not as `activation_bytes`."""
 
 
+BATCHED = "batched"
+"""This starts the name of each symbol that only a plan for many states has."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This describes a plan that runs many states at once. It is made from the plan for one, and has its symbols.
+
+    Its inputs and outputs have a first axis for the states, but those of the state itself are pools. Its last input has
+    a row for each state: the values of the `ragged` symbols, and then for each kind of tensor the state's first line in
+    the pools, before the run and after it.
+    """
+
+    common: tuple[Size, ...]
+    """All states of one run have the same values of these symbols."""
+    ragged: tuple[Size, ...]
+    """Each state has its own values of these. In the plan's formulas they stand for the greatest."""
+    rows: tuple[Size, ...]
+    """Each state gives the products with weights so many rows."""
+
+
 @dataclass(frozen=True)
 class Plan:
     inputs: tuple[Port, ...]
@@ -301,6 +327,7 @@ class Plan:
     """A part takes the values of these symbols from the flow."""
     checks: tuple[Check, ...] = ()
     """Its kernels make these as they run. Its tiers and parts share them, and list none of their own."""
+    batch: Batch | None = None
 
 
 @dataclass(frozen=True)
@@ -310,6 +337,8 @@ class Program:
     plan: Plan
     weights: Mapping[str, Callable[[], np.ndarray]]
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    batched: "Program | None" = None
+    """This does the same for a batch of states, once that has been compiled."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format import feeds
 from texelc.runtime.format.layouts import MAX_ELEMENTS, Shape
-from texelc.runtime.format.plan import Plan, Request, Signature
+from texelc.runtime.format.plan import BATCHED, Plan, Request, Signature
 from texelc.runtime.sizes.dim import Dim, Size, is_open, symbol, upper
 from texelc.runtime.sizes.formulas import dims_in
 
@@ -57,7 +57,7 @@ def with_symbols(
             label = declared if isinstance(declared, str) else f"{name}_{axis}"
             label = re.sub(r"\W+", "_", label, flags=re.ASCII)[:40]
             label = f"_{label}" if label[0].isdigit() else label
-            while label in names or keyword.iskeyword(label) or label.startswith(("stretch", COMPUTED)):
+            while label in names or keyword.iskeyword(label) or label.startswith(("stretch", COMPUTED, BATCHED)):
                 label = f"_{label}"
             names.add(label)
             first, start = divmod(given.start, given.step)

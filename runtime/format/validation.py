@@ -10,6 +10,7 @@ import numpy as np
 
 from texelc.runtime.format import actions, feeds, general, layouts
 from texelc.runtime.format.plan import (
+    BATCHED,
     Alternative,
     ArenaImage,
     Argument,
@@ -47,9 +48,8 @@ _MAX_READ = 1 << 16
 
 def validate(plan: Plan, signature: Signature) -> None:
     """Raises `Invalid`, or `InputError` for a port that no caller could pass."""
-    _require(not plan.symbols, "it has a size that no input gives")
-    has_status = any(Status() in arguments(leaf) for leaf in general.leaves_of(plan))
-    _require(bool(plan.checks) or not has_status, "it has a status buffer, but no checks")
+    _require(not plan.symbols and plan.batch is None, "it has a size that no input gives")
+    _check_status(plan)
     if general.symbols_of(plan):
         general.Fit(plan)
     if plan.parts or plan.flow:
@@ -58,6 +58,27 @@ def validate(plan: Plan, signature: Signature) -> None:
     for exact in _samples(plan):
         _check_signature(exact, signature)
         _check_steps(exact)
+
+
+def validate_batched(plan: Plan, single: Plan, signature: Signature) -> None:
+    """Does as `validate` does, for the plan that runs many states as `single` runs one."""
+    _require(plan.batch is not None and bool(signature.state) and not plan.flow, "it is for no batch of states")
+    _check_status(plan)
+    names = [[port.name for port in side] for side in (plan.inputs[:-1], plan.outputs, single.inputs, single.outputs)]
+    pools = {each.input for each in signature.state}
+    has_pools = all(len(port.shape) == 2 for port in plan.inputs if port.name in pools)
+    _require(names[:2] == names[2:] and has_pools, "the inputs and outputs of a batch are not the model's")
+    added = set(general.symbols_of(plan)).difference(general.symbols_of(single))
+    _require(all(each.name.startswith(BATCHED) for each in added), "it has a size that no input gives")
+    for exact in _samples(plan):
+        _check_steps(exact)
+        for port in (*exact.inputs, *exact.outputs):
+            _check_port(port)
+
+
+def _check_status(plan: Plan) -> None:
+    has_status = any(Status() in arguments(leaf) for leaf in general.leaves_of(plan))
+    _require(bool(plan.checks) or not has_status, "it has a status buffer, but no checks")
 
 
 def _samples(plan: Plan) -> Iterator[Plan]:

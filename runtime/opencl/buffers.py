@@ -2,6 +2,7 @@
 
 import ctypes
 
+import numpy as np
 import pyopencl as cl
 
 from texelc.runtime.opencl import drivers
@@ -14,6 +15,22 @@ _ON_HOST_AND_PINNED = 3
 def allocate(context: cl.Context, size: int) -> cl.Buffer | None:
     """OpenCL has no empty buffer. A null pointer stands for one."""
     return cl.Buffer(context, cl.mem_flags.READ_WRITE, size) if size else None
+
+
+def clear(queue: cl.CommandQueue, buffer: cl.Buffer | None, start: int, end: int) -> None:
+    """Starts to set some bytes to zero."""
+    if start < end:
+        cl.enqueue_fill_buffer(queue, buffer, np.uint8(0), start, end - start)
+
+
+def moved(queue: cl.CommandQueue, old: cl.Buffer | None, used: int, size: int, start: int = 0) -> cl.Buffer | None:
+    """Returns a new buffer that opens with `used` bytes of the old one, from its byte `start`. The rest is zero."""
+    if (new := allocate(queue.context, size)) is not None:
+        clear(queue, new, used, size)
+        if used:
+            cl.enqueue_copy(queue, new, old, byte_count=used, src_offset=start)
+        queue.finish()  # A driver may report a lack of memory only now, while the old one is still there.
+    return new
 
 
 def allocate_on_host(queue: cl.CommandQueue, size: int) -> cl.Buffer | None:

@@ -143,6 +143,10 @@ class CachingCompiler:
             return compiler
         return self._with(_Overflows(tuple(sorted({*self._kept, *nodes})), compiler.signature))
 
+    def batching(self) -> "CachingCompiler":
+        key = repr((self._model_key, self._kept, "batches"))
+        return CachingCompiler(key, self.signature, lambda: self._compiler().batching(), self._tuning)
+
     def _with(self, found: "_Overflows") -> "CachingCompiler":
         other = CachingCompiler(
             self._model_key, found.signature, lambda: self._compiler().keeping(found.nodes), self._tuning

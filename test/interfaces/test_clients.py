@@ -6,10 +6,10 @@ These tests need `pip install optimum-onnx sentence-transformers fastembed rapid
 import logging
 import re
 
-import models
 import numpy as np
 import onnxruntime as ort
 import pytest
+from support.optimum import exported
 from support.provider import CPU, NAME, assert_same
 
 import texelc
@@ -30,16 +30,6 @@ def texelc_does_the_work(caplog):
     taken, total = np.sum([list(map(int, each.groups())) for each in counts if each], axis=0)
     print(f"texelc took {taken} of {total} nodes")
     assert taken > total / 2
-
-
-def exported(repository, task):
-    """Returns the folder of optimum's export of a model, which is made once."""
-    if not (folder := models.folder() / "optimum" / repository).exists():
-        pytest.importorskip("optimum.exporters.onnx").main_export(
-            repository, draft := folder.with_name("draft"), task=task, do_validation=False, library_name="transformers"
-        )
-        draft.rename(folder)
-    return folder
 
 
 def generated(kind, folder, prompts, use_io_binding, **search):

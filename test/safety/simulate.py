@@ -87,7 +87,10 @@ def append_to_a_cache(device, shape):
     source = parsed(
         """g (float[1, 3, n, 7] x, float[1, 3, p, 7] past) => (y, float[1, 3, q, 7] present) {
             present = Concat<axis = 2>(past, x)
-            y = Add(present, present)
+            turned = Transpose<perm = [0, 1, 3, 2]>(present)
+            scores = MatMul(x, turned)
+            weights = Softmax(scores)
+            y = MatMul(weights, present)
         }"""
     )
     compiler, x = (
@@ -95,15 +98,22 @@ def append_to_a_cache(device, shape):
         np.ones((1, 3, 5, 7), np.float32),
     )
     model = Model(Catalogue(compiler.signature, compiler), device)
-    state = model.new_state()
-    for rows in 5, 10:
-        np.testing.assert_array_equal(model.run({"x": x}, state=state)["y"], np.full((1, 3, rows, 7), 2))
-    print(*{config["schedule"] for config in compiler.chosen}, sep="\n", flush=True)
+    alone, states = model.new_state(), [model.new_state(), model.new_state()]
+    for _ in range(2):  # No state moves, since Oclgrind calls a copied buffer uninitialised.
+        for result in model.run({"x": x}, alone), *model.run_batch([{"x": x}] * 2, states):
+            np.testing.assert_allclose(result["y"], x, rtol=1e-6)
+        states[0].truncate(2)
+    print(*compiler.applicable & {"write-rows", "write-lines"}, sep="\n", flush=True)
 
 
 def fill_by_writing(queue, memory, pattern, offset, size):
-    """Oclgrind calls a filled buffer uninitialised, even where a kernel has written since."""
-    return cl.enqueue_copy(queue, memory, np.resize(pattern, size // pattern.nbytes), dst_offset=offset)
+    """Oclgrind calls a filled buffer uninitialised, even where a kernel has written since.
+
+    It also remembers only the host's last write to a buffer, so a fill of one part writes the rest again.
+    """
+    cl.enqueue_copy(queue, whole := np.empty(memory.size, np.uint8), memory)
+    whole[offset : offset + size] = np.resize(pattern, size // pattern.nbytes).view(np.uint8)
+    return cl.enqueue_copy(queue, memory, whole)
 
 
 class LastingBuffer(cl.Buffer):

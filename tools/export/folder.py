@@ -10,10 +10,11 @@ from typing import BinaryIO, Protocol
 
 import numpy as np
 
+from texelc.runtime import state_layout
 from texelc.runtime.build import recordings
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.common.files import replacing
-from texelc.runtime.format import feeds, general, states, steps
+from texelc.runtime.format import feeds, general, steps
 from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.artifact import Contents, weight_data
 from texelc.runtime.format.checks import Check, message_parts
@@ -124,7 +125,7 @@ def _tables(signature: Signature, plans: Sequence[Plan], writer: PlanWriter, off
     yield array("int public_ports", (str(slot) for side in _public(signature, plans[0]) for slot in side), "0")
     pictures = {each.name: each.picture for each in signature.inputs}
     yield array("picture_spec picture_specs", (_picture_row(pictures[name]) for name in inputs), _picture_row(None))
-    axes = states.batch_axes(signature) or [None] * len(signature.state)
+    axes = state_layout.batch_axes(signature) or [None] * len(signature.state)
     shapes = {each.name: each.shape or () for each in signature.inputs}
     carried = (
         f"{{{inputs[each.input]}, {outputs[each.output]}, {-1 if each.axis is None else each.axis}, "

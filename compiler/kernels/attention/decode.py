@@ -9,16 +9,18 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf, prod
 
-from texelc.compiler.builder.control import clamp, repeat
-from texelc.compiler.builder.index import Index, lane, unflatten, within
+from texelc.compiler.builder.control import clamp, holds, repeat
+from texelc.compiler.builder.index import Index, as_index, lane, unflatten, variable, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, across_lanes, constant, larger, multiply_add
+from texelc.compiler.builder.values import Val, across_lanes, constant, larger, maximum, minimum, multiply_add, select
 from texelc.compiler.ir import ops
 from texelc.compiler.kernels.attention.common import Attention, exp, merge_states
 from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, shares, sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.dialects.nn_decoding import RaggedAttentionOp
 from texelc.dialects.types import dtype_of
 from texelc.runtime.sizes.dim import divide, divides, is_open
 
@@ -41,12 +43,24 @@ class DecodeConfig:
 class AttentionByQuery(Attention[DecodeConfig]):
     name = "attention-decode"
     Config = DecodeConfig
+    kinds = ("attention", "ragged_attention")  # type: ignore[assignment]
+
+    @property
+    def _is_ragged(self) -> bool:
+        return isinstance(self.anchor, RaggedAttentionOp)
+
+    def _length(self, kernel: Kernel, head: Index) -> Index:
+        """Returns how many keys a head has. The heads of one work-group have equally many."""
+        if not self._is_ragged:
+            return as_index(self.sizes[2])
+        length = kernel.view(self.anchor.lengths).load(unflatten(head, self.shape[:-2])[:1])
+        return variable(maximum(minimum(length.cast("index"), self.sizes[2]), 0), 0, self.sizes[2])
 
     def applies(self) -> bool:
         return not is_open(*self.sizes[3:]) and self.is_valid(DecodeConfig(max(4, self.narrowest)))
 
     def is_suited(self) -> bool:
-        return self.sizes[1] <= (3 if self.on_cpu else 4)
+        return self._is_ragged or self.sizes[1] <= (3 if self.on_cpu else 4)
 
     @cached_property
     def _sharing(self) -> int:
@@ -58,10 +72,19 @@ class AttentionByQuery(Attention[DecodeConfig]):
         count, rest = divide(heads * keys * depth, ops.elements(source))
         return count if not is_open(count) and not rest and count and divides(count, heads) else 1
 
+    @property
+    def _reads_halves(self) -> bool:
+        """Tells whether the keys lie in half, as they are or in the lines of a pool."""
+        source = self.anchor.key
+        while ops.only_moves(source.owner) or (self._is_ragged and ops.body_names(source.owner) == ["arith.extf"]):
+            source = source.owner.operands[0]
+        memories = map(self.dispatch.argument_of, [source, *(ops.gathered(source.owner) if self._is_ragged else ())])
+        return any(each is not None and dtype_of(each) == "float16" for each in memories)
+
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
             "vector": powers(max(2, self.narrowest), 16 if self.on_cpu else 8),
-            "heads": [count for count in range(1, 9) if divides(count, self.sizes[0])],
+            "heads": [count for count in range(1, 9) if divides(count, prod(self.shape[self._is_ragged : -2]))],
             "keys": powers(2, 16),
             "slices": [1] if self.on_cpu else powers(1, 64),
             "members": [1] if self.on_cpu else powers(1, 32),
@@ -98,8 +121,7 @@ class AttentionByQuery(Attention[DecodeConfig]):
             vector = max(2, self.narrowest, min(self.widest, power_above(min(depth, width))))
             count = max([1, *(n for n in shared if n * ceil_div(width, vector) <= 16)])
             return DecodeConfig(vector, count, 16 if self.widest == 16 else 8)
-        source = self.dispatch.moved_from(self.anchor.key)
-        vector = 8 if source is not None and dtype_of(source) == "float16" and depth % 8 == 0 else 4
+        vector = 8 if self._reads_halves and depth % 8 == 0 else 4
         members = min(16, power_above(ceil_div(width, vector)))
         own, items = max(2, min(8, members)), 256 if self.target.kind == "desktop" else 64
         slices = min(power_above(ceil_div(keys, own)), max(1, items // members), 64)
@@ -112,6 +134,7 @@ class AttentionByQuery(Attention[DecodeConfig]):
         group, item = kernel.launch(heads // config.heads * queries, items)
         first_head, query = unflatten(group, [heads // config.heads, queries])
         own = [first_head * config.heads + offset for offset in range(config.heads)]
+        length = self._length(kernel, own[0])
         part, member = unflatten(item, [config.slices, config.members])
         columns = [(at * config.members + member) * vector + lane(vector) for at in range(self._columns(config))]
         pieces, zero = ceil_div(depth, vector), constant(0, self.dtype, vector)
@@ -133,7 +156,11 @@ class AttentionByQuery(Attention[DecodeConfig]):
                     dots[number] = multiply_add(held[number * pieces * vector + at], key, dots[number])
             for number, (head, dot) in enumerate(zip(own, dots, strict=True)):
                 total = across_lanes(operator.add, dot)
-                scores[number * config.block + offset] = self.score(kernel, total, head, query, first + offset)
+                total = self.score(kernel, total, head, query, first + offset)
+                is_padding = holds([first + offset - length]) if self._is_ragged else None
+                scores[number * config.block + offset] = (
+                    total if is_padding is None else select(is_padding, -inf, total)
+                )
 
         per_head = 2 + len(columns)
 
@@ -153,16 +180,15 @@ class AttentionByQuery(Attention[DecodeConfig]):
                 results = [result * fade for result in results]
                 for offset in range(config.keys):
                     key = first + part * config.keys + offset
-                    values = (
-                        self.read(kernel, self.anchor.value, head, key, at, within([key], [keys])) for at in columns
-                    )
+                    inside = [length - 1 - key] if self._is_ragged else within([key], [keys])
+                    values = (self.read(kernel, self.anchor.value, head, key, at, inside) for at in columns)
                     results = [multiply_add(weights[offset], *pair) for pair in zip(values, results, strict=True)]
                 updated += [peak, total * fade + across_lanes(operator.add, weights), *results]
             return updated
 
         initial = [self.lowest(), constant(0, self.dtype), *[zero] * len(columns)] * config.heads
         merge = functools.partial(merge_states, per_head)
-        steps = ceil_div(keys, config.block)
+        steps = (length + (config.block - 1)) // config.block if self._is_ragged else ceil_div(keys, config.block)
         carried = Summation().merged(steps, initial, add_block, merge, 1, config.keys)
         partials, team = [], (member, part, config.slices, config.members)
         for number in range(config.heads):

@@ -18,6 +18,7 @@ from texelc.compiler.kernels.contraction.panels import staged_limit
 from texelc.dialects import nn
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
+from texelc.dialects.nn_decoding import RaggedAttentionOp
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.runtime.sizes.dim import is_open
 from texelc.runtime.sizes.typical import typical
@@ -70,7 +71,7 @@ def _stages(module: ir.Module, op: ir.OpView) -> bool:
 def run(module: ir.Module) -> None:
     target = target_of(module)
     for op in body_of(main_of(module)).operations:
-        if isinstance(op, nn.AttentionOp) and typical(shape_of(op.query)[-2]) <= FEW_ROWS:
+        if isinstance(op, nn.AttentionOp | RaggedAttentionOp) and typical(shape_of(op.query)[-2]) <= FEW_ROWS:
             producers = _private_producers(op, takes_norm=False)
         elif isinstance(op, nn.MatmulOp) and _stages(module, op):
             producers = _private_producers(op, takes_norm=True)

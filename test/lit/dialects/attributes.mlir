@@ -361,3 +361,10 @@ gpu.module @m {
 // expected-error @below {{ocl.any_group belongs on 'gpu.func'}}
 module attributes {ocl.any_group = true} {
 }
+
+// -----
+
+// expected-error @below {{lacks the field 'ragged'}}
+func.func @main() attributes {texelc.batch = {common = [], rows = []}} {
+  return
+}

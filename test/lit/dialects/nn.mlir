@@ -200,3 +200,20 @@ func.func @main(%index: i64) {
   %0 = "nn.check"(%index, %index) {kind = "index", rule = ""} : (i64, i64) -> i64
   return
 }
+
+// -----
+
+func.func @main(%rows: tensor<2x3xf32>, %lines: tensor<1xi32>) {
+  // expected-error @below {{one i32 line for each}}
+  %0 = "nn.write_lines"(%rows, %lines) {state = 0} : (tensor<2x3xf32>, tensor<1xi32>) -> tensor<9x3xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<2x3x4xf32>, %lengths: tensor<3xi32>) {
+  // expected-error @below {{one i32 length for each index}}
+  %0 = "nn.ragged_attention"(%x, %x, %x, %lengths) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0>}
+    : (tensor<2x3x4xf32>, tensor<2x3x4xf32>, tensor<2x3x4xf32>, tensor<3xi32>) -> tensor<2x3x4xf32>
+  return
+}

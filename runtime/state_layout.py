@@ -1,12 +1,43 @@
-"""How the tensors of a state lie in memory, and which of their axes is the batch."""
+"""How the tensors of a state lie in memory, alone or in a pool, and which of their axes is the batch."""
 
-from texelc.runtime.format.plan import Carried, Signature
+from collections.abc import Sequence
+
+from texelc.runtime.format.layouts import Shape
+from texelc.runtime.format.plan import BATCHED, Carried, Signature
+
+MAX_STATES = 256
+"""One run of a batched plan takes at most so many states."""
+COUNT = f"{BATCHED}_states"
 
 
 def stored_order(carried: Carried, rank: int) -> tuple[int, ...]:
     """Returns the axes of a tensor from the outermost in memory to the innermost."""
     outermost = carried.axis if carried.grows else None
     return tuple(sorted(range(rank), key=lambda axis: axis != outermost))
+
+
+def line_axes(carried: Carried, rank: int) -> tuple[int, ...]:
+    """Returns the axes that count a tensor's lines in a pool, the outermost first. Any other axis lies along a line."""
+    order = stored_order(carried, rank)
+    return order if order[-1:] == (carried.axis,) else order[:-1]
+
+
+def line_width(carried: Carried, shape: Shape) -> int:
+    """Returns the elements in each line of a tensor's pool."""
+    order = stored_order(carried, len(shape))
+    return 1 if order == line_axes(carried, len(shape)) else shape[order[-1]]
+
+
+def kinds(state: Sequence[Carried]) -> list[int]:
+    """Numbers the tensors of a state by how they change. Those of one kind take the same lines of their pools."""
+    traits = [(each.axis, each.grows, each.recurs, bool(each.journal)) for each in state]
+    distinct = list(dict.fromkeys(traits))
+    return [distinct.index(each) for each in traits]
+
+
+def lines_symbol(kind: int) -> str:
+    """Returns the name of the number of lines in the pools of one kind."""
+    return f"{BATCHED}_lines{kind}"
 
 
 def batch_axes(signature: Signature) -> list[int | None] | None:

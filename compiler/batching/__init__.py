@@ -1,0 +1,1 @@
+"""Rewrites a model for one state into a model for a batch of states, each of its own length."""

@@ -1,0 +1,1 @@
+"""The passes of the simplify phase that serve language models."""
