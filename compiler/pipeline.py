@@ -36,7 +36,7 @@ from texelc.compiler.passes.simplify import (
     unfold_stems,
     widen_sums,
 )
-from texelc.compiler.passes.simplify.decoding import batch_states
+from texelc.compiler.passes.simplify.decoding import batch_states, link_experts
 from texelc.compiler.passes.simplify.quantised import fold_dequantize, multiply_bytes, quantize_weights, spell_out_codes
 from texelc.compiler.passes.spaces import (
     assign_layouts,
@@ -118,6 +118,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         merge_matmuls,
         quantize_weights,
         batch_states,
+        link_experts,
         spell_out_colours,
         split_sums,
         split_rows,

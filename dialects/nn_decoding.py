@@ -40,3 +40,25 @@ class WriteLinesOp(Dialect.Operation, name="write_lines", traits=[ext.Pure]):
         rows, result = shape_of(self.rows), shape_of(self.output)
         if len(rows) != 2 or rows[1:] != result[1:] or describe(self.lines.type) != (rows[:1], "int32"):
             yield "needs a matrix of rows as wide as the pool, and one i32 line for each"
+
+
+class ExpertMatmulOp(Dialect.Operation, name="expert_matmul", traits=[ext.Pure]):
+    """Multiplies each row of `lhs`, `[M, K]`, by the one of `rhs`, `[E, K, N]`, that `experts` names for it.
+
+    `links` has two numbers for each row: how many earlier rows take the same expert, and the next row that does, or M.
+    """
+
+    lhs: Operand
+    rhs: Operand
+    experts: Operand
+    links: Operand | None
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        lhs, rhs, result = (shape_of(value) for value in (self.lhs, self.rhs, self.output))
+        if (len(lhs), len(rhs)) != (2, 3) or (lhs[1], lhs[0], rhs[2]) != (rhs[1], *result):
+            yield f"cannot multiply {lhs} by {rhs} into {result}"
+        wanted = [(lhs[:1], "int32"), ((*lhs[:1], 2), "int32")]
+        if any(describe(each.type) != own for each, own in zip(list(self.operands)[2:], wanted, strict=False)):
+            yield "needs one i32 expert for each row, and any links in pairs of i32"

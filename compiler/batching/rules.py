@@ -22,6 +22,7 @@ from texelc.runtime.sizes.dim import Size
 
 _OWN_BATCH: dict[str, tuple[int | None, ...]] = {
     "nn.conv": (0, None, 0),
+    "nn.expert_matmul": (0, None, 0, 0),
     "nn.pool": (0, 0),
     "nn.sort": (0, 0),
     "nn.merge": (0, 0),
@@ -38,6 +39,7 @@ def refuse(op: ir.OpView, reason: str) -> NoReturn:
 def _like(op: ir.OpView, shape: Shape, operands: Sequence[Tensor | None], name: str = "", **changes: object) -> Tensor:
     """Builds the same op on other operands."""
     kept = {each: get(op, each) for each in op.attributes if each != "operandSegmentSizes"}
+    operands = [*operands, None] if ops.name_of(op) == "nn.expert_matmul" else operands  # Its links come later.
     return tensors.build(name or ops.name_of(op), shape, dtype_of(op.result), operands, **(kept | changes))
 
 

@@ -40,7 +40,7 @@ def is_depthwise(conv: ir.OpView) -> bool:
 def weight_axes(op: ir.OpView) -> tuple[tuple[int, ...], int]:
     """The order in which a product walks its second operand, and the axis of the output channels."""
     rank = len(shape_of(op.operands[1]))
-    if ops.name_of(op) == "nn.matmul":
+    if ops.name_of(op) != "nn.conv":
         return (*range(rank - 2), rank - 1, rank - 2), rank - 1
     one_per_group = is_depthwise(op) and shape_of(op.weight)[1] == 1
     return (0, 1, *range(3, rank), 2), 0 if one_per_group else 1

@@ -12,6 +12,7 @@ from texelc.compiler.kernels.attention.lanes import AttentionInLanes
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.contraction import tiled as products
 from texelc.compiler.kernels.contraction.direct import Direct
+from texelc.compiler.kernels.contraction.experts import FloatExperts, PackedExperts
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
 from texelc.compiler.kernels.contraction.winograd import Winograd
 from texelc.compiler.kernels.layers.schedule import Layers
@@ -34,6 +35,8 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     PackedProduct,
     FloatMatvec,
     Winograd,
+    PackedExperts,
+    FloatExperts,
     *products.ON_UNITS.values(),
     products.Tiled,
     Direct,

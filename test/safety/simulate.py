@@ -15,7 +15,8 @@ import pyopencl as cl
 from support.generator.builder import Builder
 from support.generator.settings import RandomCompiler, Settings
 from support.generator.trial import RIGHT, Trial
-from support.onnx_graphs import parsed
+from support.onnx_graphs import parsed, reference, single
+from support.onnx_graphs import random as floats
 
 import texelc
 from texelc.runtime.build import programs
@@ -106,6 +107,24 @@ def append_to_a_cache(device, shape):
     print(*compiler.applicable & {"write-rows", "write-lines"}, sep="\n", flush=True)
 
 
+def mix_experts(device, shape):
+    """Seven tokens each take two of three experts, so tiles are ragged."""
+    x, logits, first, second = floats(7, 8), floats(7, 3), floats(3, 16, 8), floats(3, 8, 16)
+    codes = [(each * 30).astype(np.int8).view(np.uint8) ^ 128 for each in (first, second)]
+    packed = codes[0], floats(3, 16), None, codes[1], floats(3, 8)
+    for source, feeds in (
+        single("com.microsoft.MoE", x, logits, first, None, second, fed=2, k=2),
+        single("com.microsoft.QMoE", x, logits, *packed, fed=2, k=2, expert_weight_bits=8),
+    ):
+        compiler, (expected,) = (
+            RandomCompiler(source, device, Settings(shape, schedule="map")),
+            reference(source, feeds),
+        )
+        (result,) = Model(Catalogue(compiler.signature, compiler), device).run(feeds).values()
+        np.testing.assert_allclose(result, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+        print(*(each["schedule"] for each in compiler.chosen if "experts" in each["schedule"]), sep="\n", flush=True)
+
+
 def fill_by_writing(queue, memory, pattern, offset, size):
     """Oclgrind calls a filled buffer uninitialised, even where a kernel has written since.
 
@@ -131,6 +150,7 @@ def main(shape, memory, *seeds):
     programs.build = lambda context, on, kernel: build(context, on, replace(kernel, source=lane_by_lane(kernel.source)))
     cl.enqueue_fill_buffer, cl.Buffer = fill_by_writing, LastingBuffer
     append_to_a_cache(device, shape)
+    mix_experts(device, shape)
     for name, problem in PROBLEMS.items():
         if (name, shape, memory) == ("top", "cpu8", "buffer"):
             continue  # Oclgrind calls any comparison of long vectors uninitialised. The run with textures covers it.

@@ -15,7 +15,7 @@ from texelc.dialects.types import is_float
 from texelc.runtime.common.errors import UnsupportedError
 
 
-def _unpacked(data: Value, name: str, bits: int, shape: tuple[int, ...], padded: int = 0) -> Value:
+def unpacked(data: Value, name: str, bits: int, shape: tuple[int, ...], padded: int = 0) -> Value:
     """Returns codes of `shape` from bytes in any shape. Each row is padded to whole bytes, or to `padded` codes."""
     check(dtype_of(data) == "uint8", f"{name} is {dtype_of(data)}, but must be uint8")
     stored = (*shape[:-1], -(-(padded or shape[-1]) * bits // 8))
@@ -57,8 +57,8 @@ def matmul_n_bits(
         if zero_points is not None and is_float(dtype_of(zero_points)):
             zeros = reshape(zero_points, (N, blocks))
         elif zero_points is not None:
-            zeros = _unpacked(zero_points, "zero_points", bits, (N, blocks))
-        matrix = values.tensor(_unpacked(b, "B", bits, (N, K), blocks * block_size))
+            zeros = unpacked(zero_points, "zero_points", bits, (N, blocks))
+        matrix = values.tensor(unpacked(b, "B", bits, (N, K), blocks * block_size))
         weight = codes.dequantized(matrix, reshape(scales, (N, blocks)), zeros, (1, block_size), dtype_of(a))
         result = multiply(a, swap_last(weight))
     if bias is None:
@@ -89,8 +89,8 @@ def gather_block_quantized(
         check(block_size > 0, "block_size must be positive")
         shape = (*data.shape[:-1], data.shape[-1] * 8 // bits)
         check_shape(scales, "scales", replaced(shape, along, -(-shape[along] // block_size)))
-        zeros = 1 << bits - 1 if zero_points is None else _unpacked(zero_points, "zero_points", bits, scales.shape)
-        matrix, blocks = values.tensor(_unpacked(data, "data", bits, shape)), replaced([1] * rank, along, block_size)
+        zeros = 1 << bits - 1 if zero_points is None else unpacked(zero_points, "zero_points", bits, scales.shape)
+        matrix, blocks = values.tensor(unpacked(data, "data", bits, shape)), replaced([1] * rank, along, block_size)
         table: Value = codes.dequantized(matrix, scales, zeros, blocks, dtype_of(scales))
     else:
         table = dequantize_linear(data, scales, zero_points, axis=along, block_size=block_size or data.shape[along])

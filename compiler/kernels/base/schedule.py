@@ -77,7 +77,7 @@ class Schedule(ABC, Generic[C]):
         """Tells whether a product is to multiply in half precision. Its operands and its result must be stored so."""
         if self.target.kind != "mobile" or not self.target.has("fp16") or not self.dispatch.traits.is_product:
             return False
-        lhs, rhs = self.anchor.operands
+        lhs, rhs, *_ = self.anchor.operands
         has_halves = self.dispatch.is_in_halves(lhs) and (self.dispatch.is_in_halves(rhs) or Quantized.of(rhs))
         return bool(has_halves) and self.dtype == "float32" and dtype_of(self.dispatch.output) == "float16"
 

@@ -128,7 +128,7 @@ class Contraction(Schedule[C]):
             self.dtype = "float32"
 
     def applies(self) -> bool:
-        is_product = isinstance(self.anchor, nn.MatmulOp) or not is_depthwise(self.anchor)
+        is_product = not isinstance(self.anchor, nn.ConvOp) or not is_depthwise(self.anchor)
         return is_product and (self.dispatch.norm is None or self.takes_norm)
 
     def gains_by_tier(self) -> bool:

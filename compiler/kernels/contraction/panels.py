@@ -167,6 +167,10 @@ class PanelProduct(Contraction[PanelConfig]):
             config = replace(config, split=config.split // 2)
         return config
 
+    def start_tile(self, kernel: Kernel, batch: Index, top: Index, height: int) -> None:
+        """Readies a work-group for so many rows from `top`, or ends it if it has none."""
+        self.exit_past_stripe(kernel, batch, top)
+
     def build(self, kernel: Kernel, config: PanelConfig) -> None:
         product, width = self.product, config.vector * config.columns * config.group_columns
         tiles_n, height = ceil_div(product.n, width), config.rows * config.group_rows
@@ -180,7 +184,7 @@ class PanelProduct(Contraction[PanelConfig]):
             item_m, item_n, part = unflatten(item, [config.group_rows, config.group_columns, config.split])
         else:
             item_m, part, item_n = unflatten(item, [config.group_rows, config.split, config.group_columns])
-        self.exit_past_stripe(kernel, batch, group_m * height)
+        self.start_tile(kernel, batch, group_m * height, height)
         tile = PanelTile(self, kernel, config, self.depth(config), batch, group_m * height, item_m * config.rows)
         vectors = [item_n + column * config.group_columns for column in range(config.columns)]
         places = [

@@ -40,7 +40,8 @@ def _is_downscaled(value: ir.Value) -> bool:
 
 
 def _spell_out(op: ir.OpView) -> Tensor | None:
-    if not ops.traits_of(op).is_product or dtype_of(op.result) != "float32" or not nn.is_constant(op.operands[1]):
+    is_plain = isinstance(op, nn.ConvOp | nn.MatmulOp)
+    if not is_plain or dtype_of(op.result) != "float32" or not nn.is_constant(op.operands[1]):
         return None
     x, weight, axis = *map(Tensor.of, op.operands), channel_axis(op)
     if len(x.shape) != len(shape_of(op.result)):

@@ -217,3 +217,12 @@ func.func @main(%x: tensor<2x3x4xf32>, %lengths: tensor<3xi32>) {
     : (tensor<2x3x4xf32>, tensor<2x3x4xf32>, tensor<2x3x4xf32>, tensor<3xi32>) -> tensor<2x3x4xf32>
   return
 }
+
+// -----
+
+func.func @main(%x: tensor<2x8xf32>, %w: tensor<4x8x8xf32>, %experts: tensor<3xi32>) {
+  // expected-error @below {{one i32 expert for each row}}
+  %0 = "nn.expert_matmul"(%x, %w, %experts) {operandSegmentSizes = array<i32: 1, 1, 1, 0>}
+    : (tensor<2x8xf32>, tensor<4x8x8xf32>, tensor<3xi32>) -> tensor<2x8xf32>
+  return
+}

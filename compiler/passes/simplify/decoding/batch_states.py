@@ -47,7 +47,7 @@ TYPICAL_STATES, TYPICAL_LENGTH = 16, 512
 
 def _rows_of_products(block: ir.Block) -> list[Size]:
     """Returns how many rows each product with a weight has."""
-    products = (op for op in block.operations if len(op.results) == 1 and ops.traits_of(op).is_product)
+    products = (op for op in block.operations if isinstance(op, nn.ConvOp | nn.MatmulOp))
     weighted = (op for op in products if nn.is_constant(op.operands[1]) or Quantized.weight(op.operands[1]))
     return [ops.elements(op.result) // shape_of(op.result)[ops.traits_of(op).channel_axis or 0] for op in weighted]
 

@@ -180,7 +180,7 @@ class _Product:
 
 
 def _multiply(op: ir.OpView) -> Tensor | None:
-    if not ops.traits_of(op).is_product or dtype_of(op.result) not in ("float32", "int32"):
+    if not isinstance(op, nn.ConvOp | nn.MatmulOp) or dtype_of(op.result) not in ("float32", "int32"):
         return None
     x, weight = _activation(op.operands[0]), Quantized.weight(op.operands[1])
     if x is None or weight is None:
