@@ -23,7 +23,7 @@ Step = Callable[[np.ndarray, int], np.ndarray]
 """Gives the last logits for some tokens that follow so many earlier ones, and forgets any later ones."""
 
 
-def _feeds(inputs: Sequence[Any], tokens: np.ndarray, held: int) -> dict[str, np.ndarray]:
+def feeds_for(inputs: Sequence[Any], tokens: np.ndarray, held: int) -> dict[str, np.ndarray]:
     end = held + len(tokens)
     feeds = {
         "input_ids": tokens[None],
@@ -38,20 +38,20 @@ def with_texelc(model: texelc.Model) -> Step:
 
     def step(tokens: np.ndarray, held: int) -> np.ndarray:
         state.truncate(held)
-        return model.run(_feeds(model.inputs, tokens, held), state=state)["logits"][0, -1]
+        return model.run(feeds_for(model.inputs, tokens, held), state=state)["logits"][0, -1]
 
     return step
 
 
-def with_onnxruntime(file: Path) -> Step:
-    session = checks.session(file, checks.HOST_THREADS)
+def with_onnxruntime(file: Path, threads: int = checks.HOST_THREADS) -> Step:
+    session = checks.session(file, threads)
     inputs = session.get_inputs()
     pasts = [each for each in inputs if each.name.startswith("past")]
     cache = [np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in pasts]
 
     def step(tokens: np.ndarray, held: int) -> np.ndarray:
         kept = {each.name: rows[:, :, :held] for each, rows in zip(pasts, cache, strict=True)}
-        logits, *cache[:] = session.run(None, _feeds(inputs, tokens, held) | kept)
+        logits, *cache[:] = session.run(None, feeds_for(inputs, tokens, held) | kept)
         return logits[0, -1]
 
     return step

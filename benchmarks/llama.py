@@ -29,10 +29,10 @@ TOKENS = np.random.default_rng(0).integers(0, Llama.vocabulary, CONTEXT + 1)
 VARIANTS = ("fp16", "int4", "fp16-portable", "int4-portable")
 
 
-def model_file() -> Path:
-    if not (file := models.folder() / "llama" / "model.onnx").exists():
+def model_file(decoder: Llama = Llama(), name: str = "llama") -> Path:  # noqa: B008
+    if not (file := models.folder() / name / "model.onnx").exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        Llama().save(file)
+        decoder.save(file)
     return file
 
 

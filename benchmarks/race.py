@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,6 +97,23 @@ def race(
 ) -> dict[Key, Result]:
     """Prepares the entries and races them at once."""
     return Field(entries).race(error, tolerance, seconds)
+
+
+def pin_to_one_core() -> None:
+    """Call it before a driver starts, which then sees one core. The processes that this one starts are pinned too."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    """The processor time of all threads in one call. Unlike the time on the clock, it leaves out other programs."""
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def in_turns(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """Returns the least of each of some measurements, which take turns."""
+    return [min(each) for each in zip(*([measure() for measure in measures] for _ in range(rounds)), strict=True)]
 
 
 def argument_parser(description: str) -> argparse.ArgumentParser:

@@ -18,22 +18,24 @@ _PACKAGES = {
         f"clang-{CLANG}",
     ],
     "arm64": [*_MESA, "python3"],  # Debian builds Mesa's Mali compiler for Arm hosts only
+    "amd64-llama": ["llama.cpp-tools", "libggml0"],
 }
+"""The name of each set starts with its architecture."""
 
 
-def root(architecture: str) -> Path:
-    """Returns the folder that holds an architecture's `usr`. The first call downloads and unpacks it."""
-    folder = HOME / architecture
+def root(name: str) -> Path:
+    """Returns the folder that holds the `usr` of a set of packages. The first call downloads and unpacks it."""
+    folder = HOME / name
     if not (finished := folder / "lib").exists():
-        for package in _download(architecture):
+        for package in _download(name):
             subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
         finished.symlink_to("usr/lib")
     return folder
 
 
-def _download(architecture: str) -> list[Path]:
+def _download(name: str) -> list[Path]:
     """Runs apt with a state of its own, against the mirror that this machine uses."""
-    state = HOME / f"{architecture}.apt"
+    state, architecture = HOME / f"{name}.apt", name.partition("-")[0]
     for folder in "lists/partial", "archives/partial", "empty":
         (state / folder).mkdir(parents=True, exist_ok=True)
     listing = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
@@ -52,7 +54,7 @@ def _download(architecture: str) -> list[Path]:
     }
     apt = ["apt-get", "-qq", *(f"--option={name}={value}" for name, value in settings.items())]
     subprocess.run([*apt, "update"], check=True)
-    install = ["install", "--download-only", "--no-install-recommends", *_PACKAGES[architecture]]
+    install = ["install", "--download-only", "--no-install-recommends", *_PACKAGES[name]]
     subprocess.run([*apt, *install], check=True)
     return sorted(state.glob("archives/*.deb"))
 
