@@ -6,14 +6,16 @@
 The first run unpacks Debian unstable's llama.cpp, which picks its kernels by the processor. Both sides get the same
 seeded weights: as MatMulNBits with `accuracy_level=4`, and as Q4_0. Our logits are checked against onnxruntime's.
 
-The two take turns, and a time is processor time. llama.cpp's is the difference between two runs of `llama-bench`, one
-of which does the work more often, so loading the model does not count. It gets the better of its two attentions.
+The two take turns, and a time is the least processor time of five. llama.cpp's is the difference between two runs of
+`llama-bench`, one of which does the work more often, so loading does not count. It gets the better of its two
+attentions.
 """
 
 import os
 import resource
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +32,7 @@ import texelc
 from texelc.runtime.opencl import description
 
 DECODER = replace(SMOLLM2, dtype="float32", is_packed=True)
-LENGTH, ROUNDS, REPEATS = 256, 5, 3
+LENGTH, ROUNDS, REPEATS = 256, 5, 2
 TOKENS = np.random.default_rng(0).integers(0, DECODER.vocabulary, LENGTH)
 _GGUF_NAMES = {"out": "attn_output", "gate": "ffn_gate", "up": "ffn_up", "down": "ffn_down"}
 
@@ -89,9 +91,8 @@ class LlamaCpp:
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stderr
 
-    def seconds(self, *work: str) -> float:
-        once, often = (self._run(*work, "-r", str(count))[0] for count in (1, 1 + REPEATS))
-        return (often - once) / REPEATS
+    def seconds(self, work: Sequence[str], attention: str, count: int) -> float:
+        return self._run(*work, "--flash-attn", attention, "-r", str(count))[0]
 
 
 def prompt(step: decoding.Step) -> list[np.ndarray]:
@@ -111,8 +112,11 @@ def main() -> int:
     race.pin_to_one_core()
     if parser.parse_args().avx2:
         os.environ["CL_CONFIG_CPU_TARGET_ARCH"] = "core-avx2"
+        cache = tempfile.TemporaryDirectory()  # What the usual cache holds was built for the whole processor.
+        os.environ["TEXELC_CACHE_DIR"] = cache.name
     arguments = race.parse_arguments(parser)
     target = description.describe(arguments.device)
+    target = replace(target, vector_width=8) if arguments.avx2 else target  # The driver still reports 16.
     file = model_file(DECODER, "smollm2-shape-4-bit")
     if not (packed := file.with_suffix(".gguf")).exists():
         write_gguf(DECODER, packed)
@@ -129,8 +133,9 @@ def main() -> int:
         cases = [(f"a prompt of {LENGTH}", prompt, ("-p", str(LENGTH), "-n", "0"), 1)]
         cases += [(f"each of {LENGTH} tokens", tokens, ("-p", "0", "-n", str(LENGTH)), LENGTH)]
         for label, work, flags, count in cases:
-            theirs = (partial(peer.seconds, *flags, "--flash-attn", choice) for choice in ("on", "off"))
-            own, *others = race.in_turns([partial(race.cpu_seconds, partial(work, ours)), *theirs], ROUNDS)
+            runs = [partial(peer.seconds, flags, kind, n) for kind in ("on", "off") for n in (1, 1 + REPEATS)]
+            own, *times = race.in_turns([partial(race.cpu_seconds, partial(work, ours)), *runs], ROUNDS)
+            others = [(often - once) / REPEATS for once, often in zip(times[::2], times[1::2], strict=True)]
             print(
                 f"{label}: {1e3 * own / count:.2f} ms, {own / min(others):.2f}x of {1e3 * min(others) / count:.2f} ms",
                 flush=True,

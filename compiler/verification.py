@@ -27,7 +27,7 @@ from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.mem import ROOM
-from texelc.dialects.nn import BYTES, GUARDED, MASKED, NOT_FINITE
+from texelc.dialects.nn import BYTES, GUARDED, MASKED, NOT_FINITE, ROUNDS_INPUT
 from texelc.dialects.ocl import EXACT
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
@@ -163,6 +163,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     GUARDED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),
     MASKED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),
     NOT_FINITE: (_Rule("nn.weight", bool),),
+    ROUNDS_INPUT: (_Rule("nn.dequantize", bool),),
     BYTES: (_Rule("nn.conv", bool), _Rule("nn.matmul", bool)),
     ROOM: (_Rule("mem.view", Size, _count),),
     "texelc.flops": (_Rule(_LAUNCH, Size, _count),),

@@ -96,10 +96,14 @@ def is_constant(value: ir.Value) -> bool:
     return isinstance(value.owner, WeightOp | DeriveOp)
 
 
+ROUNDS_INPUT = "texelc.rounds_input"
+
+
 class DequantizeOp(Dialect.Operation, name="dequantize", traits=[ext.Pure]):
     """`(codes - zero - zeros) · scales`. A scale that is left out is 1. Integer zeros are `signed` as the codes are.
 
     Along each axis, `scales` and `zeros` have either one element, or one for each run of `blocks[axis]` codes.
+    With the attribute `ROUNDS_INPUT`, a product with this weight may round its other operand to blocks of 8 bits.
     """
 
     codes: Operand

@@ -132,6 +132,34 @@ class DotOp(Dialect.Operation, name="dot"):
             yield f"takes {' or '.join(map(str, DOT_FORMS[form]))} words in the form {form!r}"
 
 
+def _check_eight_words(op: ir.OpView) -> Complaints:
+    if any(describe(each.type) != ((8,), "int32") for each in (*op.operands, op.result)):
+        yield "needs operands and a result of vector<8xi32>"
+
+
+class DotPairsOp(Dialect.Operation, name="dot_pairs"):
+    """Adds to each half of a word of `addend` two products, of bytes as for `ocl.dot`. Needs the feature "x86_avx2".
+
+    No sum may pass 16 bits.
+    """
+
+    lhs: ext.Operand[Any]
+    rhs: ext.Operand[Any]
+    addend: ext.Operand[Any]
+    output: ext.Result[Any]
+
+    verify_invariants = verifier(_check_eight_words)
+
+
+class AddHalvesOp(Dialect.Operation, name="add_halves"):
+    """Adds the two signed halves of each word. Needs the feature "x86_avx2"."""
+
+    input: ext.Operand[Any]
+    output: ext.Result[Any]
+
+    verify_invariants = verifier(_check_eight_words)
+
+
 class PrefetchOp(Dialect.Operation, name="prefetch"):
     """A hint that an element will be read soon. Needs the feature "prefetch"; any offset is safe."""
 

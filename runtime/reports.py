@@ -15,7 +15,7 @@ from texelc.runtime.execute import probes
 from texelc.runtime.format import schema
 from texelc.runtime.format.profiles import check_target
 from texelc.runtime.format.target import Target
-from texelc.runtime.opencl import description
+from texelc.runtime.opencl import description, x86
 from texelc.runtime.opencl.queries import ReportedDevice
 
 FORMAT, VERSION = "texelc-report", 1
@@ -44,7 +44,9 @@ def read(path: PathLike) -> Report:
             raise schema.Invalid('the harness could not open a device: see "problems" in it')
         try:
             target = description.describe(
-                ReportedDevice(document["device"], document["platform"], document["has_vnni"])
+                ReportedDevice(
+                    document["device"], document["platform"], [name for name in x86.WIDTHS if document[name]]
+                )
             )
             if document["probes_kind"] == target.kind:  # Probes for another kind of device say little.
                 target = probes.with_rates(target, document.get("probes", {}))

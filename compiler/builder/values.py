@@ -197,6 +197,10 @@ class Val:
             return self[start] if lanes == 1 else self
         return create("vector.shuffle", self.dtype, lanes, [self, self], mask=_dense(*range(start, start + lanes)))
 
+    def picked(self, other: Val, lanes: Sequence[int]) -> Val:
+        """Some lanes of this vector and another, whose own are numbered after these."""
+        return create("vector.shuffle", self.dtype, len(lanes), [self, other], mask=_dense(*lanes))
+
     def spread(self, lanes: int) -> Val:
         """A scalar in every lane."""
         if self.lanes == lanes:

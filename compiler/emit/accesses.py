@@ -95,6 +95,8 @@ LOADS: dict[str, Form] = {
         f"matrix_mad{'_bytes' * (result.dtype == 'int32')}({lhs}, {rhs}, {addend})"
     ),
     "ocl.dot": lambda op, result, lhs, rhs, addend: f"dot_bytes{result.suffix}({lhs}, {rhs}, {addend})",
+    "ocl.dot_pairs": lambda op, result, lhs, rhs, addend: f"dot_pairs({lhs}, {rhs}, {addend})",
+    "ocl.add_halves": lambda op, result, words: f"add_halves({words})",
     "ocl.quick_exp2": lambda op, result, value: f"ptx_exp2({value})",
     "ocl.quick_maximum": lambda op, result, lhs, rhs: f"ptx_maximum({lhs}, {rhs})",
     "ocl.quick_minimum": lambda op, result, lhs, rhs: f"ptx_minimum({lhs}, {rhs})",

@@ -9,6 +9,7 @@ from texelc.dialects import ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
+from texelc.runtime.format.target import AVX2_SOURCE
 
 _PREFETCH = """\
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__INTEL_LLVM_COMPILER))
@@ -150,6 +151,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.commit_copies": COPIES,
     "ocl.copy_async": COPIES,
     "ocl.dot": lambda op: Prelude(*dots.helper(op)),
+    **dict.fromkeys(("ocl.dot_pairs", "ocl.add_halves"), Prelude(AVX2_SOURCE, "x86_avx2")),
     "ocl.enter_stage": CHAINS,
     "ocl.exchange": lambda op: Prelude(matrix_units.EXCHANGES[get(op, "form")], get(op, "form")),
     "ocl.leave_stage": CHAINS,

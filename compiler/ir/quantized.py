@@ -61,6 +61,7 @@ class Quantized:
     signed: bool
     blocks: Shape
     dtype: str
+    rounds_input: bool = False
 
     @staticmethod
     def of(value: ir.Value) -> Quantized | None:
@@ -69,7 +70,8 @@ class Quantized:
             return None
         scales, zeros = (None if each is None else Tensor.of(each) for each in (op.scales, op.zeros))
         zero, signed, blocks = (get(op, name) for name in ("zero", "signed", "blocks"))
-        return Quantized(Tensor.of(op.codes), scales, zeros, zero, bool(signed), blocks, dtype_of(value))
+        rounds = nn.ROUNDS_INPUT in op.attributes
+        return Quantized(Tensor.of(op.codes), scales, zeros, zero, bool(signed), blocks, dtype_of(value), rounds)
 
     @staticmethod
     def weight(value: ir.Value) -> Quantized | None:
@@ -80,6 +82,7 @@ class Quantized:
     def build(self) -> Tensor:
         operands = [self.codes, self.scales, self.zeros]
         attributes = {"zero": self.zero, "signed": int(self.signed), "blocks": self.blocks}
+        attributes |= {nn.ROUNDS_INPUT: True} if self.rounds_input else {}
         return tensors.build("nn.dequantize", self.codes.shape, self.dtype, operands, **attributes)
 
     @property
@@ -123,7 +126,7 @@ class Quantized:
         """Two matrices can be joined side by side if this is equal."""
         parameters = (each and (each.dtype, each.shape[:-1]) for each in (self.scales, self.zeros))
         whole_blocks = self.codes.shape[-1] % self.blocks[-1] == 0 or self.codes.value
-        return self.codes.dtype, *parameters, self.zero, self.signed, self.blocks, whole_blocks
+        return self.codes.dtype, *parameters, self.zero, self.signed, self.blocks, whole_blocks, self.rounds_input
 
     def beside(self, other: Quantized) -> Quantized:
         """Joins two constants of one format along their last axis."""

@@ -12,8 +12,9 @@ from texelc.compiler.kernels.attention.lanes import AttentionInLanes
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.contraction import tiled as products
 from texelc.compiler.kernels.contraction.direct import Direct
-from texelc.compiler.kernels.contraction.experts import FloatExperts, PackedExperts
+from texelc.compiler.kernels.contraction.experts import FloatExperts, PackedExperts, RoundedExperts
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
+from texelc.compiler.kernels.contraction.rounded import RoundedProduct
 from texelc.compiler.kernels.contraction.winograd import Winograd
 from texelc.compiler.kernels.layers.schedule import Layers
 from texelc.compiler.kernels.layers.window import Window
@@ -32,9 +33,11 @@ from texelc.runtime.sizes.typical import assuming
 CONFIG = "texelc.config"
 
 SCHEDULES: tuple[type[Schedule], ...] = (
+    RoundedProduct,
     PackedProduct,
     FloatMatvec,
     Winograd,
+    RoundedExperts,
     PackedExperts,
     FloatExperts,
     *products.ON_UNITS.values(),
@@ -67,7 +70,8 @@ Choice = tuple[Schedule, Any]
 def schedules_for(dispatch: Dispatch, target: Target) -> list[Schedule]:
     """Those that apply, the usually best first."""
     candidates = (cls(dispatch, target) for cls in SCHEDULES if dispatch.traits.kind in cls.kinds)
-    return [schedule for schedule in candidates if schedule.applies()]
+    able = [schedule for schedule in candidates if schedule.applies()]
+    return [schedule for schedule in able if schedule.is_inexact] or able
 
 
 def default_config(schedule: Schedule) -> Any:

@@ -31,6 +31,7 @@ FEATURES = {
     "ptx_shuffle": "The work-items of a warp can exchange values, through NVIDIA's `shfl`.",
     "ptx_wgmma": "Hopper's `wgmma` multiplies whole tiles, and a work-group may take all a unit's local memory.",
     "x86_pairs": "The driver's compiler finds `pmaddwd`, which sums the products of two 16-bit integers.",
+    "x86_avx2": "The driver reaches the processor's AVX2 instructions, which sum the products of two bytes.",
     "x86_vnni": "The driver reaches the processor's VNNI instructions, which sum the products of four bytes.",
 }
 
@@ -49,6 +50,16 @@ uint{n} dot_bytes{n}(uint{n} a, uint{n} b, uint{n} c) {{
   return vnni{n}(c, __builtin_astype(a, bytes{bytes}), __builtin_astype(b, bytes{bytes}));
 }}"""
 """A device has the feature "x86_vnni" if this builds and is right, for vectors of 4, 8 and 16 words."""
+AVX2_SOURCE = """\
+typedef char thirty_two_bytes __attribute__((ext_vector_type(32)));
+short16 sum_byte_pairs(thirty_two_bytes, thirty_two_bytes) __asm("llvm.x86.avx2.pmadd.ub.sw");
+uint8 sum_short_pairs(short16, short16) __asm("llvm.x86.avx2.pmadd.wd");
+uint8 dot_pairs(uint8 a, uint8 b, uint8 c) {
+  const short16 pairs = sum_byte_pairs(__builtin_astype(a, thirty_two_bytes), __builtin_astype(b, thirty_two_bytes));
+  return as_uint8(as_short16(c) + pairs);
+}
+uint8 add_halves(uint8 a) { return sum_short_pairs(as_short16(a), (short16)(1)); }"""
+"""A device has the feature "x86_avx2" if this builds and is right."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 import pyopencl as cl
 
 from texelc.runtime.format.target import XE2_UNIT, Kind, Target, UnitLimits
-from texelc.runtime.opencl import queries, vendors, vnni
+from texelc.runtime.opencl import queries, vendors, x86
 from texelc.runtime.opencl.devices import available
 
 _IMAGE_PITCH_ALIGNMENT = 0x104A
@@ -39,7 +39,7 @@ def describe(device: cl.Device) -> Target:
         **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), has_ptx),
         "ptx_wgmma": has_ptx and (device.compute_capability_major_nv, device.compute_capability_minor_nv) == (9, 0),
         "x86_pairs": kind == "cpu" and "Intel" in device.platform.vendor,
-        "x86_vnni": vector_width == 16 and vnni.is_reachable(device),
+        **{name: vector_width >= x86.WIDTHS[name] for name in (x86.features(device) if kind == "cpu" else ())},
         **(_sub_group_features(device, extensions) if vendor else {}),
     }
     units = _compute_units(device, extensions) if vendor else device.max_compute_units

@@ -29,8 +29,8 @@ LISTS = "max_work_item_sizes", "sub_group_sizes_intel"
 class ReportedDevice:
     """It stands for a `cl.Device` of another machine, and gives the answers that the harness got there."""
 
-    def __init__(self, answers: Mapping[str, Any], platform: Mapping[str, str], has_vnni: bool) -> None:
-        self._answers, self.platform, self.has_vnni = dict(answers), SimpleNamespace(**platform), has_vnni
+    def __init__(self, answers: Mapping[str, Any], platform: Mapping[str, str], x86_features: list[str]) -> None:
+        self._answers, self.platform, self.x86_features = dict(answers), SimpleNamespace(**platform), x86_features
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._answers:

@@ -201,7 +201,14 @@ def test_without_a_driver_it_reports_why(folder):
 
 @pytest.mark.parametrize("damage", [{"device": {}}, {"device": 3}, {"version": 99}, {"platform": None}])
 def test_a_damaged_report_is_refused(damage, tmp_path):
-    whole = {"format": "texelc-report", "version": 1, "device": {"extensions": ""}, "platform": {}, "has_vnni": False}
+    whole = {
+        "format": "texelc-report",
+        "version": 1,
+        "device": {"extensions": ""},
+        "platform": {},
+        "x86_vnni": False,
+        "x86_avx2": False,
+    }
     (file := tmp_path / "report.json").write_text(json.dumps(whole | damage))
     for read in targets.resolve, Records.read:
         with pytest.raises(ArtifactError, match="cannot use the report"):

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.onnx_graphs import check, parsed, random, reference, run, single
+from support.onnx_graphs import check, parsed, random, reference, rounded, run, single
 
 import texelc
 from texelc.compiler.ir.targets import BUILT_IN
+from texelc.runtime.opencl import description
 
 EXPERTS, HIDDEN, INNER = 5, 64, 96
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}
@@ -176,3 +177,19 @@ def test_quantize_packs_the_weights_of_experts(device):
 def test_a_bad_node_is_named(device, attributes, message):
     with pytest.raises(texelc.Error, match=f'QMoE "node".*{message}'):
         run(*qmoe(2, **attributes), device=device)
+
+
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_experts_that_may_round_their_input(device, tokens):
+    if not description.describe(device).has("x86_avx2"):
+        pytest.skip("the driver reaches no instructions that multiply bytes")
+
+    def product(x, outputs):
+        codes, scales, bias, _ = packed(outputs, x.shape[2], 4, 32)
+        weights = np.stack([codes & 15, codes >> 4], -1).reshape(EXPERTS, outputs, -1) - np.float32(8)
+        return np.einsum("tei,eoi->teo", rounded(x), weights * scales.repeat(32, 2)) + bias
+
+    model, feeds = qmoe(tokens, accuracy_level=4, k=1)
+    x, logits = feeds.values()
+    results = product(product(x[:, None].repeat(EXPERTS, 1), INNER).clip(0), HIDDEN)
+    check(model, feeds, [results[np.arange(tokens), EXPERTS - 1 - logits[:, ::-1].argmax(1)]], device=device)

@@ -116,10 +116,8 @@ def mix_experts(device, shape):
         single("com.microsoft.MoE", x, logits, first, None, second, fed=2, k=2),
         single("com.microsoft.QMoE", x, logits, *packed, fed=2, k=2, expert_weight_bits=8),
     ):
-        compiler, (expected,) = (
-            RandomCompiler(source, device, Settings(shape, schedule="map")),
-            reference(source, feeds),
-        )
+        compiler = RandomCompiler(source, device, Settings(shape, schedule="map"))
+        (expected,) = reference(source, feeds)
         (result,) = Model(Catalogue(compiler.signature, compiler), device).run(feeds).values()
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
         print(*(each["schedule"] for each in compiler.chosen if "experts" in each["schedule"]), sep="\n", flush=True)

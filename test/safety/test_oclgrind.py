@@ -13,7 +13,8 @@ from texelc.compiler.kernels.selection import SCHEDULES
 
 DRIVERS = glob.glob("/usr/lib*/oclgrind/liboclgrind-rt-icd.so") + glob.glob("/usr/local/lib*/liboclgrind-rt-icd.so")
 PORTABLE = {schedule.name for schedule in SCHEDULES if getattr(schedule, "unit", None) is None}
-"""The simulator has no matrix units."""
+PORTABLE -= {schedule.name for schedule in SCHEDULES if schedule.is_inexact}
+"""The simulator has no matrix units, and none of the instructions of x86."""
 
 pytestmark = pytest.mark.skipif(not DRIVERS, reason="oclgrind is not installed")
 

@@ -16,6 +16,13 @@ def random(*shape, dtype="float32", seed=0):
     return (rng.standard_normal(shape) if "float" in dtype else rng.integers(-9, 10, shape)).astype(dtype)
 
 
+def rounded(x):
+    """Rounds to 8 bits, with a scale for each 32 elements along the last axis."""
+    blocks = np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % 32)]).reshape(*x.shape[:-1], -1, 32)
+    scales = np.abs(blocks).max(-1, keepdims=True).clip(1e-30) / 127
+    return (np.rint(blocks / scales) * scales).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+
+
 def _ports(feeds):
     return [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

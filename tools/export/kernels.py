@@ -28,6 +28,7 @@ FEATURE_TESTS = {
     "khr_shuffle": 'has_extension(m, "cl_khr_subgroup_shuffle") && version(m, CL_DEVICE_VERSION) >= 30',
     "ptx_wgmma": f"{_NVIDIA} == 9",
     **dict.fromkeys(("ptx_async_copy", "ptx_chains", "ptx_dp4a", "ptx_mma", "ptx_shuffle"), f"{_NVIDIA} >= 8"),
+    "x86_avx2": 'has_extension(m, "cl_intel_vec_len_hint") && HAS_AVX2',
     "x86_vnni": 'has_extension(m, "cl_intel_vec_len_hint") && HAS_VNNI',
     **dict.fromkeys(("arena_offsets", "prefetch", "x86_pairs"), "1"),  # They change only how fast a kernel is.
 }

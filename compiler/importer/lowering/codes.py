@@ -40,7 +40,12 @@ def as_codes(value: Value) -> Tensor:
 
 
 def dequantized(
-    codes: Tensor, scales: Value | None, zeros: Value | int | None, blocks: Sequence[int], dtype: str
+    codes: Tensor,
+    scales: Value | None,
+    zeros: Value | int | None,
+    blocks: Sequence[int],
+    dtype: str,
+    rounds_input: bool = False,
 ) -> Tensor:
     """Builds an `nn.dequantize`. Scales and zero points have the rank of the codes, or are one number."""
     rank, zero = len(codes.shape), 0
@@ -55,4 +60,5 @@ def dequantized(
     if isinstance(scales, np.ndarray) and scales.size == 1:
         scales = quantized.number(scales.item(), rank)
     steps, points = (None if each is None or isinstance(each, int) else parameter(each) for each in (scales, zeros))
-    return quantized.Quantized(codes, steps, points, zero, is_signed(codes.dtype), tuple(blocks), dtype).build()
+    signed = is_signed(codes.dtype)
+    return quantized.Quantized(codes, steps, points, zero, signed, tuple(blocks), dtype, rounds_input).build()

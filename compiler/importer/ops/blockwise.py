@@ -14,6 +14,9 @@ from texelc.compiler.importer.ops.quantized import dequantize_linear
 from texelc.dialects.types import is_float
 from texelc.runtime.common.errors import UnsupportedError
 
+BYTE_ACCURACY = 4
+"""This `accuracy_level` allows an input of 8 bits. The lower ones name types of float, and take it as it is."""
+
 
 def unpacked(data: Value, name: str, bits: int, shape: tuple[int, ...], padded: int = 0) -> Value:
     """Returns codes of `shape` from bytes in any shape. Each row is padded to whole bytes, or to `padded` codes."""
@@ -41,7 +44,6 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` allows a coarser input. This always multiplies the input as it is."""
     refuse(weight_prepacked=weight_prepacked)
     check_choice("bits", bits, (2, 4, 8))
     check(min(K, N, block_size) > 0, "K, N and block_size must be positive")
@@ -49,7 +51,7 @@ def matmul_n_bits(
     check(a.shape[-1:] == (K,), f"A has the shape {list(a.shape)}, but K is {K}")
     in_order = isinstance(g_idx, np.ndarray) and np.array_equal(g_idx[:K], np.arange(K) // block_size)
     refuse(g_idx=None if in_order else g_idx)
-    blocks = -(-K // block_size)
+    blocks, rounds = -(-K // block_size), accuracy_level == BYTE_ACCURACY
     result: Value = values.full((*a.shape[:-1], N), 0, dtype_of(a))
     if size_of(b):
         check(size_of(scales) == N * blocks, f"scales has the shape {list(scales.shape)}, but needs {[N, blocks]}")
@@ -59,7 +61,7 @@ def matmul_n_bits(
         elif zero_points is not None:
             zeros = unpacked(zero_points, "zero_points", bits, (N, blocks))
         matrix = values.tensor(unpacked(b, "B", bits, (N, K), blocks * block_size))
-        weight = codes.dequantized(matrix, reshape(scales, (N, blocks)), zeros, (1, block_size), dtype_of(a))
+        weight = codes.dequantized(matrix, reshape(scales, (N, blocks)), zeros, (1, block_size), dtype_of(a), rounds)
         result = multiply(a, swap_last(weight))
     if bias is None:
         return result

@@ -12,7 +12,7 @@ from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.sorting import picked, sorted_indices
 from texelc.compiler.importer.lowering.values import Value, dtype_of, pointwise, reshape, size_of
 from texelc.compiler.importer.ops.activations import gelu, relu, sigmoid
-from texelc.compiler.importer.ops.blockwise import unpacked
+from texelc.compiler.importer.ops.blockwise import BYTE_ACCURACY, unpacked
 from texelc.compiler.importer.ops.linear import swap_last
 from texelc.compiler.importer.ops.norms import softmax_along
 from texelc.compiler.ir import tensors
@@ -199,6 +199,7 @@ def _dequantized(
     block: int,
     shape: tuple[int, int, int],
     dtype: str,
+    rounds_input: bool,
 ) -> Value:
     """Returns weights from their codes, scales and zero points. Without a `block`, an output has one scale."""
     (weights, scales, zero_points), (experts, outputs, inputs) = parts, shape
@@ -217,9 +218,8 @@ def _dequantized(
     if zero_points is not None:
         zeros = reshape(unpacked(zero_points, f"{name}_zero_points", bits, counts), (*counts, 1)[:3])
     matrix = values.tensor(unpacked(weights, f"{name}_experts_weights", bits, shape))
-    return codes.dequantized(
-        matrix, reshape(scales, (*counts, 1)[:3]), zeros, (1, 1, block if is_blocked else 1), dtype
-    )
+    blocks = 1, 1, block if is_blocked else 1
+    return codes.dequantized(matrix, reshape(scales, (*counts, 1)[:3]), zeros, blocks, dtype, rounds_input)
 
 
 @op("com.microsoft.QMoE")
@@ -271,7 +271,8 @@ def quantized_mixture_of_experts(
 
     def layer(name: str, bits: int, bias: Value | None, *parts: Value | None) -> _Layer:
         def in_shape(shape: tuple[int, int, int]) -> Value:
-            return _dequantized(name, parts, bits or expert_weight_bits, block_size, shape, dtype_of(x))  # type: ignore[arg-type]
+            width, rounds = bits or expert_weight_bits, accuracy_level == BYTE_ACCURACY
+            return _dequantized(name, parts, width, block_size, shape, dtype_of(x), rounds)  # type: ignore[arg-type]
 
         return _Layer(name, in_shape, bias)
 

@@ -33,6 +33,8 @@ class Schedule(ABC, Generic[C]):
     Config: ClassVar[Any]
     kinds: ClassVar[tuple[str, ...]]
     """It computes dispatches of these kinds, as the table of traits calls them."""
+    is_inexact: ClassVar[bool] = False
+    """It rounds more than floats do. Where it applies no other schedule may, so all plans give the same results."""
     grows_weights: ClassVar[bool] = False
     """It packs its weights into much more memory than they need."""
 

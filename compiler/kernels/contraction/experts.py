@@ -17,6 +17,7 @@ from texelc.compiler.kernels.contraction.common import Product
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
 from texelc.compiler.kernels.contraction.panel_tile import PanelConfig
 from texelc.compiler.kernels.contraction.panels import PanelProduct
+from texelc.compiler.kernels.contraction.rounded import RoundedProduct
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import shape_of
@@ -95,6 +96,10 @@ class _ByExpert(PanelProduct):
 
 class PackedExperts(_ByExpert, PackedProduct):
     name = "experts-packed"
+
+
+class RoundedExperts(_ByExpert, RoundedProduct):
+    name = "experts-rounded"
 
 
 class FloatExperts(_ByExpert, FloatMatvec):

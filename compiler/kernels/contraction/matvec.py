@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import gcd
 
-from texelc.compiler.builder.index import lane
+from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import HALF_TERMS
 from texelc.compiler.builder.values import Val, as_address, multiply_add
@@ -19,6 +19,7 @@ from texelc.compiler.kernels.contraction.panel_tile import PanelConfig, Step
 from texelc.compiler.kernels.contraction.panels import PanelProduct
 from texelc.compiler.kernels.tiles.units import units_of
 from texelc.compiler.kernels.views.packed import WORD, Dequantize, Packed
+from texelc.compiler.kernels.views.storage import Stored
 from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
@@ -38,6 +39,10 @@ def _accumulate(step: Step, channel: int, weights: Sequence[Val], totals: Sequen
     inputs = (step.inputs(row, channel).cast(weights[0].dtype) for row in range(step.config.rows))
     pairs = zip(((x, weight) for x in inputs for weight in weights), totals, strict=True)
     return [x * weight if total is None else multiply_add(x, weight, total) for (x, weight), total in pairs]
+
+
+def prefetch(view: Stored, offset: Index) -> None:
+    ir.Operation.create("ocl.prefetch", operands=[view.memory, as_address(offset).value])
 
 
 class FloatMatvec(PanelProduct):
@@ -159,7 +164,8 @@ class PackedProduct(PanelProduct):
         if self._in_halves(step):
             return self._add_halves(step, totals)
         if self.on_cpu and step.config.rows <= 2 and self.target.has("prefetch"):
-            self._prefetch(step)
+            # The next tile: the panels are too short for the processor to notice them.
+            self._prefetch(step, self.product.k * step.config.columns)
         if self._block is None or step.config.rows > 2:
             read = view.centred if self._block is None else view.load
             for channel in range(depth):
@@ -173,18 +179,16 @@ class PackedProduct(PanelProduct):
             totals = list(map(multiply_add, sums, self._scales(step, first), totals))
         return totals
 
-    def _prefetch(self, step: Step) -> None:
-        """Fetches this step's words of the next tile. The panels are too short for the processor to notice them."""
+    def _prefetch(self, step: Step, terms: int) -> None:
+        """Fetches the words that lie so many terms of a panel after this step's."""
         codes = step.kernel.view(self._weight.codes.value)
         if not isinstance(codes, Packed) or codes.words.layout.is_texture:
             return
         per_word, config = WORD // self.weight_bits, step.config
-        tile = self.product.k // per_word * config.vector * config.columns
         for channel in range(0, self.depth(config), per_word):
             for coords in step.weights(channel):
                 at = codes.word_at([index.at_lane(0) for index in coords])
-                offset = (codes.words.offset(at) + tile) * (WORD // 8)
-                ir.Operation.create("ocl.prefetch", operands=[codes.words.memory, as_address(offset).value])
+                prefetch(codes.words, (codes.words.offset(at) + terms // per_word * config.vector) * (WORD // 8))
 
     def _add_halves(self, step: Step, totals: list[Val]) -> list[Val]:
         """Each weight is scaled and rounded once for all rows. A sum of bare codes could overflow."""

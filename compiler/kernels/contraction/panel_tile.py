@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from texelc.compiler.builder.control import branch, clamp, holds, narrow, repeat, when
 from texelc.compiler.builder.index import Index, lane, unflatten, within
@@ -104,8 +105,11 @@ class PanelTile:
         (total,) = Summation().fold(ceil_div(vectors, items), [constant(0, self.schedule.dtype, self._lanes)], turn)
         return all_reduce(self.kernel, across_lanes(operator.add, total), operator.add, Index(), item, items, stride=1)
 
-    def _normalise(self, view: Normalised, row: Index, item: Index) -> None:
-        """Takes the statistics of a row, for the loads of it that follow."""
+    def _normalise(self, row: Index, item: Index) -> None:
+        """If the input passes through a norm, takes the statistics of a row, for the loads of it that follow."""
+        if (norm := self.schedule.dispatch.norm) is None:
+            return
+        view = cast(Normalised, self.kernel.view(norm.result))
         source, length = view.sources[0], self.schedule.product.channels
 
         def centred(c: Index) -> Val:
@@ -135,8 +139,7 @@ class PanelTile:
                 staged[self._place(row, tap, c + lane(self._lanes))] = self._load(row, tap, c, self._lanes)
 
         def copy_row(row: Index) -> None:
-            if (norm := schedule.dispatch.norm) is not None:
-                self._normalise(self.kernel.view(norm.result), row, item)  # type: ignore[arg-type]
+            self._normalise(row, item)
             turns = ceil_div(vectors, items)
             repeat(schedule.product.taps, lambda tap: repeat(turns, lambda turn: copy(row, tap, turn)), unroll=1)
             if items > 1:

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
 from texelc.compiler.builder.control import narrow, repeat, when
 from texelc.compiler.builder.index import Index, lane, unflatten, within
@@ -21,9 +22,6 @@ from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.contraction.panel_tile import STAGED_ELEMENTS, PanelConfig, PanelTile, Step, staged_pitch
 from texelc.runtime.format.target import Target
 
-CACHED_WEIGHTS = 256 << 10
-"""So many bytes of weights stay in a core's cache while the input streams past."""
-TASKS_PER_CORE = 8
 LARGE_WEIGHT = 1 << 22
 """With so many floats, work-groups get as narrow as one sector of memory, so that each unit of a GPU has one."""
 
@@ -35,8 +33,12 @@ def staged_limit(target: Target) -> int:
 
 class PanelProduct(Contraction[PanelConfig]):
     Config = PanelConfig
-
+    Tile: ClassVar[type[PanelTile]] = PanelTile
     takes_norm = True
+    cached_weights: ClassVar[int] = 256 << 10
+    """So many bytes of weights stay in a core's cache while the input streams past."""
+    tasks_per_core: ClassVar[int] = 8
+    """More tasks even out the cores' loads, but each copies its rows of the input anew."""
 
     @cached_property
     def computes_input(self) -> bool:
@@ -132,8 +134,9 @@ class PanelProduct(Contraction[PanelConfig]):
         most = min(most, 4) if self.computes_input else most
         rows = min(range(min(most, product.m), 0, -1), key=lambda rows: ceil_div(product.m, rows) * (rows + 1))
         tiles = ceil_div(product.n, vector * columns)
-        cached = CACHED_WEIGHTS * 8 // (product.k * vector * columns * self.weight_bits)
-        shared = product.batches * ceil_div(product.m, rows) * tiles // (TASKS_PER_CORE * self.target.compute_units)
+        cached = self.cached_weights * 8 // (product.k * vector * columns * self.weight_bits)
+        tasks = self.tasks_per_core * cores if (cores := self.target.compute_units) > 1 else 1
+        shared = product.batches * ceil_div(product.m, rows) * tiles // tasks
         panels = ceil_div(tiles, ceil_div(tiles, max(1, min(cached, shared, 64))))
         return PanelConfig(vector, rows, columns, panels=panels)
 
@@ -185,7 +188,7 @@ class PanelProduct(Contraction[PanelConfig]):
         else:
             item_m, part, item_n = unflatten(item, [config.group_rows, config.split, config.group_columns])
         self.start_tile(kernel, batch, group_m * height, height)
-        tile = PanelTile(self, kernel, config, self.depth(config), batch, group_m * height, item_m * config.rows)
+        tile = self.Tile(self, kernel, config, self.depth(config), batch, group_m * height, item_m * config.rows)
         vectors = [item_n + column * config.group_columns for column in range(config.columns)]
         places = [
             (row, vector * config.vector + lane(config.vector)) for row in range(config.rows) for vector in vectors

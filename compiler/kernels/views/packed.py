@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from texelc.compiler.builder.index import Coords, Index
 from texelc.compiler.builder.values import Val, as_address, as_val, create, once, select
@@ -100,15 +101,23 @@ class Dequantize(View):
             return ((code.cast("int32") ^ 8) - 8).cast(self.dtype)
         return code.cast(f"{'' if self._signed else 'u'}int{bits(code.dtype)}").cast("int32").cast(self.dtype)
 
+    def unsigned_word(self, coords: Coords) -> Val:
+        """Returns the word that holds a packed code. Signed codes are raised by half of their range."""
+        word, _ = cast(Packed, self._codes).locate(coords)
+        signs = sum(1 << end - 1 for end in range(self._bits, WORD + 1, self._bits))
+        return once((word, "unsigned"), lambda: word ^ signs) if self._signed else word
+
+    def zero_point(self, coords: Coords) -> Val | None:
+        """Returns the zero point that varies, if there is one."""
+        return None if self._zeros is None else self._number(self._parameter(self._zeros, coords))
+
     def _raised(self, codes: Packed, coords: Coords) -> tuple[Val, int]:
         """Returns a code plus a constant as a float, and that constant.
 
         The code's bits become part of a mantissa where they lie, which spares a shift and a slow conversion.
         """
         size, sign = self._bits, (1 << self._bits - 1) * self._signed
-        word, bit = codes.locate(coords)
-        if self._signed:
-            word = once((word, "unsigned"), lambda: word ^ sum(sign << start for start in range(0, WORD, size)))
+        word, bit = self.unsigned_word(coords), codes.locate(coords)[1]
         if bit.terms:
             word, bit = word >> bit, Index()
         elif bit.constant >= WORD // 2:

@@ -52,7 +52,7 @@ _SOLITARY = frozenset(
     (
         *("gpu.block_id", "gpu.thread_id", "gpu.return", "ocl.exit_unless", "ocl.dot", "ocl.pack_halves"),
         *("ocl.load", "ocl.load_words", "ocl.store", "ocl.read_image", "ocl.read_words", "ocl.write_image"),
-        *("ocl.prefetch", "ocl.address", "ocl.memory_at", "ocl.view"),
+        *("ocl.prefetch", "ocl.address", "ocl.memory_at", "ocl.view", "ocl.dot_pairs", "ocl.add_halves"),
     )
 )
 """Of the ops of these two dialects, only these are known to involve no other work-item."""

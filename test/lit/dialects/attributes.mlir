@@ -368,3 +368,9 @@ module attributes {ocl.any_group = true} {
 func.func @main() attributes {texelc.batch = {common = [], rows = []}} {
   return
 }
+
+// -----
+
+// expected-error @below {{texelc.rounds_input belongs on 'nn.dequantize'}}
+module attributes {texelc.rounds_input = true} {
+}

@@ -87,3 +87,11 @@ func.func @main(%a: vector<16xi32>) {
   %0 = "ocl.dot"(%a, %a, %a) {form = "x86_pairs"} : (vector<16xi32>, vector<16xi32>, vector<16xi32>) -> vector<16xi32>
   return
 }
+
+// -----
+
+func.func @main(%words: vector<4xi32>) {
+  // expected-error @below {{needs operands and a result of vector<8xi32>}}
+  %0 = "ocl.add_halves"(%words) : (vector<4xi32>) -> vector<4xi32>
+  return
+}

@@ -51,6 +51,7 @@ class Harness:
             "TRIAL_PLACES": f"(uint64_t){max(1, tasks * self.tuning.most_trials)}",
             "NOISE": self.tuning.noise,
             "HOPELESS": HOPELESS,
+            "AVX2_TEST": f"({FEATURE_TESTS['x86_avx2']})",
             "VNNI_TEST": f"({FEATURE_TESTS['x86_vnni']})",
             "REPORT_START": literal(json.dumps(start).removesuffix("}")),
         }

@@ -140,8 +140,10 @@ HELPER void need(model *m, int is_met, const char *what) {
 HELPER uint64_t limit(model *m, uint32_t query) { return device_number(m, m->device, query); }
 
 #if defined(__x86_64__) && defined(__GNUC__)
+#define HAS_AVX2 __builtin_cpu_supports("avx2")
 #define HAS_VNNI __builtin_cpu_supports("avx512vnni")
 #else
+#define HAS_AVX2 0
 #define HAS_VNNI 0
 #endif
 

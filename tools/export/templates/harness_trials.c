@@ -148,7 +148,8 @@ static void describe_device(void) {
     memset(text, 0, sizeof text), m->cl.GetPlatformInfo(platform, CL_PLATFORM_VERSION + (uint32_t)at, sizeof text - 1, text, NULL);
     put("%s\"%s\": ", at ? ", " : "{", platform_queries[at]), put_text(text);
   }
-  put("}"), member("has_vnni"), put(VNNI_TEST ? "true" : "false");
+  put("}"), member("x86_vnni"), put(VNNI_TEST ? "true" : "false");
+  member("x86_avx2"), put(AVX2_TEST ? "true" : "false");
   member("device"), put("{");
   for (at = 0; at < *section(QUERIES); at++) put_answer(m, item(section(QUERIES), at));
   put("}"), member("probes"), put("{");
