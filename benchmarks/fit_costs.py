@@ -31,8 +31,8 @@ from texelc.compiler.tuning.benches import LocalBench
 from texelc.compiler.tuning.tasks import Fields, Task
 from texelc.dialects.context import mlir_context
 from texelc.runtime.common.sandbox import CallFailed, Sandbox
-from texelc.runtime.format import profiles
 from texelc.runtime.format.costs import AttentionCosts, LayerCosts, ProductCosts, WinogradCosts
+from texelc.runtime.format.files import profiles
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
 

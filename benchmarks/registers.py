@@ -25,7 +25,8 @@ from zoo.llama import Llama
 import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import resolve
-from texelc.runtime.format import artifact, feeds, general, steps
+from texelc.runtime.format import feeds, general, steps
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.plan import Kernel, Plan, Request
 from texelc.runtime.sizes.dim import upper
 from texelc.tools.common.terminal import print_table

@@ -24,8 +24,6 @@ from texelc.compiler.passes.simplify import (
     fold_movement,
     fold_pads,
     merge_matmuls,
-    narrow_masks,
-    recognise_attention,
     recognise_gelu,
     recognise_log_softmax,
     recognise_norm,
@@ -36,6 +34,7 @@ from texelc.compiler.passes.simplify import (
     unfold_stems,
     widen_sums,
 )
+from texelc.compiler.passes.simplify.attention import find_key_spans, narrow_masks, recognise_attention
 from texelc.compiler.passes.simplify.decoding import batch_states, link_experts
 from texelc.compiler.passes.simplify.quantised import fold_dequantize, multiply_bytes, quantize_weights, spell_out_codes
 from texelc.compiler.passes.spaces import (
@@ -120,6 +119,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         batch_states,
         link_experts,
         spell_out_colours,
+        find_key_spans,
         split_sums,
         split_rows,
         unfold_stems,

@@ -33,8 +33,8 @@ from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.format import checks
+from texelc.runtime.format.files.profiles import check_target
 from texelc.runtime.format.plan import Batch, Carried
-from texelc.runtime.format.profiles import check_target
 from texelc.runtime.format.schema import Invalid, decode_as
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import Size, upper

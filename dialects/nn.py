@@ -418,6 +418,7 @@ GUARDED = "texelc.guarded"
 MASKED = "texelc.masked"
 HIDING = -1e30
 """Adding a number at or below this to any ordinary score gives that number."""
+SPAN_QUERIES = 16
 
 
 def check_attention(op: ir.OpView) -> Complaints:
@@ -437,16 +438,27 @@ class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
 
     With the attribute `GUARDED`, a query whose weights are NaN, as when it sees no key, gives zeros.
     With `MASKED`, a bias at or below `HIDING` replaces its score, so that a hidden key may be NaN or infinite.
+
+    `spans` tells of the bias, so that a kernel may skip work. For each `SPAN_QUERIES` of its rows it has four numbers:
+    those rows hide all keys but the last so many; they hide all from this one on; and their bias is zero from this
+    key on, up to so many before the end.
     """
 
     query: Operand
     key: Operand
     value: Operand
     bias: Operand | None
+    spans: Operand | None
     scale: ir.FloatAttr
     output: Result
 
-    verify_invariants = verifier(check_attention)
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from check_attention(self)
+        if self.spans is not None and (
+            self.bias is None or shape_of(self.spans)[-1:] != (4,) or dtype_of(self.spans) != "int32"
+        ):
+            yield "takes spans only beside a bias, as rows of four i32"
 
 
 class ScatterOp(Dialect.Operation, name="scatter", traits=[ext.Pure]):

@@ -21,7 +21,8 @@ from texelc.runtime.execute.flow import Miss
 from texelc.runtime.execute.session import DeviceCopies, Session, Timing
 from texelc.runtime.execute.status import Overflow
 from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format import artifact, feeds, ranges
+from texelc.runtime.format import feeds, ranges
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.general import Sizes
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.pictures import Picture

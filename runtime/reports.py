@@ -13,7 +13,7 @@ from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import PathLike, as_path, read_bytes
 from texelc.runtime.execute import probes
 from texelc.runtime.format import schema
-from texelc.runtime.format.profiles import check_target
+from texelc.runtime.format.files.profiles import check_target
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, x86
 from texelc.runtime.opencl.queries import ReportedDevice

@@ -19,7 +19,8 @@ from texelc.dialects.context import mlir_context
 from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.common.files import replacing
-from texelc.runtime.format import artifact, feeds, ranges
+from texelc.runtime.format import feeds, ranges
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.plan import Declared, NeedsValue, Request, Signature
 from texelc.runtime.opencl import description, devices
 from texelc.runtime.sizes.formulas import dims_in

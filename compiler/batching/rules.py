@@ -153,7 +153,7 @@ class Batcher:
         for each in key, value:
             _read_in_place(each.value)
         if not self._padding.is_ragged(keys := key.shape[-2]):
-            return _like(op, shape, [query, key, value, bias])
+            return _like(op, shape, [query, key, value, bias, None])
         lengths = tensors.indexed([self._states], "int32", lambda at: self._padding.own(keys, at[0]))
         put(lengths.value.owner, ops.RECOMPUTE, True)
         return _like(op, shape, [query, key, value, lengths, bias], "nn.ragged_attention")

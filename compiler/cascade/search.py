@@ -125,7 +125,7 @@ class CascadeSearch:
     def _constant_bytes(self, call: ir.OpView) -> int:
         packing = {}
         if self._weight_limit < math.inf:
-            schedule, config = default_choice(self._flow.dispatch(call), self._target)
+            schedule, config = default_choice(self._flow.dispatch(call), self._target, may_grow_weights=False)
             packing = schedule.packing(config)
         packs = (
             (number, memory) for number, memory in enumerate(call.operands) if isinstance(memory.owner, mem.PackOp)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from texelc.compiler.emit import dots
 from texelc.compiler.emit.opencl import ANY_WORK_GROUP, Printed
+from texelc.compiler.emit.printing import dots
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.launches import ALTERNATIVES, ANY_GROUP, MAX_REGISTERS, SELF_TEST
 from texelc.compiler.ir.module import body_of

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from texelc.compiler.emit import custom, exact, warpgroups
-from texelc.compiler.emit.accesses import LOADS, POINTERS, STATEMENTS, Pointer
-from texelc.compiler.emit.expressions import FORMS, Expr, literal
-from texelc.compiler.emit.preludes import DOUBLES, NATIVE_HALF, NEEDS, Prelude, real_type
+from texelc.compiler.emit.printing import custom, exact, warpgroups
+from texelc.compiler.emit.printing.accesses import LOADS, POINTERS, STATEMENTS, Pointer
+from texelc.compiler.emit.printing.expressions import FORMS, Expr, literal
+from texelc.compiler.emit.printing.preludes import DOUBLES, NATIVE_HALF, NEEDS, Prelude, real_type
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.launches import ANY_GROUP

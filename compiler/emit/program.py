@@ -8,8 +8,8 @@ from typing import Any, cast
 from texelc.compiler.emit import chains
 from texelc.compiler.emit.alternatives import Choice, choices_of
 from texelc.compiler.emit.arguments import Places
-from texelc.compiler.emit.custom import in_users_order, layouts_of
 from texelc.compiler.emit.opencl import print_kernel
+from texelc.compiler.emit.printing.custom import in_users_order, layouts_of
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.forms import LAUNCHES, check_form
 from texelc.compiler.ir.launches import ALTERNATIVES, CHAIN, GRID_OPERANDS, SELF_TEST, grid_of, kernel_name, kernels_of

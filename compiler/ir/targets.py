@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from texelc.runtime import reports
 from texelc.runtime.common.errors import OptionError
-from texelc.runtime.format.profiles import read_profile
+from texelc.runtime.format.files.profiles import read_profile
 from texelc.runtime.format.target import ADRENO_UNIT, INTEL_UNIT, MALI_UNIT, RADEON_UNIT, XE2_UNIT, Target
 
 _ADRENO = Target(

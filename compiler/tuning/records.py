@@ -18,7 +18,7 @@ from texelc.compiler.kernels.problems import Problem
 from texelc.runtime import reports
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import read_bytes, replacing
-from texelc.runtime.format import migrations
+from texelc.runtime.format.files import migrations
 from texelc.runtime.format.target import Target
 
 FORMAT, VERSION = "texelc-tuning", 1 + len(migrations.RECORD)

@@ -15,7 +15,7 @@ from texelc.runtime.build import requirements
 from texelc.runtime.build.alternatives import Chooser
 from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.format import general
-from texelc.runtime.format.artifact import weight_data
+from texelc.runtime.format.files.artifact import weight_data
 from texelc.runtime.format.layouts import image_bytes
 from texelc.runtime.format.plan import Arena, ImageSpec, Plan, Weight
 from texelc.runtime.opencl import description, devices, host_memory, images

@@ -21,7 +21,7 @@ from texelc.runtime.common import cache
 from texelc.runtime.common.errors import warn
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.format import schema
-from texelc.runtime.format.artifact import weight_data
+from texelc.runtime.format.files.artifact import weight_data
 from texelc.runtime.format.layouts import NARROW_TYPES, Layout
 from texelc.runtime.format.plan import NeedsValue, Plan, Port, Program, Request, Signature, Weight
 from texelc.runtime.format.steps import weights_of

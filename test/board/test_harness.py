@@ -17,7 +17,7 @@ import texelc
 from texelc.compiler.ir import targets
 from texelc.compiler.tuning.records import Records
 from texelc.runtime.common.errors import ArtifactError
-from texelc.runtime.format import profiles
+from texelc.runtime.format.files import profiles
 from texelc.runtime.opencl import devices
 from texelc.tools.cli import main
 from texelc.tools.export.harness import candidates

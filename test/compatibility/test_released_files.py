@@ -10,9 +10,10 @@ import texelc
 from texelc._matmul import product_model
 from texelc.compiler.driver import Compiler
 from texelc.compiler.tuning.records import Records
-from texelc.runtime.format import artifact, steps
+from texelc.runtime.format import steps
+from texelc.runtime.format.files import artifact
+from texelc.runtime.format.files.profiles import read_profile
 from texelc.runtime.format.plan import Request, Upload
-from texelc.runtime.format.profiles import read_profile
 from texelc.runtime.format.target import Target
 
 V1, V2 = (Path(__file__).parent / folder for folder in ("v1", "v2"))

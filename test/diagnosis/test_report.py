@@ -6,7 +6,8 @@ import pytest
 from support.onnx_graphs import graph, random
 
 import texelc
-from texelc.runtime.format import artifact, steps
+from texelc.runtime.format import steps
+from texelc.runtime.format.files import artifact
 from texelc.runtime.opencl import drivers
 from texelc.tools import cli
 

@@ -24,7 +24,8 @@ from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.compiler.passes.kernels import chain_launches
 from texelc.runtime.build import programs
 from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.format import artifact, steps
+from texelc.runtime.format import steps
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.plan import Chain, Request, Table, WholeArena
 from texelc.runtime.format.target import UnitLimits
 from texelc.runtime.model import Model

@@ -145,7 +145,7 @@ def cl_array(compiled, shape):
 
 
 def test_stripes_that_may_end_before_a_barrier_are_right_on_each_driver(layers_apart, each_device):
-    net, config = Network((1, 32, 8, 1)), {"rows": 7, "columns": 2, "group_rows": 7, "group_columns": 4, "split": 2}
+    net, config = Network((1, 32, 8, 1)), {"rows": 7, "columns": 8, "group_rows": 7, "group_columns": 4, "split": 2}
     model = net.model(net.conv(net.conv("x", kernel=1), 17, kernel=1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Tiled, "is_suited", lambda _: True)

@@ -103,7 +103,7 @@ def test_an_unfolded_stem_keeps_its_weight_in_half():
     feeds = {"x": random(8, 3, 128, 128)}
     model = graph("a = Conv<strides = [2, 2]>(x, w)  y = GlobalMaxPool(a)", feeds, w=random(64, 3, 7, 7))
     desktop = BUILT_IN["desktop-gpu"]
-    target = replace(desktop, features=(*desktop.features, "ptx_mma", "ptx_async_copy"))
+    target = replace(desktop, features=(*desktop.features, "ptx_mma", "ptx_async_copy", "ptx_shuffle"))
     plan = Compiler(model, target, precision="fp16").specialise(Request({"x": feeds["x"].shape})).plan
     assert any("mma.sync" in kernel.source for kernel in plan.kernels)
     assert statistics(plan)["weight_bytes"] < 4 * 64 * 3 * 7 * 7

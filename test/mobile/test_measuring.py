@@ -6,7 +6,7 @@ import pytest
 
 import texelc
 from texelc.runtime.execute import measuring, probes
-from texelc.runtime.format import profiles
+from texelc.runtime.format.files import profiles
 from texelc.runtime.opencl import description, devices
 from texelc.tools import cli
 

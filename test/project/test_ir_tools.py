@@ -15,7 +15,7 @@ from texelc.compiler.driver import Compiler
 from texelc.compiler.ir import targets
 from texelc.compiler.pipeline import PIPELINE
 from texelc.compiler.tuning.records import Record, Records
-from texelc.runtime.format import artifact
+from texelc.runtime.format.files import artifact
 from texelc.tools import opt, translate
 
 V1 = Path(__file__).parents[1] / "compatibility/v1"

@@ -18,7 +18,7 @@ FOLDERS = ("compiler", "dialects", "runtime", "tools")
 INTERFACES = "src/texelc/interfaces"
 PHASES = ("simplify", "fuse", "regions", "spaces", "schedule", "lifetimes", "kernels")
 LAYERS = (
-    *(f"runtime/{name}" for name in ("common", "sizes", "format", "opencl", "build", "execute")),
+    *(f"runtime/{name}" for name in ("common", "sizes", "format", "format/files", "opencl", "build", "execute")),
     "runtime",
     "dialects",
     *(f"compiler/{name}" for name in ("builder", "ir")),
@@ -26,9 +26,9 @@ LAYERS = (
     "compiler/importer",
     *(f"compiler/kernels/{name}" for name in ("views", "base", "tiles", "contraction", "attention", "layers")),
     *(f"compiler/{name}" for name in ("kernels", "regions", "memory", "cascade", "chains", "batching")),
-    *(f"compiler/passes/simplify/{name}" for name in ("quantised", "decoding")),
+    *(f"compiler/passes/simplify/{name}" for name in ("quantised", "decoding", "attention")),
     *(f"compiler/passes/{name}" for name in PHASES),
-    *(f"compiler/{name}" for name in ("passes", "emit", "tuning")),
+    *(f"compiler/{name}" for name in ("passes", "emit/printing", "emit", "tuning")),
     "compiler",
     *(f"tools/{name}" for name in ("common", "diagnosis", "export", "export/harness", "commands")),
     "tools",

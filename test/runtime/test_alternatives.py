@@ -9,7 +9,7 @@ from support import exported
 from support.plans import fixed_model, signature_of
 
 import texelc
-from texelc.runtime.format import artifact
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.plan import Alternative, Kernel, Launch, Output, Plan, Port, Program
 from texelc.runtime.format.target import FEATURES
 from texelc.tools.export.kernels import FEATURE_TESTS

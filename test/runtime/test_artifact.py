@@ -13,7 +13,7 @@ from support.networks import Network
 
 import texelc
 from texelc.runtime.build import requirements
-from texelc.runtime.format import artifact
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.plan import (
     Arena,
     ArenaImage,

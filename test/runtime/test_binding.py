@@ -9,7 +9,7 @@ from support.counting import counting
 
 import texelc
 from texelc.runtime import catalogue
-from texelc.runtime.format import artifact
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.plan import Declared, ImageSpec, Signature
 from texelc.runtime.opencl import devices, host_memory, images
 

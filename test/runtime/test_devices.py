@@ -9,7 +9,7 @@ from support import drivers as test_drivers
 
 import texelc
 from texelc.runtime.common.byte_counts import format_size, parse_size
-from texelc.runtime.format import profiles
+from texelc.runtime.format.files import profiles
 from texelc.runtime.opencl import description, devices, drivers
 
 

@@ -9,7 +9,7 @@ import pytest
 from support import plans
 
 import texelc
-from texelc.runtime.format import artifact
+from texelc.runtime.format.files import artifact
 
 SHAPE = (1, 2, 3, 4)
 PRELUDE = """

@@ -3,7 +3,7 @@
 import pytest
 
 import texelc
-from texelc.runtime.format import profiles
+from texelc.runtime.format.files import profiles
 from texelc.runtime.format.target import Target
 
 BOARD = Target("carte d'essai à 4 cœurs", "mobile", compute_units=4)

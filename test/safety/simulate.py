@@ -33,6 +33,7 @@ def inverted_block(b):
 
 PROBLEMS = {
     "conv": lambda b: b.op("Conv", b.input([1, 6, 5, 7]), b.positive([10, 6, 3, 3]), pads=[1] * 4, strides=[2, 1]),
+    "winograd": lambda b: b.op("Conv", b.input([1, 8, 5, 5]), b.positive([8, 8, 3, 3]), pads=[1] * 4),
     "matmul": lambda b: b.op("MatMul", b.input([19, 37]), b.input([37, 21])),
     "depthwise": lambda b: b.op("Conv", b.input([1, 5, 6, 7]), b.positive([5, 1, 3, 3]), pads=[1] * 4, group=5),
     "softmax": lambda b: b.op("Softmax", b.input([3, 70])),

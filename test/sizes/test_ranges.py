@@ -11,7 +11,7 @@ from support.counting import counting
 from support.onnx_graphs import parsed, random, reference
 
 import texelc
-from texelc.runtime.format import artifact
+from texelc.runtime.format.files import artifact
 from texelc.runtime.opencl import description
 from texelc.tools.cli import main
 

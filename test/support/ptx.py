@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from texelc.compiler.emit import dots, matrix_units, preludes
+from texelc.compiler.emit.printing import dots, matrix_units, preludes
 from texelc.runtime.format.plan import Chain, Kernel, Scalar
 
 EMULATED = ("ptx_async_copy", "ptx_dp4a", "ptx_mma", "ptx_shuffle", "ptx_wgmma")

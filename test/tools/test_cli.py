@@ -8,7 +8,7 @@ import onnx.parser
 import pytest
 from support import plans
 
-from texelc.runtime.format import artifact, profiles
+from texelc.runtime.format.files import artifact, profiles
 from texelc.runtime.opencl import description, devices
 from texelc.tools import cli
 from texelc.tools.commands import tune

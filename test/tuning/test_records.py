@@ -51,7 +51,7 @@ HEADER = json.dumps({"format": "texelc-tuning", "version": 1})
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": "texelc-tuning", "version": 2}', "line 1: version 2 is newer"),
+        ('{"format": "texelc-tuning", "version": 99}', "line 1: version 99 is newer"),
         ("{}", "line 1: it is not the header"),
         (HEADER + '\n{"device": "cp', "line 2"),
         (HEADER + '\n{"device": "cpu"}', "line 2: it is not a record"),

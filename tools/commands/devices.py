@@ -8,7 +8,7 @@ from texelc.runtime import reports
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.execute import measuring
-from texelc.runtime.format import profiles
+from texelc.runtime.format.files import profiles
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
 from texelc.tools.common import options

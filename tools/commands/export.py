@@ -9,7 +9,7 @@ import numpy as np
 import texelc
 from texelc._compile import chosen_target, importing_compiler
 from texelc.runtime.common.errors import OptionError
-from texelc.runtime.format import artifact
+from texelc.runtime.format.files import artifact
 from texelc.runtime.format.target import Target
 from texelc.runtime.model import contents_of
 from texelc.tools.commands.compile import specialise

@@ -16,8 +16,8 @@ from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.common.files import replacing
 from texelc.runtime.format import feeds, general, steps
 from texelc.runtime.format.actions import is_probe
-from texelc.runtime.format.artifact import Contents, weight_data
 from texelc.runtime.format.checks import Check, message_parts
+from texelc.runtime.format.files.artifact import Contents, weight_data
 from texelc.runtime.format.pictures import Picture
 from texelc.runtime.format.plan import DEFERRED, Plan, Port, Signature, Texture, Upload, Weight
 from texelc.runtime.opencl.drivers import LIBRARIES

@@ -1,21 +1,24 @@
 """What the attention schedules share. Each keeps a running softmax over blocks of keys, and never stores the scores."""
 
 import math
-from functools import partial
+from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 
 from texelc.compiler.builder.control import clamp, holds
-from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
+from texelc.compiler.builder.index import Bounds, Index, as_index, broadcast, lane, unflatten, variable, within
+from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, apply, constant, larger, select
+from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, maximum, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.nn import GUARDED, HIDING, MASKED
+from texelc.dialects.nn import GUARDED, HIDING, MASKED, SPAN_QUERIES
 from texelc.dialects.types import shape_of
+from texelc.runtime.sizes.dim import upper
 
 exp = partial(apply, "math.exp")
 
@@ -28,6 +31,26 @@ def merge_states(size: int, state: list[Val], other: list[Val]) -> list[Val]:
         own, theirs = exp(state[at] - peak), exp(other[at] - peak)
         merged += [peak, *(state[i] * own + other[i] * theirs for i in range(at + 1, at + size))]
     return merged
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The blocks of keys that some queries of one head need."""
+
+    first: Index
+    count: Index
+    zeros: tuple[Index, Index] | None = None
+    """The bias is zero for all those queries, from the first of these keys up to the second."""
+
+    def has_bias(self, start: Index, keys: int) -> list[Index]:
+        """Returns the bounds under which so many keys from `start` may have a bias."""
+        if self.zeros is None:
+            return []
+        before, after = self.zeros[0] - start, start + keys - self.zeros[1]
+        return [
+            variable(maximum(as_val(before), as_val(after)), min(before.low, after.low), max(before.high, after.high))
+            - 1
+        ]
 
 
 class Attention(Schedule[C]):
@@ -68,17 +91,30 @@ class Attention(Schedule[C]):
         view = kernel.view(self.anchor.bias)
         return view.load(broadcast([*unflatten(head, self.shape[:-2]), query, key], view.shape))
 
+    def blocks(self, kernel: Kernel, head: Index, top: Index, queries: int, block: int) -> Blocks:
+        """Returns the blocks in which any of so many queries from `top` sees a key. There is at least one."""
+        keys, every = self.sizes[2], ceil_div(self.sizes[2], block)
+        if self.anchor.spans is None:
+            return Blocks(Index(), as_index(every))
+        view = kernel.view(self.anchor.spans)
+        groups = ceil_div(queries, SPAN_QUERIES) + bool(queries % SPAN_QUERIES) if upper(view.shape[-2]) > 1 else 1
+        rows = (clamp(top // SPAN_QUERIES + group, 0, view.shape[-2] - 1) for group in range(groups))
+        spans = reduce(maximum, (view.load(self.coords(view, head, row, lane(4))) for row in rows))
+        tail, end, start, rest = (variable(minimum(spans[at].cast("index"), keys), 0, keys) for at in range(4))
+        first = clamp((keys - tail) // block, 0, every - 1)
+        return Blocks(first, clamp((end + (block - 1)) // block - first, 1, every), (start, keys - rest))
+
     def biased(self, score: Val, bias: Val) -> Val:
         """Returns a score plus its bias. Where a mask hides the key it returns the bias alone, whatever the score."""
         return select(bias <= HIDING, bias, score + bias) if get(self.anchor, MASKED, False) else score + bias
 
-    def score(self, kernel: Kernel, product: Val, head: Index, query: Index, key: Index) -> Val:
+    def score(self, kernel: Kernel, product: Val, head: Index, query: Index, key: Index, has_bias: bool = True) -> Val:
         """Returns the product scaled and biased, and -inf past the last key.
 
         Such a key's weight is 0, but it must still meet no value: an infinite one would make a NaN.
         """
         keys, score = self.sizes[2], product * get(self.anchor, "scale")
-        if self.anchor.bias is not None:
+        if has_bias and self.anchor.bias is not None:
             score = self.biased(score, self.bias(kernel, head, query, clamp(key, 0, keys - 1)))
         return select(holds(inside), score, -math.inf) if (inside := within([key], [keys])) else score
 

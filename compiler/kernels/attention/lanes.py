@@ -1,11 +1,12 @@
 """Attention for CPUs."""
 
+import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from texelc.compiler.builder.control import clamp, fold, repeat
+from texelc.compiler.builder.control import branch, clamp, fold, narrow, repeat
 from texelc.compiler.builder.index import Index, lane, unflatten
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.summation import Summation
@@ -81,7 +82,10 @@ class AttentionInLanes(Attention[LanesConfig]):
             pairs = ((scalar, vector) for scalar in scalars for vector in vectors)
             return [multiply_add(*pair, total) for pair, total in zip(pairs, totals, strict=True)]
 
-        def add_block(number: Index, carried: list[Val]) -> list[Val]:
+        blocks = self.blocks(kernel, head, first_query, span, block)
+
+        def add_block(turn: Index, carried: list[Val]) -> list[Val]:
+            number = narrow(blocks.first + turn, 0, ceil_div(keys, block) - 1)
             old_peaks, old_sums = carried[: len(slots)], carried[len(slots) : 2 * len(slots)]
 
             present = clamp(keys - number * block, 1, block)
@@ -96,14 +100,21 @@ class AttentionInLanes(Attention[LanesConfig]):
                     return outer_products(scalars, [query_t[d * span + slot] for slot in slots], totals)
 
                 over_depth = Summation.of_products(depth, self.dtype)
-                products = iter(over_depth.fold(depth, [zero] * (tile * len(slots)), add_depth, unroll=1))
-                peaks = list(peaks)
-                for row in rows:
-                    for at, slot in enumerate(slots):
-                        score = self.score(kernel, next(products), head, first_query + slot, number * block + row)
+                products = over_depth.fold(depth, [zero] * (tile * len(slots)), add_depth, unroll=1)
+
+                def keep(has_bias: bool) -> list[Val]:
+                    new = list(peaks)
+                    for product, (row, (at, slot)) in zip(
+                        products, itertools.product(rows, enumerate(slots)), strict=True
+                    ):
+                        score = self.score(kernel, product, head, first_query + slot, number * block + row, has_bias)
                         scores[row * span + slot] = score
-                        peaks[at] = select(score > peaks[at], score, peaks[at])
-                return peaks
+                        new[at] = select(score > new[at], score, new[at])
+                    return new
+
+                return branch(
+                    blocks.has_bias(number * block + rows[0], tile), peaks, lambda: keep(True), lambda: keep(False)
+                )
 
             peaks = fold(filled, old_peaks, score_tile, unroll=1)
             fades = [exp(old - new) for old, new in zip(old_peaks, peaks, strict=True)]
@@ -149,7 +160,7 @@ class AttentionInLanes(Attention[LanesConfig]):
         for array in filter(None, (result_t, lost_t)):
             repeat(columns * config.vectors, lambda at: array.__setitem__(at * config.vector + slots[0], zero))
             initial += [zero] * len(slots)
-        sums = fold(ceil_div(keys, block), initial, add_block, unroll=1)[len(slots) : 2 * len(slots)]
+        sums = fold(blocks.count, initial, add_block, unroll=1)[len(slots) : 2 * len(slots)]
         for slot, total in zip(slots, sums, strict=True):
             scores[slot] = 1 / total
         lanes = self.vector_for(width)

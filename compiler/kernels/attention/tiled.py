@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
-from texelc.compiler.builder.control import branch, clamp, holds
+from texelc.compiler.builder.control import branch, clamp, holds, narrow
 from texelc.compiler.builder.index import Index, as_index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, apply, constant, create, join, larger, select
@@ -160,12 +160,12 @@ class TiledAttention(Attention[AttentionConfig]):
     def default(self) -> AttentionConfig:
         return next(self.ranked())
 
-    def _stream(self, kernel: Kernel, tensor: ir.Value, head: Index, tile: LocalTile) -> Stream:
-        """Returns the keys or the values as a tile for each step, with zeros outside."""
+    def _stream(self, kernel: Kernel, tensor: ir.Value, head: Index, first: Index, tile: LocalTile) -> Stream:
+        """Returns the keys or the values as a tile for each step from block `first` on, with zeros outside."""
         view, layout = kernel.view(tensor), tile.layout
 
         def access(step: Index, row: Index, column: Index) -> Access:
-            key = step * layout.rows + row
+            key = (first + step) * layout.rows + row
             return self.coords(view, head, key, column), within([key, column], view.shape[-2:])
 
         def offset(row: Index, column: Index) -> Index:
@@ -232,8 +232,12 @@ class TiledAttention(Attention[AttentionConfig]):
     def build(self, kernel: Kernel, config: AttentionConfig) -> None:
         shapes, (heads, queries, *_), scale = self._shapes, self.sizes, get(self.anchor, "scale")
         group, item = kernel.launch(heads * ceil_div(queries, config.span), config.items)
-        head, tile = unflatten(group, [heads, ceil_div(queries, config.span)])
+        head, tile = unflatten(group, [heads, tiles := ceil_div(queries, config.span)])
+        if self.anchor.spans is not None:  # Under a causal mask the last queries take longest, so they start first.
+            tile, head = unflatten(group, [tiles, heads])
+            tile = tiles - 1 - tile
         top, part = tile * config.span, unflatten(item, [config.split, config.teams * config.team])[0]
+        blocks = self.blocks(kernel, head, top, config.span, config.block)
         elements = self.local_elements(config)
         is_large = self._reads_panels or elements * itemsize(self.dtype) > self.target.local_memory
         elements -= shapes.exchanged_elements(config) if isinstance(shapes, OnLanes) else 0
@@ -243,10 +247,10 @@ class TiledAttention(Attention[AttentionConfig]):
             LocalTile(shared, as_index(layouts[0].size), layouts[1], True),
         )
         streams = [
-            self._stream(kernel, self.anchor.key, head, keys),
-            self._stream(kernel, self.anchor.value, head, values),
+            self._stream(kernel, self.anchor.key, head, blocks.first, keys),
+            self._stream(kernel, self.anchor.value, head, blocks.first, values),
         ]
-        sizes = config.buffers, shapes.buffer_size(config), shapes.steps(config)
+        sizes = config.buffers, shapes.buffer_size(config), blocks.count
         pipeline = Pipeline(kernel, item, streams, shared, *sizes, self._reads_panels)
         pipeline.start(config.buffers - 1)
 
@@ -262,12 +266,18 @@ class TiledAttention(Attention[AttentionConfig]):
         unrolled = (1, 1) if self.target.unit.is_small else (UNROLLED_TERMS, UNROLLED_KEYS)
 
         def score(first: Index, keys: LocalTile) -> Tile:
-            biases = None
+            def load() -> Sequence[Val]:
+                return scoring.result.load(
+                    lambda row, at: self._bias_at(kernel, head, query_at(row), first + at)
+                ).values
+
             if self.anchor.bias is not None:  # Its loads are in flight beside the product.
-                biases = scoring.result.load(lambda row, at: self._bias_at(kernel, head, query_at(row), first + at))
+                zeros, has_bias = scoring.result.filled(0, self.dtype), blocks.has_bias(first, config.block)
+                biases = zeros.holding(branch(has_bias, zeros.values, load))
             scores = scoring.multiplier.product(query, keys, scoring.result, self.dtype, depth, unrolled[0])
             scores = scores if deferred == scale else scores.map(lambda each: each * scale)
-            scores = scores.map(self.biased, biases) if biases else scores
+            if self.anchor.bias is not None:
+                scores = scores.holding(branch(has_bias, scores.values, lambda: scores.map(self.biased, biases).values))
             return self._without_excess(scores, first, first + (part + 1) * config.keys - 1)
 
         def add_block(step: Index, buffer: Index, carried: list[Val]) -> list[Val]:
@@ -275,7 +285,8 @@ class TiledAttention(Attention[AttentionConfig]):
                 lhs, rhs = weighing.multiplier.as_lhs(weights), values.in_buffer(buffer)
                 return weighing.multiplier.dot(lhs, rhs, results, config.keys, part * config.keys, unrolled[1])
 
-            return empty.holding(carried).add(score(step * config.block, keys.in_buffer(buffer)), add_values).values
+            first = narrow(blocks.first + step, 0, shapes.steps(config) - 1)
+            return empty.holding(carried).add(score(first * config.block, keys.in_buffer(buffer)), add_values).values
 
         def merge(state: list[Val], other: list[Val]) -> list[Val]:
             return empty.holding(state).merge(empty.holding(other)).values

@@ -50,7 +50,7 @@ class _Routed(Product):
 
 
 class _ByExpert(PanelProduct):
-    kinds = ("expert_matmul",)  # type: ignore[assignment]
+    kinds = ("expert_matmul",)
 
     @cached_property
     def product(self) -> _Routed:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from texelc.compiler.builder.control import branch, clamp, holds, when
-from texelc.compiler.builder.index import Index, as_index, lane, variable, within
+from texelc.compiler.builder.index import Index, Indexish, as_index, at_least_zero, lane, variable, within
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, as_address, as_val, constant, create
 from texelc.compiler.kernels.base.kernel import Kernel
@@ -17,7 +17,6 @@ from texelc.compiler.kernels.views.words import BYTES, InWords
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
-from texelc.runtime.sizes.dim import upper
 
 Turn = Callable[[Index, list[Val]], list[Val]]
 """It takes an index and the values that a loop carries, and returns those of the next turn."""
@@ -134,12 +133,13 @@ class Pipeline:
         shared: Array,
         buffers: int,
         size: int,
-        steps: int,
+        steps: Indexish,
         is_read_by_unit: bool = False,
     ) -> None:
         """Tiles that a matrix unit reads by itself must be published to it after each step's writes."""
         self._is_read_by_unit = is_read_by_unit
-        self._kernel, self._shared, self._buffers, self._size, self._steps = kernel, shared, buffers, size, steps
+        self._kernel, self._shared, self._buffers, self._size = kernel, shared, buffers, size
+        self._steps = as_index(steps)
         self._fetched: list[_Share] = []
         self._copied: list[_Share] = []
         self._first: list[Val] = []
@@ -167,9 +167,12 @@ class Pipeline:
                 else:
                     self._shared[self._buffer(step) + stream.offset(outer, inner)] = value.cast(self._shared.dtype)
 
+    def _exists(self, step: Index) -> list[Index]:
+        return at_least_zero(self._steps - 1 - step)
+
     def _issue(self, step: Index) -> None:
-        if step.low < upper(self._steps):
-            with when(within([step], [self._steps])):
+        if step.low < self._steps.high:
+            with when(self._exists(step)):
                 for share in self._copied:
                     with when(share.bounds):
                         self._copy(share, step)
@@ -183,7 +186,7 @@ class Pipeline:
         ir.Operation.create("ocl.copy_async", operands=operands)
 
     def _sort_shares(self, ahead: int) -> None:
-        self._ahead, any_step = ahead, variable(None, 0, self._steps + ahead)
+        self._ahead, any_step = ahead, variable(None, 0, self._steps.most + ahead)
         shares, self._fetched = self._fetched, []
         for share in shares:
             (self._copied if ahead and share.source(any_step) else self._fetched).append(share)
@@ -209,12 +212,12 @@ class Pipeline:
         self._first = self._fetch(Index())
 
     def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
-        fold = Summation.of_products(self._steps * terms, totals[0].dtype).fold
+        fold = Summation.of_products(self._steps.most * terms, totals[0].dtype).fold
         return self.run(lambda steps, turn: fold(steps, totals, turn, 1, terms), lambda _, at, sums: compute(at, sums))
 
     def run(
         self,
-        loop: Callable[[int, Turn], list[Val]],
+        loop: Callable[[Index, Turn], list[Val]],
         compute: Callable[[Index, Index, list[Val]], list[Val]],
         settle: Callable[[], None] | None = None,
     ) -> list[Val]:
@@ -233,7 +236,9 @@ class Pipeline:
             return carried
 
         def with_copies(step: Index, carried: list[Val]) -> list[Val]:
-            values = self._fetch(clamp(step + 1, 0, self._steps - 1)) if self._fetched and self._steps > 1 else []
+            values = (
+                self._fetch(clamp(step + 1, 0, self._steps.most - 1)) if self._fetched and self._steps.high > 1 else []
+            )
             _await_copies(self._ahead - 1)
             if self._is_read_by_unit:
                 ir.Operation.create("ocl.publish_tiles")
@@ -244,7 +249,7 @@ class Pipeline:
             if settle:
                 self._issue(step + self._ahead)
             if values:
-                with when(within([step + 1], [self._steps])):
+                with when(self._exists(step + 1)):
                     self._put(step + 1, values)
             if settle:
                 settle()
@@ -254,5 +259,5 @@ class Pipeline:
         if self._ahead:
             return loop(self._steps, with_copies)
         self._kernel.barrier()
-        last = as_index(self._steps - 1)
+        last = self._steps - 1
         return compute(last, self._buffer(last), loop(self._steps - 1, through_registers))

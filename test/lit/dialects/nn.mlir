@@ -141,7 +141,7 @@ func.func @main(%a: tensor<4xf32>) {
 
 func.func @main(%a: tensor<2x8xf32>, %b: tensor<3x4xf32>, %c: tensor<3x8xf32>) {
   // expected-error @below {{cannot attend with (2, 8) over (3, 4)}}
-  %0 = "nn.attention"(%a, %b, %c) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0>} : (tensor<2x8xf32>, tensor<3x4xf32>, tensor<3x8xf32>) -> tensor<2x8xf32>
+  %0 = "nn.attention"(%a, %b, %c) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (tensor<2x8xf32>, tensor<3x4xf32>, tensor<3x8xf32>) -> tensor<2x8xf32>
   return
 }
 
@@ -149,7 +149,7 @@ func.func @main(%a: tensor<2x8xf32>, %b: tensor<3x4xf32>, %c: tensor<3x8xf32>) {
 
 func.func @main(%a: tensor<2x8xf32>, %b: tensor<3x8xf32>, %c: tensor<3x8xf32>, %d: tensor<3x2xf32>) {
   // expected-error @below {{needs a bias that broadcasts to the scores}}
-  %0 = "nn.attention"(%a, %b, %c, %d) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 1>} : (tensor<2x8xf32>, tensor<3x8xf32>, tensor<3x8xf32>, tensor<3x2xf32>) -> tensor<2x8xf32>
+  %0 = "nn.attention"(%a, %b, %c, %d) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 1, 0>} : (tensor<2x8xf32>, tensor<3x8xf32>, tensor<3x8xf32>, tensor<3x2xf32>) -> tensor<2x8xf32>
   return
 }
 

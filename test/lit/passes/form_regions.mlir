@@ -48,7 +48,7 @@ func.func private @matmul(%a: !t, %b: !t) -> !t {
   return %0 : !t
 }
 func.func private @attention(%x: !t) -> !t {
-  %0 = "nn.attention"(%x, %x, %x) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0>} : (!t, !t, !t) -> !t
+  %0 = "nn.attention"(%x, %x, %x) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (!t, !t, !t) -> !t
   return %0 : !t
 }
 func.func @main(%x: !t) -> !t {
@@ -85,7 +85,7 @@ func.func private @matmul(%a: !t, %b: !t) -> !t {
   return %0 : !t
 }
 func.func private @attention(%x: !t) -> !t {
-  %0 = "nn.attention"(%x, %x, %x) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0>} : (!t, !t, !t) -> !t
+  %0 = "nn.attention"(%x, %x, %x) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (!t, !t, !t) -> !t
   return %0 : !t
 }
 func.func @main(%x: !t) -> !t {
@@ -119,7 +119,7 @@ func.func private @matmul(%a: !t, %b: !t) -> !t {
   return %0 : !t
 }
 func.func private @attention(%x: !t) -> !t {
-  %0 = "nn.attention"(%x, %x, %x) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0>} : (!t, !t, !t) -> !t
+  %0 = "nn.attention"(%x, %x, %x) {scale = 1.0, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (!t, !t, !t) -> !t
   return %0 : !t
 }
 func.func @main(%x: !t) -> !t {

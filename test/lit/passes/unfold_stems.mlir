@@ -10,7 +10,7 @@
 // REMARK: its few channels are not unfolded
 !sound = tensor<1x80x6000xf32>
 module attributes {
-  texelc.target = {name = "gpu", kind = "desktop", features = ["ptx_async_copy", "ptx_mma"]},
+  texelc.target = {name = "gpu", kind = "desktop", features = ["ptx_async_copy", "ptx_mma", "ptx_shuffle"]},
   texelc.options = {precision = "fp16"}
 } {
   func.func @main(%x: tensor<8x3x224x224xf32>, %small: tensor<1x3x32x32xf32>, %sound: !sound) -> (tensor<8x64x112x112xf32>, tensor<1x64x16x16xf32>, !sound) {

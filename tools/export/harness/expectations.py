@@ -15,7 +15,7 @@ from texelc.runtime.entries import Values
 from texelc.runtime.execute.executable import Executable
 from texelc.runtime.execute.session import Session, as_stored
 from texelc.runtime.format import steps
-from texelc.runtime.format.artifact import Contents
+from texelc.runtime.format.files.artifact import Contents
 from texelc.runtime.format.layouts import NARROW_TYPES
 from texelc.runtime.format.plan import Kernel, Launch, Status
 from texelc.runtime.model import Model

@@ -152,7 +152,7 @@ def _recognise(op: ir.OpView) -> Tensor | None:
         bias = None
         for each in reversed(match.biases):
             bias = each.after(bias, scores, wide)
-        operands = [Tensor.of(query), keys, values, bias]
+        operands = [Tensor.of(query), keys, values, bias, None]
         shape = (*scores[:-1], result[-1]) if is_regrouped else result
         scale, is_masked = match.scale * query_scale * key_scale, any(each.hides is not None for each in match.biases)
         flags = {name: True for name, is_set in ((nn.GUARDED, match.is_guarded), (nn.MASKED, is_masked)) if is_set}

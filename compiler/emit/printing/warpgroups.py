@@ -6,7 +6,7 @@ runtime/build/deferred_ptx.py brings them back.
 
 from collections.abc import Callable
 
-from texelc.compiler.emit.expressions import Expr, Form
+from texelc.compiler.emit.printing.expressions import Expr, Form
 from texelc.compiler.ir import ops
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir

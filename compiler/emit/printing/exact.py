@@ -5,7 +5,7 @@ product fuse with the next sum. Only `fma` must be right, so these helpers are b
 division is no help, since a driver without that ability refuses it.
 """
 
-from texelc.compiler.emit.expressions import Expr
+from texelc.compiler.emit.printing.expressions import Expr
 from texelc.compiler.ir import ops
 from texelc.dialects.bindings import ir
 

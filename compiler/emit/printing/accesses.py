@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from texelc.compiler.emit.expressions import Expr, Form, stored_type
+from texelc.compiler.emit.printing.expressions import Expr, Form, stored_type
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir

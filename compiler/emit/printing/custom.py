@@ -10,7 +10,7 @@ from dataclasses import replace
 from math import prod
 from typing import TypeVar
 
-from texelc.compiler.emit.expressions import Expr, Form, literal, stored_type
+from texelc.compiler.emit.printing.expressions import Expr, Form, literal, stored_type
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
 from texelc.dialects import mem

@@ -17,13 +17,14 @@ import numpy as np
 
 from texelc.runtime.common.errors import ArtifactError, InputError, OptionError
 from texelc.runtime.common.files import PathLike, as_path, replacing
-from texelc.runtime.format import feeds, migrations, schema, steps
+from texelc.runtime.format import feeds, schema, steps
 from texelc.runtime.format.actions import is_probe
+from texelc.runtime.format.files import migrations
+from texelc.runtime.format.files.validation import validate, validate_batched
 from texelc.runtime.format.general import leaves_of
 from texelc.runtime.format.layouts import Layout
 from texelc.runtime.format.plan import Kernel, Plan, Program, Signature, Weight
 from texelc.runtime.format.steps import weights_of
-from texelc.runtime.format.validation import validate, validate_batched
 
 FORMAT = "texelc"
 VERSION = 3

@@ -6,7 +6,8 @@ from typing import Any
 
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.common.files import PathLike, read_bytes, replacing
-from texelc.runtime.format import migrations, schema
+from texelc.runtime.format import schema
+from texelc.runtime.format.files import migrations
 from texelc.runtime.format.target import FEATURES, Target
 
 _FORMAT = "texelc-target"

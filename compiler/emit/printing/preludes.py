@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texelc.compiler.emit import accesses, custom, dots, halves, matrix_units, warpgroups
+from texelc.compiler.emit.printing import accesses, custom, dots, halves, matrix_units, warpgroups
 from texelc.compiler.ir import ops
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get

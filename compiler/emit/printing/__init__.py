@@ -1,0 +1,1 @@
+"""The rows of the table by which `opencl.py` prints a kernel."""

@@ -1,0 +1,1 @@
+"""The passes that find attention in a graph, and spare it work."""

@@ -1,0 +1,110 @@
+"""Finds the keys that a mask lets each query see, so that attention can skip the blocks that it hides.
+
+    attention(q, k, v, mask: 2048x2048)    ->    attention(q, k, v, mask, spans: 128x4)
+
+The device finds them from the mask's values, once for all heads and layers. So it does not matter how the exporter
+spelled a causal or windowed mask, or whether an input adds padding to it.
+"""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+
+from texelc.compiler.builder.control import clamp, holds
+from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.values import Val, as_val, constant, maximum, select
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.module import main_of, state_of
+from texelc.compiler.ir.rewriting import replacing, rewrite
+from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects import nn
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import shape_of
+from texelc.runtime.sizes.dim import upper
+
+LEAST_QUERIES, LEAST_KEYS = 256, 512
+"""With fewer, attention has too few blocks to pay for three more launches."""
+RUN = 32
+"""Keys are judged in runs of so many."""
+_VISIBLE, _BIASED = 1, 2
+
+
+def _number(index: Index) -> Val:
+    return as_val(index).cast("int32")
+
+
+def _choose(which: Index, values: Sequence[Val]) -> Val:
+    return values[0] if len(values) == 1 else select(holds([which - 1]), _choose(which - 1, values[1:]), values[0])
+
+
+def _of_each_run(bias: Tensor) -> Tensor:
+    """Returns the flags of each run of keys of each query. This alone reads the whole bias."""
+    *outer, keys = bias.shape
+
+    def flags(coords: Sequence[Index]) -> Val:
+        *row, run, member = coords
+        own = bias.at(*row, clamp(run * RUN + member, 0, keys - 1)).cast("float32")
+        return select(
+            own <= nn.HIDING,
+            constant(_BIASED, "int32"),
+            select(own.eq(0), constant(_VISIBLE, "int32"), _VISIBLE | _BIASED),
+        )
+
+    return tensors.reduce(
+        tensors.indexed((*outer, ceil_div(keys, RUN), RUN), "int32", flags), [len(outer) + 1], 0, operator.or_
+    )
+
+
+def _of_each_query(bias: Tensor) -> Tensor:
+    """Returns the keys from the first visible one on, the end of the last, and the start and end of the last zeros."""
+    keys, flags = bias.shape[-1], _of_each_run(bias)
+    *outer, runs = flags.shape
+
+    def claim(coords: Sequence[Index]) -> Val:
+        *row, which, run = coords
+        own, before = (flags.at(*row, each) for each in (run, clamp(run - 1, 0, runs - 1)))
+        start, end, is_zero = run * RUN, clamp((run + 1) * RUN, 0, keys), own.eq(_VISIBLE)
+        visible = [select(own.eq(_BIASED), 0, _number(each)) for each in (keys - start, end)]
+        zeros = [select(is_zero & before.ne(_VISIBLE), _number(start), 0), select(is_zero, _number(end), 0)]
+        return _choose(which, [*visible, *zeros])
+
+    return tensors.reduce(tensors.indexed((*outer, 4, runs), "int32", claim), [len(outer) + 1], 0, maximum)
+
+
+def _spans(bias: Tensor) -> Tensor:
+    (*batch, queries, keys), own = bias.shape, _of_each_query(bias)
+
+    def claim(coords: Sequence[Index]) -> Val:
+        """A query that sees no key weighs them all alike."""
+        *head, group, which, member = coords
+        query, all_keys = clamp(group * nn.SPAN_QUERIES + member, 0, queries - 1), _number(Index() + keys)
+        tail, end, zeros_start, zeros_end = (own.at(*head, query, each) for each in range(4))
+        return _choose(
+            which, [*(select(end > 0, each, all_keys) for each in (tail, end)), zeros_start, all_keys - zeros_end]
+        )
+
+    shape = *batch, ceil_div(queries, nn.SPAN_QUERIES), 4, nn.SPAN_QUERIES
+    return tensors.reduce(tensors.indexed(shape, "int32", claim), [len(shape) - 1], 0, maximum)
+
+
+def _with_spans(known: dict[ir.Value, Tensor], op: ir.OpView) -> Tensor | None:
+    if ops.name_of(op) != "nn.attention" or op.bias is None or op.spans is not None or len(shape_of(op.bias)) < 2:
+        return None
+    bias, result = Tensor.of(op.bias), Tensor.of(op.result)
+    is_shared = upper(prod(bias.shape[:-1])) < upper(prod(result.shape[:-1]))  # One for each head is seldom a mask.
+    if upper(result.shape[-2]) < LEAST_QUERIES or upper(bias.shape[-1]) < LEAST_KEYS or not is_shared:
+        return None
+    with replacing(op):
+        if op.bias not in known:
+            known[op.bias] = _spans(bias)
+        operands = [*map(Tensor.of, op.operands), known[op.bias]]
+        kept = {name: get(op, name) for name in ("scale", nn.GUARDED, nn.MASKED) if name in op.attributes}
+        return tensors.build("nn.attention", result.shape, result.dtype, operands, **kept)
+
+
+def run(module: ir.Module) -> None:
+    if not state_of(main_of(module)):  # Single tokens would pay for the launches.
+        rewrite(module, partial(_with_spans, {}))

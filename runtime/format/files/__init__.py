@@ -1,0 +1,1 @@
+"""What users store: artifacts and profiles, their checks, and their migrations."""

@@ -1,0 +1,64 @@
+"""Attention skips the blocks of keys that a mask hides, and gives the results of attention over all of them."""
+
+import numpy as np
+import pytest
+from support import matrix_units
+from support.onnx_graphs import graph, random
+from support.shaped import run_shaped
+
+import texelc
+
+QUERIES, KEYS = 261, 533
+BODY = "t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  m = Add(s, mask)  p = Softmax(m)  y = MatMul(p, v)"
+
+
+def masks():
+    """Returns one for each of a batch: causal; windowed; with holes and slopes; and padded on the left."""
+    lowest, behind = np.finfo(np.float32).min, np.arange(QUERIES)[:, None] + KEYS - QUERIES - np.arange(KEYS)
+    causal, window = np.where(behind < 0, -np.inf, 0), np.where(abs(behind - 99) > 70, lowest, 0)
+    holes = np.where((behind < 0) | (np.arange(KEYS) // 40 % 3 == 1), lowest, -np.maximum(behind - 200, 0) / 50)
+    padded = np.where((behind < 0) | (np.arange(KEYS) < 300), lowest, 0)  # Its first queries see no key.
+    return np.stack([causal, window, holes, padded]).astype(np.float32)[:, None]
+
+
+def problem(dtype="float32"):
+    sizes = {"q": QUERIES, "k": KEYS, "v": KEYS}
+    feeds = {name: random(4, 2, size, 16, seed=ord(name), dtype=dtype) for name, size in sizes.items()}
+    feeds["mask"] = masks()
+    scores = feeds["q"].astype(np.float32) @ feeds["k"].astype(np.float32).mT + feeds["mask"]
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return feeds, weights / weights.sum(-1, keepdims=True) @ feeds["v"]
+
+
+@pytest.mark.parametrize(("shape", "configs"), [("cpu16", None), ("cpu8", 1), ("desktop", None), ("mobile", 2)])
+def test_each_kind_of_mask_gives_the_same_results(device, shape, configs):
+    feeds, expected = problem()
+    schedule = "attention-lanes" if "cpu" in shape else "attention-tiled"
+    (actual,) = run_shaped(device, graph(BODY, feeds), feeds, shape, schedule=schedule, configs=configs)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.slow
+def test_on_the_matrix_unit_of_the_device_or_an_emulated_one(device):
+    feeds, expected = problem("float16")
+    body = "q32 = Cast<to = 1>(q)  k32 = Cast<to = 1>(k)  v32 = Cast<to = 1>(v)  " + BODY
+    source = graph(body.replace("(q, t)", "(q32, t)").replace("2]>(k)", "2]>(k32)").replace("p, v)", "p, v32)"), feeds)
+    unit = "wmma12" if matrix_units.can_emulate(device) else None
+    (actual,) = run_shaped(device, source, feeds, "desktop", unit=unit, precision="fp16")
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-3)
+
+
+def test_hidden_blocks_are_never_read_at_any_size(device):
+    """A value that is NaN would spoil a sum even at a weight of 0."""
+    feeds = {name: random(1, 2, 4, 16) for name in "qkv"}
+    source = graph("y = Attention<is_causal = 1>(q, k, v)", feeds, opset=23)
+    for port in source.graph.input:
+        port.type.tensor_type.shape.dim[2].dim_param = "length"
+    with texelc.compile(source, device=device, shapes=dict.fromkeys("qkv", (1, 2, range(1, 1025), 16))) as model:
+        for length in 1, 37, 900:
+            q, k, v = (random(1, 2, length, 16, seed=seed) for seed in range(3))
+            weights = np.tril(np.exp(q @ k.mT / 4))
+            expected = weights / weights.sum(-1, keepdims=True) @ v
+            v[:, :, 768:] = np.nan
+            actual = model.run({"q": q, "k": k, "v": v})["y"]
+            np.testing.assert_allclose(actual[:, :, :512], expected[:, :, :512], rtol=0, atol=2e-5)
