@@ -14,7 +14,7 @@ import pyopencl.array as cla
 import race
 
 from texelc.compiler.driver import Compiler
-from texelc.runtime.catalogue import Catalogue
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.model import Model
 from texelc.runtime.opencl import description, devices
 

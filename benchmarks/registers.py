@@ -25,9 +25,10 @@ from zoo.llama import Llama
 import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import resolve
-from texelc.runtime.format import feeds, general, steps
+from texelc.runtime.format import feeds, steps
 from texelc.runtime.format.files import artifact
-from texelc.runtime.format.plan import Kernel, Plan, Request
+from texelc.runtime.format.plan import Kernel, Plan
+from texelc.runtime.format.request import Request
 from texelc.runtime.sizes.dim import upper
 from texelc.tools.common.terminal import print_table
 
@@ -74,7 +75,7 @@ def rows_of(plan: Plan, gpu: str) -> Iterator[Row]:
     flops: Counter[Kernel] = Counter()
     nodes = {}
     for kernel, launch in (
-        (leaf.kernels[each.kernel], each) for leaf in general.leaves_of(plan) for each in steps.launches(leaf)
+        (leaf.kernels[each.kernel], each) for leaf in steps.leaves_of(plan) for each in steps.launches(leaf)
     ):
         flops[kernel] += upper(launch.flops)
         nodes.setdefault(kernel, "".join(launch.nodes[:1]))

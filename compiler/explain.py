@@ -1,28 +1,35 @@
 """What a plan's steps and bytes mean, for the tools that explain a compilation. It changes nothing in the plan."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from texelc.compiler.driver import IN_PARTS, Compiler, run_passes
+from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.arguments import Places
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import Remark, collecting_remarks, node_names
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.module import body_of
+from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.program import has_host_ops, is_leaf_call, leaves_of, name_of, walk
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.memory.live_ranges import CASCADE, live_ranges, steps_of
 from texelc.compiler.pipeline import between
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.host import TIER
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, describe, dtype_of, itemsize
-from texelc.runtime.common.errors import UnsupportedError
 from texelc.runtime.common.progress import Progress
-from texelc.runtime.format.plan import Argument, Program, Request
+from texelc.runtime.format import general, steps
+from texelc.runtime.format.layouts import image_bytes
+from texelc.runtime.format.plan import Argument, Launch, Plan, Program
+from texelc.runtime.format.request import Request
+from texelc.runtime.sizes.formulas import substituted
 
 _LAST_PASS = "build-kernels"
 
@@ -76,6 +83,10 @@ class Layer:
     config: dict[str, Any]
     inner_bytes: tuple[int, ...]
     """These are the sizes of the tensors between its layers, which never reach global memory."""
+    leaf: int = 0
+    """Its steps are those of this one among the plan's leaves."""
+    is_conditional: bool = False
+    """It lies in a branch or a loop that a run decides."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,7 @@ class Block:
     size: int
     first: int
     last: int
+    leaf: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,46 @@ class Explanation:
     """In the order in which they finish."""
     blocks: list[Block]
     remarks: list[Remark]
+
+    def of_leaves(self, leaves: Container[int]) -> "Explanation":
+        """Leaves out all but some leaves."""
+        layers, blocks = ([each for each in side if each.leaf in leaves] for side in (self.layers, self.blocks))
+        return replace(self, layers=layers, blocks=blocks)  # type: ignore[arg-type]
+
+    def in_one_list(self, sizes: general.Sizes) -> tuple["Explanation", dict[int, int]]:
+        """Returns this as if the leaves that it explains were one exact plan, in which each runs once.
+
+        It also returns the number of each step there, by the identity of the present one.
+        """
+        merged = replace(self.program.plan, steps=(), kernels=(), arenas=(), images=())
+        layers, blocks, numbers = [], [], dict[int, int]()
+        explained = {each.leaf for each in self.layers}
+        for number, leaf in (each for each in enumerate(steps.leaves_of(self.program.plan)) if each[0] in explained):
+            own, start = general.stretched(leaf, {**general.least_sizes(leaf), **sizes}), len(merged.steps)
+            for layer in (substituted(each, own) for each in self.layers if each.leaf == number):
+                layers.append(replace(layer, steps={start + step: rows for step, rows in layer.steps.items()}))
+            for block in (substituted(each, own) for each in self.blocks if each.leaf == number):
+                blocks.append(replace(block, first=start + block.first, last=start + block.last))
+            numbers |= {id(step): position for position, step in enumerate(steps.unchained(leaf), start)}
+            merged = _followed_by(merged, general.exact_at(leaf, own))
+        return Explanation(replace(self.program, plan=merged), layers, blocks, self.remarks), numbers
+
+
+def _followed_by(first: Plan, second: Plan) -> Plan:
+    """The two share their arenas and images, by their numbers."""
+    later = (
+        replace(step, kernel=step.kernel + len(first.kernels)) if isinstance(step, Launch) else step
+        for step in steps.unchained(second)
+    )
+    arenas = (max(filter(None, pair), key=lambda each: each.size) for pair in zip_longest(first.arenas, second.arenas))
+    images = (max(filter(None, pair), key=image_bytes) for pair in zip_longest(first.images, second.images))
+    return replace(
+        first,
+        kernels=first.kernels + second.kernels,
+        steps=(*first.steps, *later),
+        arenas=tuple(arenas),
+        images=tuple(images),
+    )
 
 
 def _layers(flow: Dataflow) -> list[Layer]:
@@ -141,6 +193,16 @@ def _blocks(main: ir.OpView) -> list[Block]:
     return blocks
 
 
+def _in_order_of_calls(module: ir.Module) -> list[tuple[ir.Module, bool]]:
+    """Returns each leaf, and whether it lies in a branch or a loop that a run decides."""
+    if not has_host_ops(module):
+        return [(module, False)]
+    body = list(walk(main_of(module)))
+    decided = {inner for op in body if TIER not in op.attributes for inner in walk(op)}
+    leaves = {name_of(each): each for each in leaves_of(module)}
+    return [(leaves[get(op, "callee")], op in decided) for op in body if is_leaf_call(op)]
+
+
 class ExplainingCompiler(Compiler):
     """A compiler that also describes the specialisation that it made last."""
 
@@ -148,14 +210,15 @@ class ExplainingCompiler(Compiler):
 
     def lower(self, module: ir.Module, progress: Progress | None) -> None:
         run_passes(module, between(stop=_LAST_PASS), progress)
-        flow = Dataflow(module)
-        self._found = _layers(flow), _blocks(flow.main)
+        self._found: tuple[list[Layer], list[Block]] = [], []
+        for number, (leaf, is_conditional) in enumerate(_in_order_of_calls(module)):
+            flow = Dataflow(leaf)
+            self._found[0].extend(replace(each, leaf=number, is_conditional=is_conditional) for each in _layers(flow))
+            self._found[1].extend(replace(each, leaf=number) for each in _blocks(flow.main))
         run_passes(module, between(start=_LAST_PASS))
 
     def specialise(self, request: Request, progress: Progress | None = None) -> Program:
         with collecting_remarks() as remarks:
             program = super().specialise(request, progress)
-        if program.plan.flow:
-            raise UnsupportedError(IN_PARTS)
         self.explanation = Explanation(program, *self._found, remarks)
         return program

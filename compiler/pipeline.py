@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 
+from texelc.compiler import shortage
 from texelc.compiler.ir.forms import DISPATCHES, LAUNCHES, MEMORY, PLACED, TENSORS, Form, check_form
 from texelc.compiler.ir.module import body_of, generality_of, is_general, main_of
+from texelc.compiler.ir.program import leaves_of
 from texelc.compiler.ir.rewriting import erase_unused
 from texelc.compiler.passes.fuse import fuse
 from texelc.compiler.passes.kernels import build_kernels, chain_launches
@@ -15,6 +17,7 @@ from texelc.compiler.passes.schedule import (
     cascade,
     configure,
     elide_concats,
+    make_tiers,
     order_branches,
     share_weights,
     stream_weights,
@@ -24,6 +27,7 @@ from texelc.compiler.passes.simplify import (
     fold_movement,
     fold_pads,
     merge_matmuls,
+    plan_tiers,
     recognise_gelu,
     recognise_log_softmax,
     recognise_norm,
@@ -48,8 +52,9 @@ from texelc.compiler.passes.spaces import (
     prove_ranges,
     round_exactly,
 )
+from texelc.compiler.passes.split import assign_slots, split_parts
 from texelc.dialects.bindings import PassManager, ir
-from texelc.runtime.sizes.typical import assuming
+from texelc.dialects.typical import assuming
 
 
 @dataclass(frozen=True)
@@ -60,21 +65,36 @@ class Pass:
     takes: Form | None = None
     """The first pass of a phase checks that the module has this form, and the last that it has that of `gives`."""
     gives: Form | None = None
+    is_whole: bool = False
+    """It runs on the outermost module. Any other pass runs on each leaf."""
 
     def apply(self, module: ir.Module) -> None:
-        if self.takes:
-            check_form(
-                module, self.takes, f"{self.name} cannot run: does its phase come at this point of the pipeline?"
-            )
-        with assuming(generality_of(module).typical):
-            self.run(module)
-        if self.gives:
-            check_form(module, self.gives, f"{self.name} cannot end its phase")
+        for leaf in leaves_of(module):
+            if self.takes:
+                check_form(
+                    leaf, self.takes, f"{self.name} cannot run: does its phase come at this point of the pipeline?"
+                )
+        for each in [module] if self.is_whole else leaves_of(module):
+            with assuming(generality_of(each).typical):
+                self.run(each)
+        for leaf in leaves_of(module):
+            if self.gives:
+                check_form(leaf, self.gives, f"{self.name} cannot end its phase")
 
 
 def _ours(file: ModuleType) -> Pass:
     name = file.__name__.rpartition(".")[2].replace("_", "-")
     return Pass(name, file.run, (file.__doc__ or "").partition("\n")[0])
+
+
+def _whole(file: ModuleType) -> Pass:
+    return replace(_ours(file), is_whole=True)
+
+
+def _before_cascade(leaf: ir.Module) -> None:
+    for step in between("canonicalize", "cascade"):
+        if not step.is_whole:
+            step.apply(leaf)
 
 
 def upstream(pipeline: str) -> Pass:
@@ -98,6 +118,15 @@ def _phase(takes: Form, *steps: Pass | ModuleType, gives: Form) -> tuple[Pass, .
 
 
 PHASES: dict[str, tuple[Pass, ...]] = {
+    "split": (
+        _whole(split_parts),
+        _whole(assign_slots),
+        Pass(
+            "gauge-memory",
+            lambda leaf: shortage.gauge(leaf, _before_cascade),
+            (shortage.__doc__ or "").partition("\n")[0],
+        ),
+    ),
     "simplify": _phase(
         TENSORS,
         upstream("canonicalize"),
@@ -119,6 +148,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         batch_states,
         link_experts,
         spell_out_colours,
+        _whole(plan_tiers),
         find_key_spans,
         split_sums,
         split_rows,
@@ -142,7 +172,15 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         gives=MEMORY,
     ),
     "schedule": _phase(
-        MEMORY, order_branches, cascade, elide_concats, configure, share_weights, stream_weights, gives=MEMORY
+        MEMORY,
+        order_branches,
+        cascade,
+        elide_concats,
+        configure,
+        _whole(make_tiers),
+        share_weights,
+        _whole(stream_weights),
+        gives=MEMORY,
     ),
     "lifetimes": _phase(MEMORY, reuse_in_place, pool_textures, plan_arenas, audit_memory, gives=PLACED),
     "kernels": _phase(PLACED, build_kernels, chain_launches, gives=LAUNCHES),

@@ -4,12 +4,12 @@ They can join layers that are faster apart, and cut epilogues and reductions so 
 time, and only the later plan shows whether it is needed. So copies of the module try each degree, the mildest first.
 """
 
+from collections.abc import Callable
+
 from texelc.compiler.cascade.search import CascadeSearch
-from texelc.compiler.general import clone
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.diagnostics import without_remarks
-from texelc.compiler.ir.module import AFFORDABLE, options_of, target_of
-from texelc.compiler.pipeline import between
+from texelc.compiler.ir.module import AFFORDABLE, budget_of, options_of, target_of
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 
@@ -17,21 +17,31 @@ SHARE_OF_BUDGET = 4
 """A plan with stripes can usually afford a tensor of which so many fit in its budget."""
 
 
-def _fits(module: ir.Module, budget: int, affordable: int, with_stripes: bool) -> bool:
-    trial = clone(module)
-    put(trial.operation, AFFORDABLE, affordable)
-    with without_remarks():
-        for step in between(stop="cascade"):
-            step.apply(trial)
-    mark_constants(flow := Dataflow(trial))
-    search = CascadeSearch(flow, target_of(module), options_of(module).weight_budget)
-    if not with_stripes:
-        return search.fits_plainly(budget)
-    return (plan := search.fastest(budget)) is not None and plan.size <= budget
+EarlyPasses = Callable[[ir.Module], object]
+"""It takes a leaf on tensors through the passes before `cascade`."""
 
 
-def affordable_bytes(module: ir.Module, budget: int) -> int:
-    """Returns the size above which the tensors of an imported module are to be saved."""
-    largest = target_of(module).max_allocation
-    degrees = (largest, False), (min(largest, budget // SHARE_OF_BUDGET), True)
-    return next((size for size, with_stripes in degrees if _fits(module, budget, size, with_stripes)), 0)
+def _fits(leaf: ir.Module, early_passes: EarlyPasses, budget: int, affordable: int, with_stripes: bool) -> bool:
+    is_nested = leaf.operation.parent is not None
+    trial = leaf.operation.clone(ir.InsertionPoint(leaf.operation) if is_nested else False)
+    try:
+        put(trial, AFFORDABLE, affordable)
+        with without_remarks():
+            early_passes(trial)
+        mark_constants(flow := Dataflow(trial))
+        search = CascadeSearch(trial, flow)
+        if not with_stripes:
+            return search.fits_plainly(budget)
+        return (plan := search.fastest(budget)) is not None and plan.size <= budget
+    finally:
+        if is_nested:
+            trial.erase()
+
+
+def gauge(leaf: ir.Module, early_passes: EarlyPasses) -> None:
+    """Notes the size above which a leaf's tensors are to be saved, unless it has one."""
+    budget, largest = budget_of(leaf), target_of(leaf).max_allocation
+    if budget is not None and options_of(leaf).optimize != "size" and AFFORDABLE not in leaf.operation.attributes:
+        degrees = (largest, False), (min(largest, budget // SHARE_OF_BUDGET), True)
+        fitting = (size for size, with_stripes in degrees if _fits(leaf, early_passes, budget, size, with_stripes))
+        put(leaf.operation, AFFORDABLE, next(fitting, 0))

@@ -13,6 +13,8 @@ from texelc.compiler.ir.module import (
     BATCH,
     CHECKS,
     GENERALITY,
+    PINNED,
+    SLOT_LIMITS,
     STATE,
     SWITCHES,
     WITHOUT,
@@ -26,6 +28,7 @@ from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.host import LEAF, SLOTS, TIER
 from texelc.dialects.mem import ROOM
 from texelc.dialects.nn import BYTES, GUARDED, MASKED, NOT_FINITE, ROUNDS_INPUT
 from texelc.dialects.ocl import EXACT
@@ -34,8 +37,9 @@ from texelc.dialects.verify import Complaints
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.format import checks
 from texelc.runtime.format.files.profiles import check_target
-from texelc.runtime.format.plan import Batch, Carried
+from texelc.runtime.format.plan import Batch
 from texelc.runtime.format.schema import Invalid, decode_as
+from texelc.runtime.format.signature import Carried
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import Size, upper
 
@@ -99,7 +103,7 @@ def _ties(function: ir.OpView, ties: Sequence[Tie]) -> Complaints:
 def _stripe(function: ir.OpView, stripe: Stripe) -> Complaints:
     dispatch = Dispatch(function)
     shape = shape_of(dispatch.computed)
-    if not 0 <= stripe.axis < len(shape) or not 0 < stripe.rows <= shape[stripe.axis]:
+    if not 0 <= stripe.axis < len(shape) or not 0 < stripe.rows <= upper(shape[stripe.axis]):
         yield f"does not fit a result of shape {list(shape)}"
     if len([each for each in dispatch.arguments if dtype_of(each) == "index"]) < len(dispatch.signature.scalars):
         yield "needs the index arguments `first` and `end`"
@@ -130,6 +134,12 @@ def _estimate(op: ir.OpView, estimate: _Estimate) -> Complaints:
         yield "must give registers and two times, none of them negative"
 
 
+def _slots(op: ir.OpView, slots: Sequence[int]) -> Complaints:
+    if len(slots) != len(op.results) or min(slots, default=0) < 0:
+        yield "must give each result a slot"
+
+
+_WITH_SLOTS = "func.call", "host.carry", "host.append", "host.draw", "scf.if", "scf.while", "tensor.empty"
 _MODULE, _FUNCTION, _CALL, _KERNEL, _LAUNCH = "builtin.module", "func.func", "func.call", "gpu.func", "gpu.launch_func"
 
 RULES: dict[str, tuple[_Rule, ...]] = {
@@ -141,6 +151,11 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     WITHOUT: (_Rule(_MODULE, tuple[str, ...], _switches),),
     AFFORDABLE: (_Rule(_MODULE, int, _count),),
     CHECKS: (_Rule(_MODULE, tuple[checks.Check, ...]),),
+    SLOT_LIMITS: (_Rule(_MODULE, tuple[int, ...]),),
+    PINNED: (_Rule(_MODULE, bool),),
+    SLOTS: tuple(_Rule(name, tuple[int, ...], _slots) for name in _WITH_SLOTS),
+    LEAF: (_Rule(_MODULE, str), _Rule(_CALL, bool)),
+    TIER: (_Rule("scf.if", bool),),
     "texelc.regions": (_Rule(_MODULE, int, _count),),
     "texelc.inputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),
     "texelc.outputs": (_Rule(_FUNCTION, tuple[StoredPort, ...]),),

@@ -13,9 +13,9 @@ from texelc.dialects.attributes import from_attribute, get, to_attribute
 from texelc.dialects.bindings import ext, ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, describe, dtype_of, itemsize, shape_of, value_type
+from texelc.dialects.typical import is_estimating, typical
 from texelc.dialects.verify import Complaints, verifier
 from texelc.runtime.sizes.dim import is_open, lower, upper
-from texelc.runtime.sizes.typical import is_estimating, typical
 
 Memory = ext.Operand[ir.MemRefType]
 NewMemory = ext.Result[ir.MemRefType]

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from texelc.dialects.attributes import from_attribute, to_attribute
 from texelc.dialects.bindings import ir
+from texelc.dialects.typical import is_estimating, typical
 from texelc.runtime.sizes.dim import is_open, upper
-from texelc.runtime.sizes.typical import is_estimating, typical
 
 _SPELLING = {"bool": "i1", "index": "index"}
 _SPELLING |= {f"float{bits}": f"f{bits}" for bits in (16, 32, 64)}

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from texelc.runtime import state_layout
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.entries import Entry, Values
 from texelc.runtime.execute.session import Session
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import general
+from texelc.runtime.format.growth import CACHE_ROWS, HEADROOM
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import Batch, Carried, Input, Output, Plan, Port
+from texelc.runtime.format.plan import Batch, Input, Output, Plan, Port
+from texelc.runtime.format.signature import Carried
+from texelc.runtime.plan_set import PlanSet
 from texelc.runtime.pool import Need, Pool
 from texelc.runtime.sizes.dim import at, symbols_in
-from texelc.runtime.state import LEAST_ROWS, Journals, State, check_next_shape
+from texelc.runtime.state import Journals, State, check_next_shape
 
 PROMPT_ROWS = 32
 """A state that adds more rows runs alone. Arithmetic then takes the time, and a prompt has better kernels there."""
@@ -87,10 +89,7 @@ class Group:
 
     def is_served(self) -> bool:
         """Tells whether the run keeps to the plan's limits on memory."""
-        tier = general.tiers_of(self._plan)[general.tier_at(self._plan, self.sizes)]
-        return len(self.members) <= state_layout.MAX_STATES and general.meets_guards(
-            tier, general.stretched(tier, self.sizes)
-        )
+        return len(self.members) <= state_layout.MAX_STATES and general.is_served(self._plan, self.sizes)
 
     def _alike(self) -> list[_Alike]:
         single, found = self.entry.program.plan, dict[Hashable, _Alike]()
@@ -111,7 +110,7 @@ class Group:
             check_next_shape(each.carried, before, after)
             lines = max(math.prod(before), math.prod(after)) // max(1, state_layout.line_width(each.carried, after))
             rows = after[each.carried.axis or 0] if each.carried.has_rows else 0
-            ample = int(lines * max(1.5, LEAST_ROWS / rows)) if rows else lines
+            ample = int(lines * max(HEADROOM, CACHE_ROWS / rows)) if rows else lines
             needs[each.kind] |= Need(lines, ample, all(before) and not each.after.stays)
             shapes.append((each.slots, after))
         return needs, shapes
@@ -174,11 +173,11 @@ class Group:
             member.state._undo({} if number else journals)
 
 
-def grouped(members: Sequence[Member], catalogue: Catalogue) -> Iterator[Group | Member]:
+def grouped(members: Sequence[Member], plans: PlanSet) -> Iterator[Group | Member]:
     """Yields the groups, and the members that run alone. A state stays in its pool unless it has to leave."""
     alike: dict[Hashable, list[Member]] = {}
     for member in members:
-        batch: Batch = catalogue.batched(member.entry).plan.batch  # type: ignore[assignment]
+        batch: Batch = plans.batched(member.entry).plan.batch  # type: ignore[assignment]
         if max(_shape_at(batch.rows, member.sizes), default=0) > PROMPT_ROWS:
             yield member
         else:
@@ -186,7 +185,7 @@ def grouped(members: Sequence[Member], catalogue: Catalogue) -> Iterator[Group |
     waiting = list(alike.values())
     while waiting:
         first, *others = some = waiting.pop()
-        group = Group(some, catalogue.batched(first.entry).plan, catalogue.signature.state)
+        group = Group(some, plans.batched(first.entry).plan, plans.signature.state)
         if (others or first.state._seat is not None) and group.is_served():
             yield group
         elif others:

@@ -1,7 +1,6 @@
 """A model that is bound to the caller's memory."""
 
 import copy
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
@@ -11,24 +10,24 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from texelc.runtime.caller_memory import Borrowed
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
-from texelc.runtime.common.errors import InputError
+from texelc.runtime.common.errors import InputError, UnsupportedError
 from texelc.runtime.entries import Entry
 from texelc.runtime.execute.arguments import Memory
-from texelc.runtime.execute.flow import Flow, runner_of
+from texelc.runtime.execute.runner import Runner
 from texelc.runtime.execute.session import port_memory
 from texelc.runtime.execute.status import Overflow, StatusBuffer
-from texelc.runtime.execute.tiers import Tiers
 from texelc.runtime.execute.workspace import Workspace
-from texelc.runtime.format import steps
-from texelc.runtime.format.actions import Copy, Draw, Read, nested
-from texelc.runtime.format.general import Sizes
+from texelc.runtime.format import general, steps
+from texelc.runtime.format.host_steps import Copy, Draw, Read
 from texelc.runtime.format.layouts import byte_range
 from texelc.runtime.format.plan import Input, Output, Plan, Port
+from texelc.runtime.format.steps import nested
 from texelc.runtime.opencl import failures, host_memory, imports
 from texelc.runtime.opencl.events import CheckedEvent, enqueue_wait
 from texelc.runtime.opencl.sub_buffers import SubBuffers
+from texelc.runtime.plan_set import PlanSet
+from texelc.runtime.sizes.dim import symbols_in
 
 
 def _used_by_host(plan: Plan) -> set[object]:
@@ -36,7 +35,7 @@ def _used_by_host(plan: Plan) -> set[object]:
     ports: list[object] = [*map(Input, range(len(plan.inputs))), *map(Output, range(len(plan.outputs)))]
     if steps.host_calls(plan):
         return set(ports)
-    others = (each for each in nested(plan.flow) if isinstance(each, Copy | Draw | Read))
+    others = (each for each in nested(steps.host_steps(plan)) if isinstance(each, Copy | Draw | Read))
     slots = (slot for each in others for slot in ((each.source, each.to) if isinstance(each, Copy) else (each.slot,)))
     return {ports[slot] for slot in slots if slot < len(ports)}
 
@@ -44,18 +43,26 @@ def _used_by_host(plan: Plan) -> set[object]:
 class BoundPlan:
     """The specialisation that a binding runs, at the sizes of the bound memory."""
 
-    def __init__(self, catalogue: Catalogue, entry: Entry) -> None:
-        self.catalogue, self._entry = catalogue, copy.copy(entry)  # The entry's sizes follow the model's runs.
-        self._entry.session = None
-        self.program = entry.to_bind()
-        self.sizes: Sizes = entry.sizes if self.program.plan.flow else {}
+    def __init__(self, plans: PlanSet, entry: Entry) -> None:
+        self.plans, self.entry = plans, copy.copy(entry)  # The entry's sizes follow the model's runs.
+        self.entry.session, plan = None, entry.program.plan
+        if steps.is_probe(plan):
+            raise UnsupportedError("the plan depends on numbers that the model computes: call run once before bind")
+        sides = (Input, plan.inputs), (Output, plan.outputs)
+        self.ports: dict[Input | Output, Port] = {
+            side(index): general.port_at(port, entry.sizes)
+            for side, ports in sides
+            for index, port in enumerate(ports)
+            if all(each.name in entry.sizes for each in symbols_in(port.shape))
+        }
+        """These are the ports whose sizes the inputs decide."""
 
     def in_fp32(self, overflow: Overflow, run: Callable[["BoundPlan"], object]) -> "BoundPlan":
         """Returns the plan once the nodes that overflow are kept in fp32. Raises `overflow` if that cannot be done."""
-        catalogue, entry = self.catalogue, self._entry
-        shapes = {port.name: port.shape for port in self.program.plan.inputs}
-        catalogue.keep_in_fp32(overflow, entry, shapes, lambda survey: run(BoundPlan(catalogue, survey)))
-        return BoundPlan(catalogue, catalogue.laid_out(shapes, entry.request.values, entry.layouts))
+        plans, entry = self.plans, self.entry
+        shapes = {port.name: port.shape for place, port in self.ports.items() if isinstance(place, Input)}
+        plans.keep_in_fp32(overflow, entry, shapes, lambda survey: run(BoundPlan(plans, survey)))
+        return BoundPlan(plans, plans.laid_out(shapes, entry.request.values, entry.layouts))
 
 
 class Binding:
@@ -65,12 +72,11 @@ class Binding:
         self,
         plan: BoundPlan,
         workspace: Workspace,
-        lock: threading.RLock,
         tensors: Sequence[Borrowed],
         given: tuple[Mapping[str, Any], Mapping[str, Any]],
         allow_copies: bool,
     ) -> None:
-        self._queue, self._lock, self._workspace, program = workspace.queue, lock, workspace, plan.program
+        self._queue, self._lock, self._workspace = workspace.queue, plan.plans.locks.running, workspace
         forks.never_free_in_child(self)
         self._transfers: deque[cl.Event] = deque()
         self._is_host_memory_busy = False
@@ -81,12 +87,11 @@ class Binding:
         self._before: list[host_memory.HostLink] = []
         self._after: list[host_memory.HostLink] = []
         bound = {(tensor.name, tensor.output): tensor for tensor in tensors}
-        sides = (Input, program.plan.inputs), (Output, program.plan.outputs)
-        by_host = _used_by_host(program.plan)
+        by_host = _used_by_host(plan.entry.program.plan)
         self._memories: dict[Input | Output, Memory] = {
-            side(index): self._memory(port, bound.get((port.name, side is Output)), side(index) not in by_host)
-            for side, ports in sides
-            for index, port in enumerate(ports)
+            place: self._memory(port, bound.get(key), place not in by_host)
+            for place, port in plan.ports.items()
+            if (key := (port.name, isinstance(place, Output))) in bound or not plan.plans.signature.state
         }
         if self._copies and not allow_copies:
             reasons = "; ".join(f'"{name}": {reason}' for name, reason in self._copies.items())
@@ -95,7 +100,7 @@ class Binding:
         self._is_for_host = all(isinstance(tensor.memory, np.ndarray) for tensor in tensors if tensor.output)
         self._unchecked = 0
         """So many runs have started since the last wait."""
-        self._executable: Tiers | Flow | None
+        self._is_closed = False
         self._take(plan)
 
     @property
@@ -104,14 +109,17 @@ class Binding:
         return self._copies
 
     def _take(self, plan: BoundPlan) -> None:
-        status = StatusBuffer(self._queue, plan.program.plan.checks)
-        executable = runner_of(plan.program, self._workspace, status, plan.catalogue.progress)
-        executable.resize(plan.sizes)
+        program, sizes, locks = plan.entry.program, plan.entry.sizes, plan.plans.locks
+        status = StatusBuffer(self._queue, program.plan.checks)
+        runner = Runner(program, self._workspace, status, plan.plans.progress)
+        with locks.preparing(), locks.others_running():
+            runner.load(sizes)
         for port, memory in self._memories.items():
             if memory is not None:
-                executable.point_at(port, memory)
-        self._plan, self._status, self._executable = plan, status, executable
-        self._has_checks = bool(plan.program.plan.checks)
+                runner.point_at(port, memory)
+        runner.resize(sizes)
+        self._plan, self._status, self._runner = plan, status, runner
+        self._has_checks = bool(program.plan.checks)
 
     def _memory(self, port: Port, tensor: Borrowed | None, is_for_kernels: bool) -> Memory:
         """What the kernels get for a port. An output that the caller does not want goes to private memory."""
@@ -144,7 +152,7 @@ class Binding:
         forks.check_driver()
         awaited = self._awaited(wait_for) if wait_for is not None else []
         with self._lock:
-            if self._executable is None:
+            if self._is_closed:
                 raise InputError("the binding or its model is closed")
             try:
                 if self._status.shows_fault:
@@ -170,7 +178,7 @@ class Binding:
         if self._status.is_clean():
             return
         with self._lock:
-            while self._executable is not None:
+            while not self._is_closed:
                 try:
                     return self._status.check()
                 except Overflow as overflow:
@@ -206,8 +214,13 @@ class Binding:
         return events
 
     def _enqueue(self, awaited: list[cl.Event]) -> cl.Event:
-        queue, executable = self._queue, self._executable
-        assert executable is not None
+        return self._around(awaited, self._runner.enqueue, self._status)
+
+    def _around(
+        self, awaited: list[cl.Event], enqueue: Callable[[], cl.Event | None], status: StatusBuffer
+    ) -> cl.Event:
+        """Enqueues a run, with all that the bound memory needs before and after it."""
+        queue = self._queue
         # A pyopencl array lists the events that may still be writing it.
         enqueue_wait(queue, awaited + [event for array in self._read + self._written for event in array.events])
         # pyopencl blocks when the event of an unfinished transfer is dropped.
@@ -216,8 +229,8 @@ class Binding:
         self._is_host_memory_busy = bool(self._before or self._after)
         self._transfers.extend(event for link in self._before for event in link.to_device())
         with self._handover:
-            event = executable.enqueue()
-        if (fetched := self._status.fetch(queue)) or self._after or self._handover or event is None:
+            event = enqueue()
+        if (fetched := status.fetch(queue)) or self._after or self._handover or event is None:
             self._transfers.extend(fetched)
             self._transfers.extend(each for link in self._after for each in link.to_host())
             event = cl.enqueue_marker(queue)
@@ -232,16 +245,21 @@ class Binding:
         if forks.driver_inherited():  # The runs are the parent's to wait for.
             return
         with self._lock, failures.driver_errors():
-            if self._executable is None:
+            if self._is_closed:
                 return
             self._queue.finish()
-            self._executable, self._memories = None, {}
-            del self._plan
+            self._is_closed, self._memories = True, {}
             self._tensors, self._read, self._written, self._before, self._after = [], [], [], [], []
             self._transfers.clear()
             self._is_host_memory_busy = False
-            self._sub_buffers.release()
-            self._status.check()
+            try:
+                self._let_go()
+            finally:
+                self._sub_buffers.release()
+
+    def _let_go(self) -> None:
+        del self._plan, self._runner
+        self._status.check()
 
     def __enter__(self) -> Self:
         return self

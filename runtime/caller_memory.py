@@ -1,7 +1,7 @@
 """Works out what the caller's memory holds, and refuses memory that a kernel could not safely use."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,17 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.entries import Entry, Values
+from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import feeds, layouts, steps
 from texelc.runtime.format.layouts import Layout, Padded, Shape
-from texelc.runtime.format.plan import Declared, Output, Plan, Port, PortLayout, Strided, Texture
+from texelc.runtime.format.plan import Output, Plan, Port, PortLayout, Strided, Texture
+from texelc.runtime.format.signature import Declared
 from texelc.runtime.opencl import host_memory, images, imports, queries
+from texelc.runtime.plan_set import PlanSet
+
+Shapes = Mapping[str, Shape]
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,13 @@ class Borrowed:
 
 
 def match(
-    catalogue: Catalogue, queue: cl.CommandQueue, alignment: int, inputs: Any, outputs: Any
+    plans: PlanSet, workspace: Workspace, inputs: Any, outputs: Any, with_state: Callable[[Shapes], Shapes]
 ) -> tuple[Entry, list[Borrowed]]:
-    """The specialisation for the caller's memory, and that memory once it has passed every check."""
-    signature = catalogue.signature
+    """Returns the specialisation for the caller's memory, and that memory once it has passed every check.
+
+    `with_state` adds the shapes of any state to those of the caller's inputs.
+    """
+    signature, queue, alignment = plans.signature.without_state(), workspace.queue, workspace.target.alignment
     feeds.check_known(inputs, signature.inputs, "input")
     feeds.check_known(outputs, signature.outputs, "output")
     feeds.check_complete(signature, inputs)
@@ -61,16 +68,16 @@ def match(
         for declared in side
         if declared.name in given
     ]
-    shapes = _input_shapes(catalogue, [tensor for tensor in tensors if not tensor.output])
+    shapes = with_state(_input_shapes(plans, [tensor for tensor in tensors if not tensor.output]))
     values = {each.name: each.memory for each in tensors if isinstance(each.memory, np.ndarray) and not each.output}
-    placed = [_place(catalogue, tensor, shapes, values, alignment) for tensor in tensors]
+    placed = [_place(plans, tensor, shapes, values, alignment) for tensor in tensors]
     chosen: dict[str, PortLayout | None] = {}
     for tensor, layout in placed:
         if chosen.setdefault(tensor.name, layout) != layout:
             raise InputError(f'"{tensor.name}" is an input and an output: bind both in the same layout')
-    for name in catalogue.declared.keys() - chosen.keys():
-        chosen[name] = catalogue.resolve(name, catalogue.declared[name], shapes, values)
-    entry = catalogue.laid_out(shapes, values, {name: each for name, each in chosen.items() if each})
+    for name in plans.declared.keys() - chosen.keys():
+        chosen[name] = plans.resolve(name, plans.declared[name], shapes, values)
+    entry = plans.laid_out(shapes, values, {name: each for name, each in chosen.items() if each})
     tensors = [tensor for tensor, _ in placed]
     for tensor in tensors:
         _check_fit(tensor, entry.port(tensor.name), entry.program.plan)
@@ -124,38 +131,39 @@ def _inspect_memory(tensor: Borrowed, memory: Any, context: cl.Context) -> Borro
     return replace(tensor, memory=memory)
 
 
-def _input_shapes(catalogue: Catalogue, inputs: list[Borrowed]) -> dict[str, Shape]:
+def _input_shapes(plans: PlanSet, inputs: list[Borrowed]) -> dict[str, Shape]:
     """Bare memory has the shape that the model implies, or the only one that it was compiled for."""
     shapes = {tensor.name: tensor.shape for tensor in inputs if tensor.shape is not None}
     names = {tensor.name for tensor in inputs}
     compiled = [
         entry.request.shapes
-        for entry in catalogue.entries
+        for entry in plans.entries
         if entry.pinned and not entry.is_general and entry.request.shapes.keys() == names
         if shapes.items() <= entry.request.shapes.items()
     ]
     if compiled and all(each == compiled[0] for each in compiled):
         return dict(compiled[0])
-    symbols = feeds.check_shapes(catalogue.signature, shapes)
-    for declared in catalogue.signature.inputs:
+    signature = plans.signature.without_state()
+    symbols = feeds.check_shapes(signature, shapes)
+    for declared in signature.inputs:
         if declared.name in names - shapes.keys() and feeds.known_shape(declared, symbols) is None:
             raise InputError(f'the shape of input "{declared.name}" is open: bind texelc.View(memory, shape)')
-    return feeds.complete_shapes(catalogue.signature, shapes, also=names)
+    return feeds.complete_shapes(signature, shapes, also=names)
 
 
 def _place(
-    catalogue: Catalogue, tensor: Borrowed, shapes: Mapping[str, Shape], values: Values, alignment: int
+    plans: PlanSet, tensor: Borrowed, shapes: Mapping[str, Shape], values: Values, alignment: int
 ) -> tuple[Borrowed, PortLayout | None]:
     """Settles the layout that the kernels are compiled for."""
-    default = catalogue.declared.get(tensor.name)
+    default = plans.declared.get(tensor.name)
     if tensor.layout is None and not isinstance(default, Texture):
         tensor = replace(tensor, layout=default)
     if tensor.output and tensor.shape is not None:
-        _check_type(tensor, catalogue.output(tensor.name, shapes, values))
-    layout = catalogue.resolve(tensor.name, tensor.layout, shapes, values)
-    if isinstance(layout, Strided) and layout != catalogue.resolve(tensor.name, default, shapes, values):
+        _check_type(tensor, plans.output(tensor.name, shapes, values))
+    layout = plans.resolve(tensor.name, tensor.layout, shapes, values)
+    if isinstance(layout, Strided) and layout != plans.resolve(tensor.name, default, shapes, values):
         # A sub-buffer makes an aligned dense tensor a plain one, so that all such offsets share one plan.
-        dense = catalogue.resolve(tensor.name, Strided(layout.strides), shapes, values) is None
+        dense = plans.resolve(tensor.name, Strided(layout.strides), shapes, values) is None
         if dense and layout.offset % alignment == 0 and _is_whole(tensor.memory):
             return replace(tensor, start=layout.offset), None
     return tensor, layout
@@ -194,9 +202,11 @@ def _check_fit(tensor: Borrowed, port: Port, plan: Plan) -> None:
         if memory.size < needed:
             raise InputError(f"the buffer for {tensor} is too small: it has {memory.size} bytes, and needs {needed}")
     if memory.flags & cl.mem_flags.WRITE_ONLY:
-        argument = Output([each.name for each in plan.outputs].index(port.name))
-        if len({launch.kernel for launch in steps.launches(plan) if argument in launch.arguments}) > 1:
-            raise InputError(f"{tensor} is write-only memory, but the model may read it back: use READ_WRITE")
+        slot = len(plan.inputs) + [each.name for each in plan.outputs].index(port.name)
+        for call in (call for call in steps.calls(plan) if slot in call.outputs):
+            argument = Output(call.outputs.index(slot))
+            if len({launch.kernel for launch in steps.launches(call.plan) if argument in launch.arguments}) > 1:
+                raise InputError(f"{tensor} is write-only memory, but the model may read it back: use READ_WRITE")
 
 
 def _extent(tensor: Borrowed, port: Port) -> tuple[int | None, int, int]:

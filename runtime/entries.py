@@ -11,9 +11,10 @@ from texelc.runtime.common.errors import UnsupportedError
 from texelc.runtime.execute.session import Session
 from texelc.runtime.execute.workspace import Held
 from texelc.runtime.format import feeds, general, layouts
-from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import Plan, Port, PortLayout, Program, Request
+from texelc.runtime.format.plan import Plan, Port, PortLayout, Program
+from texelc.runtime.format.request import Request
+from texelc.runtime.format.steps import has_flow
 from texelc.runtime.sizes.dim import symbols_in
 
 Values = Mapping[str, np.ndarray]
@@ -90,19 +91,8 @@ class Entry:
 
     def exact(self) -> Program:
         """Returns what the plan does for the inputs that it accepted last, with the sizes that it computed last."""
-        computed = self.session.sizes if self.session and self.program.plan.flow else {}
+        computed = self.session.sizes if self.session and has_flow(self.program.plan) else {}
         return replace(self.program, plan=general.exact_at(self.program.plan, {**computed, **self.sizes}))
-
-    def to_bind(self) -> Program:
-        """Returns the plan with exact ports. The parts of one stay as they are, and need `sizes`."""
-        plan = self.program.plan
-        if not plan.flow:
-            return self.exact()
-        if is_probe(plan.flow):
-            raise UnsupportedError("the plan depends on numbers that the model computes: call run once before bind")
-        outputs = [self.port(port.name) for port in plan.outputs]
-        inputs = tuple(general.port_at(port, self.sizes) for port in plan.inputs)
-        return replace(self.program, plan=replace(plan, inputs=inputs, outputs=tuple(outputs)))
 
 
 def _ports(plan: Plan) -> tuple[Port, ...]:

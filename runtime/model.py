@@ -11,13 +11,12 @@ import pyopencl as cl
 
 from texelc.runtime import batching, caller_memory
 from texelc.runtime.binding import Binding, BoundPlan
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common import forks
-from texelc.runtime.common.errors import DeviceError, InputError, UnsupportedError
+from texelc.runtime.common.errors import DeviceError, InputError
 from texelc.runtime.common.files import PathLike
 from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.entries import Entry, Values
-from texelc.runtime.execute.flow import Miss
+from texelc.runtime.execute.runner import Miss
 from texelc.runtime.execute.session import DeviceCopies, Session, Timing
 from texelc.runtime.execute.status import Overflow
 from texelc.runtime.execute.workspace import Workspace
@@ -26,13 +25,18 @@ from texelc.runtime.format.files import artifact
 from texelc.runtime.format.general import Sizes
 from texelc.runtime.format.layouts import Shape, is_count
 from texelc.runtime.format.pictures import Picture
-from texelc.runtime.format.plan import Declared, Metadata, Program
+from texelc.runtime.format.signature import Declared, Metadata
 from texelc.runtime.opencl import devices, failures, host_memory, imports
+from texelc.runtime.plan_set import PlanSet
 from texelc.runtime.state import Journals, State, read_journals
+from texelc.runtime.state_binding import StateBinding
 from texelc.runtime.statistics import statistics
 
 Feeds = Mapping[str, np.typing.ArrayLike]
+Shapes = Mapping[str, Shape]
+Find = Callable[[Shapes, Values], Entry]
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @contextmanager
@@ -49,17 +53,15 @@ def _undone_on_failure(undo: Callable[[], None]) -> Iterator[None]:
 class Model:
     """A model comes from `texelc.compile` or `texelc.load`. Any thread may call it; its runs take turns."""
 
-    def __init__(
-        self, catalogue: Catalogue, device: devices.DeviceChoice = None, memory_budget: int | None = None
-    ) -> None:
-        self._catalogue = catalogue
-        self._given = catalogue.signature.without_state()
+    def __init__(self, plans: PlanSet, device: devices.DeviceChoice = None, memory_budget: int | None = None) -> None:
+        self._plans = plans
+        self._given = plans.signature.without_state()
         self._device = device
         self._memory_budget = memory_budget
         self._workspace: Workspace | None = None
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self._pools = batching.Pools()
-        self._lock = forks.new_lock()
+        self._lock = plans.locks.running
         self._closed = False
         forks.never_free_in_child(self)
 
@@ -75,7 +77,7 @@ class Model:
     @property
     def metadata(self) -> Metadata:
         """What the ONNX file says about itself, such as its producer and its own keys and values."""
-        return self._catalogue.signature.metadata or Metadata()
+        return self._plans.signature.metadata or Metadata()
 
     @property
     def pictures(self) -> dict[str, Picture]:
@@ -85,7 +87,7 @@ class Model:
     @property
     def has_state(self) -> bool:
         """Whether `run` needs a state from `new_state`."""
-        return bool(self._catalogue.signature.state)
+        return bool(self._plans.signature.state)
 
     @property
     def queue(self) -> cl.CommandQueue:
@@ -97,20 +99,13 @@ class Model:
         """Returns empty caches and zero recurrent state. One model serves any number of states."""
         if not self.has_state:
             raise InputError('the model has no state: compile it with state="auto", or with pairs of names')
-        return State(self._catalogue.signature, self._lock)
+        return State(self._plans.signature, self._lock)
 
     def run(
         self, inputs: Feeds, state: State | None = None, *, _copies: DeviceCopies | None = None
     ) -> dict[str, np.ndarray]:
         """Runs the model on host arrays, and returns new ones in the order of the graph's outputs."""
-
-        def work(session: Session, arrays: Values) -> dict[str, np.ndarray]:
-            results = session.run(arrays, copies=_copies)
-            if state is not None:
-                state._commit()
-            return results
-
-        return self._running(inputs, state, work)
+        return self._running(inputs, state, lambda session, arrays: session.run(arrays, copies=_copies), commits=True)
 
     def run_batch(self, inputs: Sequence[Feeds], states: Sequence[State]) -> list[dict[str, np.ndarray]]:
         """Runs each state on its own inputs, and returns what `run` would for each. If it fails, no state advances.
@@ -124,11 +119,14 @@ class Model:
         if len(set(states)) < len(states):
             raise InputError("run_batch is given one state twice: copy it first")
         arrays = [feeds.as_arrays(self._given, each) for each in inputs]
-        with self._lock:
+        with ExitStack() as held:
+            for lock in (*(each._in_use for each in sorted(states, key=id)), self._lock):
+                held.enter_context(lock)
             while True:
                 members = []
                 for own, state in zip(arrays, states, strict=True):
-                    shapes, entry = self._plan_for(own, state)
+                    shapes = self._all_shapes({name: array.shape for name, array in own.items()}, state)
+                    entry = self._plans.any_layout(shapes, own)
                     members.append(batching.Member(state, own, shapes, entry, entry.sizes))
                 try:
                     self._run_members(members)
@@ -137,11 +135,13 @@ class Model:
                     failure = overflow
                 for member in members:  # Alone, each finds all of its nodes that overflow.
                     self._running(member.arrays, member.state, partial(self._rehearse, member.state))
-                self._catalogue.keep_in_fp32(failure, members[0].entry, members[0].shapes, lambda entry: None)
+                self._plans.keep_in_fp32(failure, members[0].entry, members[0].shapes, lambda entry: None)
 
     def _run_members(self, members: Sequence[batching.Member]) -> None:
         """Runs one group after the other. The states advance only when the last has succeeded."""
-        groups, commits = list(batching.grouped(members, self._catalogue)), []
+        groups, commits = list(batching.grouped(members, self._plans)), []
+        for group in groups:  # No other thread may get in between the groups, since it could move their pool.
+            self._load(group.entry, group.sizes, is_batch=isinstance(group, batching.Group))
         with ExitStack() as undoing:
             for group in groups:
                 if isinstance(group, batching.Group):
@@ -166,9 +166,7 @@ class Model:
     def _run_group(self, group: batching.Group) -> Session:
         entry, workspace = group.entry, self._open()
         try:
-            if entry.batch_session is None:
-                entry.batch_session = self._new_session(self._catalogue.batched(entry), group.sizes)
-            group.prepare(session := entry.batch_session, workspace, self._pools)
+            group.prepare(session := self._session(entry, is_batch=True), workspace, self._pools)
             with _undone_on_failure(lambda: group.undo(self._journals(session))):
                 group.run(session)
             return session
@@ -186,38 +184,64 @@ class Model:
             inputs, state, lambda session, arrays: session.profile(arrays, runs, partial(self._undo, session, state))
         )
 
-    def _running(self, inputs: Feeds, state: State | None, work: Callable[[Session, Values], T]) -> T:
-        """Holds the lock, and calls `work` with a session that is ready for these inputs: with another if it must."""
+    def _running(
+        self, inputs: Feeds, state: State | None, work: Callable[[Session, Values], T], commits: bool = False
+    ) -> T:
+        """Calls `work` with a session that is ready for these inputs: with another if it must."""
         self._check_state(state)
         arrays = feeds.as_arrays(self._given, inputs)
-        with self._lock:
-            shapes, entry = self._plan_for(arrays, state)
+        given = {name: array.shape for name, array in arrays.items()}
+        return self._retrying(
+            given, arrays, state, self._plans.any_layout, lambda session: work(session, arrays), commits
+        )
+
+    def _retrying(
+        self,
+        given: Shapes,
+        values: Values,
+        state: State | None,
+        find: Find,
+        work: Callable[[Session], T],
+        commits: bool = False,
+    ) -> T:
+        """Holds the locks, and tries one plan after another while runs miss or overflow."""
+
+        def rehearse(session: Session) -> None:
+            work(session)
+            self._undo(session, state)
+
+        def attempt(entry: Entry, work: Callable[[Session], R]) -> R:
+            self._load(entry, entry.sizes)
+            return self._attempt(entry, shapes, state, work)
+
+        with self._lock if state is None else state._in_use, self._lock:
+            shapes = self._all_shapes(given, state)
+            entry = find(shapes, values)
             misses: list[tuple[Entry, Miss]] = []
-            survey = partial(self._rehearse, state, arrays=arrays)
             while True:
                 try:
-                    return self._attempt(entry, shapes, state, lambda session: work(session, arrays))
+                    result = attempt(entry, work)
+                    if state is not None and commits:
+                        state._commit()
+                    return result
                 except Miss as miss:
                     misses.append((entry, miss))
                     failure: Miss | Overflow = miss
                 except Overflow as overflow:
                     failure = overflow
                 if isinstance(failure, Miss):
-                    entry = self._catalogue.after_misses(misses, shapes, arrays)
+                    entry = self._plans.after_misses(misses, shapes, values)
                 else:
-                    self._catalogue.keep_in_fp32(
-                        failure, entry, shapes, lambda each: self._attempt(each, shapes, state, survey)
-                    )
-                    entry, misses = self._catalogue.any_layout(shapes, arrays), []
+                    self._plans.keep_in_fp32(failure, entry, shapes, lambda each: attempt(each, rehearse))
+                    entry, misses = find(shapes, values), []
 
-    def _plan_for(self, arrays: Values, state: State | None) -> tuple[Mapping[str, Shape], Entry]:
-        """Returns the shapes of all inputs, and a plan that serves them."""
+    def _all_shapes(self, given: Shapes, state: State | None) -> Shapes:
+        """Returns the shapes of the caller's inputs, and those of the state."""
         self._check_open()
         forks.check_driver()
-        shapes = {name: array.shape for name, array in arrays.items()}
-        if state is not None:
-            shapes = state._shapes(shapes, [each.request.shapes for each in self._catalogue.entries if each.pinned])
-        return shapes, self._catalogue.any_layout(shapes, arrays)
+        if state is None:
+            return given
+        return state._shapes(given, [each.request.shapes for each in self._plans.entries if each.pinned])
 
     def _rehearse(self, state: State | None, session: Session, arrays: Values) -> None:
         """Runs, and leaves the state as it was."""
@@ -230,6 +254,7 @@ class Model:
         """Calls `work` with the session of one plan. If that fails, the state stays as it was."""
         try:
             session, budget = self._session(entry), self._memory_budget
+            session.resize(entry.sizes)
             if state is None:
                 return work(session)
             room = None if budget is None else budget - session.activation_bytes
@@ -244,11 +269,11 @@ class Model:
             state._undo(self._journals(session))
 
     def _journals(self, session: Session) -> Journals:
-        return read_journals(self._open().queue, self._catalogue.signature.state, session)
+        return read_journals(self._open().queue, self._plans.signature.state, session)
 
-    def _check_state(self, state: State | None, is_needed: bool = False) -> None:
+    def _check_state(self, state: State | None, is_needed: bool = False, call: str = "run") -> None:
         if state is None and self.has_state and not is_needed:
-            raise InputError("the model has state: pass state=model.new_state() to run")
+            raise InputError(f"the model has state: pass state=model.new_state() to {call}")
         if (state is not None or is_needed) and not (isinstance(state, State) and state._lock is self._lock):
             raise InputError(f"state must come from this model's new_state(), but is {state!r:.80}")
 
@@ -258,34 +283,48 @@ class Model:
         Only an input whose value decides the plan needs an array. For the others, a shape is enough, and a
         size in it may be a range.
         """
-        signature = self._catalogue.signature
+        signature = self._plans.signature
         arrays = feeds.as_arrays(signature, inputs, complete=False)
         feeds.check_known(shapes or {}, signature.inputs, "input")
         complete = ranges.completed(signature, feeds.with_shapes_of(arrays, shapes or {}))
         with self._lock:
             self._check_open()
-            self._catalogue.pin(complete, arrays)
+            self._plans.pin(complete, arrays)
 
-    def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, allow_copies: bool = True) -> Binding:
+    def bind(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        *,
+        state: State | None = None,
+        allow_copies: bool = True,
+    ) -> Binding:
         """Binds the caller's memory once, for many runs. Nothing is enqueued until `Binding.run`.
 
         Each value is a `pyopencl.array.Array`, a `cl.Buffer`, a `cl.Image`, a `texelc.View` or a numpy
-        array. Without `allow_copies`, a numpy array that the device cannot use in place is an error.
+        array. Each run advances `state`. Without `allow_copies`, a numpy array that the device cannot use in place is
+        an error.
         """
-        if self.has_state:
-            raise UnsupportedError("a model with state cannot be bound: use run")
-        with self._lock, failures.driver_errors():
-            workspace = self._open()
-            queue, alignment = workspace.queue, workspace.target.alignment
-            entry, tensors = caller_memory.match(self._catalogue, queue, alignment, inputs, outputs)
-            plan = BoundPlan(self._catalogue, entry)
-            workspace.check(plan.program.plan, entry.sizes)
+        self._check_state(state, call="bind")
+        with self._lock if state is None else state._in_use, self._lock, failures.driver_errors():
+            workspace, with_state = self._open(), partial(self._all_shapes, state=state)
+            entry, tensors = caller_memory.match(self._plans, workspace, inputs, outputs, with_state)
+            arguments = BoundPlan(self._plans, entry), workspace, tensors, (inputs, outputs), allow_copies
             try:
-                binding = Binding(plan, workspace, self._lock, tensors, (inputs, outputs), allow_copies)
+                binding = (
+                    Binding(*arguments) if state is None else StateBinding(partial(self._run_bound, state), *arguments)
+                )
             except (cl.Error, MemoryError) as error:
                 raise self._recover(entry, error) from None
+            self._check_open()
             self._bindings.add(binding)
             return binding
+
+    def _run_bound(self, state: State, like: Entry, given: Shapes, work: Callable[[Session], T]) -> T:
+        def find(shapes: Shapes, values: Values) -> Entry:
+            return self._plans.laid_out(shapes, values, like.layouts)
+
+        return self._retrying(given, like.request.values, state, find, work, commits=True)
 
     def host_array(self, name: str, shape: Shape | None = None) -> np.ndarray:
         """An uninitialised array for an input or output, in the host memory that suits the device best.
@@ -300,7 +339,7 @@ class Model:
             queue = self._open().queue
             shape, dtype = feeds.known_shape(declared, {}) if shape is None else shape, declared.dtype
             if (shape is None and not declared.optional) or not dtype:
-                port = self._catalogue.last_used().port(name)
+                port = self._plans.last_used().port(name)
                 shape, dtype = port.shape if shape is None else shape, port.dtype
             return host_memory.empty(queue, feeds.as_shape(name, shape), dtype)
 
@@ -316,7 +355,7 @@ class Model:
         """Launches and memory for the shapes last compiled or run. It needs no device."""
         with self._lock:
             self._check_open()
-            entry = self._catalogue.last_used()
+            entry = self._plans.last_used()
             return statistics(entry.exact().plan) | {"ranges": ranges.of_inputs(entry.program.plan)}
 
     def save(self, path: PathLike) -> None:
@@ -336,7 +375,7 @@ class Model:
                 closing.callback(binding.close)
 
     def _release(self) -> None:
-        self._catalogue.clear()
+        self._plans.clear()
         if self._workspace is not None:
             self._workspace.release()
         self._workspace = self._device = None
@@ -366,16 +405,24 @@ class Model:
             self._workspace = Workspace(devices.select(self._device), self._memory_budget)
         return self._workspace
 
-    def _session(self, entry: Entry) -> Session:
-        if entry.session is None:
-            entry.session = self._new_session(entry.program, entry.sizes)
-            entry.inherited = []
-        entry.session.resize(entry.sizes)
-        return entry.session
+    def _session(self, entry: Entry, is_batch: bool = False) -> Session:
+        if (session := entry.batch_session if is_batch else entry.session) is None:
+            program = self._plans.batched(entry) if is_batch else entry.program
+            session = Session(program, self._open(), self._plans.progress, self._plans.signature.state)
+            setattr(entry, "batch_session" if is_batch else "session", session)
+        return session
 
-    def _new_session(self, program: Program, sizes: Sizes) -> Session:
-        (workspace := self._open()).check(program.plan, sizes)
-        return Session(program, workspace, self._catalogue.progress, self._catalogue.signature.state)
+    def _load(self, entry: Entry, sizes: Sizes, is_batch: bool = False) -> None:
+        """Builds what a run of an entry needs at some sizes. Other threads may run meanwhile."""
+        own, locks = entry.sizes, self._plans.locks
+        try:
+            if not (session := self._session(entry, is_batch)).is_loaded(sizes):
+                with locks.preparing(), locks.others_running():
+                    session.load(sizes)
+                self._check_open()
+                entry.sizes, entry.inherited = own, []
+        except (cl.Error, MemoryError) as error:
+            raise self._recover(entry, error) from None
 
     def _recover(self, entry: Entry, error: cl.Error | MemoryError) -> DeviceError:
         """Gives back what a failed run took, so that a smaller one can succeed."""
@@ -387,9 +434,10 @@ class Model:
 def contents_of(model: Model) -> artifact.Contents:
     """Returns what an artifact of a model would hold."""
     model._check_open()
-    (catalogue := model._catalogue).last_used()
-    programs = tuple(entry.program for entry in catalogue.entries)
-    return artifact.Contents(catalogue.signature, programs, model._memory_budget, catalogue.declared)
+    (plans := model._plans).complete()
+    plans.last_used()
+    programs = tuple(entry.program for entry in plans.entries)
+    return artifact.Contents(plans.signature, programs, model._memory_budget, plans.declared)
 
 
 def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progress | None = None) -> Model:
@@ -400,5 +448,6 @@ def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progr
     workspace = Workspace(queue)
     for program in contents.programs:
         workspace.check(program.plan)
-    catalogue = Catalogue(contents.signature, programs=contents.programs, declared=contents.layouts, progress=progress)
-    return Model(catalogue, queue, contents.memory_budget)
+    return Model(
+        PlanSet(contents.signature, contents.programs, contents.layouts, progress), queue, contents.memory_budget
+    )

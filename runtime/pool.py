@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.common.errors import DeviceError, OptionError
 from texelc.runtime.execute.arguments import Memory
-from texelc.runtime.execute.executable import HEADROOM
 from texelc.runtime.execute.workspace import Workspace
+from texelc.runtime.format.growth import HEADROOM
 from texelc.runtime.format.layouts import MAX_ELEMENTS
 from texelc.runtime.opencl.buffers import moved
 

@@ -18,16 +18,15 @@ from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.session import Session
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import feeds
+from texelc.runtime.format.growth import CACHE_FACTOR, CACHE_ROWS
 from texelc.runtime.format.layouts import Shape, is_count
-from texelc.runtime.format.plan import Carried, Declared, Input, Output, Plan, Signature
+from texelc.runtime.format.plan import Input, Output, Plan
+from texelc.runtime.format.signature import Carried, Declared, Signature
 from texelc.runtime.opencl import failures
 from texelc.runtime.opencl.buffers import clear, moved
 from texelc.runtime.opencl.host_memory import as_bytes
 from texelc.runtime.pool import Extent, Need, Pool, Seat
 from texelc.runtime.sizes.dim import at
-
-LEAST_ROWS = 256
-"""A cache starts with room for so many rows, and doubles when it is full."""
 
 Journals = Mapping[str, Sequence[tuple[int, np.ndarray]]]
 """For an input of the state, these are the elements that a run has written over, each run of them with its offset."""
@@ -150,6 +149,8 @@ class State:
         declared = {each.name: each for each in signature.inputs}
         self._slots = [_Slot(each, declared[each.input]) for each in signature.state]
         self._signature, self._lock = signature, lock
+        self._in_use = forks.new_lock()
+        """A run holds this also while it waits for a plan, and has given up the model's lock. It is taken first."""
         self._changes: list[_Change] = []
         self._lent: tuple[Plan, dict[Input | Output, Memory]]
         self._routine: _Routine | None = None
@@ -177,14 +178,14 @@ class State:
 
     def reset(self) -> None:
         """Makes it as new. It keeps its memory for the next use."""
-        with self._lock:
+        with self._in_use, self._lock:
             self._routine = None
             for slot in self._slots:
                 slot.shape = None
 
     def truncate(self, length: int) -> None:
         """Keeps the first `length` rows of each cache, as when tokens are taken back."""
-        with self._lock:
+        with self._in_use, self._lock:
             if not is_count(length) or length > self.length:
                 raise InputError(f"cannot truncate the state to {length!r} rows: it holds {self.length}")
             for slot in self._slots:
@@ -196,7 +197,7 @@ class State:
 
     def copy(self) -> "State":
         """Returns a state that holds the same, and goes its own way: a second conversation from a shared prompt."""
-        with self._lock, failures.driver_errors():
+        with self._in_use, self._lock, failures.driver_errors():
             forks.check_driver()
             other = State(self._signature, self._lock)
             other._queue = self._queue
@@ -206,7 +207,7 @@ class State:
 
     def select(self, rows: Sequence[int]) -> None:
         """Keeps these rows of the batch, in this order. A row may be named several times, as beams are."""
-        with self._lock, failures.driver_errors():
+        with self._in_use, self._lock, failures.driver_errors():
             forks.check_driver()
             axes = self._batch_axes()
             count = min(shape[axis] for _, shape, axis in axes)
@@ -222,7 +223,9 @@ class State:
             self._routine, queue = None, self._queue
             for (slot, _, _), size in zip(axes, sizes, strict=True):  # All that can fail comes before any change.
                 if size > _size(slot.memory):
-                    slot.memory = moved(queue, slot.memory, slot.used, size * (2 if slot.carried.grows else 1))
+                    slot.memory = moved(
+                        queue, slot.memory, slot.used, size * (CACHE_FACTOR if slot.carried.grows else 1)
+                    )
             if max(sizes) > _size(self._scratch):
                 self._scratch = moved(queue, None, 0, max(_size(slot.memory) for slot in self._slots))
             for (slot, _, axis), shape, size in zip(axes, shapes, sizes, strict=True):
@@ -338,7 +341,7 @@ class State:
         self._scratch = self._scratch if room is None else None
         for change, (own, spare) in zip(self._changes, needs, strict=True):
             slot, rows = change.slot, change.rows
-            factor = min(most, max(2, LEAST_ROWS / rows)) if slot.carried.grows and rows else 1
+            factor = min(most, max(CACHE_FACTOR, CACHE_ROWS / rows)) if slot.carried.grows and rows else 1
             if _size(slot.memory) < own or _size(slot.memory) > own * most:
                 size = max(own, min(int(own * factor), workspace.target.max_allocation))
                 slot.memory = moved(workspace.queue, slot.memory, slot.used, size)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import BATCHED, Carried, Signature
+from texelc.runtime.format.plan import BATCHED
+from texelc.runtime.format.signature import Carried, Signature
 
 MAX_STATES = 256
 """One run of a batched plan takes at most so many states."""

@@ -1,45 +1,60 @@
 """What a plan takes from a device: launches, memory and capabilities."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
-from texelc.runtime.format.actions import Run, nested
 from texelc.runtime.format.layouts import byte_range, image_bytes
 from texelc.runtime.format.plan import (
     ArenaImage,
     Plan,
     Weight,
 )
-from texelc.runtime.format.steps import arena_range, arguments, enqueued, host_calls, launches, unchained
+from texelc.runtime.format.steps import (
+    arena_range,
+    arguments,
+    calls,
+    enqueued,
+    host_calls,
+    is_leaf,
+    launches,
+    leaves_of,
+    unchained,
+)
 
 
 def statistics(plan: Plan) -> dict[str, Any]:
-    """Describes an exact plan. Each part of one counts once, however often it runs."""
-    if not plan.parts:
+    """Describes an exact plan. Each call in it counts once, however often it runs."""
+    if is_leaf(plan):
         return _of_steps(plan)
-    parts = list(map(_of_steps, plan.parts))
+    leaves = leaves_of(plan)
+    parts = list(map(_of_steps, leaves))
     summed = {key: sum(part[key] for part in parts) for key in ("launches", "python_calls", "regions", "flops")}
-    weights = {each for part in plan.parts for each in arguments(part) if isinstance(each, Weight)}
+    weights = {each for leaf in leaves for each in arguments(leaf) if isinstance(each, Weight)}
+    streamed = max((sum(each.size for each in leaf.arenas if each.holds_weights) for leaf in leaves), default=0)
     usage: dict[str, list[int]] = {space: [] for part in parts for space in part["usage"]}
-    for part, (space, live) in itertools.product(plan.parts, usage.items()):
-        live += part.usage.get(space, [0] * len(unchained(part)))
+    for leaf, (space, live) in itertools.product(leaves, usage.items()):
+        live += leaf.usage.get(space, [0] * len(unchained(leaf)))
     return (
-        _of_steps(plan)
+        _of_steps(replace(plan, steps=()))
         | summed
         | {
-            "kernels": len({part.kernels[launch.kernel] for part in plan.parts for launch in enqueued(part)}),
-            "activation_bytes": max(part["activation_bytes"] for part in parts) + _bytes_between_parts(plan),
-            "weight_bytes": sum(weight.size for weight in weights),
-            "texture_bytes": max(part["texture_bytes"] for part in parts),
+            "kernels": len({leaf.kernels[launch.kernel] for leaf in leaves for launch in enqueued(leaf)}),
+            "activation_bytes": max((part["activation_bytes"] for part in parts), default=0) + _bytes_in_slots(plan),
+            "weight_bytes": sum(weight.size for weight in weights) + streamed,
+            "texture_bytes": max((part["texture_bytes"] for part in parts), default=0),
             "usage": usage,
         }
     )
 
 
-def _bytes_between_parts(plan: Plan) -> int:
-    runs = (each for each in nested(plan.flow) if isinstance(each, Run))
-    ports = {slot: port for run in runs for slot, port in zip(run.outputs, plan.parts[run.part].outputs, strict=True)}
-    return sum(byte_range(port)[1] for slot, port in ports.items() if slot >= len(plan.inputs) + len(plan.outputs))
+def _bytes_in_slots(plan: Plan) -> int:
+    """Returns what the tensors take that pass from one call to another."""
+    sizes: dict[int, int] = {}
+    for call in calls(plan):
+        for slot, port in zip(call.outputs, call.plan.outputs, strict=True):
+            sizes[slot] = max(sizes.get(slot, 0), byte_range(port)[1])
+    return sum(size for slot, size in sizes.items() if slot >= len(plan.inputs) + len(plan.outputs))
 
 
 def _of_steps(plan: Plan) -> dict[str, Any]:

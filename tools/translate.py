@@ -12,16 +12,18 @@ from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.launches import kernels_of
 from texelc.compiler.ir.module import Interface, interface_of, options_of, set_interface
+from texelc.compiler.ir.program import leaves_of
 from texelc.compiler.ir.targets import resolve
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
-from texelc.runtime.catalogue import Catalogue
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.common.files import replacing
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.files import artifact
-from texelc.runtime.format.plan import Declared, NeedsValue, Request, Signature
+from texelc.runtime.format.request import NeedsValue, Request
+from texelc.runtime.format.signature import Declared, Signature
 from texelc.runtime.opencl import description, devices
 from texelc.runtime.sizes.formulas import dims_in
 from texelc.tools import mlir_files
@@ -64,9 +66,9 @@ def _import_onnx(args: argparse.Namespace) -> None:
 
 def _emit_opencl(args: argparse.Namespace) -> None:
     module = mlir_files.parse(mlir_files.read_text(args.input))
-    if not (kernels := kernels_of(module)):
+    if not (kernels := [each for leaf in leaves_of(module) for each in kernels_of(leaf).values()]):
         raise ModelError("the module has no kernels: run `texelc-opt --all` on it first")
-    mlir_files.write_text(args.output, "\n".join(print_kernel(function).source for function in kernels.values()))
+    mlir_files.write_text(args.output, "\n".join(print_kernel(function).source for function in kernels))
 
 
 def _emit_artifact(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from texelc.compiler.ir import tensors
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.types import Shape
 from texelc.runtime import state_layout
-from texelc.runtime.format.plan import Carried
+from texelc.runtime.format.signature import Carried
 from texelc.runtime.sizes.dim import upper
 
 

@@ -17,13 +17,14 @@ import numpy as np
 from texelc.compiler.builder.rounding import aligned
 from texelc.compiler.cascade.stripes import Layer, Stripes, layers_of, walk_back
 from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.module import options_of, planned, target_of
 from texelc.compiler.kernels.selection import default_choice
 from texelc.compiler.memory import aliasing, placement
 from texelc.compiler.memory.live_ranges import LiveRange, Moment, Ranges, live_bytes, live_ranges
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
-from texelc.runtime.format.target import Target
+from texelc.dialects.typical import typical
 
 MAX_LAYERS = 512
 """In one cascade. It keeps the search linear in the size of the model."""
@@ -69,8 +70,9 @@ def _paces(rows: int) -> list[Fraction]:
 
 
 class CascadeSearch:
-    def __init__(self, flow: Dataflow, target: Target, weight_budget: int | None) -> None:
-        self._flow, self._target = flow, target
+    def __init__(self, module: ir.Module, flow: Dataflow) -> None:
+        self._module, self._flow, self._target = module, flow, target_of(module)
+        weight_budget = options_of(module).weight_budget
         self._weight_limit = math.inf if weight_budget is None else weight_budget
         """A cascade holds all its weights at once."""
         self._moments: list[Moment] = [[call] for call in flow.calls]
@@ -81,7 +83,8 @@ class CascadeSearch:
 
     def _size(self, live: LiveRange) -> int:
         block = placement.block_of(live, self._target)
-        return IMPOSSIBLE if block.size > self._target.max_allocation else aligned(block.size, block.alignment)
+        size = planned(self._module, block.size)
+        return IMPOSSIBLE if size > self._target.max_allocation else aligned(size, block.alignment)
 
     @property
     def oversized(self) -> list[ir.Value]:
@@ -90,7 +93,7 @@ class CascadeSearch:
 
     @cached_property
     def layers(self) -> list[Layer | None]:
-        return layers_of(self._flow)
+        return layers_of(self._module, self._flow)
 
     @cached_property
     def _dying(self) -> list[int]:
@@ -142,7 +145,7 @@ class CascadeSearch:
         wave = target.compute_units * max(1, target.work_group_multiple) * 64
         for call, weights in zip(self._flow.calls, self._weights, strict=True):
             dispatch = self._flow.dispatch(call)
-            depth = dispatch.traits.terms(dispatch.anchor) if dispatch.traits.terms else 1
+            depth = typical(dispatch.traits.terms(dispatch.anchor)) if dispatch.traits.terms else 1
             overheads.append(target.launch_us + (weights / target.bandwidth_gbs + wave * depth / target.gflops) / 1e3)
         return overheads
 
@@ -216,11 +219,13 @@ class CascadeSearch:
             ranges[stripes.layer.result].layout = ring_layout(stripes)
         aliasing.join(self._flow, moments, ranges)
         aliasing.overwrite(self._flow, moments, ranges)
-        return Plan(cascades, placement.footprint(list(ranges.values()), self._target), self._peak(moments, ranges))
+        return Plan(cascades, placement.footprint(self._module, list(ranges.values())), self._peak(moments, ranges))
 
     def _peak(self, moments: Sequence[Moment], ranges: Ranges) -> ir.OpView:
         fullest = moments[int(np.argmax(live_bytes(ranges.values(), len(moments))))]
-        return max(fullest, key=lambda call: live.size if (live := ranges.get(self._flow.written(call))) else 0)
+        return max(
+            fullest, key=lambda call: typical(live.size) if (live := ranges.get(self._flow.written(call))) else 0
+        )
 
     @cached_property
     def _plain(self) -> list[Plan]:

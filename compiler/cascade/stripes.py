@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from texelc.compiler.cascade.row_dependences import Reach, reaches, stripe_axes
+from texelc.compiler.cascade.row_dependences import Reach, most_rows, reaches, stripe_axes
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
@@ -43,6 +43,7 @@ class Layer:
     """Of its result."""
     computed_axis: int
     rows: int
+    """Its stripes cover so many. Where the axis is open, those beyond its present size have no work."""
     can_roll: bool
     """Whether its result is a temporary, and so may become a ring."""
     readers: list[Reader] = field(default_factory=list)
@@ -69,7 +70,9 @@ def _slope(reach: Reach) -> Fraction:
     return Fraction(rise, bottom - top).limit_denominator(8)
 
 
-def _layer(flow: Dataflow, call: ir.OpView, earlier: dict[ir.Value, Layer]) -> tuple[Layer | None, dict]:
+def _layer(
+    module: ir.Module, flow: Dataflow, call: ir.OpView, earlier: dict[ir.Value, Layer]
+) -> tuple[Layer | None, dict]:
     """Takes the axis that continues a striped input, or else the slowest one after the batch."""
     dispatch, result = flow.dispatch(call), flow.written(call)
     layout, shape, possible = mem.layout_of(result), shape_of(result), stripe_axes(dispatch)
@@ -84,15 +87,16 @@ def _layer(flow: Dataflow, call: ir.OpView, earlier: dict[ir.Value, Layer]) -> t
         return sum(bool(source and reach and source.axis == reach.axis) for source, reach in sources)
 
     axis = max(axes, key=continued)
-    return Layer(call, result, axis, possible[axis], shape[axis], isinstance(result.owner, mem.AllocOp)), reads[axis]
+    rows = most_rows(module, shape[axis])
+    return Layer(call, result, axis, possible[axis], rows, isinstance(result.owner, mem.AllocOp)), reads[axis]
 
 
-def layers_of(flow: Dataflow) -> list[Layer | None]:
+def layers_of(module: ir.Module, flow: Dataflow) -> list[Layer | None]:
     """For each call, how it would run in stripes, or None if it cannot."""
     layers: list[Layer | None] = []
     by_result: dict[ir.Value, Layer] = {}
     for position, call in enumerate(flow.calls):
-        layer, reads = _layer(flow, call, by_result)
+        layer, reads = _layer(module, flow, call, by_result)
         for number in flow.dispatch(call).reads.values():
             if source := by_result.get(call.operands[number]):
                 reach = reads.get(number)

@@ -1,6 +1,6 @@
 """Decides whether a plan, and each of its kernels, can be chained, and what a launch then costs."""
 
-from texelc.compiler.ir.module import body_of, is_turned_off, options_of, target_of
+from texelc.compiler.ir.module import body_of, is_turned_off, members_of, options_of, target_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import definition_of, has_definition
@@ -13,7 +13,7 @@ CPU_LAUNCHES = 4
 
 def _calls_python(module: ir.Module) -> bool:
     """It finds a Python op at any point of the pipeline: in `@main`, in a dispatch, or as a kernel."""
-    inner = (op for top in module.body.operations for op in body_of(top).operations)
+    inner = (op for top in members_of(module) for op in body_of(top).operations)
     return any(has_definition(op) and definition_of(op).function for op in inner)
 
 

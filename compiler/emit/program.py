@@ -8,12 +8,16 @@ from typing import Any, cast
 from texelc.compiler.emit import chains
 from texelc.compiler.emit.alternatives import Choice, choices_of
 from texelc.compiler.emit.arguments import Places
+from texelc.compiler.emit.host_steps import steps_in
 from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.emit.printing.custom import in_users_order, layouts_of
+from texelc.compiler.ir import program
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.forms import LAUNCHES, check_form
 from texelc.compiler.ir.launches import ALTERNATIVES, CHAIN, GRID_OPERANDS, SELF_TEST, grid_of, kernel_name, kernels_of
 from texelc.compiler.ir.module import (
+    PINNED,
+    SLOT_LIMITS,
     batch_of,
     body_of,
     checks_of,
@@ -32,6 +36,9 @@ from texelc.dialects.custom import definition_of, has_definition
 from texelc.dialects.types import Shape, describe, dtype_of, itemsize, shape_of
 from texelc.runtime.common.errors import UnsupportedError
 from texelc.runtime.format import plan
+from texelc.runtime.format.steps import has_flow
+from texelc.runtime.sizes.dim import size_of, symbols_in
+from texelc.runtime.sizes.formulas import dims_in
 
 
 def _with_offsets(op: ir.OpView, arguments: Sequence[plan.Argument]) -> tuple[plan.Argument, ...]:
@@ -121,6 +128,38 @@ def _is_python(function: ir.OpView) -> bool:
 
 
 def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
+    checks, main = tuple(checks_of(module)), main_of(module)
+    if not program.has_host_ops(module):
+        return replace(own := _emit_leaf(module, store), plan=replace(own.plan, checks=checks))
+    nested = (each for each in program.leaves_of(module) if each is not module)
+    leaves = {program.name_of(each): _emit_leaf(each, store) for each in nested}
+    weights = {key: evaluate for each in leaves.values() for key, evaluate in each.weights.items()}
+    steps = steps_in(body_of(main), {name: _as_inner(each.plan) for name, each in leaves.items()})
+    arguments, results = body_of(main).arguments, body_of(main).operations[-1].operands
+    whole = plan.Plan(
+        inputs=tuple(ports_of(main, "inputs", [describe(each.type) for each in arguments])),
+        outputs=tuple(ports_of(main, "outputs", [describe(each.type) for each in results])),
+        kernels=(),
+        steps=steps,
+        target=target_of(module).name,
+        precision=options_of(module).precision,
+        guards=generality_of(module).guards,
+        slot_limits=get(module.operation, SLOT_LIMITS, ()),
+        pins_computed=get(module.operation, PINNED, False),
+        checks=checks,
+        batch=batch_of(main),
+    )
+    if len(leaves) == 1 and not has_flow(whole):  # It needed no second tier after all.
+        whole = replace(next(iter(leaves.values())).plan, checks=checks)
+    return plan.Program(whole, weights)
+
+
+def _as_inner(leaf: plan.Plan) -> plan.Plan:
+    used = symbols_in(dims_in(replace(leaf, kernels=())))
+    return replace(leaf, symbols=tuple(size_of(each) for each in used if each.name not in leaf.stretches))
+
+
+def _emit_leaf(module: ir.Module, store: WeightStore) -> plan.Program:
     check_form(module, LAUNCHES, "it cannot be emitted: run the rest of the pipeline first")
     main, target, functions = main_of(module), target_of(module), kernels_of(module)
     types = [describe(argument.type) for argument in body_of(main).arguments]
@@ -156,7 +195,6 @@ def emit_program(module: ir.Module, store: WeightStore) -> plan.Program:
         usage=usage(main),
         stretches=generality.stretches,
         guards=generality.guards,
-        checks=tuple(checks_of(module)),
         batch=batch_of(main),
     )
     return plan.Program(result, places.weights)

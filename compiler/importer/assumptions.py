@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from texelc.compiler.importer.lowering.flow import FlowBuilder, Guesses, recording
 from texelc.runtime.common.errors import ModelError, UnsupportedError
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 from texelc.runtime.sizes.dim import (
     Dim,
     NotGeneral,
@@ -32,7 +32,6 @@ from texelc.runtime.sizes.dim import (
     upper,
 )
 from texelc.runtime.sizes.formulas import dims_in, substituted
-from texelc.runtime.sizes.typical import middle
 
 T = TypeVar("T")
 
@@ -263,7 +262,7 @@ def meets_guards(request: Request, sizes: Mapping[str, int]) -> bool:
 def with_example(request: Request) -> Request | None:
     """Returns the request with some sizes that meet its guards, or None if none are found."""
     symbols, draw = symbols_of(request), random.Random(0)
-    corners = itertools.product(*((middle(each), each.low, each.high) for each in symbols))
+    corners = itertools.product(*((each.middle, each.low, each.high) for each in symbols))
     drawn = ([draw.randint(each.low, each.high) for each in symbols] for _ in range(_DRAWS))
     for values in itertools.chain(itertools.islice(corners, _DRAWS), drawn):
         if meets_guards(request, sizes := {each.name: n for each, n in zip(symbols, values, strict=True)}):

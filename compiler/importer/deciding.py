@@ -13,7 +13,7 @@ from texelc.compiler.importer.reading import limits
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.types import bits, is_float
 from texelc.runtime.common.errors import UnsupportedError
-from texelc.runtime.format.plan import NeedsValue
+from texelc.runtime.format.request import NeedsValue
 from texelc.runtime.sizes.dim import Dim, NotGeneral, Size, is_open, symbols_in, text_of
 
 _SHAPE_ARITHMETIC = frozenset(

@@ -20,15 +20,14 @@ from texelc.compiler.importer.reading.files import TensorReader
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, Reference, blaming
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, Schema
 from texelc.compiler.importer.reading.source import Source
-from texelc.compiler.importer.splitting import Part, Splitter
-from texelc.compiler.ir import ops
+from texelc.compiler.ir import ops, program, tensors
 from texelc.compiler.ir.module import (
     MAIN,
+    PINNED,
     STATE,
     body_of,
     create_function,
     create_return,
-    main_of,
     set_ports,
     update_signature,
 )
@@ -40,8 +39,9 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, describe, tensor_type
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 from texelc.runtime.format.layouts import NARROW_TYPES
-from texelc.runtime.format.plan import Plan, Port, Request
-from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, judging, lower, symbols_in
+from texelc.runtime.format.plan import Port
+from texelc.runtime.format.request import Request
+from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, lower, symbols_in
 
 _CONVERTERS = frozenset(("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"))
 """These ops deal with narrow types themselves. They also take constants of types such as the 8-bit floats."""
@@ -53,31 +53,17 @@ MAX_RECONCILED = 8
 """A node is tried again so often with one computed size in place of another."""
 
 
-@dataclass(frozen=True)
-class InParts:
-    """An import in which a size or a branch depends on data."""
-
-    plan: Plan
-    """It has the ports and the flow, and lacks the parts."""
-    parts: list[Part]
-
-
-def import_model(
-    source: Source, request: Request, store: WeightStore, extras: Extras | None = None, unrolls: bool = False
-) -> ir.Module | InParts:
-    """Raises NeedsValue if `request` lacks the value of an input that decides a shape or a branch.
-
-    If it `unrolls`, a loop of many turns is spelled out like a short one.
-    """
+def import_model(source: Source, request: Request, store: WeightStore, extras: Extras | None = None) -> ir.Module:
+    """Raises NeedsValue if `request` lacks the value of an input that decides a shape or a branch."""
     check_supported(source, extras or {})
     ports, module, builder = Ports(source, request), ir.Module.create(), flow.current()
     with ir.InsertionPoint(module.body):
         types = [tensor_type(port.shape, NARROW_TYPES.get(port.dtype, port.dtype)) for port in ports.inputs]
         main = create_function(MAIN, types)
-    builder.start(main, len(source.signature.outputs))
+    builder.start(main)
     budget = limits.FOLDING_BUDGET + 4 * source.weight_elements
     with ir.InsertionPoint(body_of(main)), values.importing(store, budget):
-        importer = _Importer(source, extras or {}, ports, unrolls or builder.is_pinned)
+        importer = _Importer(source, extras or {}, ports, builder.is_pinned)
         try:
             results = importer.run_main(ports.feeds(list(body_of(main).arguments)))
             outputs, returned = zip(*ports.outputs(results), strict=True)
@@ -85,39 +71,26 @@ def import_model(
             outputs = tuple(
                 Port(each.name, each.dtype or "float32", (0,), unchanged=True) for each in source.signature.outputs
             )
-            returned = ()
-        if builder.main.events:
-            return _in_parts(source, ports.inputs, outputs, returned)
+            returned = tuple(
+                tensors.build("tensor.empty", (0,), NARROW_TYPES.get(each.dtype, each.dtype)) for each in outputs
+            )
         create_return([each.value for each in returned])
-    for function in reversed(builder.functions):
+    for function in reversed(builder.drafts):
         function.erase()
     update_signature(main, [each.value.type for each in returned])
-    _complete(source, main)
-    set_ports(main, ports.inputs, outputs)
-    return module
-
-
-def _complete(source: Source, main: ir.OpView) -> None:
-    if source.state:  # The widened copy of a cache that is only appended to may be empty.
-        erase_unused(body_of(main))
-        put(main, STATE, source.signature.state)
-    _require_elements(main)
-
-
-def _in_parts(source: Source, inputs: Sequence[Port], outputs: Sequence[Port], returned: Sequence[Tensor]) -> InParts:
-    builder, carried = flow.current(), {each.output for each in source.signature.state}
+    carried = {each.output for each in source.signature.state}
     for port in outputs:
         if port.name in carried and builder.is_computed(*port.shape):
             raise UnsupportedError(f'the shape of "{port.name}" depends on data, so it cannot be state')
-    stores = [(tensor, slot) for slot, tensor in enumerate(returned, len(inputs)) if all(tensor.shape)]
-    builder.add(flow.Event(list, stores, is_last=True))
-    splitter = Splitter(builder, [*inputs, *outputs])
-    with judging(None):
-        actions = splitter.split(builder.main).actions
-    for part in splitter.parts:
-        _complete(source, main_of(part.module))
-    plan = Plan(tuple(inputs), tuple(outputs), (), (), flow=actions, pins_computed=builder.is_pinned)
-    return InParts(plan, splitter.parts)
+    if source.state or program.has_host_ops(module):  # The widened copy of a cache that only grows may be empty.
+        erase_unused(body_of(main))
+    if source.state:
+        put(main, STATE, source.signature.state)
+    if builder.is_pinned:
+        put(module.operation, PINNED, True)
+    _require_elements(main)
+    set_ports(main, ports.inputs, outputs)
+    return module
 
 
 def _require_elements(main: ir.OpView) -> None:
@@ -127,7 +100,7 @@ def _require_elements(main: ir.OpView) -> None:
     """
     block = body_of(main)
     read = [each for each in block.arguments if any(ops.name_of(user) != "tensor.concat" for user in ops.users(each))]
-    for type_ in {each.type for each in (*read, *(result for op in block.operations for result in op.results))}:
+    for type_ in {each.type for each in (*read, *(result for op in program.walk(main) for result in op.results))}:
         for size in shape if all(shape := describe(type_)[0]) else ():
             if (
                 lower(size) < 1
@@ -139,7 +112,7 @@ def _require_elements(main: ir.OpView) -> None:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _Names:
     values: Mapping[str, Any]
     attributes: Mapping[str, Any]
     """Those of the function call that is being expanded."""
@@ -162,9 +135,9 @@ class _Importer:
         for name, value in feeds.items():
             if isinstance(value, Tensor) and is_small(value) and name not in self._source.state:
                 self._decider.origins[value] = frozenset([name])
-        return self.run(self._source.graph, feeds, _Scope({}, {}))
+        return self.run(self._source.graph, feeds, _Names({}, {}))
 
-    def run(self, graph: Graph, feeds: Mapping[str, Value | None], outer: _Scope) -> list[Any]:
+    def run(self, graph: Graph, feeds: Mapping[str, Value | None], outer: _Names) -> list[Any]:
         limits.check_nesting(outer.depth)
         self._nodes += len(graph.nodes)
         limits.check_nodes(self._nodes)
@@ -179,7 +152,7 @@ class _Importer:
                 known.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])
         return [known[name] for name in graph.outputs]
 
-    def _results(self, node: Node, operands: list[Any], scope: _Scope, name: str) -> Sequence[Any]:
+    def _results(self, node: Node, operands: list[Any], scope: _Names, name: str) -> Sequence[Any]:
         remembers = scope.depth == 0 and not node.subgraphs
         if remembers and (results := self._source.folded.recall(node, operands)):
             return results
@@ -190,7 +163,7 @@ class _Importer:
             self._decider.follow(node.op_type, operands, results)
         return results
 
-    def _settled(self, node: Node, operands: list[Any], scope: _Scope, name: str) -> Sequence[Any]:
+    def _settled(self, node: Node, operands: list[Any], scope: _Names, name: str) -> Sequence[Any]:
         """Lowers a node, and tries again with what the device computes of any operand that must be known."""
         lower, reconciliations = functools.partial(self._lower, node, scope=scope, name=name), 0
         while True:
@@ -213,7 +186,7 @@ class _Importer:
                     raise
                 operands = changed
 
-    def _lower(self, node: Node, operands: list[Any], scope: _Scope, name: str) -> Sequence[Any]:
+    def _lower(self, node: Node, operands: list[Any], scope: _Names, name: str) -> Sequence[Any]:
         attributes = {
             key: scope.attributes[value.name] if isinstance(value, Reference) else value
             for key, value in node.attributes.items()
@@ -261,7 +234,7 @@ class _Importer:
 
         return _retyped(self._apply(lowering, operands, attributes | {"site": replace(site, run=run)}), returned)
 
-    def _call(self, body: Graph, operands: list[Any], attributes: dict[str, Any], scope: _Scope) -> list[Any]:
+    def _call(self, body: Graph, operands: list[Any], attributes: dict[str, Any], scope: _Names) -> list[Any]:
         check(len(operands) <= len(body.inputs), f"has {len(operands)} inputs, but takes {len(body.inputs)}")
         feeds = dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands, strict=False))
         given = {**body.defaults, **attributes}
@@ -269,7 +242,7 @@ class _Importer:
         check(all(result is not None for result in results), "returns an input that was left out")
         return results
 
-    def _site(self, node: Node, scope: _Scope) -> Site:
+    def _site(self, node: Node, scope: _Names) -> Site:
         inner = replace(scope, depth=scope.depth + 1)
 
         def run(graph: Graph, operands: Sequence[Value]) -> list[Value]:

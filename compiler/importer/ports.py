@@ -20,7 +20,9 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape
 from texelc.runtime.common.errors import InputError, ModelError, UnsupportedError
 from texelc.runtime.format import layouts
-from texelc.runtime.format.plan import Declared, Port, PortLayout, Request
+from texelc.runtime.format.plan import Port, PortLayout
+from texelc.runtime.format.request import Request
+from texelc.runtime.format.signature import Declared
 
 
 def _last_position(value: Value) -> Value:
@@ -75,7 +77,7 @@ class Ports:
         """Returns a node's operands, with a `Cache` for each that it may write in place, and without unwanted rows."""
         operands = list(given)
         for number, (name, operand) in enumerate(zip(node.inputs, given, strict=True)):
-            use = self._source.state.get(name) if len(flow.current().scopes) == 1 else None
+            use = self._source.state.get(name) if len(flow.current().bodies) == 1 else None
             if use and node in use.writers and isinstance(operand, Tensor):
                 axis = use.carried.axis if use.carried.grows else None
                 memory = list(self._source.state).index(name), self._stored[name], axis, self._written

@@ -15,9 +15,9 @@ from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import HALF_OVERFLOW, Shape, dtype_of, is_float, shape_of
-from texelc.runtime.sizes.dim import Symbol, symbols_in
+from texelc.dialects.typical import estimating
+from texelc.runtime.sizes.dim import Symbol, is_open, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
-from texelc.runtime.sizes.typical import estimating
 
 STRIPE = "texelc.stripe"
 """A dispatch with this attribute takes the scalars `first` and `end`, and computes only those rows."""
@@ -273,6 +273,12 @@ class Layer(Dispatch):
         return self._whole.output
 
     def is_in_halves(self, value: ir.Value) -> bool:
-        """In a stripe, an inner layer also computes on stale rows. In half, those could look like an overflow."""
+        """An inner layer may also compute on stale pixels. In half, those could look like an overflow.
+
+        It does so in a stripe, and where its tiles lie along an open axis.
+        """
         is_inner = self.result != self._whole.result and not self.traits.pairs
-        return super().is_in_halves(value) and not (is_inner and self._whole.stripe)
+        with estimating(False):
+            batch, *rest = shape_of(self.computed)
+        overhangs = is_open(*rest) or (is_open(batch) and (len(rest) < 3 or 1 in rest[1:]))
+        return super().is_in_halves(value) and not (is_inner and (self._whole.stripe or overhangs))

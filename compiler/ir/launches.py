@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.module import body_of
+from texelc.compiler.ir.module import body_of, members_of
 from texelc.dialects.attributes import get, to_attribute
 from texelc.dialects.bindings import ir
 
@@ -31,7 +31,7 @@ FAMILY = "texelc.family"
 
 def kernels_of(module: ir.Module) -> dict[str, ir.OpView]:
     """Each `gpu.func`, by the name of its `gpu.module`."""
-    programs = (op for op in module.body.operations if ops.name_of(op) == "gpu.module")
+    programs = (op for op in members_of(module) if ops.name_of(op) == "gpu.module")
     return {get(program, "sym_name"): body_of(program).operations[-1] for program in programs}
 
 

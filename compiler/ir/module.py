@@ -1,6 +1,7 @@
 """The conventions of a texelc module: `@main`, its ports, and the attributes that carry target and options."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -9,13 +10,15 @@ from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.targets import resolve
 from texelc.dialects.attributes import from_attribute, get, put, to_attribute
 from texelc.dialects.bindings import ir
+from texelc.dialects.typical import assuming, typical
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.format import schema
 from texelc.runtime.format.checks import Check
 from texelc.runtime.format.layouts import Layout
-from texelc.runtime.format.plan import Batch, Carried, Port, PortLayout, Signature, Strided, Texture
+from texelc.runtime.format.plan import Batch, Port, PortLayout, Strided, Texture
+from texelc.runtime.format.signature import Carried, Signature
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import NotGeneral, Size, is_open, lower, symbol, upper
+from texelc.runtime.sizes.dim import NotGeneral, Size, at, is_open, lower, symbol, upper
 
 T = TypeVar("T")
 
@@ -30,7 +33,11 @@ WITHOUT = "texelc.without"
 AFFORDABLE = "texelc.affordable"
 """A module's budget leaves room for tensors of so many bytes. Passes give up some speed to save larger ones."""
 CHECKS = "texelc.checks"
-"""This attribute of a module lists the `Check` of each word of the status buffer. Several modules may share one."""
+"""This attribute of a module lists the `Check` of each word of the status buffer. Its nested modules share them."""
+SLOT_LIMITS = "texelc.slot_limits"
+"""This attribute of a module gives the bytes of its budget that each slot between its parts may take."""
+PINNED = "texelc.pinned"
+"""A module with this attribute serves only one value of each number that it reads."""
 STATE = "texelc.state"
 """This attribute of `@main` lists the inputs and outputs that are `Carried`."""
 BATCH = "texelc.batch"
@@ -74,6 +81,29 @@ class Generality:
     """Whether a pass must fail if it cannot serve all sizes. Otherwise it may add a guard."""
     stretches: Mapping[str, tuple[Size, ...]] = field(default_factory=dict)
     """The symbols that scale the arenas and images, each with what it must be at least."""
+    work: Size = 1
+    """This grows as the time of a run does."""
+    tiers: tuple[Mapping[str, int], ...] = ()
+    """It is yet to be copied for each of these typical sizes, the least first."""
+
+    @property
+    def largest(self) -> Mapping[str, int]:
+        """These are the typical sizes of its largest tier."""
+        return self.tiers[-1] if self.tiers else self.typical
+
+    def border(self, lesser: Mapping[str, int], larger: Mapping[str, int]) -> Size:
+        """Returns a size that is positive where the work is nearer to that of the larger of two tiers."""
+        return self.work - math.isqrt(at(self.work, lesser) * at(self.work, larger))
+
+
+def root_of(module: ir.Module) -> ir.Module:
+    """Returns the outermost module, which has the attributes that all nested ones share."""
+    parent = module.operation.parent
+    return module if parent is None else parent.opview
+
+
+def _shared(module: ir.Module, name: str, default: Any = None) -> Any:
+    return get(root_of(module).operation, name, default)
 
 
 def is_general(module: ir.Module | ir.Operation) -> bool:
@@ -82,7 +112,12 @@ def is_general(module: ir.Module | ir.Operation) -> bool:
 
 
 def generality_of(module: ir.Module) -> Generality:
-    return _record(Generality, get(module.operation, GENERALITY, {}), GENERALITY)
+    return _generality(module.operation.attributes[GENERALITY]) if is_general(module) else Generality()
+
+
+@functools.lru_cache(maxsize=64)
+def _generality(attribute: ir.Attribute) -> Generality:
+    return _record(Generality, from_attribute(attribute), GENERALITY)
 
 
 def require(module: ir.Module, fact: Size, complaint: str) -> None:
@@ -123,24 +158,43 @@ def batch_of(main: ir.OpView) -> Batch | None:
 
 
 def checks_of(module: ir.Module) -> list[Check]:
-    return [_record(Check, fields, CHECKS) for fields in get(module.operation, CHECKS, ())]
+    return [_record(Check, fields, CHECKS) for fields in _shared(module, CHECKS, ())]
 
 
 def records_of(module: ir.Module) -> list[StoredRecord]:
     """Returns the tuning records, of which the earlier of two for one problem is the better."""
-    stored = () if is_turned_off(module, "configs") else get(module.operation, "texelc.records", ())
+    stored = () if is_turned_off(module, "configs") else _shared(module, "texelc.records", ())
     return [_record(StoredRecord, each, "texelc.records") for each in stored]
+
+
+def planned(module: ir.Module, size: Size) -> int:
+    """Returns the value for which memory is planned: the greatest if the module serves all, and else the typical."""
+    if not is_open(size) or (generality := generality_of(module)).serves_all:
+        return upper(size)
+    with assuming(generality.typical):
+        return typical(size)
+
+
+def reserved_bytes(module: ir.Module) -> int:
+    """Returns how much of the `memory_budget` is set aside for the tensors between parts."""
+    return sum(_shared(module, SLOT_LIMITS, ()))
+
+
+def budget_of(module: ir.Module) -> int | None:
+    """Returns the most bytes that a leaf's temporaries may take."""
+    budget = options_of(module).memory_budget
+    return None if budget is None else budget - reserved_bytes(module)
 
 
 def is_short_of_memory(module: ir.Module, size: Size) -> bool:
     """Tells whether tensors of so many bytes are likely to need stripes."""
     usual = 0 if options_of(module).optimize == "size" else target_of(module).max_allocation
-    return not is_open(size) and size > get(module.operation, AFFORDABLE, usual)
+    return planned(module, size) > get(module.operation, AFFORDABLE, usual)
 
 
 def is_turned_off(module: ir.Module, name: str) -> bool:
     """Tells whether the module is to go without one of the `SWITCHES`."""
-    return name in get(module.operation, WITHOUT, ())
+    return name in _shared(module, WITHOUT, ())
 
 
 def describe_compilation(module: ir.Module, target: Target, options: Options) -> None:
@@ -150,7 +204,7 @@ def describe_compilation(module: ir.Module, target: Target, options: Options) ->
 
 def target_of(module: ir.Module) -> Target:
     """Returns the module's target: it gives all the fields, or a built-in name. The default is the generic CPU."""
-    attributes = module.operation.attributes
+    attributes = root_of(module).operation.attributes
     return _target(attributes["texelc.target"]) if "texelc.target" in attributes else resolve("cpu")
 
 
@@ -161,11 +215,16 @@ def _target(attribute: ir.Attribute) -> Target:
 
 
 def options_of(module: ir.Module) -> Options:
-    return _record(Options, get(module.operation, "texelc.options", {}), "texelc.options")
+    return _record(Options, _shared(module, "texelc.options", {}), "texelc.options")
+
+
+def members_of(module: ir.Module) -> list[ir.OpView]:
+    """Returns a module's functions, kernels and nested modules."""
+    return list(body_of(module.operation).operations)
 
 
 def functions(module: ir.Module) -> dict[str, ir.OpView]:
-    return {get(op, "sym_name"): op for op in module.body.operations if op.operation.name == "func.func"}
+    return {get(op, "sym_name"): op for op in members_of(module) if op.operation.name == "func.func"}
 
 
 def main_of(module: ir.Module) -> ir.OpView:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.program import blocks_in, is_of_host
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
@@ -130,8 +131,12 @@ def rewrite(module: ir.Module, pattern: Callable[[ir.OpView], Tensor | None]) ->
 
 
 def erase_unused(block: ir.Block) -> None:
+    """The host's ops stay, since they give values to symbols."""
     for op in reversed(list(block.operations)):
-        if len(op.results) and all(next(iter(result.uses), None) is None for result in op.results):
+        if is_of_host(op):
+            for inner in blocks_in(op):
+                erase_unused(inner)
+        elif len(op.results) and all(next(iter(result.uses), None) is None for result in op.results):
             op.erase()
 
 
@@ -140,10 +145,11 @@ def copy_op(op: ir.OpView, copies: dict[ir.Value, ir.Value]) -> ir.OpView:
 
     The scalar constants and `tensor.empty` ops that it uses come along.
     """
-    for reader in (op, *ops.nested(op)):
+    inner = list(ops.nested(op))
+    for reader in (op, *inner):
         for value in reader.operands:
             is_helper = ops.name_of(value.owner) in ("arith.constant", "tensor.empty")
-            if is_helper and value not in copies and value.owner.operation.parent.name == "func.func":
+            if is_helper and value not in copies and value.owner not in inner:
                 copies[value] = value.owner.clone().result
     clone = op.clone()
     for reader in (clone, *ops.nested(clone)):

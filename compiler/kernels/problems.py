@@ -10,8 +10,8 @@ from texelc.compiler.kernels.selection import Choice, from_fields, schedules_for
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
+from texelc.dialects.typical import typical
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.typical import typical
 
 NEIGHBOURHOOD = 1.0
 """How far a neighbour may be: the sum, over the sizes, of how often one must be doubled or halved."""

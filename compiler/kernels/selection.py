@@ -27,8 +27,8 @@ from texelc.compiler.kernels.sort import MergeRuns, SortRuns
 from texelc.compiler.kernels.summaries import MergeSummaries, Summarise
 from texelc.compiler.kernels.suppress import Suppress
 from texelc.dialects.attributes import get, put
+from texelc.dialects.typical import assuming
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.typical import assuming
 
 CONFIG = "texelc.config"
 

@@ -14,8 +14,8 @@ from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.dialects.typical import typical
 from texelc.runtime.sizes.dim import lower
-from texelc.runtime.sizes.typical import typical
 
 
 def _lone_calls(moments: Sequence[Moment]) -> Iterator[tuple[int, ir.OpView]]:

@@ -15,7 +15,7 @@ from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
-from texelc.runtime.sizes.typical import typical
+from texelc.dialects.typical import typical
 
 STEPS = ("func.call", "gpu.launch_func", "mem.prefetch")
 TEMPORARIES = (mem.AllocOp, mem.ViewOp, mem.CornerOp)

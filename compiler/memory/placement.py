@@ -1,20 +1,27 @@
 """Where temporaries go: into a pool of images, or into arenas. The passes and the scheduler ask the same functions."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from math import lcm
 
+from texelc.compiler.builder.rounding import aligned, ceil_div
+from texelc.compiler.ir.module import generality_of, options_of, planned, target_of
 from texelc.compiler.memory import textures
 from texelc.compiler.memory.allocator import Block, Packing, pack
 from texelc.compiler.memory.live_ranges import LiveRange
+from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import upper
+from texelc.runtime.sizes.dim import Size, at, symbols_in, upper
 
 COMMON_WIDTHS = (1024, 256)
 """Powers of two, so that finding a texel takes a shift and a mask."""
 WORTH_FOLDING = 0.95
+SMALL_BYTES = 64 << 10
+"""A temporary that never takes more gets all its capacity, and never has to move, unless memory is to be saved."""
+SCALED_UNITS, TIGHT_UNITS = 64, 512
+"""The largest temporary of a group is packed at so many times the alignment: the latter if memory is to be saved."""
 
 
 @dataclass
@@ -89,13 +96,58 @@ def block_of(live: LiveRange, target: Target) -> Block:
         return Block(live.size, target.alignment, live.first, live.last)
     base = max(1, target.image_base_alignment) * TEXEL * itemsize(dtype_of(live.memory))
     size = pitch_of(live, target) * live.layout.image_size(shape_of(live.memory))[1]
-    return Block(size, lcm(target.alignment, base), live.first, live.last)
+    return Block(size, math.lcm(target.alignment, base), live.first, live.last)
 
 
 def arenas(ranges: Iterable[LiveRange], target: Target) -> Packing:
     return pack([block_of(live, target) for live in ranges], target.max_allocation)
 
 
-def footprint(ranges: Sequence[LiveRange], target: Target) -> int:
-    """The bytes of all images and arenas, with alignment and gaps."""
-    return _bytes(pool(ranges, target)) + arenas((live for live in ranges if not is_pooled(live, target)), target).size
+def _growth(size: Size) -> frozenset[tuple[str, int]]:
+    """Returns each symbol with the power of it that a size grows by."""
+    vast = {each.name: 1 << 20 for each in symbols_in([size])}
+    factors = {name: at(size, vast | {name: 1 << 21}) / max(1, at(size, vast)) for name in vast}
+    return frozenset((name, round(math.log2(max(1, factor)))) for name, factor in factors.items())
+
+
+@dataclass(frozen=True)
+class Group:
+    """Temporaries that grow alike. They are packed at a small scale, and a *stretch* multiplies every offset."""
+
+    ranges: list[LiveRange]
+    blocks: list[Block]
+    needs: list[Size]
+    """The stretch must be at least each of these."""
+    packing: Packing
+
+
+def _group(module: ir.Module, ranges: list[LiveRange], grows: bool, is_tight: bool) -> Group:
+    target = target_of(module)
+    full, limit = [block_of(live, target) for live in ranges], target.max_allocation
+    sizes = [planned(module, each.size) if grows and is_tight else upper(each.size) for each in full]
+    blocks, needs = [replace(each, size=size) for each, size in zip(full, sizes, strict=True)], []
+    if grows:
+        scale = max(1, max(sizes) // ((TIGHT_UNITS if is_tight else SCALED_UNITS) * target.alignment))
+        blocks = [replace(each, size=aligned(max(1, ceil_div(each.size, scale)), each.alignment)) for each in blocks]
+        needs = [ceil_div(big.size, small.size) for big, small in zip(full, blocks, strict=True)]
+        limit = limit // max(1, *map(upper, needs)) if generality_of(module).serves_all else 1 << 62
+    return Group(ranges, blocks, needs, pack(blocks, max([limit, *(each.size for each in blocks)])))
+
+
+def groups(module: ir.Module, ranges: Iterable[LiveRange]) -> list[Group]:
+    """Returns the streamed weights, the temporaries that keep their places, and each kind that grows."""
+    options = options_of(module)
+    is_tight = options.memory_budget is not None or options.optimize == "size"
+    kinds: dict[object, list[LiveRange]] = {"streamed": [], frozenset(): []}
+    for live in ranges:
+        growth = frozenset() if upper(live.size) <= (0 if is_tight else SMALL_BYTES) else _growth(live.size)
+        kinds.setdefault("streamed" if live.is_streamed else growth, []).append(live)
+    return [_group(module, own, kind not in ("streamed", frozenset()), is_tight) for kind, own in kinds.items()]
+
+
+def footprint(module: ir.Module, ranges: Sequence[LiveRange]) -> int:
+    """Returns the bytes of all images and arenas at the sizes that are planned for, with alignment and gaps."""
+    target = target_of(module)
+    in_arenas = groups(module, (live for live in ranges if not is_pooled(live, target)))
+    sizes = (each.packing.size * max([1, *(planned(module, need) for need in each.needs)]) for each in in_arenas)
+    return _bytes(pool(ranges, target)) + sum(sizes)

@@ -8,6 +8,7 @@ from itertools import chain, zip_longest
 
 from texelc.compiler.kernels.selection import Choice, as_fields, default_choice, from_fields, schedules_for
 from texelc.compiler.tuning.tasks import Fields, Task
+from texelc.dialects.typical import assuming
 
 PROMISING = 12
 PARENTS = 4
@@ -28,7 +29,8 @@ class Search:
         self._module, self._dispatch = task.parse()
         self._schedules = {schedule.name: schedule for schedule in schedules_for(self._dispatch, task.target)}
         self._random = random.Random(0)
-        self.default = as_fields(*default_choice(self._dispatch, task.target))
+        with assuming(task.sizes):
+            self.default = as_fields(*default_choice(self._dispatch, task.target))
         self._tried = {_key(self.default)}
         self.times: list[tuple[float, Fields]] = []
         self.best: tuple[float, Fields] = math.inf, self.default
@@ -51,7 +53,13 @@ class Search:
         self._suggested = [fields, *self._suggested][:PARENTS]
 
     def _promising_fields(self) -> Iterator[Fields]:
-        lists = [[as_fields(s, config) for config in s.promising()[:PROMISING]] for s in self._schedules.values()]
+        lists = []
+        for schedule in self._schedules.values():
+            with schedule.at_typical_sizes() as usual:
+                configs = usual.promising()[:PROMISING]
+            lists.append(
+                [as_fields(schedule, each) for each in configs if usual is schedule or schedule.is_valid(each)]
+            )
         yield from filter(None, chain.from_iterable(zip_longest(*lists)))
 
     def _mutate(self) -> Choice:
@@ -78,7 +86,8 @@ class Search:
                 yield as_fields(schedule, config)
 
     def propose(self) -> Fields | None:
-        fields = next((fields for fields in self._proposals() if _key(fields) not in self._tried), None)
+        with assuming(self.task.sizes):
+            fields = next((fields for fields in self._proposals() if _key(fields) not in self._tried), None)
         if fields is None:
             self.is_exhausted = True
         else:

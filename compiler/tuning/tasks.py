@@ -1,7 +1,8 @@
 """A task: one distinct kernel of a model, cut out so that any process can build it with any config."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.launches import grid_of, kernels_of
 from texelc.compiler.ir.module import (
+    GENERALITY,
     MAIN,
+    Generality,
     body_of,
     checks_of,
     create_call,
@@ -21,6 +24,7 @@ from texelc.compiler.ir.module import (
     create_index,
     create_return,
     describe_compilation,
+    generality_of,
     target_of,
 )
 from texelc.compiler.ir.options import Options
@@ -34,8 +38,10 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, describe, dtype_of
+from texelc.dialects.typical import assuming, typical
 from texelc.runtime.build.trials import Operand, Trial, Weights, seeded
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.formulas import substituted
 
 Fields = dict[str, Any]
 """A schedule's name and a config."""
@@ -49,24 +55,33 @@ class Task:
     target: Target
     launches: int
     model_weights: int
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """It is timed at these values of its symbols. Work on it inside `assuming` of them."""
 
     def parse(self) -> tuple[ir.Module, Dispatch]:
         module = ir.Module.parse(self.function)
+        if self.sizes:
+            put(module.operation, GENERALITY, Generality(self.sizes, serves_all=False))
         return module, Dispatch(module.body.operations[0])
 
 
 def collect_tasks(modules: Iterable[ir.Module]) -> list[Task]:
-    """Returns the distinct problems of some configured modules. Call it inside `mlir_context`."""
+    """Returns the distinct problems of some configured leaves, in each tier. Call it inside `mlir_context`."""
     tasks: dict[Problem, Task] = {}
     for module in modules:
         flow, target = Dataflow(module), target_of(module)
         weights = sum(mem.size_of(op.output) for op in body_of(flow.main).operations if isinstance(op, mem.PackOp))
-        for dispatch in map(flow.dispatch, flow.calls):
+        generality = generality_of(module)
+        for sizes, dispatch in itertools.product(
+            generality.tiers or [generality.typical], map(flow.dispatch, flow.calls)
+        ):
             if CONFIG in dispatch.function.attributes:
-                problem = Problem.of(dispatch, target)
+                with assuming(sizes):
+                    problem = Problem.of(dispatch, target)
                 if problem not in tasks:
                     text = dispatch.function.operation.get_asm(use_local_scope=True)
-                    tasks[problem] = Task(problem, text, target, 0, weights)
+                    own = {each.name: sizes.get(each.name, each.middle) for each in dispatch.symbols}
+                    tasks[problem] = Task(problem, text, target, 0, weights, own)
                 tasks[problem] = replace(tasks[problem], launches=tasks[problem].launches + 1)
     return list(tasks.values())
 
@@ -85,7 +100,7 @@ class Candidate:
 
 
 def generate(task: Task, fields: Fields) -> Candidate:
-    with mlir_context():
+    with mlir_context(), assuming(task.sizes):
         module, dispatch = task.parse()
         describe_compilation(module, task.target, Options())
         put(dispatch.function, CONFIG, fields)
@@ -106,8 +121,8 @@ def generate(task: Task, fields: Fields) -> Candidate:
         operands = tuple(
             Operand(
                 "uint32" if number in codes else dtype_of(memory),
-                mem.size_of(memory),
-                image_of(memory) if mem.layout_of(memory).is_texture else None,
+                typical(mem.size_of(memory)),
+                substituted(image_of(memory), task.sizes) if mem.layout_of(memory).is_texture else None,
                 number in constants,
                 number in dispatch.signature.results,
             )
@@ -122,5 +137,8 @@ def generate(task: Task, fields: Fields) -> Candidate:
         (launch,), (function,) = steps_of(flow.main), kernels_of(module).values()
         kernel = builds_of(function, print_kernel(function))[0]
         takes_offsets, words = "ocl.offsets" in function.attributes, len(checks_of(module))
-        trial = Trial(kernel, *grid_of(launch), operands, scalars, takes_offsets, task.model_weights, words)
+        groups, items = map(typical, grid_of(launch))
+        trial = Trial(
+            kernel, groups, items, operands, (*scalars, *task.sizes.values()), takes_offsets, task.model_weights, words
+        )
         return Candidate(trial, layouts)

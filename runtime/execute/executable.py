@@ -14,8 +14,9 @@ from texelc.runtime.execute import host_calls
 from texelc.runtime.execute.arguments import Arguments, Memory, Value
 from texelc.runtime.execute.open_launches import OpenLaunches, follows_sizes
 from texelc.runtime.execute.replay import Call, Replay
-from texelc.runtime.execute.workspace import Block, Workspace
+from texelc.runtime.execute.workspace import Block, Held, Workspace
 from texelc.runtime.format import general, steps
+from texelc.runtime.format.growth import HEADROOM
 from texelc.runtime.format.plan import (
     Argument,
     HostCall,
@@ -35,10 +36,6 @@ from texelc.runtime.sizes.formulas import evaluator, substituted
 
 Observer = Callable[[int, "Executable"], AbstractContextManager[None]]
 """It gets the number of a step of an executable, and gives the context in which that step is enqueued."""
-
-
-HEADROOM = 1.5
-"""Memory that has to grow for larger sizes grows by this much more, so that it seldom moves."""
 
 
 class Traced(NamedTuple):
@@ -75,8 +72,18 @@ class _Kernels:
             kernel.set_arg(index, value)
 
 
+def hold_weights(program: Program, workspace: Workspace) -> tuple[dict[Weight, Held], dict[Weight, Held]]:
+    """Returns the weights of a leaf that lie on the device, and those that it streams from the host."""
+    resident = (each for each in steps.arguments(program.plan) if isinstance(each, Weight))
+    streamed = (step.weight for step in program.plan.steps if isinstance(step, Upload))
+    return (
+        {each: workspace.weight(each, program.weights[each.key]) for each in resident},
+        {each: workspace.weight(each, program.weights[each.key], on_host=True) for each in streamed},
+    )
+
+
 class Executable:
-    """It runs one tier of a plan. It is not safe to share between threads: its model holds the lock.
+    """It runs a plan of launches. It is not safe to share between threads: its model holds the lock.
 
     A general plan needs `resize` before its first run.
     """
@@ -95,16 +102,7 @@ class Executable:
         self._progress = progress
         self._kernels = [_Kernels(plan, steps.enqueued(plan), workspace, progress)]
         """The last of these has the unchained launches, once a trace has needed them."""
-        self.weights = {
-            weight: workspace.weight(weight, program.weights[weight.key])
-            for weight in steps.arguments(plan)
-            if isinstance(weight, Weight)
-        }
-        self._streamed = {
-            step.weight: workspace.weight(step.weight, program.weights[step.weight.key], on_host=True)
-            for step in plan.steps
-            if isinstance(step, Upload)
-        }
+        self.weights, self._streamed = hold_weights(program, workspace)
         self._uploading: deque[cl.Event] = deque()
         self._arguments: Arguments | None = None
         self._needs = {name: evaluator(needs) for name, needs in plan.stretches.items()}
@@ -112,8 +110,6 @@ class Executable:
         self.sizes: dict[str, int] = {}
         """This has the value of each symbol and each stretch."""
         self.blocks: tuple[Block, ...] = (*plan.arenas, *plan.images)
-        if not general.symbols_of(plan):
-            self.attach()
 
     def resize(self, sizes: general.Sizes) -> None:
         """Sets the values of a general plan's symbols for the runs that follow."""

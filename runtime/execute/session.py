@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -10,14 +10,15 @@ import pyopencl as cl
 
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
-from texelc.runtime.execute.executable import HEADROOM, Observer
-from texelc.runtime.execute.flow import Flow, runner_of
+from texelc.runtime.execute.executable import Observer
+from texelc.runtime.execute.runner import Runner
 from texelc.runtime.execute.status import Overflow, StatusBuffer
 from texelc.runtime.execute.workspace import Held, Workspace
 from texelc.runtime.format import general, steps
-from texelc.runtime.format.actions import Run, nested
+from texelc.runtime.format.growth import HEADROOM
 from texelc.runtime.format.layouts import byte_range, image_for
-from texelc.runtime.format.plan import Carried, Input, Output, Port, Program, Strided, Texture, Weight
+from texelc.runtime.format.plan import Input, Launch, Output, Port, Program, Strided, Texture, Weight
+from texelc.runtime.format.signature import Carried
 from texelc.runtime.opencl import images
 from texelc.runtime.opencl.buffers import allocate
 from texelc.runtime.opencl.host_memory import as_bytes
@@ -36,6 +37,7 @@ class Timing:
     flops: int
     traffic: int
     """Bytes of the tensors that it reads and writes."""
+    _launch: Launch | None = field(default=None, repr=False, compare=False)
 
 
 class DeviceCopies(Protocol):
@@ -68,13 +70,14 @@ class Session:
         """The memory of the ports in `state` comes from `lend`."""
         plan, self._queue = program.plan, workspace.queue
         self._largest = workspace.target.max_allocation
-        self._status = StatusBuffer(self._queue, plan.checks)
-        self._runner = runner_of(program, workspace, self._status, progress)
-        used = {argument for tier in general.tiers_of(plan) for argument in steps.arguments(tier)}
-        used |= {Input(slot) for each in nested(plan.flow) if isinstance(each, Run) for slot in each.inputs}
+        self.status = StatusBuffer(self._queue, plan.checks)
+        self._runner = Runner(program, workspace, self.status, progress)
+        read = ((call, each) for call in steps.calls(plan) for each in steps.arguments(call.plan))
+        used = {Input(call.inputs[each.index]) for call, each in read if isinstance(each, Input)}
         inputs, outputs = {each.input for each in state}, {each.output for each in state}
         self._journals = {name for each in state for name in each.journal}
-        self._may_stop_early = bool(plan.flow or program.functions)
+        self._may_stop_early = steps.has_flow(plan) or bool(program.functions)
+        self.may_fail = self._may_stop_early or bool(plan.checks)
         self._lent: Mapping[Input | Output, Memory] = {}
         self._ports: dict[Input | Output, Port] = {
             **{Input(n): port for n, port in enumerate(plan.inputs) if Input(n) in used and port.name not in inputs},
@@ -84,10 +87,8 @@ class Session:
         self._memory: dict[Input | Output, Memory] = {
             place: None for place, port in self._ports.items() if given.issuperset(symbols_in(port.shape))
         }
-        """The flow holds the memory of the other outputs, whose sizes depend on data."""
+        """The runner holds the memory of the other outputs, whose sizes depend on data."""
         self._sizes: general.Sizes | None = None
-        if not given:
-            self.resize({})
 
     @property
     def weights(self) -> dict[Weight, Held]:
@@ -96,13 +97,25 @@ class Session:
     @property
     def sizes(self) -> general.Sizes:
         """The symbols had these values in the last run."""
-        return self._runner.sizes if isinstance(self._runner, Flow) else self._sizes or {}
+        return self._runner.sizes
+
+    def port(self, place: Input | Output) -> Port:
+        """Returns a port at the present sizes."""
+        return general.port_at(self._ports[place], self.sizes)
+
+    def is_loaded(self, sizes: general.Sizes) -> bool:
+        return sizes == self._sizes or self._runner.is_loaded(sizes)
+
+    def load(self, sizes: general.Sizes) -> None:
+        """Builds what a run needs at these sizes. Other threads may run the session meanwhile."""
+        self._runner.load(sizes)
 
     def resize(self, sizes: general.Sizes) -> None:
         """Sets the values of the plan's symbols for the runs that follow."""
         if sizes == self._sizes:
             return
         self._sizes = None
+        self._runner.resize(sizes)
         ports = {key: general.port_at(self._ports[key], sizes) if sizes else self._ports[key] for key in self._memory}
         for place, port in ports.items():
             if not _has_room(self._memory[place], port):
@@ -110,7 +123,6 @@ class Session:
         placed = {place: (ports[place], memory) for place, memory in self._memory.items()}
         self._inputs = [pair for place, pair in placed.items() if isinstance(place, Input) and all(pair[0].shape)]
         self._outputs = {place: pair for place, pair in placed.items() if isinstance(place, Output)}
-        self._runner.resize(sizes)
         self._sizes = sizes
 
     def lend(self, memories: Mapping[Input | Output, Memory]) -> None:
@@ -144,14 +156,12 @@ class Session:
             (copies and copies.fill(port, memory)) or _write(queue, port, memory, feeds[port.name])
             for port, memory in self._inputs
         ]
-        for _, memory in self.journals().values() if self._may_stop_early else ():
-            if memory is not None:
-                cl.enqueue_fill_buffer(queue, memory, np.int8(-1), 0, memory.size)
+        self._clear_journals()
         if observer is None:
             self._runner.enqueue()
         else:
             self._runner.trace(queue, observer)
-        reads, results = self._status.fetch(queue), {}
+        reads, results = self.status.fetch(queue), {}
         for port, memory in self._results():
             if port.name in self._journals:
                 continue
@@ -169,8 +179,26 @@ class Session:
             queue.finish()
         del transfers
         with suppress(Overflow) if observer else nullcontext():  # An observer wants to see what became of it.
-            self._status.check()
+            self.status.check()
         return results
+
+    def enqueue_on(self, memories: Mapping[Input | Output, Memory]) -> cl.Event | None:
+        """Starts one run in which some ports lie in the caller's memory. `status` then tells how it went."""
+        self._clear_journals()
+        try:
+            for place, memory in memories.items():
+                self._runner.point_at(place, memory)
+            return self._runner.enqueue()
+        finally:
+            for place in memories:
+                self._runner.forget(place)
+                if (own := self._memory.get(place)) is not None:
+                    self._runner.point_at(place, own)
+
+    def _clear_journals(self) -> None:
+        for _, memory in self.journals().values() if self._may_stop_early else ():
+            if memory is not None:
+                cl.enqueue_fill_buffer(self._queue, memory, np.int8(-1), 0, memory.size)
 
     def journals(self) -> dict[str, tuple[Port, Memory]]:
         """Returns the journals of the last run. One that the run did not get to has offsets of -1."""
@@ -178,10 +206,10 @@ class Session:
 
     def _results(self) -> Iterable[tuple[Port, Memory]]:
         """Returns each output of the run that has just been enqueued, with its memory."""
-        if not isinstance(flow := self._runner, Flow):
+        if not self._may_stop_early:
             return self._outputs.values()
         return [
-            self._outputs.get(place) or (general.port_at(port, flow.sizes), flow.memory(place))
+            self._outputs.get(place) or (general.port_at(port, self.sizes), self._runner.memory(place))
             for place, port in self._ports.items()
             if isinstance(place, Output)
         ]
@@ -213,6 +241,7 @@ class Session:
                 seconds=(event.profile.end - event.profile.start) * 1e-9,
                 flops=at(launch.flops, sizes),
                 traffic=at(launch.traffic, sizes),
+                _launch=launch,
             )
             for kernel, launch, sizes, event in traced
         ]

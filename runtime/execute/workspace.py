@@ -14,7 +14,7 @@ import pyopencl as cl
 from texelc.runtime.build import requirements
 from texelc.runtime.build.alternatives import Chooser
 from texelc.runtime.common.errors import DeviceError
-from texelc.runtime.format import general
+from texelc.runtime.format import general, steps
 from texelc.runtime.format.files.artifact import weight_data
 from texelc.runtime.format.layouts import image_bytes
 from texelc.runtime.format.plan import Arena, ImageSpec, Plan, Weight
@@ -70,10 +70,10 @@ class Workspace:
 
     def check(self, plan: Plan, sizes: general.Sizes | None = None) -> None:
         """Refuses a plan that needs more than the device has: at these sizes, or else even at its least."""
-        tiers = general.leaves_of(plan)
-        exact = (general.exact_at(tier, {**general.least_sizes(tier), **(sizes or {})}) for tier in tiers)
+        leaves = steps.leaves_of(plan)
+        exact = (general.exact_at(leaf, {**general.least_sizes(leaf), **(sizes or {})}) for leaf in leaves)
         memory = self.queue.device.global_mem_size
-        if missing := [need for tier in exact for need in requirements.lacking(tier, self.target, memory)]:
+        if missing := [need for leaf in exact for need in requirements.lacking(leaf, self.target, memory)]:
             needs = "".join(f"\n  {need}" for need in dict.fromkeys(missing))
             raise DeviceError(
                 f'{devices.label(self.queue.device)} cannot run this plan for "{plan.target}". '

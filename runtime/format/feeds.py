@@ -9,7 +9,8 @@ import numpy as np
 
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format.layouts import Shape, is_count
-from texelc.runtime.format.plan import Carried, Declared, Port, Signature
+from texelc.runtime.format.plan import Port
+from texelc.runtime.format.signature import Carried, Declared, Signature
 from texelc.runtime.sizes.dim import Dim, is_open
 from texelc.runtime.sizes.formulas import parse
 

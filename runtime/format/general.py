@@ -3,15 +3,15 @@
 The shapes of the inputs give each symbol its value. Those values choose a tier, and the tier's `stretches` follow.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
-from texelc.runtime.format import layouts
+from texelc.runtime.format import layouts, steps
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import Plan, Port
+from texelc.runtime.format.plan import Branch, Call, Loop, Plan, Port, Step
 from texelc.runtime.format.schema import Invalid
-from texelc.runtime.sizes.dim import Dim, Symbol, at, symbols_in
+from texelc.runtime.sizes.dim import Dim, Size, Symbol, at, symbols_in
 from texelc.runtime.sizes.formulas import dims_in, evaluator, substituted
 
 _evaluator_of = lru_cache(maxsize=256)(evaluator)
@@ -21,31 +21,59 @@ Sizes = Mapping[str, int]
 
 
 def symbols_of(plan: Plan) -> list[Symbol]:
-    """Returns the symbols that the caller's memory decides, or the flow around a part. An exact plan has none."""
+    """Returns the symbols that the caller's memory decides, or the caller of an inner plan. An exact plan has none."""
     return symbols_in(dims_in((plan.inputs, plan.symbols, plan.batch)))
 
 
-def tiers_of(plan: Plan) -> tuple[Plan, ...]:
-    return plan, *plan.tiers
+def in_tiers(own: Iterable[Step], sizes: Sizes) -> Iterator[Step]:
+    """Yields some of the host's steps, with each choice of a tier made as far as these sizes decide it."""
+    for step in own:
+        if isinstance(step, Branch) and step.chooses_tier and isinstance(known := at(step.condition, sizes), int):
+            yield from in_tiers(step.then if known > 0 else step.otherwise, sizes)
+        elif isinstance(step, Branch):
+            then, otherwise = (tuple(in_tiers(side, sizes)) for side in (step.then, step.otherwise))
+            yield replace(step, then=then, otherwise=otherwise)
+        else:
+            yield replace(step, body=tuple(in_tiers(step.body, sizes))) if isinstance(step, Loop) else step
 
 
-def leaves_of(plan: Plan) -> list[Plan]:
-    """Returns every tier of every part, with its ports: the plans that have steps."""
-    return [with_ports(part, tier) for part in plan.parts or (plan,) for tier in tiers_of(part)]
+def calls_at(plan: Plan, sizes: Sizes) -> list[Call]:
+    """Returns the calls that a run may make at these sizes."""
+    return [step for step in steps.nested(in_tiers(steps.host_steps(plan), sizes)) if isinstance(step, Call)]
 
 
-def tier_at(plan: Plan, sizes: Sizes) -> int:
-    """Returns the position in `tiers_of` of the plan that runs at these sizes."""
-    return max((number for number, tier in enumerate(plan.tiers, 1) if at(tier.surplus, sizes) >= 0), default=0)
-
-
-def stretched(tier: Plan, sizes: Sizes) -> dict[str, int]:
+def stretched(plan: Plan, sizes: Sizes) -> dict[str, int]:
     """Returns the sizes together with the least value of each stretch."""
-    return {**sizes, **{name: max(1, *(at(need, sizes) for need in needs)) for name, needs in tier.stretches.items()}}
+    return {**sizes, **{name: max(1, *(at(need, sizes) for need in needs)) for name, needs in plan.stretches.items()}}
 
 
-def meets_guards(tier: Plan, sizes: Sizes) -> bool:
-    return min(_evaluator_of(tier.guards)(sizes), default=0) >= 0
+def meets_guards(plan: Plan, sizes: Sizes) -> bool:
+    """`sizes` must include the plan's stretches."""
+    return min(_evaluator_of(plan.guards)(sizes), default=0) >= 0
+
+
+def guarded(plan: Plan) -> list[Plan]:
+    """Returns the plan and those of its tiers whose guards the inputs decide. A run tests those of any other leaf."""
+    tiers = [] if steps.is_leaf(plan) or steps.has_flow(plan) else steps.leaves_of(plan)
+    return [each for each in (plan, *tiers) if each.guards]
+
+
+def is_served(plan: Plan, sizes: Sizes) -> bool:
+    """Tells whether some sizes meet the guards of a plan, and of the tier that it takes for them."""
+    tiers = [] if steps.is_leaf(plan) or steps.has_flow(plan) else [call.plan for call in calls_at(plan, sizes)]
+    return all(meets_guards(each, stretched(each, sizes)) for each in (plan, *tiers) if each.guards)
+
+
+def block_bytes(leaf: Plan) -> Size:
+    """Returns what a leaf's temporaries take, in arenas and images."""
+    return sum(each.size for each in leaf.arenas if not each.holds_weights) + sum(map(layouts.image_bytes, leaf.images))
+
+
+def needed_bytes(plan: Plan, sizes: Sizes) -> int:
+    """Returns the least that a run's temporaries take. A size that it computes counts at its least."""
+    leaves = (call.plan for call in calls_at(plan, sizes))
+    needs = (at(block_bytes(leaf), stretched(leaf, {**least_sizes(leaf), **sizes})) for leaf in leaves)
+    return max(needs, default=0) + sum(plan.slot_limits)
 
 
 def port_at(port: Port, sizes: Sizes) -> Port:
@@ -54,28 +82,27 @@ def port_at(port: Port, sizes: Sizes) -> Port:
     return Port(port.name, port.dtype, shape, layout, port.value, port.in_place, port.unchanged)
 
 
-def with_ports(plan: Plan, tier: Plan) -> Plan:
-    """Returns one tier of a plan as a plan of its own."""
-    if not plan.tiers:
-        return plan
-    return replace(tier, inputs=plan.inputs, outputs=plan.outputs, symbols=plan.symbols, tiers=(), surplus=0)
-
-
 def exact_at(plan: Plan, sizes: Sizes) -> Plan:
-    """Returns what a general plan does at these sizes, as an exact plan. Its parts take any other at its least."""
-    if not sizes and not plan.parts:
+    """Returns what a general plan does at these sizes, as an exact plan. A size that they lack is at its least."""
+    if steps.is_leaf(plan) and not sizes:
         return plan
-    tier = tiers_of(plan)[tier_at(plan, sizes)]
     inputs, outputs = (tuple(port_at(port, sizes) for port in side) for side in (plan.inputs, plan.outputs))
-    if plan.parts:
-        parts = tuple(exact_at(part, {**least_sizes(part), **sizes}) for part in plan.parts)
-        return replace(plan, inputs=inputs, outputs=outputs, parts=parts, guards=())
-    bare = replace(tier, inputs=inputs, outputs=outputs, stretches={}, guards=(), tiers=(), surplus=0, symbols=())
-    return replace(substituted(replace(bare, checks=(), batch=None), stretched(tier, sizes)), checks=plan.checks)
+    bare = replace(plan, inputs=inputs, outputs=outputs, stretches={}, guards=(), symbols=(), batch=None)
+    if steps.is_leaf(plan):
+        return replace(substituted(replace(bare, checks=()), stretched(plan, sizes)), checks=plan.checks)
+    sizes = with_least_sizes(plan, sizes)
+    chosen = replace(bare, steps=tuple(in_tiers(plan.steps, sizes)))
+    exact = steps.with_leaves(chosen, lambda leaf: exact_at(leaf, sizes))
+    return exact if steps.has_flow(plan) else replace(steps.leaves_of(exact)[0], checks=plan.checks)
 
 
 def least_sizes(plan: Plan) -> Sizes:
     return {each.name: max(1, each.low) for each in symbols_of(plan)}
+
+
+def with_least_sizes(plan: Plan, sizes: Sizes) -> Sizes:
+    """Returns some sizes, and the least of each other one that a plan's leaves take."""
+    return {name: size for leaf in steps.leaves_of(plan) for name, size in least_sizes(leaf).items()} | dict(sizes)
 
 
 def sources_of(
@@ -95,7 +122,7 @@ class Fit:
     """Matches the shapes of inputs against a general plan."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._has_guards = plan, bool(guarded(plan))
         self._sources = sources_of(plan)
         if unknown := set(symbols_of(plan)) - self._sources.keys():
             raise Invalid(f"its plan is invalid: no input gives the size {unknown.pop().name}")
@@ -122,7 +149,4 @@ class Fit:
             expected = tuple([at(size, sizes) for size in formulas])
             if any(shapes.get(name) != expected for name in names):
                 return None
-        tier = tiers_of(self._plan)[tier_at(self._plan, sizes)]
-        if tier.guards and not meets_guards(tier, stretched(tier, sizes)):
-            return None
-        return sizes
+        return sizes if not self._has_guards or is_served(self._plan, sizes) else None

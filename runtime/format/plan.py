@@ -1,7 +1,8 @@
 """A plan: all that the runtime needs to run a model. The compiler writes it.
 
 An exact plan is for one set of shapes. In a general plan, a `Size` may be a formula of the shapes of the inputs.
-Where a size or a branch depends on data, a plan has no steps of its own, but `parts` and a `flow` that runs them.
+Its steps are either the device's work, or the host's. The host branches, loops, reads numbers back, and calls inner
+plans of the first kind. Tensors pass between those in numbered *slots*, of which the plan's ports have the first.
 """
 
 import re
@@ -11,9 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from texelc.runtime.format.actions import Action
 from texelc.runtime.format.checks import Check
-from texelc.runtime.format.pictures import Picture
+from texelc.runtime.format.host_steps import Assign, Copy, Draw, Read, Require
 from texelc.runtime.format.schema import stored_as
 from texelc.runtime.sizes.dim import Size
 
@@ -262,7 +262,40 @@ class Chain:
     stages: tuple[Launch, ...]
 
 
-Step = Launch | Upload | HostCall | Chain
+@stored_as("call")
+@dataclass(frozen=True)
+class Call:
+    """Runs an inner plan, with a slot for each of its inputs and outputs."""
+
+    plan: "Plan"
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@stored_as("branch")
+@dataclass(frozen=True)
+class Branch:
+    """Takes the steps in `then` if `condition` is positive, and else the others."""
+
+    condition: Size
+    then: tuple["Step", ...]
+    otherwise: tuple["Step", ...]
+    chooses_tier: bool = False
+    """Both sides compute the same. The first has kernels that suit larger sizes."""
+
+
+@stored_as("loop")
+@dataclass(frozen=True)
+class Loop:
+    """Repeats `body` while all of `conditions` are positive."""
+
+    conditions: tuple[Size, ...]
+    body: tuple["Step", ...]
+
+
+DeviceStep = Launch | Upload | HostCall | Chain
+HostStep = Call | Branch | Loop | Read | Assign | Require | Copy | Draw
+Step = DeviceStep | HostStep
 
 
 @dataclass(frozen=True)
@@ -315,18 +348,14 @@ class Plan:
     """The symbols that scale the arenas and images, each with the sizes that it must be at least."""
     guards: tuple[Size, ...] = ()
     """The plan serves only the sizes at which each of these is at least 0."""
-    tiers: tuple["Plan", ...] = ()
-    """The same plan with kernels that suit larger and larger sizes. They have no ports of their own."""
-    surplus: Size = 0
-    """A tier takes over from those before it where this is at least 0."""
-    parts: tuple["Plan", ...] = ()
-    flow: tuple[Action, ...] = ()
+    slot_limits: tuple[int, ...] = ()
+    """Under a memory budget, each slot after those of the ports may take so many bytes."""
     pins_computed: bool = False
-    """Its flow serves only one value of each number that it reads."""
+    """It serves only one value of each number that it reads."""
     symbols: tuple[Size, ...] = ()
-    """A part takes the values of these symbols from the flow."""
+    """An inner plan takes the values of these symbols from its caller."""
     checks: tuple[Check, ...] = ()
-    """Its kernels make these as they run. Its tiers and parts share them, and list none of their own."""
+    """Its kernels make these as they run. Its inner plans share them, and list none of their own."""
     batch: Batch | None = None
 
 
@@ -339,101 +368,3 @@ class Program:
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     batched: "Program | None" = None
     """This does the same for a batch of states, once that has been compiled."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a specialisation is compiled for."""
-
-    shapes: Mapping[str, tuple[int, ...]]
-    values: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """The inputs that decide a shape or a branch."""
-    layouts: Mapping[str, PortLayout] = field(default_factory=dict)
-    """The inputs and outputs that are not dense buffers."""
-    example: Mapping[str, int] = field(default_factory=dict)
-    """If the shapes are open: the values of their symbols that the plan must serve. Without any, it must serve all."""
-    guards: tuple[Size, ...] = ()
-    """Only the sizes at which each of these is at least 0 are asked for."""
-    computed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """The numbers that a run computed where they decide a size or a branch, by the `origin` of the action."""
-    pins_computed: bool = False
-    """The plan is for exactly those numbers. That is the last resort, where no symbol can stand for them."""
-
-
-@dataclass(frozen=True)
-class Declared:
-    """An input or output as the ONNX model declares it. A dimension is a size, a symbol or unknown."""
-
-    name: str
-    dtype: str
-    shape: tuple[int | str | None, ...] | None
-    optional: bool = False
-    """An input that is also an initializer: the model has a default for it."""
-    picture: Picture | None = None
-    """This input takes such frames, in place of the tensor that the model declares."""
-
-
-@dataclass(frozen=True)
-class Metadata:
-    """What an ONNX file says about itself. The fields have the names that onnxruntime gives them."""
-
-    producer_name: str = ""
-    graph_name: str = ""
-    domain: str = ""
-    description: str = ""
-    graph_description: str = ""
-    version: int = 0
-    custom_metadata_map: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Carried:
-    """An input that gets what an output held after the run before."""
-
-    input: str
-    output: str
-    axis: int | None = None
-    """It starts with no rows along this axis. Without one, it starts as zeros."""
-    grows: bool = False
-    """Each run adds rows along `axis`. That axis is stored outermost, so no row ever moves."""
-    recurs: bool = False
-    """It is computed from earlier state in some other way, so it cannot be taken back."""
-    journal: tuple[str, ...] = ()
-    """If a plan may write over its old rows, these two hidden outputs undo that after a run that fails.
-
-    The first has the rows as they were, in equally long runs. The second has the element at which each run starts.
-    """
-
-    @property
-    def has_rows(self) -> bool:
-        """Tells whether its length along `axis` follows from earlier runs, unlike that of a cache written once."""
-        return self.grows or (self.recurs and self.axis is not None)
-
-
-@dataclass(frozen=True)
-class Signature:
-    inputs: tuple[Declared, ...]
-    outputs: tuple[Declared, ...]
-    metadata: Metadata | None = field(default=None, compare=False)
-    state: tuple[Carried, ...] = ()
-
-    @property
-    def state_outputs(self) -> set[str]:
-        return {name for each in self.state for name in (each.output, *each.journal)}
-
-    def without_state(self) -> "Signature":
-        """Returns the inputs and outputs that the caller deals with."""
-        inputs, outputs = {each.input for each in self.state}, self.state_outputs
-        return Signature(
-            tuple(each for each in self.inputs if each.name not in inputs),
-            tuple(each for each in self.outputs if each.name not in outputs),
-            self.metadata,
-        )
-
-
-class NeedsValue(Exception):
-    """The compiler must know the values of these inputs: ask again with them in `Request.values`."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        super().__init__(names)
-        self.names = names

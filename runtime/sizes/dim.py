@@ -71,6 +71,11 @@ class Symbol:
     def text(self) -> str:
         return f"{self.name}[{self.low}:{self.high}]"
 
+    @property
+    def middle(self) -> int:
+        """The geometric middle of its range."""
+        return math.isqrt(max(1, self.low) * self.high)
+
 
 @dataclass(frozen=True, eq=False)
 class Quotient:

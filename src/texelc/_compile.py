@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from texelc._plan_cache import cached
 from texelc.interfaces.pytorch import as_onnx
-from texelc.runtime.catalogue import Catalogue
+from texelc.plans.cache import cached
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.common.errors import OptionError, UnsupportedError
 from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.common.progress import Progress, check_progress
@@ -15,7 +15,7 @@ from texelc.runtime.custom import CustomOp
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import Layout, Shape
 from texelc.runtime.format.pictures import Picture, settled
-from texelc.runtime.format.plan import Signature
+from texelc.runtime.format.signature import Signature
 from texelc.runtime.format.target import Target
 from texelc.runtime.model import Model
 from texelc.runtime.opencl import description, devices

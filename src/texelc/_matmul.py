@@ -12,16 +12,18 @@ from pyopencl.array import Array, to_device
 
 from texelc._compile import importing_compiler, open_compiler
 from texelc._product_shapes import Family, Form, member_of
-from texelc.runtime.catalogue import Catalogue
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.common.files import PathLike, as_path
 from texelc.runtime.entries import Entry
-from texelc.runtime.execute.tiers import Tiers
+from texelc.runtime.execute.runner import Runner
+from texelc.runtime.execute.status import StatusBuffer
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import general
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import Input, Output, Program, Request, Strided
+from texelc.runtime.format.plan import Input, Output, Program, Strided
+from texelc.runtime.format.request import Request
 from texelc.runtime.opencl import devices, failures
 from texelc.runtime.opencl.events import enqueue_wait
 
@@ -81,18 +83,21 @@ class _Product:
     """It runs one plan on memory that changes from call to call, and keeps no caller's memory alive."""
 
     def __init__(self, program: Program, workspace: Workspace) -> None:
-        self.plan, self._tiers = program.plan, Tiers(program, workspace)
+        self.plan, self._runner = program.plan, Runner(program, workspace, StatusBuffer(workspace.queue, ()))
+        self._sizes: general.Sizes | None = None
         self.last_event: cl.Event | None = None
         forks.never_free_in_child(self)
 
     def enqueue(self, sizes: general.Sizes, buffers: Sequence[Any]) -> cl.Event | None:
-        self._tiers.resize(sizes)
-        executable = self._tiers.executable
+        if sizes != self._sizes:
+            self._sizes = None
+            self._runner.resize(sizes)
+            self._sizes = sizes
         for port, buffer in zip(_PORTS, buffers, strict=True):
-            executable.point_at(port, buffer)
-        self.last_event = executable.enqueue()
+            self._runner.point_at(port, buffer)
+        self.last_event = self._runner.enqueue()
         for port in _PORTS:
-            executable.forget(port)
+            self._runner.forget(port)
         return self.last_event
 
 

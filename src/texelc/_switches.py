@@ -14,11 +14,15 @@ from texelc.compiler.tuning import switches
 from texelc.compiler.tuning.records import Record, Records
 from texelc.compiler.tuning.tuner import NOISE
 from texelc.dialects.context import mlir_context
-from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.common.errors import OptionError, UnsupportedError
+from texelc.runtime.common.errors import InputError, OptionError, warn
+from texelc.runtime.format import general
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import NeedsValue, Program, Request
+from texelc.runtime.format.plan import Plan, Program
+from texelc.runtime.format.request import Request
+from texelc.runtime.format.signature import Signature
 from texelc.runtime.model import Model
+from texelc.runtime.plan_set import PlanSet
+from texelc.runtime.sizes.dim import symbols_in
 
 ROUNDS = 7
 ROUND_SECONDS = 0.03
@@ -41,32 +45,46 @@ def _distinct_programs(compiler: Compiler, request: Request) -> dict[tuple[str, 
 
 
 def _turn(model: Model, feeds: Mapping[str, np.ndarray]) -> float:
-    """Returns the median microseconds of a few runs."""
-    times: list[float] = []
+    """Returns the median microseconds of a few runs. Each starts from an empty state."""
+    state, times = model.new_state() if model.has_state else None, list[float]()
     while sum(times) < ROUND_SECONDS:
         start = time.perf_counter()
-        model.run(feeds)
+        model.run(feeds, state)
         times.append(time.perf_counter() - start)
+        if state is not None:
+            state.reset()
     return 1e6 * statistics.median(times)
+
+
+def _feeds(signature: Signature, plan: Plan, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns inputs from the middle of a plan's ranges, where none are given. A decoder takes a single token."""
+    caches = {each.input: each.axis or 0 for each in signature.state if each.has_rows}
+    empty = symbols_in(port.shape[caches[port.name]] for port in plan.inputs if port.name in caches)
+    sizes = {
+        each.name: each.low if each in empty else max(1, each.low) if caches else each.middle
+        for each in general.symbols_of(plan)
+    }
+    names = {each.name for each in signature.without_state().inputs}
+    ports = (general.port_at(port, sizes) for port in plan.inputs if port.name in names)
+    return {port.name: given.get(port.name, np.ones(port.shape, port.dtype)) for port in ports}
 
 
 def choose(
     compiler: Compiler, device: cl.Device, shapes: Mapping[str, Shape], given: Mapping[str, np.ndarray], path: Path
 ) -> None:
-    """Adds the record for some fixed shapes, unless the model has no choice or its plan depends on its inputs."""
-    try:
-        with mlir_context():
-            problem = switches.problem_of(compiler.import_model(Request(shapes))[0])
-    except (NeedsValue, UnsupportedError):
+    """Adds the record for some shapes, unless the model has no choice, or cannot run without inputs of the user's."""
+    with mlir_context():
+        module, request = compiler.imported_with(shapes, given)
+        problem = switches.problem_of(module)
+    if len(programs := _distinct_programs(compiler, request)) < 2:
         return
-    if len(programs := _distinct_programs(compiler, Request(shapes))) < 2:
-        return
-    ports = (port for port in compiler.signature.inputs if port.name in shapes)
-    feeds = {port.name: given.get(port.name, np.ones(shapes[port.name], port.dtype)) for port in ports}
+    feeds = _feeds(compiler.signature, next(iter(programs.values())).plan, given)
     with ExitStack() as stack:
-        catalogues = (Catalogue(compiler.signature, programs=[program]) for program in programs.values())
-        models = [stack.enter_context(Model(catalogue, device)) for catalogue in catalogues]
-        rounds = [[_turn(model, feeds) for model in models] for _ in range(ROUNDS)]
+        models = [stack.enter_context(Model(PlanSet(compiler.signature, [each]), device)) for each in programs.values()]
+        try:
+            rounds = [[_turn(model, feeds) for model in models] for _ in range(ROUNDS)]
+        except InputError as error:
+            return warn(f"the whole model is not timed, since a run fails: {error}. Give it example inputs")
     times = dict(zip(programs, np.median(rounds, axis=0).tolist(), strict=True))
     best = min(times, key=lambda without: times[without] / NOISE ** len(without))
     records, target = Records.read(path), compiler.target

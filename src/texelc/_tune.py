@@ -15,10 +15,11 @@ from texelc.runtime.common.progress import Progress, check_progress
 from texelc.runtime.format import feeds, pictures, ranges
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
-from texelc.runtime.sizes.formulas import dims_in
 
 if TYPE_CHECKING:
     import onnx
+
+_SOURCE_OPTIONS = "custom_ops", "outputs", "pictures", "state", "last_position"
 
 
 def tune(
@@ -55,7 +56,7 @@ def tune(
 
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise OptionError(f"budget is {budget!r}: give a positive number of seconds")
-    if unknown := options.keys() - {"custom_ops", "outputs", "pictures", *(field.name for field in fields(Options))}:
+    if unknown := options.keys() - {*_SOURCE_OPTIONS, *(field.name for field in fields(Options))}:
         raise OptionError(f"tune has no option {feeds.quoted(sorted(unknown))}")
     check_progress(progress)
     path, target = as_path(tuning), chosen_target(target, device)
@@ -79,6 +80,6 @@ def tune(
         tuned = tuner.tune(list(tasks.values()), path, budget, progress)
     local = description.described_by(target.name, target.driver)
     if local is not None and (target.has("ptx_chains") or compiler.without):
-        for each in (each for each in complete if not any(dims_in(each))):
+        for each in complete:
             _switches.choose(Compiler(source, target, tuning=path, **options), local, each, arrays, path)
     return asdict(tuned)

@@ -13,7 +13,8 @@ from texelc.compiler.tuning.records import Records
 from texelc.runtime.format import steps
 from texelc.runtime.format.files import artifact
 from texelc.runtime.format.files.profiles import read_profile
-from texelc.runtime.format.plan import Request, Upload
+from texelc.runtime.format.plan import Upload
+from texelc.runtime.format.request import Request
 from texelc.runtime.format.target import Target
 
 V1, V2 = (Path(__file__).parent / folder for folder in ("v1", "v2"))

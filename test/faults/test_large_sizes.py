@@ -9,8 +9,8 @@ from texelc.compiler.builder.values import building, constant
 from texelc.compiler.builder.widths import Widths, guards_for
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
+from texelc.dialects.typical import assuming
 from texelc.runtime.sizes.dim import NotGeneral, symbol
-from texelc.runtime.sizes.typical import assuming
 
 pytestmark = pytest.mark.filterwarnings("error")
 

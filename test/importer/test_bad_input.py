@@ -15,7 +15,7 @@ from texelc.compiler.importer.reading import limits
 from texelc.compiler.importer.reading.source import Source
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.context import mlir_context
-from texelc.runtime.format.plan import NeedsValue, Request
+from texelc.runtime.format.request import NeedsValue, Request
 
 X = random(1, 6, 4, 4)
 FEEDS = {"x": X}

@@ -16,8 +16,8 @@ from texelc.compiler.ir.targets import resolve
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.attributes import get
 from texelc.dialects.context import mlir_context
-from texelc.runtime.format.actions import Read
-from texelc.runtime.format.plan import NeedsValue, Request
+from texelc.runtime.format.request import NeedsValue, Request
+from texelc.runtime.format.steps import reads
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "local" : 1]>'
 
@@ -67,7 +67,7 @@ def test_only_the_branch_taken_is_lowered():
 def test_a_shape_or_branch_from_computed_data_is_read_back_under_its_name(body):
     feeds = {"x": random(3)}
     plan = Compiler(graph(body, feeds), resolve("cpu")).specialise(Request({"x": (3,)})).plan
-    assert [each.origin for each in plan.flow if isinstance(each, Read)] == ["culprit#1"]
+    assert [each.origin for each in reads(plan)] == ["culprit#1"]
 
 
 def test_all_unsupported_ops_are_listed_at_once():

@@ -22,11 +22,12 @@ from texelc.compiler.kernels.base.occupancy import registers_within
 from texelc.compiler.kernels.map import Map, MapConfig
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.compiler.passes.kernels import chain_launches
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.build import programs
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.format import steps
 from texelc.runtime.format.files import artifact
-from texelc.runtime.format.plan import Chain, Request, Table, WholeArena
+from texelc.runtime.format.plan import Chain, Table, WholeArena
+from texelc.runtime.format.request import Request
 from texelc.runtime.format.target import UnitLimits
 from texelc.runtime.model import Model
 from texelc.runtime.opencl import description, devices

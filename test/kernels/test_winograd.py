@@ -13,8 +13,8 @@ from texelc.compiler.kernels.selection import CONFIG
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import get
 from texelc.dialects.context import mlir_context
-from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.format.plan import Request
+from texelc.plans.catalogue import Catalogue
+from texelc.runtime.format.request import Request
 from texelc.runtime.model import Model
 
 SHAPES = "cpu8", "cpu16", "desktop", "mobile"

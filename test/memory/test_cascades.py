@@ -12,7 +12,7 @@ import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir import targets
 from texelc.compiler.kernels.contraction.tiled import Tiled, TiledConfig
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 from texelc.runtime.opencl import description
 
 CPU = targets.resolve("cpu")

@@ -7,7 +7,8 @@ from support.onnx_graphs import graph, random, reference
 import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir import targets
-from texelc.runtime.format.plan import Launch, Request, Upload
+from texelc.runtime.format.plan import Launch, Upload
+from texelc.runtime.format.request import Request
 
 WEIGHT = 16 * 16 * 9 * 4
 

@@ -14,8 +14,8 @@ from support.shaped import run_shaped
 from texelc.compiler.builder.values import reciprocal
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import BUILT_IN
-from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.format.plan import Request
+from texelc.plans.catalogue import Catalogue
+from texelc.runtime.format.request import Request
 from texelc.runtime.model import Model
 from texelc.runtime.statistics import statistics
 

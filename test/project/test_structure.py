@@ -16,7 +16,7 @@ from texelc.compiler.verification import RULES
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("compiler", "dialects", "runtime", "tools")
 INTERFACES = "src/texelc/interfaces"
-PHASES = ("simplify", "fuse", "regions", "spaces", "schedule", "lifetimes", "kernels")
+PHASES = ("split", "simplify", "fuse", "regions", "spaces", "schedule", "lifetimes", "kernels")
 LAYERS = (
     *(f"runtime/{name}" for name in ("common", "sizes", "format", "format/files", "opencl", "build", "execute")),
     "runtime",

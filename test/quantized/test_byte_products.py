@@ -20,7 +20,7 @@ from texelc.compiler.pipeline import between
 from texelc.dialects import nn
 from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 from texelc.runtime.opencl import description
 
 

@@ -12,9 +12,9 @@ from support.shaped import SHAPES, run_shaped
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.targets import BUILT_IN
 from texelc.compiler.passes.regions import fuse_layers
-from texelc.runtime.catalogue import Catalogue
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.format import steps
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 from texelc.runtime.model import Model
 from texelc.runtime.statistics import statistics
 

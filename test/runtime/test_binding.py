@@ -8,9 +8,10 @@ from support import plans
 from support.counting import counting
 
 import texelc
-from texelc.runtime import catalogue
+from texelc.plans import catalogue
 from texelc.runtime.format.files import artifact
-from texelc.runtime.format.plan import Declared, ImageSpec, Signature
+from texelc.runtime.format.plan import ImageSpec
+from texelc.runtime.format.signature import Declared, Signature
 from texelc.runtime.opencl import devices, host_memory, images
 
 SHAPE = (2, 5, 3, 4)

@@ -11,11 +11,9 @@ from support.counting import counting
 
 import texelc
 from texelc.runtime.build import requirements
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.format.plan import (
     Arena,
     ArenaImage,
-    Declared,
     ImageSpec,
     Input,
     Kernel,
@@ -25,12 +23,13 @@ from texelc.runtime.format.plan import (
     PooledImage,
     Port,
     Program,
-    Signature,
     Slice,
     Upload,
     Weight,
 )
+from texelc.runtime.format.signature import Declared, Signature
 from texelc.runtime.opencl import description
+from texelc.runtime.plan_set import PlanSet
 
 _AT = "int2 at = (int2)(get_global_id(0), get_global_id(1)); int i = at.y * get_global_size(0) + at.x;"
 TO_IMAGE = Kernel(
@@ -81,7 +80,7 @@ def test_pooled_images(each_device, dtype):
 @pytest.mark.parametrize(("budget", "texels"), [(None, [16, 64]), (16 * 16, [16, 16, 16])])
 def test_specialisations_share_images_within_the_budget(device, budget, texels):
     signature = Signature((Declared("x", "float32", None),), (Declared("y", "float32", None),))
-    model = texelc.Model(Catalogue(signature, programs=[pooled(2, 8), pooled(8, 2)]), device, budget)
+    model = texelc.Model(PlanSet(signature, [pooled(2, 8), pooled(8, 2)]), device, budget)
     with counting() as calls:
         for size in ((2, 8), (8, 2), (2, 8)):
             check(model, *size)

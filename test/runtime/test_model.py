@@ -9,9 +9,11 @@ from support import plans
 from support.counting import counting
 
 import texelc
-from texelc.runtime import catalogue
-from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.format.plan import Declared, NeedsValue, Port, Signature, Weight
+from texelc.plans import catalogue
+from texelc.plans.catalogue import Catalogue
+from texelc.runtime.format.plan import Port, Weight
+from texelc.runtime.format.request import NeedsValue
+from texelc.runtime.format.signature import Declared, Signature
 
 SHAPE = (2, 3, 4, 5)
 

@@ -19,8 +19,8 @@ from support.onnx_graphs import parsed, reference, single
 from support.onnx_graphs import random as floats
 
 import texelc
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.build import programs
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.model import Model
 from texelc.runtime.opencl import devices
 

@@ -10,7 +10,7 @@ from support.generator.graphs import FAMILIES, graph_of
 from support.generator.settings import RandomCompiler, Settings, random_settings
 from support.generator.trial import WRONG, Trial
 
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 from texelc.runtime.model import Model
 
 GROUPS = [list(FAMILIES)[start::12] for start in range(12)]

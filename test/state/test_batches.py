@@ -177,7 +177,7 @@ def test_a_step_is_one_run_that_allocates_nothing(optimum):
         together(conversations)
     assert len(few.launches) == len(many.launches)
     assert (many.builds, many.allocations, many.transfers) == (0, [], few.transfers)
-    entry = optimum._catalogue.entries[-1]
+    entry = optimum._plans.entries[-1]
     assert entry.batch_session.weights.keys() <= entry.session.weights.keys()
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from texelc.compiler.driver import Compiler
 from texelc.runtime.format import plan
+from texelc.runtime.format.request import Request
 
 
 def model_path(name):
@@ -27,7 +28,7 @@ def assert_matches(model, source, feeds, precision="fp32"):
 
 def planned(name, target, **options):
     """The plan of one of the real models at batch 1. It needs no device, and builds no kernel."""
-    request = plan.Request(shapes_of(models.feeds(name)))
+    request = Request(shapes_of(models.feeds(name)))
     return Compiler(model_path(name), target, **options).specialise(request).plan
 
 

@@ -7,7 +7,7 @@ from texelc.compiler.kernels.selection import CONFIG
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 
 
 def with_config(model, shapes, call, config, target, **options):

@@ -12,6 +12,7 @@ import pytest
 from support import drivers
 from texelc.compiler.ir.targets import BUILT_IN
 from texelc.runtime.format.plan import STANDARD_OPTIONS
+from texelc.runtime.format.steps import with_leaves
 from texelc.runtime.format.target import SELF_TESTED
 
 TARGETS = {
@@ -170,10 +171,7 @@ def emulated(program, unit, stand_in=None):
 
     def changed(plan):
         return replace(
-            plan,
-            kernels=tuple(_on_cpu(kernel, unit, stand_in or STAND_INS[unit]) for kernel in plan.kernels),
-            tiers=tuple(map(changed, plan.tiers)),
-            parts=tuple(map(changed, plan.parts)),
+            plan, kernels=tuple(_on_cpu(kernel, unit, stand_in or STAND_INS[unit]) for kernel in plan.kernels)
         )
 
-    return replace(program, plan=changed(program.plan))
+    return replace(program, plan=with_leaves(program.plan, changed))

@@ -14,7 +14,8 @@ from texelc.dialects import mem
 from texelc.dialects.context import mlir_context
 from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format.layouts import image_bytes
-from texelc.runtime.format.plan import Arena, Request
+from texelc.runtime.format.plan import Arena
+from texelc.runtime.format.request import Request
 
 
 @contextmanager

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from texelc.runtime.catalogue import Catalogue
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.format import layouts
 from texelc.runtime.format.plan import (
     Arena,
-    Declared,
     Input,
     Kernel,
     Launch,
@@ -17,13 +16,14 @@ from texelc.runtime.format.plan import (
     Port,
     Program,
     Scalar,
-    Signature,
     Slice,
     Strided,
     Texture,
     Weight,
 )
+from texelc.runtime.format.signature import Declared, Signature
 from texelc.runtime.model import Model
+from texelc.runtime.plan_set import PlanSet
 
 SCALE = np.arange(1, 9, dtype=np.float32)
 SIGNATURE = Signature(
@@ -111,4 +111,4 @@ def signature_of(plan):
 
 
 def fixed_model(device, program):
-    return Model(Catalogue(signature_of(program.plan), programs=[program]), device)
+    return Model(PlanSet(signature_of(program.plan), [program]), device)

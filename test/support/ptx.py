@@ -8,7 +8,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from texelc.compiler.emit.printing import dots, matrix_units, preludes
-from texelc.runtime.format.plan import Chain, Kernel, Scalar
+from texelc.runtime.format.plan import Chain, Kernel, Program, Scalar
+from texelc.runtime.format.steps import with_leaves
 
 EMULATED = ("ptx_async_copy", "ptx_dp4a", "ptx_mma", "ptx_shuffle", "ptx_wgmma")
 MMA = {"schedule": "tiled-mma", "rows": 16, "columns": 32, "asynchronous": True}
@@ -193,7 +194,10 @@ def _one_member(source, member):
 
 def in_stages(program):
     """The same program for a device without the feature "ptx_chains": it launches a chain once for each stage."""
-    plan = program.plan
+    return replace(program, plan=with_leaves(program.plan, _in_stages))
+
+
+def _in_stages(plan):
     steps, kernels, families = [], list(plan.kernels), defaultdict(dict)
     for chain in plan.steps:
         if not isinstance(chain, Chain):
@@ -214,4 +218,4 @@ def in_stages(program):
             steps.append(replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments), **sizes))
             first = end
         assert chain.launch.global_size[0] == first * chain.launch.local_size[0]
-    return _changed(program, ["ptx_chains"], kernels=tuple(kernels), steps=tuple(steps))
+    return _changed(Program(plan, {}), ["ptx_chains"], kernels=tuple(kernels), steps=tuple(steps)).plan

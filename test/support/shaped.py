@@ -1,7 +1,7 @@
 """Runs a model on this machine's device, compiled as for a device of another shape."""
 
 from support.generator.settings import RandomCompiler, Settings
-from texelc.runtime.catalogue import Catalogue
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.model import Model
 
 SHAPES = ("cpu8", "desktop", "mobile")

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from support.onnx_graphs import graph, random
 
-from texelc.runtime.format.plan import Declared
+from texelc.runtime.format.signature import Declared
 from texelc.tools import cli
 from texelc.tools.common import arrays
 from texelc.tools.common.tolerances import Tolerances

@@ -17,7 +17,8 @@ from texelc.compiler.driver import Compiler
 from texelc.compiler.ir import targets
 from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.kernels.contraction.tiled import Tiled
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
+from texelc.runtime.format.steps import leaves_of
 from texelc.runtime.format.target import FEATURES
 from texelc.runtime.model import contents_of
 
@@ -207,7 +208,7 @@ def test_attention_and_products_take_open_sizes_with_every_feature(width):
     )
     shapes = {"x": (range(1, 9), 12, range(1, 513), width)}
     (program,) = contents_of(texelc.compile(source, target=target, precision="fp16", shapes=shapes)).programs
-    assert {"ptx_mma", "ptx_wgmma"} <= {feature for tier in program.plan.tiers for feature in tier.features}
+    assert {"ptx_mma", "ptx_wgmma"} <= {feature for tier in leaves_of(program.plan) for feature in tier.features}
 
 
 @pytest.mark.parametrize("activation", ["Sigmoid", "Gelu"])

@@ -9,7 +9,7 @@ from texelc.compiler.ir import targets
 from texelc.compiler.kernels.problems import Problem
 from texelc.compiler.tuning.records import Record, Records
 from texelc.runtime.common.errors import ArtifactError
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 
 TARGET = targets.resolve("cpu")
 FAMILY = "matmul direct float32 float32 float32"

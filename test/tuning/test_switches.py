@@ -14,7 +14,7 @@ from texelc.compiler.passes.regions import fuse_layers
 from texelc.compiler.tuning.records import Record, Records
 from texelc.compiler.tuning.search import Search
 from texelc.dialects.context import mlir_context
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 
 
 @pytest.mark.parametrize(("faster", "launches"), [("joined", 1), ("apart", 2)])

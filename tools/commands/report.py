@@ -34,14 +34,14 @@ def execute(args: argparse.Namespace) -> int:
         from texelc.tools.diagnosis.page import page
 
     given = options.compile_options(args)
-    specimen = Specimen.of(args.model, args, given)
     is_elsewhere = args.target is not None and args.device is None
     runs = (0 if is_elsewhere else 10) if args.runs is None else args.runs
+    specimen = Specimen.of(args.model, args, given, may_run=runs > 0)
     timings = specimen.profile(runs) if runs else []
     device = devices.label(devices.select(args.device).device) if runs else ""
     settings = {name: value for name, value in given.items() if name not in ("custom_ops", "target")}
     settings |= {name: format_size(value) for name, value in settings.items() if name.endswith("_budget")}
     with replacing(output) as file:
-        file.write(page(args.model.name, settings, specimen.explanation, timings, device).encode())
+        file.write(page(args.model.name, settings, specimen.explanation, specimen.sizes, timings, device).encode())
     print(printable(str(output)))
     return 0

@@ -38,7 +38,9 @@ def execute(args: argparse.Namespace) -> int:
     given = options.compile_options(args)
     path = given.pop("tuning", None) or args.model.with_suffix(".tuning").name
     given.pop("layouts", None)  # records do not depend on them
-    signature = Source(args.model, args.outputs, pictures=given.get("pictures")).signature
+    signature = Source(
+        args.model, args.outputs, given.get("state"), pictures=given.get("pictures")
+    ).signature.without_state()
     inputs = arrays.read_inputs(signature.inputs, args)
     shapes = [
         arrays.fill_open_sizes(signature, feeds.with_shapes_of(inputs, each))

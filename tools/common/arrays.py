@@ -18,7 +18,7 @@ from texelc.runtime.common.errors import InputError, ModelError, OptionError
 from texelc.runtime.common.files import has_suffix, replacing
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import MAX_ELEMENTS, Shape
-from texelc.runtime.format.plan import Declared, Signature
+from texelc.runtime.format.signature import Declared, Signature
 from texelc.runtime.sizes.dim import is_open
 from texelc.tools.common import decoding, options, pictures
 from texelc.tools.common.terminal import note

@@ -12,7 +12,7 @@ import numpy as np
 from texelc.runtime.common.errors import InputError, OptionError, UnsupportedError
 from texelc.runtime.format.feeds import show_shape
 from texelc.runtime.format.pictures import CHANNELS, FITS, Picture
-from texelc.runtime.format.plan import Declared
+from texelc.runtime.format.signature import Declared
 from texelc.tools.common.terminal import note
 
 SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")

@@ -133,7 +133,11 @@ class Comparison:
         complete = []
         later: set[Node] = set()
         for layer in reversed(specimen.explanation.layers):
-            complete += [(layer, node) for node in self._owners(layer.last_nodes)[-1:] if node not in later]
+            complete += [
+                (layer, node)
+                for node in self._owners(layer.last_nodes)[-1:]
+                if node not in later and not layer.is_conditional
+            ]
             later.update(self._owners(layer.nodes))
         return complete[::-1]
 
@@ -144,12 +148,12 @@ class Comparison:
         """Measures the plan that the flags give, or one with more nodes kept in fp32, or with other options."""
         specimen = self._compile(keep, self.specimen.inputs, **changes) if keep or changes else self.specimen
         complete = self._complete_layers(specimen)
-        nodes = {max(layer.steps): node for layer, node in complete}
+        nodes = {id(layer): node for layer, node in complete}
         self._expect(nodes.values())
         findings = []
 
         def see(layer: Layer, actual: np.ndarray) -> None:
-            node = nodes[max(layer.steps)]
+            node = nodes[id(layer)]
             fused = tuple(each for each in self._owners(layer.nodes) if each != node)
             stored = layer.result.dtype + (" texture" if layer.result.layout.is_texture else "")
             # Of several outputs of one shape, the nearest is the one that was stored.
@@ -158,14 +162,19 @@ class Comparison:
                 findings.append(Finding(node, fused, stored, *min(errors)))
 
         outputs = specimen.run([layer for layer, _ in complete], see)
+        inside = self._owners(
+            name for each in specimen.explanation.layers if each.is_conditional for name in each.nodes
+        )
+        if unjudged := [node for node in inside if node not in {each.node for each in findings}]:  # Branches and loops.
+            findings = sorted([*findings, *self.split(unjudged, keep, **changes)], key=lambda each: each.node.position)
         judged = (self._judge(name, reference.relative_error(outputs[name], self.expected[name])) for name in outputs)
         return Measurement(findings, outputs, all(error <= allowed for error, allowed in judged))
 
-    def split(self, nodes: Sequence[Node]) -> list[Finding]:
+    def split(self, nodes: Sequence[Node], keep: Sequence[str] = (), **changes: object) -> list[Finding]:
         """Returns the errors of nodes whose results the plan never stores, from another plan that does."""
         self._expect(nodes)
         names = dict.fromkeys([*self._outputs, *(name for node in nodes for name in node.outputs)])
-        actual = self._compile(inputs=self.specimen.inputs, outputs=list(names)).run()
+        actual = self._compile(keep, self.specimen.inputs, **changes, outputs=list(names)).run()
         findings = []
         for node in nodes:
             error, worst = max((reference.relative_error(actual[n], self.expected[n]), n) for n in node.outputs)

@@ -8,7 +8,8 @@ from typing import Any
 from texelc.compiler.explain import Explanation, Layer
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.execute.session import Timing
-from texelc.runtime.format import steps
+from texelc.runtime.format import general, steps
+from texelc.runtime.format.general import Sizes
 from texelc.runtime.format.plan import Launch
 from texelc.runtime.statistics import statistics
 from texelc.tools.diagnosis.markup import Content, Markup, lines, table, tag
@@ -61,13 +62,16 @@ def _count(number: int, noun: str) -> str:
 
 
 class _Page:
-    def __init__(self, explanation: Explanation, runs: Sequence[Sequence[Timing]]) -> None:
+    def __init__(self, explanation: Explanation, sizes: Sizes, runs: Sequence[Sequence[Timing]]) -> None:
+        self._whole = general.exact_at(explanation.program.plan, sizes)
+        explanation, numbers = explanation.in_one_list(sizes)
         self._explanation, self._plan = explanation, explanation.program.plan
-        self._launches = {
-            number: step for number, step in enumerate(steps.unchained(self._plan)) if isinstance(step, Launch)
-        }
-        medians = (median(each.seconds for each in samples) for samples in zip(*runs, strict=True))
-        seconds = dict(zip(self._launches, medians, strict=True)) if runs else {}
+        self._launches = {number: step for number, step in enumerate(self._plan.steps) if isinstance(step, Launch)}
+        totals = [dict.fromkeys(self._launches, 0.0) for _ in runs]  # A launch in a loop counts with all its turns.
+        for total, timing in ((total, each) for total, run in zip(totals, runs, strict=True) for each in run):
+            if id(timing._launch) in numbers:
+                total[numbers[id(timing._launch)]] += timing.seconds
+        seconds = {step: median(total[step] for total in totals) for step in self._launches} if runs else {}
         self._seconds = [sum(seconds.get(step, 0.0) for step in layer.steps) for layer in explanation.layers]
         self._slowest = max(self._seconds, default=0.0)
         self._remarks: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
@@ -77,9 +81,9 @@ class _Page:
         """For each kernel, the layer that shows its source."""
 
     def summary(self) -> Content:
-        stats = statistics(self._plan)
+        stats, has_chains = statistics(self._whole), any(map(steps.chains, steps.leaves_of(self._whole)))
         figures: dict[str, str | int] = {name: stats[name] for name in ("launches", "regions")}
-        figures |= {"launches unchained, as below": len(self._launches)} if steps.chains(self._plan) else {}
+        figures |= {"launches unchained, as below": len(self._launches)} if has_chains else {}
         figures["distinct kernels"] = stats["kernels"]
         figures |= {f"{name}s": format_size(stats[f"{name}_bytes"]) for name in ("activation", "weight", "texture")}
         figures |= {"Python calls": stats["python_calls"]} if stats["python_calls"] else {}
@@ -140,6 +144,8 @@ class _Page:
     def _details(self, number: int, layer: Layer, launches: Sequence[Launch]) -> Iterator[Content]:
         facts: list[Content] = [f"Result: {describe(layer.result)}"]
         facts.append("Outside the regions" if layer.region is None else f"In region {layer.region}")
+        if layer.is_conditional:
+            facts.append("In a branch or a loop: its time is that of all its turns, and its sizes those of the last")
         if layer.cascade is not None:
             facts.append(f"In cascade {layer.cascade}, as {_count(len(launches), 'launch')}")
         if layer.config:
@@ -167,10 +173,15 @@ class _Page:
 
 
 def page(
-    name: str, options: Mapping[str, Any], explanation: Explanation, runs: Sequence[Sequence[Timing]], device: str
+    name: str,
+    options: Mapping[str, Any],
+    explanation: Explanation,
+    sizes: Sizes,
+    runs: Sequence[Sequence[Timing]],
+    device: str,
 ) -> str:
-    """`runs` were timed on `device`, and may be none."""
-    parts, plan = _Page(explanation, runs), explanation.program.plan
+    """`runs` were timed on `device`, and may be none. They computed the `sizes`."""
+    parts, plan = _Page(explanation, sizes, runs), explanation.program.plan
     sections = {
         "Memory": parts.memory(),
         "Regions": parts.regions(),

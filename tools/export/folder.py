@@ -14,12 +14,13 @@ from texelc.runtime import state_layout
 from texelc.runtime.build import recordings
 from texelc.runtime.common.errors import ArtifactError, OptionError
 from texelc.runtime.common.files import replacing
-from texelc.runtime.format import feeds, general, steps
-from texelc.runtime.format.actions import is_probe
+from texelc.runtime.format import feeds, general, growth, steps
 from texelc.runtime.format.checks import Check, message_parts
 from texelc.runtime.format.files.artifact import Contents, weight_data
 from texelc.runtime.format.pictures import Picture
-from texelc.runtime.format.plan import DEFERRED, Plan, Port, Signature, Texture, Upload, Weight
+from texelc.runtime.format.plan import DEFERRED, Plan, Port, Texture, Upload, Weight
+from texelc.runtime.format.signature import Signature
+from texelc.runtime.format.steps import is_probe
 from texelc.runtime.opencl.drivers import LIBRARIES
 from texelc.runtime.sizes.dim import is_open, text_of
 from texelc.tools.export import kernels, ownership
@@ -52,7 +53,7 @@ def exportable(contents: Contents) -> list[Plan]:
     plans = sorted((each.plan for each in contents.programs), key=lambda plan: bool(general.symbols_of(plan)))
     if nodes := [node for plan in plans for call in steps.host_calls(plan) for node in call.nodes]:
         raise ArtifactError(f'a Python function computes "{nodes[0]}": write that op as a PointwiseOp or a KernelOp')
-    if any(is_probe(plan.flow) for plan in plans):
+    if any(is_probe(plan) for plan in plans):
         raise ArtifactError("the plan depends on numbers that the model computes: export an artifact saved after a run")
 
     def kind(port: Port) -> object:
@@ -147,12 +148,12 @@ def _served(signature: Signature, plans: Sequence[Plan]) -> str:
     return "; or ".join(", ".join(f"{port.name}={feeds.show_shape(port.shape)}" for port in each) for each in shapes)
 
 
-def _enumeration(numbers: Mapping[str, int]) -> str:
+def _enumeration(numbers: Mapping[str, float]) -> str:
     return "".join(f"#define {name} {number}\n" for name, number in numbers.items())
 
 
 def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: BinaryIO) -> str:
-    signature, writer = contents.signature, PlanWriter(contents.signature)
+    signature, writer = contents.signature, PlanWriter(contents.signature, contents.memory_budget is not None)
     rows = list(map(writer.write, plans))
     offsets, checksum = _write_weights(weights, list(writer.weights), contents)
     counts = {
@@ -165,9 +166,11 @@ def _source(name: str, contents: Contents, plans: Sequence[Plan], weights: Binar
         "ARGUMENTS": writer.arguments,
         "LAUNCHES": len(writer.launches),
         "SEQUENCES": writer.sequences,
+        "MEMORY_BUDGET": -1 if contents.memory_budget is None else min(contents.memory_budget, 1 << 62),
+        **{name: getattr(growth, name) for name in ("HEADROOM", "CACHE_ROWS", "CACHE_FACTOR")},
         "FEATURES": len(kernels.FEATURE_TESTS),
         "IS_STREAMED": int(
-            any(isinstance(step, Upload) for plan in plans for leaf in general.leaves_of(plan) for step in leaf.steps)
+            any(isinstance(step, Upload) for plan in plans for leaf in steps.leaves_of(plan) for step in leaf.steps)
         ),
         **{
             kind.upper(): len(getattr(writer, kind))

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from texelc.runtime.build import requirements
-from texelc.runtime.format import general, steps
+from texelc.runtime.format import steps
 from texelc.runtime.format.plan import ArenaImage, Kernel, Plan, Texture
 from texelc.tools.export.plans import PlanWriter
 from texelc.tools.export.text import Numbers, array, literal, pieces
@@ -66,7 +66,7 @@ def tables(writer: PlanWriter) -> Iterator[str]:
 
 def device_checks(plans: Sequence[Plan]) -> Iterator[str]:
     """Yields the statements that note a device's features, and that refuse one which cannot run the plans."""
-    leaves = [leaf for plan in plans for leaf in general.leaves_of(plan)]
+    leaves = [leaf for plan in plans for leaf in steps.leaves_of(plan)]
     yield from (f"if ({test}) m->features |= {_BITS[name]:#x}ull;" for name, test in FEATURE_TESTS.items())
     for feature in sorted({each for leaf in leaves for each in leaf.features} & FEATURE_TESTS.keys()):
         what = literal(f'the feature "{feature}"')

@@ -1,27 +1,27 @@
-"""Records what the host must do during a run, where a size or a branch depends on data.
+"""Builds what the host must do during a run, where a size or a branch depends on data.
 
-A number that the device computes is read back, and becomes a symbol like those of the inputs' shapes. The body of each
-branch and loop is a `Scope` with a block of its own. `splitting.py` then cuts the ops of each scope into parts.
+A number that the device computes is read back, and becomes a symbol like those of the inputs' shapes. The steps are
+ops of the `host` dialect.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from texelc.compiler.importer.reading.limits import most_of
+from texelc.compiler.ir import tensors
 from texelc.compiler.ir.module import body_of, create_function
+from texelc.compiler.ir.program import create_op
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import Shape, tensor_type
-from texelc.runtime.format.actions import Action, Assign, Draw, Read, Require
 from texelc.runtime.format.layouts import MAX_ELEMENTS
-from texelc.runtime.format.plan import Request
 from texelc.runtime.format.ranges import COMPUTED
+from texelc.runtime.format.request import Request
 from texelc.runtime.sizes.dim import NotGeneral, Size, Symbol, at, lower, symbol, symbols_in, upper
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ CAPACITY = 1 << 20
 """A computed size that the graph does not bound may be so large, or eight times the greatest that a run has seen."""
 
 Key = tuple[str, int]
-"""The origin of an action, and a position among the numbers that it gives."""
+"""The origin of a step, and a position among the numbers that it gives."""
 
 
 class Probing(Exception):
@@ -38,25 +38,10 @@ class Probing(Exception):
 
 
 @dataclass(eq=False)
-class Event:
-    """Some actions, which the host takes once the device has put some tensors in their slots."""
+class Body:
+    """The block of `@main`, of a side of a branch or of a loop, with what is known only inside it."""
 
-    actions: Callable[..., Sequence[Action]]
-    """It gets the actions of each of the `scopes`."""
-    stores: Sequence[tuple[Tensor, int]] = ()
-    scopes: Sequence[Scope] = ()
-    gives: Sequence[Tensor] = ()
-    """These placeholders are valid afterwards."""
-    is_last: bool = False
-    """It follows all the parts of its scope."""
-    position: int = 0
-    """So many ops of the scope come before it."""
-
-
-@dataclass(eq=False)
-class Scope:
     block: ir.Block
-    events: list[Event] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)
     symbols: set[str] = field(default_factory=set)
 
@@ -78,39 +63,31 @@ class FlowBuilder:
         """This has a plausible value for each symbol."""
         self.sources: dict[str, tuple[Key, int]] = {}
         """For each computed symbol, this says which number it stands for, and by how much that is greater."""
-        self.slots: dict[ir.Value, int] = {}
-        """These are the slots of the inputs and of the placeholders."""
-        self.scopes: list[Scope] = []
-        self.functions: list[ir.OpView] = []
-        """These hold the blocks of the inner scopes, the discarded ones too."""
+        self.bodies: list[Body] = []
+        """These are being built, the outermost first."""
+        self.drafts: list[ir.OpView] = []
+        """Each of these functions holds a body until a branch or a loop takes its ops, if one ever does."""
         self.node = ""
         self._origins: Counter[str] = Counter()
 
-    def start(self, main: ir.OpView, outputs: int) -> None:
-        self._main, self.main = main, Scope(body_of(main))
-        self.scopes = [self.main]
-        self.slots = {argument: slot for slot, argument in enumerate(body_of(main).arguments)}
-        self.slot_count = len(self.slots) + outputs
+    def start(self, main: ir.OpView) -> None:
+        self._main, self.bodies = main, [Body(body_of(main))]
 
     def is_computed(self, *sizes: object) -> bool:
         """Returns whether any of these sizes depends on data."""
         return bool(self.sources) and any(each.name in self.sources for each in symbols_in(sizes))
 
     def is_local(self, each: Symbol) -> bool:
-        """Returns whether what the present scope needs of a symbol holds wherever that has a value."""
-        return each.name in self.scopes[-1].symbols or len(self.scopes) == 1
+        """Returns whether what the present body needs of a symbol holds wherever that has a value."""
+        return each.name in self.bodies[-1].symbols or len(self.bodies) == 1
 
     def origin(self) -> str:
-        """Returns a new origin for an action of the present node."""
+        """Returns a new origin for a step of the present node."""
         self._origins[self.node] += 1
         return f"{self.node}#{self._origins[self.node]}"
 
-    def new_slot(self) -> int:
-        self.slot_count += 1
-        return self.slot_count - 1
-
     def new_size(self, origin: str, least: int = 0, most: Size | None = None, position: int = 0) -> Size:
-        """Returns a symbol for a number that an action will give. It lies from `least` to `most`, if that is known."""
+        """Returns a symbol for a number that a step will give. It lies from `least` to `most`, if that is known."""
         seen = self._seen.get(origin, ())[position : position + 1]
         if most is None:
             most = min(MAX_ELEMENTS, max(CAPACITY, 8 * abs(sum(seen))))
@@ -122,62 +99,48 @@ class FlowBuilder:
         guess = seen[0] if seen else min(self._guesses.size, at(most, self.example))
         self.example[name] = min(max(guess, low), high) - shift
         self.sources[name] = (origin, position), shift
-        self.scopes[-1].symbols.add(name)
+        self.bodies[-1].symbols.add(name)
         return symbol(name, low - shift, high - shift) + shift
 
     def narrow(self, each: Symbol, low: int, high: int) -> None:
         key, shift = self.sources[each.name]
         self._guesses.bounds[key] = low + shift, high + shift
 
-    def add(self, event: Event, scope: Scope | None = None) -> None:
-        scope = scope or self.scopes[-1]
-        event.position = len(scope.block.operations)
-        scope.events.append(event)
-
-    def act(self, *actions: Action, stores: Sequence[tuple[Tensor, int]] = (), gives: Sequence[Tensor] = ()) -> None:
-        self.add(Event(lambda: actions, stores, gives=gives))
-
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Returns what `build` gave for a key in this scope or one around it, and else calls it."""
-        scope = next((each for each in self.scopes if key in each.known), None)
-        if scope is None:
-            (scope := self.scopes[-1]).known[key] = build()
-        return scope.known[key]
+        """Returns what `build` gave for a key in this body or one around it, and else calls it."""
+        body = next((each for each in self.bodies if key in each.known), None)
+        if body is None:
+            (body := self.bodies[-1]).known[key] = build()
+        return body.known[key]
 
     @contextmanager
-    def scope(self) -> Iterator[Scope]:
-        """Builds the body of a branch or a loop. It has no effect unless an event then takes it."""
+    def body(self) -> Iterator[Body]:
+        """Builds the body of a branch or a loop. It has no effect unless one then takes its ops."""
         with ir.InsertionPoint(self._main):
-            self.functions.append(create_function(f"scope_{len(self.functions)}", []))
-        self.scopes.append(scope := Scope(body_of(self.functions[-1])))
+            self.drafts.append(create_function(f"body_{len(self.drafts)}", []))
+        self.bodies.append(body := Body(body_of(self.drafts[-1])))
         try:
-            with ir.InsertionPoint(scope.block):
-                yield scope
+            with ir.InsertionPoint(body.block):
+                yield body
         finally:
-            self.scopes.pop()
-
-    def placeholder(self, slot: int, shape: Shape, dtype: str) -> Tensor:
-        """Returns a tensor that stands for what a slot holds."""
-        value = self.scopes[-1].block.add_argument(tensor_type(shape, dtype), ir.Location.current)
-        self.slots[value] = slot
-        return Tensor(value, shape, dtype)
+            self.bodies.pop()
 
     def read(self, numbers: Tensor, most: Size | None = None, pin: bool = False) -> list[Size]:
         """Returns the elements of a flat tensor of int32 or int64: symbols, or else what a run has seen there."""
-        origin, slot, (count,) = self.origin(), self.new_slot(), numbers.shape
+        origin, (count,) = self.origin(), numbers.shape
         if pin or self.is_pinned:
             sizes: list[Size] = list(self._seen.get(origin, ()))
         else:
             sizes = [self.new_size(origin, 0, most, position) for position in range(count)]
-        self.act(Read(slot, numbers.dtype, count, tuple(sizes), origin), stores=[(numbers, slot)])  # type: ignore[arg-type]
+        create_op("host.read", [numbers.value], into=sizes, origin=origin)
         if len(sizes) < count:
-            raise Probing if len(self.scopes) == 1 else NotGeneral("a branch or a loop needs a fixed number")
+            raise Probing if len(self.bodies) == 1 else NotGeneral("a branch or a loop needs a fixed number")
         return sizes
 
     def require(self, fact: Size) -> None:
         """Makes a run miss this plan unless `fact` is at least 0 here."""
         if lower(fact) < 0:
-            self.once(("requires", str(fact)), lambda: self.act(Require(fact, self.origin())))
+            self.once(("requires", str(fact)), lambda: create_op("host.require", fact=fact, origin=self.origin()))
 
     def require_equal(self, lhs: Size, rhs: Size) -> None:
         self.require(lhs - rhs)
@@ -193,20 +156,14 @@ class FlowBuilder:
             for each in symbols_in([size]):
                 value = pick(at(lhs, self.example), at(rhs, self.example)) - self.sources[each.name][1]
                 self.example[each.name] = min(max(value, each.low), each.high)
-            self.act(Assign(size, (lhs, rhs), origin, greatest))
+            create_op("host.assign", into=size, choices=(lhs, rhs), origin=origin, greatest=greatest)
             return size
 
         return self.once((greatest, str(lhs), str(rhs)), build)
 
     def draw(self) -> Tensor:
         """Returns two uint32 that are new at each run, and at each turn of a loop."""
-
-        def build() -> Tensor:
-            numbers = self.placeholder(slot := self.new_slot(), (2,), "uint32")
-            self.act(Draw(slot), gives=[numbers])
-            return numbers
-
-        return self.once("draw", build)
+        return self.once("draw", lambda: tensors.build("host.draw", (2,), "uint32"))
 
 
 _builder: ContextVar[FlowBuilder] = ContextVar("flow")

@@ -2,34 +2,46 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from texelc.compiler.importer.lowering import flow, values
-from texelc.compiler.importer.lowering.flow import Event, Scope
+from texelc.compiler.importer.lowering.flow import Body
 from texelc.compiler.importer.lowering.values import Value, dtype_of, size_of
+from texelc.compiler.ir import tensors
+from texelc.compiler.ir.program import create_op, create_positive
 from texelc.compiler.ir.tensors import Tensor
-from texelc.dialects.types import itemsize
+from texelc.dialects.bindings import ir
+from texelc.dialects.types import Shape, tensor_type
 from texelc.runtime.common.errors import ModelError
-from texelc.runtime.format.actions import Action, Assign, Branch, Copy, Loop, Require
+from texelc.runtime.format.host_steps import Assign
 from texelc.runtime.sizes.dim import NotGeneral, Size, lower, symbols_in, text_of, upper
 
 Turn = Callable[[Size, list[Value]], tuple[Size, list[Value], list[Value]]]
 """From the number of a turn and the states, it gives whether to go on, the next states, and the rows to collect."""
 
 
-def _bytes(value: Value) -> Size:
-    return size_of(value) * itemsize(dtype_of(value))
+class _Type(NamedTuple):
+    """The type of a tensor that leaves a branch or passes through a loop. The IR carries none that is always empty."""
+
+    shape: Shape
+    dtype: str
 
 
-def _stored(pairs: Sequence[tuple[Value, int]]) -> list[tuple[Tensor, int]]:
-    return [(values.tensor(value), slot) for value, slot in pairs if size_of(value)]
+def _carried(types: Sequence[_Type]) -> list[ir.Type]:
+    return [tensor_type(*each) for each in types if all(each.shape)]
 
 
-def _held(slot: int, shape: Sequence[Size], dtype: str) -> Value:
-    return flow.current().placeholder(slot, tuple(shape), dtype) if all(shape) else values.full(shape, 0, dtype)
+def _as_values(types: Sequence[_Type], carried: Sequence[ir.Value]) -> list[Value]:
+    given = iter(carried)
+    return [Tensor(next(given), *each) if all(each.shape) else values.full(each.shape, 0, each.dtype) for each in types]
 
 
-def _tensors(results: Sequence[Value]) -> list[Tensor]:
-    return [each for each in results if isinstance(each, Tensor)]
+def _carry(given: Sequence[Value], types: Sequence[_Type], assignments: Sequence[Assign]) -> list[ir.Value]:
+    """Returns some values as tensors of these types, once the assignments have given their sizes to symbols."""
+    kept = [(values.tensor(value), each) for value, each in zip(given, types, strict=True) if all(each.shape)]
+    carried = [tensors.build("host.carry", *each, [tensor]).value for tensor, each in kept]
+    create_op("host.update", assignments=assignments)
+    return carried
 
 
 def _check_alike(versions: Sequence[Sequence[Value]], what: str) -> None:
@@ -41,46 +53,47 @@ def _check_alike(versions: Sequence[Sequence[Value]], what: str) -> None:
 
 def branch(condition: Size, bodies: Sequence[Callable[[], list[Value]]]) -> list[Value]:
     """Returns what the first of two bodies gives if `condition` is not 0, and else what the second does."""
-    builder, scopes, valid = flow.current(), [], {}
+    builder, sides, valid = flow.current(), [], {}
     node = builder.node
-    for body in bodies:
+    for build in bodies:
         try:
-            with builder.scope() as scope:
-                results = body()
+            with builder.body() as body:
+                results = build()
                 _check_alike([results], "the results of a branch")
-                valid[scope] = [(each, values.tensor(each)) for each in results]
+                valid[body] = list(map(values.tensor, results))
         except ModelError as error:  # That is a fault only in a run that takes the branch.
             failure, builder.node = error, node
-            with builder.scope() as scope:
-                builder.act(Require(-1, builder.origin()))
-        scopes.append(scope)
+            with builder.body() as body:
+                builder.require(-1)
+        sides.append(body)
     if not valid:
         raise failure
     builder.node = node
-    _check_alike([[value for value, _ in results] for results in valid.values()], "the results of its branches")
-    merged = [_merge(dict(zip(valid, versions, strict=True))) for versions in zip(*valid.values(), strict=True)]
-    builder.add(Event(lambda *both: [Branch(condition, *both)], scopes=scopes, gives=_tensors(merged)))
-    return merged
+    _check_alike(list(valid.values()), "the results of its branches")
+    assigned: dict[Body, list[Assign]] = {body: [] for body in valid}
+    types = [_merged(dict(zip(valid, each, strict=True)), assigned) for each in zip(*valid.values(), strict=True)]
+    op = ir.Operation.create("scf.if", _carried(types), [create_positive(condition)], regions=2)
+    for region, body in zip(op.regions, sides, strict=True):
+        with ir.InsertionPoint(body.block):
+            given = valid[body] if body in valid else [tensors.build("tensor.empty", *each) for each in types]
+            create_op("scf.yield", _carry(given, types, assigned.get(body, ())))
+        body.block.append_to(region)
+    return _as_values(types, op.results)
 
 
-def _merge(versions: dict[Scope, tuple[Value, Tensor]]) -> Value:
-    """Returns one result of a branch. It has a symbol for each axis on which the two sides differ."""
-    builder = flow.current()
-    slot, shape = builder.new_slot(), []
-    assigned: dict[Scope, list[Action]] = {scope: [] for scope in versions}
-    for sizes in zip(*(value.shape for value, _ in versions.values()), strict=True):
-        is_inner = any(each.name in scope.symbols for scope in versions for each in symbols_in(sizes))
+def _merged(versions: dict[Body, Tensor], assigned: dict[Body, list[Assign]]) -> _Type:
+    """Returns the type of one result of a branch. It has a symbol for each axis on which the two sides differ."""
+    builder, shape = flow.current(), []
+    for sizes in zip(*(value.shape for value in versions.values()), strict=True):
+        is_inner = any(each.name in body.symbols for body in versions for each in symbols_in(sizes))
         if len(set(map(text_of, sizes))) == 1 and not is_inner:
             shape.append(sizes[0])
             continue
         origin = builder.origin()
         shape.append(builder.new_size(origin, max(0, min(map(lower, sizes))), max(map(upper, sizes))))
-        for scope, size in zip(versions, sizes, strict=True):
-            assigned[scope].append(Assign(shape[-1], (size,), origin))
-    for scope, (value, tensor) in versions.items():
-        stores = [(tensor, slot)] if size_of(value) else []
-        builder.add(Event(assigned[scope].copy, stores, is_last=True), scope)
-    return _held(slot, shape, dtype_of(value))
+        for body, size in zip(versions, sizes, strict=True):
+            assigned[body].append(Assign(shape[-1], (size,), origin))
+    return _Type(tuple(shape), next(iter(versions.values())).dtype)
 
 
 @dataclass
@@ -106,39 +119,39 @@ class _Rolling:
         self.builder = flow.current()
         self.counter, self.go = _Variable.new(limit), _Variable.new(1)
         self.axes = {place: _Variable.new() for place in sorted(varying)}
-        self.slots = [self.builder.new_slot() for _ in states]
-        self.types = [
-            (
-                [self.axes[n, axis].size if (n, axis) in varying else size for axis, size in enumerate(x.shape)],
-                dtype_of(x),
-            )
+        shapes = (
+            tuple(self.axes[n, axis].size if (n, axis) in varying else size for axis, size in enumerate(x.shape))
             for n, x in enumerate(states)
-        ]
-
-    def states(self) -> list[Value]:
-        return [_held(slot, *type_) for slot, type_ in zip(self.slots, self.types, strict=True)]
+        )
+        self.types = list(map(_Type, shapes, map(dtype_of, states)))
 
     def turn(self) -> Size:
         """Returns the number of the present turn. It is a symbol of the body's own, which the graph may bound."""
         origin = self.builder.origin()
         turn = self.builder.new_size(origin, 0, max(1, upper(self.counter.size) - 1))
         self.builder.example |= {each.name: each.low for each in symbols_in([turn])}
-        self.builder.act(Assign(turn, (self.counter.size,), origin))
+        create_op("host.assign", into=turn, choices=[self.counter.size], origin=origin, greatest=False)
         return turn
 
-    def end_turn(self, go: Size, states: Sequence[Value], rows: Sequence[Value]) -> list[int]:
-        """Passes the states on, and appends the rows to their slots, which it returns."""
-        builder, results = self.builder, [*states, *rows]
-        own, collected = [builder.new_slot() for _ in results], [builder.new_slot() for _ in rows]
-        offsets = [*[0] * len(states), *(self.counter.size * _bytes(row) for row in rows)]
-        actions: list[Action] = list(map(Copy, own, self.slots + collected, map(_bytes, results), offsets))
+    def end_turn(self, go: Size, states: Sequence[Value], rows: Sequence[Value], stacks: Sequence[Value]) -> None:
+        """Appends the rows to their stacks, and passes those and the states on."""
+        appended = [
+            create_op(
+                "host.append", [stack.value, values.tensor(row).value], [stack.value.type], position=self.counter.size
+            ).result
+            for stack, row in zip(stacks, rows, strict=True)
+            if isinstance(stack, Tensor) and size_of(stack)
+        ]
         # The next sizes are formulas of the present ones, so all are found before any is set.
         waiting = {place: _Variable.new(upper(each.size)) for place, each in self.axes.items()}
-        actions += [each.set(states[number].shape[axis]) for (number, axis), each in waiting.items()]
-        actions += [self.axes[place].set(each.size) for place, each in waiting.items()]
-        actions += [self.go.set(go), self.counter.set(self.counter.size + 1)]
-        builder.add(Event(actions.copy, _stored(list(zip(results, own, strict=True))), is_last=True))
-        return collected
+        assignments = [each.set(states[number].shape[axis]) for (number, axis), each in waiting.items()]
+        assignments += [self.axes[place].set(each.size) for place, each in waiting.items()]
+        assignments += [self.go.set(go), self.counter.set(self.counter.size + 1)]
+        create_op("scf.yield", [*_carry(states, self.types, assignments), *appended])
+
+
+def _arguments(block: ir.Block, types: Sequence[_Type]) -> list[Value]:
+    return _as_values(types, [block.add_argument(each, ir.Location.current) for each in _carried(types)])
 
 
 def repeat(limit: Size | None, go: Size, states: Sequence[Value], turn: Turn) -> tuple[list[Value], list[Value]]:
@@ -148,26 +161,30 @@ def repeat(limit: Size | None, go: Size, states: Sequence[Value], turn: Turn) ->
     _check_alike([states], "the states of a loop")
     while True:
         loop = _Rolling(limit, states, varying)
-        with builder.scope() as body:
-            before = loop.states()
+        with builder.body() as body:
+            before = _arguments(body.block, loop.types)
             goes_on, after, rows = turn(loop.turn(), before)
             builder.node = node
             _check_alike([before, after], "the states of a loop")
             shapes = (zip(old.shape, new.shape, strict=True) for old, new in zip(before, after, strict=True))
             changed = {(n, axis) for n, pairs in enumerate(shapes) for axis, (a, b) in enumerate(pairs) if a - b}
             if changed <= varying:
-                collected = loop.end_turn(goes_on, after, rows)
+                count = limit if limit is not None and min(lower(go), lower(goes_on)) > 0 else loop.counter.size
+                stacks = [_Type((count, *row.shape), dtype_of(row)) for row in rows]
+                loop.end_turn(goes_on, after, rows, _arguments(body.block, stacks))
                 break
         varying |= changed
     changing = body.symbols | {each.name for each in symbols_in(each.size for each in loop.axes.values())}
     if any(each.name in changing for row in rows for each in symbols_in(row.shape)):
         raise NotGeneral("the shape of a scan output may change from turn to turn")
-    count = limit if limit is not None and min(lower(go), lower(goes_on)) > 0 else loop.counter.size
-    finals = loop.states()
-    stacks = [_held(slot, (count, *row.shape), dtype_of(row)) for slot, row in zip(collected, rows, strict=True)]
     start = [each.set(states[number].shape[axis]) for (number, axis), each in loop.axes.items()]
-    start += [loop.counter.set(0), loop.go.set(go)]
-    conditions = (loop.go.size, *([] if limit is None else [limit - loop.counter.size]))
-    stores = _stored(list(zip(states, loop.slots, strict=True)))
-    builder.add(Event(lambda inner: [*start, Loop(conditions, inner)], stores, [body], _tensors([*finals, *stacks])))
-    return finals, stacks
+    empty = [create_op("tensor.empty", types=[each]).result for each in _carried(stacks)]
+    first = _carry(states, loop.types, [*start, loop.counter.set(0), loop.go.set(go)])
+    types = _carried([*loop.types, *stacks])
+    op = ir.Operation.create("scf.while", types, [*first, *empty], regions=2)
+    with ir.InsertionPoint(test := op.regions[0].blocks.append(*types)):
+        goes = create_positive(loop.go.size, *([] if limit is None else [limit - loop.counter.size]))
+        create_op("scf.condition", [goes, *test.arguments])
+    body.block.append_to(op.regions[1])
+    results = _as_values([*loop.types, *stacks], op.results)
+    return results[: len(states)], results[len(states) :]

@@ -24,9 +24,9 @@ from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, replaced
 from texelc.compiler.importer.reading.limits import MAX_FOLDED
 from texelc.dialects.types import is_float
+from texelc.dialects.typical import typical
 from texelc.runtime.sizes.dim import NotGeneral, common_factor, holds, is_open, lower, symbols_in, upper
 from texelc.runtime.sizes.dim import at as formula_at
-from texelc.runtime.sizes.typical import typical
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMS = (

@@ -8,7 +8,7 @@ from texelc.compiler.ir.module import HIDDEN
 from texelc.compiler.ir.options import Options
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format import feeds
-from texelc.runtime.format.plan import Carried, Declared, Signature
+from texelc.runtime.format.signature import Carried, Declared, Signature
 
 _ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention")
 """These ops append to keys and values of `[batch, heads, length, depth]`."""

@@ -23,7 +23,7 @@ from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedErr
 from texelc.runtime.format.feeds import check_known, show_shape
 from texelc.runtime.format.layouts import NARROW_TYPES
 from texelc.runtime.format.pictures import Picture
-from texelc.runtime.format.plan import Declared, Metadata, Signature
+from texelc.runtime.format.signature import Declared, Metadata, Signature
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 

@@ -58,7 +58,7 @@ class Kernel:
         if dispatch.stripe:
             size = shape_of(dispatch.computed)[dispatch.stripe.axis]
             first, end = (self.scalar(name) for name in ("first", "end"))
-            self._first, self._end = variable(first, 0, size - 1), variable(end, 0, size)
+            self._first, self._end = variable(first, 0, size - 1), variable(end, 0, upper(size))
 
     def _link_epilogue(self) -> None:
         steps = [op for op, _ in self._dispatch.epilogue]

@@ -17,9 +17,9 @@ from texelc.compiler.kernels.views.view import working_dtype
 from texelc.dialects import mem
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, itemsize, shape_of
+from texelc.dialects.typical import estimating
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import divides
-from texelc.runtime.sizes.typical import estimating
 
 C = TypeVar("C")
 

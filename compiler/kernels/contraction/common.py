@@ -23,8 +23,8 @@ from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
+from texelc.dialects.typical import typical
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.typical import typical
 
 
 def packable_weight(dispatch: Dispatch) -> int | None:

@@ -21,8 +21,8 @@ from texelc.compiler.kernels.contraction.rounded import RoundedProduct
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import shape_of
+from texelc.dialects.typical import typical
 from texelc.runtime.sizes.dim import Size
-from texelc.runtime.sizes.typical import typical
 
 
 def _up_to(value: Val, most: Size) -> Index:

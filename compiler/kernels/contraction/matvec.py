@@ -24,7 +24,7 @@ from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, dtype_of
-from texelc.runtime.sizes.typical import typical
+from texelc.dialects.typical import typical
 
 LOAD_BITS = 128
 FEW_ROWS = 4

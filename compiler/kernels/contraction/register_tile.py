@@ -16,8 +16,8 @@ from texelc.compiler.kernels.views.storage import Stored
 from texelc.compiler.kernels.views.words import BYTES
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, itemsize
+from texelc.dialects.typical import typical
 from texelc.runtime.sizes.dim import is_open, upper
-from texelc.runtime.sizes.typical import typical
 
 STAGED_CHANNELS = 256
 UNROLLED_TERMS = 24

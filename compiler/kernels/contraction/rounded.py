@@ -19,7 +19,7 @@ from texelc.compiler.kernels.contraction.panel_tile import STAGED_ELEMENTS, Pane
 from texelc.compiler.kernels.views.packed import WORD
 from texelc.compiler.kernels.views.storage import Stored
 from texelc.dialects import nn
-from texelc.runtime.sizes.typical import typical
+from texelc.dialects.typical import typical
 
 TERMS = 32
 """So many consecutive terms of the input share a scale."""

@@ -34,9 +34,9 @@ from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.dialects.typical import typical
 from texelc.runtime.format.costs import WinogradCosts
 from texelc.runtime.sizes.dim import is_open
-from texelc.runtime.sizes.typical import typical
 
 PRIVATE_WORDS = 1 << 17
 """A work-item of a CPU keeps at most so many words of terms and sums."""

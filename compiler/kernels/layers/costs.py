@@ -27,6 +27,8 @@ MOBILE_CACHE = 1 << 20
 """So many bytes of weights stay in the cache that the units of a mobile GPU share."""
 LOOP_REGISTERS = 6
 """The loops over chunks and tiles keep so many more than a kernel of one layer does."""
+SIDES = 1, 2, 3, 4, 5, 7, 8, 14, 16, 28, 32, 56, 64
+"""The height and the width of a tile are near one of these."""
 _LEAST_CPU_STEP = 8
 """A core needs so many independent sums to keep its multipliers busy."""
 _MOST_CACHES = 4
@@ -254,7 +256,7 @@ class Model:
     def sizes(self, axis: int) -> list[int]:
         """Lists the heights or widths of tiles that cut an axis evenly."""
         size = self._run.covered[axis] if axis >= 0 else 1
-        return sorted({ceil_div(size, ceil_div(size, most)) for most in (1, 2, 3, 4, 5, 7, 8, 14, 16, 28, 32, 56, 64)})
+        return sorted({ceil_div(size, ceil_div(size, most)) for most in SIDES})
 
     def chunks(self) -> list[int]:
         step = lcm(self._vector, TEXEL * self._run.per_term)

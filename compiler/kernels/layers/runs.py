@@ -14,6 +14,8 @@ from texelc.compiler.ir.geometry import Geometry, is_depthwise
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, shape_of
+from texelc.dialects.typical import estimating
+from texelc.runtime.sizes.dim import is_open
 
 
 class Axis(NamedTuple):
@@ -24,6 +26,8 @@ class Axis(NamedTuple):
     step: int = 1
     start: int = 0
     extent: int = 1
+    is_open: bool = False
+    """Its size is known only at run time. So a ragged last tile cannot move back, and reaches beyond the tensor."""
 
     def needed(self, tile: int) -> int:
         """Returns how many indices of the window's input a tile reads, with its halo."""
@@ -36,11 +40,15 @@ class Axis(NamedTuple):
 
     def computed(self, tile: int, is_anywhere: bool) -> int:
         """Returns how many of the needed indices lie inside the tensor, at most."""
+        if self.is_open:
+            return self.needed(tile)
         lows = self._lows(tile, is_anywhere)
         return max(1, *(min(self.source, low + self.needed(tile)) - max(0, low) for low in lows))
 
     def margins(self, tile: int, is_anywhere: bool) -> tuple[int, int]:
         """Returns how far the computed indices may lie before and after the needed ones, since they keep inside."""
+        if self.is_open:
+            return 0, max(0, -self.start)
         count = self.computed(tile, is_anywhere)
         shifts = [max(0, min(low, self.source - count)) - low for low in self._lows(tile, is_anywhere)]
         return max(0, -min(shifts)), max(0, max(shifts) + count - self.needed(tile))
@@ -60,6 +68,13 @@ def _axes(op: ir.OpView, window: ir.OpView | None) -> tuple[Axis, ...]:
     if window is not None and not isinstance(window, nn.MatmulOp):
         sources = enumerate(zip(shape_of(op.result)[2:], shape_of(window.input)[2:], strict=True))
         axes[2:] = [Axis(*sizes, *Geometry.of(window).reach(axis)) for axis, sizes in sources]
+    with estimating(False):
+        formulas = zip(
+            shape_of(op.result),
+            shape_of(window.input if isinstance(window, nn.ConvOp | nn.PoolOp) else op.result),
+            strict=True,
+        )
+        axes = [axis._replace(is_open=is_open(*own)) for axis, own in zip(axes, formulas, strict=True)]
     del axes[channel_axis(op)]
     return tuple(axes)
 
@@ -82,6 +97,8 @@ def obstacle(anchors: Sequence[ir.OpView]) -> str | None:
             return "a product's weight has batches"
         if isinstance(op, nn.ConvOp) and shape_of(op.weight)[1 if is_depthwise(op) else 0] > 1:
             return "a convolution has groups of several channels"
+    if any(is_open(shape_of(each)[channel_axis(op)]) for op in anchors for each in (op.operands[0], op.result)):
+        return "the number of its channels is open"
     return None if roles[-1] == "w" or is_pointwise(anchors[-1]) else "the last product is not pointwise"
 
 
@@ -127,7 +144,9 @@ class Run:
     @property
     def tiled(self) -> tuple[int, int]:
         """Gives the two axes along which a tile has a height and a width. A height that it lacks is -1."""
-        longer = [number for number, axis in enumerate(self.axes) if axis.size > 1] or [len(self.axes) - 1]
+        longer = [number for number, axis in enumerate(self.axes) if axis.is_open or axis.size > 1] or [
+            len(self.axes) - 1
+        ]
         spatial = [number for number in longer if number] if self.taps else longer
         height, width = (-1, *(spatial or [len(self.axes) - 1]))[-2:]
         return height, width

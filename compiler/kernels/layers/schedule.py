@@ -85,8 +85,8 @@ class Layers(Schedule[LayersConfig]):
         run, model = self.run, self._model
         rows, columns = (sorted(set(each)) for each in zip(*costs.register_tiles(self.target), strict=True))
         return {
-            "height": model.sizes(run.tiled[0]),
-            "width": model.sizes(run.tiled[1]),
+            "height": self._sides(run.tiled[0]),
+            "width": self._sides(run.tiled[1]),
             "chunk": model.chunks(),
             "vector": [max(TEXEL, self.widest)],
             "first_rows": rows if run.terms else [1],
@@ -97,6 +97,13 @@ class Layers(Schedule[LayersConfig]):
             "items": model.items(),
             "copies": [False, True] if run.terms else [False],
         }
+
+    def _sides(self, axis: int) -> Sequence[int]:
+        """No side cuts an open axis evenly, so any will do."""
+        return range(1, costs.SIDES[-1] + 1) if axis >= 0 and self.run.axes[axis].is_open else self._model.sizes(axis)
+
+    def gains_by_tier(self) -> bool:
+        return not self.on_cpu or any(self.run.axes[axis].is_open for axis in self.run.tiled if axis >= 0)
 
     def complaints(self, config: LayersConfig) -> Iterator[str]:
         yield from super().complaints(config)
@@ -162,7 +169,8 @@ class _WorkGroup:
         self._due = [index for axis, index in enumerate(placed) if axis != schedule.along]
         """The first pixel that this group stores. A ragged last tile starts earlier, at `_origin`."""
         self._origin = [
-            clamp(at, 0, a.size - n) for at, a, n in zip(self._due, self._run.axes, self._tile, strict=True)
+            at if axis.is_open else clamp(at, 0, axis.size - side)
+            for at, axis, side in zip(self._due, self._run.axes, self._tile, strict=True)
         ]
 
     def _with(self, pixel: Sequence, channel: Index | int) -> list:
@@ -336,7 +344,7 @@ class _WorkGroup:
         arrays = {layer: self._array(size, working_dtype(dtype_of(layer.result))) for layer, size in inner}
         halo = [at * axis.step + axis.start for at, axis in zip(self._origin, self._run.axes, strict=True)]
         computed = zip(halo, self._run.axes, self._run.computed(self._tile), strict=True)
-        start = [clamp(at, 0, axis.source - size) for at, axis, size in computed]
+        start = [clamp(at, 0, max(0, at.high) if axis.is_open else axis.source - size) for at, axis, size in computed]
         halo[self._run.tiled[1]] -= self._run.margins(self._tile)[0]
         if first and words.input:
             self._copy_input(first, start)

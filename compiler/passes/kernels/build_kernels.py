@@ -27,6 +27,7 @@ from texelc.compiler.ir.module import (
     generality_of,
     main_of,
     require,
+    root_of,
     target_of,
     update_signature,
 )
@@ -41,12 +42,12 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
 from texelc.dialects.custom_source import symbols_of
 from texelc.dialects.types import dtype_of, itemsize, shape_of
+from texelc.dialects.typical import typical
 from texelc.runtime.common.errors import UnsupportedError
 from texelc.runtime.format.checks import Check
 from texelc.runtime.format.layouts import MAX_ELEMENTS
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import Size, Symbol, is_open, symbol, text_of, upper
-from texelc.runtime.sizes.typical import typical
+from texelc.runtime.sizes.dim import Size, Symbol, is_open, lower, symbol, text_of, upper
 
 _SOLITARY = frozenset(
     (
@@ -221,9 +222,18 @@ def _require_32_bits(module: ir.Module, built: Mapping[Dispatch, _Built]) -> Non
         require(module, fact, f"a tensor has over {MAX_ELEMENTS} elements with its padding")
 
 
+def _has_rows(call: ir.OpView, dispatch: Dispatch) -> Size:
+    """Returns 0 at the sizes at which a launch is a stripe beyond the end of its axis, and else 1."""
+    if not dispatch.stripe or (rows := dispatch.rows_of(call)) is None:
+        return 1
+    size = shape_of(dispatch.computed)[dispatch.stripe.axis]
+    return 1 if rows.start < lower(size) else (size - rows.start - 1 + upper(size)) // upper(size)
+
+
 def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built, status: _StatusBuffer) -> None:
     one = create_index(1)
-    grid = [size for sizes in (built.groups, built.items) for size in [*map(create_index, sizes), one, one, one][:3]]
+    groups = (built.groups[0] * _has_rows(call, dispatch), *built.groups[1:])
+    grid = [size for sizes in (groups, built.items) for size in [*map(create_index, sizes), one, one, one][:3]]
     flops, traffic = _work(call, dispatch, built)
     operands = [*call.operands, *(create_index(symbol(each.name, each.low, each.high)) for each in built.sizes)]
     operands += status.operands(call, dispatch, built)
@@ -253,6 +263,6 @@ def run(module: ir.Module, with_alternatives: bool = True) -> None:
             _launch(call, dispatch, built[dispatch], status)
     _require_32_bits(module, built)
     if status.checks:
-        put(module.operation, CHECKS, status.checks)
+        put(root_of(module).operation, CHECKS, status.checks)
     for op in (*flow.calls, *(dispatch.function for dispatch in built)):
         op.erase()

@@ -24,8 +24,8 @@ from texelc.compiler.memory.live_ranges import steps_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
+from texelc.dialects.typical import typical
 from texelc.runtime.sizes.dim import lower
-from texelc.runtime.sizes.typical import typical
 
 
 def _member(launch: ir.OpView, function: ir.OpView) -> Member:

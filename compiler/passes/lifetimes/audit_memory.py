@@ -8,7 +8,7 @@ replayed: a row must be written once, before it is read, and still be in its rin
 import functools
 from collections.abc import Iterator
 
-from texelc.compiler.cascade.row_dependences import reaches
+from texelc.compiler.cascade.row_dependences import most_rows, reaches
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import PassError
@@ -19,10 +19,10 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import dtype_of, itemsize, shape_of
+from texelc.dialects.typical import assuming, estimating, typical
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import at, lower, symbols_in, upper
 from texelc.runtime.sizes.formulas import dims_in
-from texelc.runtime.sizes.typical import assuming, estimating, middle, typical
 
 
 def _complaints(op: ir.OpView, target: Target) -> Iterator[str]:
@@ -76,7 +76,8 @@ def _check_overlaps(body: list[ir.OpView]) -> None:
 class _Replay:
     """Follows the calls, and knows how far each striped result has got."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, module: ir.Module, flow: Dataflow) -> None:
+        self._module = module
         self._flow, self._reaches = flow, functools.cache(reaches)
         self.unfinished: dict[ir.Value, tuple[int, int]] = {}
         """The axis of the stripes, and the rows written so far. A ring is never finished."""
@@ -109,7 +110,7 @@ class _Replay:
                 yield "reads a row that is not written yet"
 
     def _write(self, result: ir.Value, axis: int, first: int, end: int, height: int) -> Iterator[str]:
-        layout, rows = mem.layout_of(result), shape_of(result)[axis]
+        layout, rows = mem.layout_of(result), most_rows(self._module, shape_of(result)[axis])
         _, written = self.unfinished.get(result, (axis, rows if result in self._started else 0))
         if first != written or not first < end <= min(rows, first + height):
             yield f"computes rows {first} to {end}, where at most {height} from row {written} are due"
@@ -121,8 +122,8 @@ class _Replay:
             del self.unfinished[result]
 
 
-def _check_calls(flow: Dataflow) -> None:
-    replay = _Replay(flow)
+def _check_calls(module: ir.Module, flow: Dataflow) -> None:
+    replay = _Replay(module, flow)
     for call in flow.calls:
         for complaint in replay.complaints(call):
             raise PassError(call, complaint)
@@ -146,7 +147,7 @@ def _samples(module: ir.Module) -> Iterator[dict[str, int]]:
     """Yields the least, the middle and the greatest sizes, with their stretches. An exact plan has one sample."""
     stretches = generality_of(module).stretches
     symbols = symbols_in(dims_in(stretches))
-    for values in dict.fromkeys(zip(*((each.low, middle(each), each.high) for each in symbols), strict=True)) or [()]:
+    for values in dict.fromkeys(zip(*((each.low, each.middle, each.high) for each in symbols), strict=True)) or [()]:
         sizes = {each.name: value for each, value in zip(symbols, values, strict=True)}
         yield sizes | {name: max(1, *(at(need, sizes) for need in needs)) for name, needs in stretches.items()}
 
@@ -160,5 +161,5 @@ def run(module: ir.Module) -> None:
     for sizes in _samples(module):
         with assuming(sizes), estimating():
             _check_overlaps(body)
-    _check_calls(flow)
+    _check_calls(module, flow)
     _check_budgets(flow, body, options_of(module))

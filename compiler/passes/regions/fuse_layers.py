@@ -23,7 +23,6 @@ from texelc.compiler.ir.module import (
     create_function,
     create_return,
     functions,
-    is_general,
     is_short_of_memory,
     is_turned_off,
     main_of,
@@ -36,6 +35,7 @@ from texelc.compiler.kernels.tiles.units import units_of
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.dialects.typical import estimating
 from texelc.runtime.common.byte_counts import format_size
 
 MARGIN = 0.95
@@ -119,7 +119,9 @@ class _Region:
             yield path
 
     def _obstacle(self, calls: Sequence[ir.OpView], anchors: Sequence[ir.OpView]) -> str | None:
-        if obstacle := runs.obstacle(anchors):
+        with estimating(False):
+            obstacle = runs.obstacle(anchors)
+        if obstacle:
             return obstacle
         if not all(nn.BYTES in op.attributes or dtype_of(op.result) in ("float32", "float16") for op in anchors):
             return "a layer computes neither on floats nor on bytes"
@@ -146,7 +148,8 @@ class _Region:
             model.nanoseconds_apart() / speed + 2 * saved / self._target.bandwidth_gbs + len(calls) * self._launch_ns
         )
         joined = model.nanoseconds(costs.ranked(run, self._target)[0]) + self._launch_ns
-        is_short = is_short_of_memory(self._module, saved)
+        with estimating(False):
+            is_short = is_short_of_memory(self._module, sum(runs.Run.of(anchors).inner_elements) * element_bytes)
         figures = f"an estimated {joined / 1e3:.0f} µs in place of {apart / 1e3:.0f}"
         gain = apart * (MARGIN_FOR_MEMORY if is_short else MARGIN) - joined
         if gain <= 0:
@@ -220,8 +223,7 @@ def run(module: ir.Module) -> None:
     for call in outer:
         region = _Region(module, callees, call)
         paths = [path for path in region.paths() if len(path) > 1]
-        if paths and is_general(module):
-            remark(paths[0][0], "not in one kernel with the next layer: that needs fixed sizes")
-            continue
-        for verdict in [verdict for path in paths for verdict in region.choose(path)]:
+        with estimating():
+            verdicts = [verdict for path in paths for verdict in region.choose(path)]
+        for verdict in verdicts:
             _join(verdict, callees)

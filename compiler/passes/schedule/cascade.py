@@ -5,7 +5,8 @@
     call @b(%t, %y)                    call @a(%x, %t, 5, 8);  call @b(%t, %y, 4, 8)
 
 It acts under `optimize="size"`, under a `memory_budget` that the plain plan exceeds, and where a tensor is larger than
-the target's largest allocation. No row is computed twice, and one kernel serves all the stripes of a layer.
+the target's largest allocation. No row is computed twice, and one kernel serves all the stripes of a layer. The
+stripes of an open axis cover its greatest size, and a run launches those that it needs.
 """
 
 import functools
@@ -19,11 +20,14 @@ from texelc.compiler.ir.diagnostics import node_name, remark
 from texelc.compiler.ir.dispatch import STRIPE, Stripe
 from texelc.compiler.ir.module import (
     body_of,
+    budget_of,
     callee_of,
     create_call,
     create_index,
-    is_general,
+    generality_of,
     options_of,
+    require,
+    reserved_bytes,
     target_of,
     update_signature,
 )
@@ -32,11 +36,12 @@ from texelc.compiler.memory.live_ranges import CASCADE
 from texelc.dialects import mem
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import value_type
+from texelc.dialects.types import shape_of, value_type
+from texelc.dialects.typical import typical
 from texelc.runtime.common.byte_counts import format_size
-from texelc.runtime.common.errors import OptionError, UnsupportedError
+from texelc.runtime.common.errors import Error, OptionError, UnsupportedError
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import NotGeneral
+from texelc.runtime.sizes.dim import NotGeneral, upper
 
 NOTICEABLE_MS = 5
 
@@ -90,7 +95,7 @@ def _warn_of_launches(flow: Dataflow, plan: Plan, target: Target) -> None:
     if (launching := added * target.launch_us / 1e3) <= NOTICEABLE_MS:
         return
     schedules = (schedules_for(dispatch, target)[-1] for dispatch in first_calls(flow))
-    if launching > (arithmetic := sum(each.flops for each in schedules) / target.gflops / 1e6):
+    if launching > (arithmetic := sum(typical(each.flops) for each in schedules) / target.gflops / 1e6):
         _log.warning(
             "to save memory the plan takes %d more launches, about %.0f ms on %s, where its arithmetic takes about "
             "%.1f: a larger memory_budget would be much faster",
@@ -102,25 +107,23 @@ def _too_large(search: CascadeSearch, target: Target) -> UnsupportedError:
     rolling = {layer.result for layer in search.layers if layer and all(each.reach for each in layer.readers)}
     memory = min(search.oversized, key=lambda memory: memory in rolling)
     return UnsupportedError(
-        f'the result of "{node_name(memory.owner)}" takes {format_size(mem.size_of(memory))}, the target allocates at '
-        f"most {format_size(target.max_allocation)} at once, and no cascade avoids it: use smaller inputs"
+        f'the result of "{node_name(memory.owner)}" takes {format_size(upper(mem.size_of(memory)))}, the target '
+        f"allocates at most {format_size(target.max_allocation)} at once, and no cascade avoids it: use smaller inputs"
     )
 
 
-def _over_budget(plan: Plan, budget: int) -> OptionError:
-    return OptionError(
-        f"memory_budget of {format_size(budget)} is too small: the smallest plan needs {format_size(plan.size)} "
-        f'({plan.size} bytes), peaking at "{node_name(plan.peak)}"'
+def _over_budget(module: ir.Module, plan: Plan, budget: int) -> Error:
+    """A plan that need not serve all sizes gives way to an exact one, which may fit."""
+    budget, size = budget + reserved_bytes(module), plan.size + reserved_bytes(module)
+    return (OptionError if generality_of(module).serves_all else NotGeneral)(
+        f"memory_budget of {format_size(budget)} is too small: the smallest plan needs {format_size(size)} "
+        f'({size} bytes), peaking at "{node_name(plan.peak)}"'
     )
 
 
 def run(module: ir.Module) -> None:
     target, options, flow = target_of(module), options_of(module), Dataflow(module)
-    if is_general(module):
-        if options.optimize == "size":
-            raise NotGeneral('optimize="size" needs cascades, which need fixed sizes')
-        return
-    search, budget = CascadeSearch(flow, target, options.weight_budget), options.memory_budget
+    search, budget = CascadeSearch(module, flow), budget_of(module)
     if not flow.calls or (options.optimize != "size" and budget is None and not search.oversized):
         return
     mark_constants(flow)  # for the schedules, which say how much they will pad each weight
@@ -130,8 +133,10 @@ def run(module: ir.Module) -> None:
     if options.optimize == "size" or (budget is not None and plan.size > budget):
         _explain(flow, search, plan.size)
     if budget is not None and plan.size > budget:
-        raise _over_budget(plan, budget)
+        raise _over_budget(module, plan, budget)
     _warn_of_launches(flow, plan, target)
     index = functools.cache(functools.partial(_index, flow.main))
     for number, cascade in enumerate(plan.cascades):
+        for layer in (each.layer for each in cascade):
+            require(module, layer.rows - shape_of(layer.result)[layer.axis], "it has more rows than its stripes cover")
         _unroll(flow, cascade, number, index)

@@ -9,15 +9,21 @@ from typing import Any
 
 from texelc.compiler.ir.dataflow import Dataflow, first_calls, mark_constants
 from texelc.compiler.ir.diagnostics import remark
-from texelc.compiler.ir.module import options_of, records_of, target_of
+from texelc.compiler.ir.module import generality_of, options_of, records_of, target_of
 from texelc.compiler.kernels.problems import recorded_choice
 from texelc.compiler.kernels.selection import configured, default_choice, missed_for, set_choice
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
+from texelc.dialects.typical import assuming
 
 
 def run(module: ir.Module) -> None:
+    with assuming(generality_of(module).largest):
+        _configure(module)
+
+
+def _configure(module: ir.Module) -> None:
     target, flow, records = target_of(module), Dataflow(module), records_of(module)
     mark_constants(flow)
     has_room = options_of(module).weight_budget is None

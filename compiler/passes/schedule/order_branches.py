@@ -15,7 +15,7 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.memory import aliasing
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
-from texelc.runtime.sizes.typical import estimating
+from texelc.dialects.typical import estimating
 
 WINDOW = 32
 """The calls that one search permutes."""

@@ -15,7 +15,7 @@ from texelc.compiler.kernels.layers.runs import channel_axis, is_pointwise
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, shape_of
-from texelc.runtime.sizes.typical import typical
+from texelc.dialects.typical import typical
 
 MAX_COLOURS = 4
 MAX_STEPS = 8

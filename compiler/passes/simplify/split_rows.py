@@ -22,9 +22,9 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, shape_of
+from texelc.dialects.typical import typical
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import divides, is_open
-from texelc.runtime.sizes.typical import typical
 
 LONG_ROW = 16384
 """A norm or a softmax along shorter rows, such as a language model's hidden states, is quicker in one launch."""

@@ -11,7 +11,7 @@ from math import prod
 from texelc.compiler.chains.eligibility import launch_nanoseconds
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import remark
-from texelc.compiler.ir.module import body_of, main_of, target_of
+from texelc.compiler.ir.module import body_of, generality_of, main_of, target_of
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.matvec import FEW_ROWS, LEAST_TERMS
 from texelc.compiler.kernels.contraction.panels import staged_limit
@@ -20,8 +20,8 @@ from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.nn_decoding import RaggedAttentionOp
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.dialects.typical import assuming, typical
 from texelc.runtime.sizes.dim import is_open
-from texelc.runtime.sizes.typical import typical
 
 MAX_OPS = 16
 GROUPS_PER_UNIT = 4
@@ -69,6 +69,11 @@ def _stages(module: ir.Module, op: ir.OpView) -> bool:
 
 
 def run(module: ir.Module) -> None:
+    with assuming(generality_of(module).largest):
+        _stage(module)
+
+
+def _stage(module: ir.Module) -> None:
     target = target_of(module)
     for op in body_of(main_of(module)).operations:
         if isinstance(op, nn.AttentionOp | RaggedAttentionOp) and typical(shape_of(op.query)[-2]) <= FEW_ROWS:

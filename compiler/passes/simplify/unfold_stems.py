@@ -25,7 +25,7 @@ from texelc.compiler.kernels.tiles.units import HALVES, units_of
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe, is_float
-from texelc.runtime.sizes.typical import typical
+from texelc.dialects.typical import typical
 
 LEAST_PRODUCTS = 100_000_000
 """With fewer, the launch that writes the copy costs more than the matrix units save."""

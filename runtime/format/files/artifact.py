@@ -18,13 +18,12 @@ import numpy as np
 from texelc.runtime.common.errors import ArtifactError, InputError, OptionError
 from texelc.runtime.common.files import PathLike, as_path, replacing
 from texelc.runtime.format import feeds, schema, steps
-from texelc.runtime.format.actions import is_probe
 from texelc.runtime.format.files import migrations
 from texelc.runtime.format.files.validation import validate, validate_batched
-from texelc.runtime.format.general import leaves_of
 from texelc.runtime.format.layouts import Layout
-from texelc.runtime.format.plan import Kernel, Plan, Program, Signature, Weight
-from texelc.runtime.format.steps import weights_of
+from texelc.runtime.format.plan import Kernel, Plan, Program, Weight
+from texelc.runtime.format.signature import Signature
+from texelc.runtime.format.steps import is_probe, leaves_of, weights_of
 
 FORMAT = "texelc"
 VERSION = 3
@@ -79,7 +78,7 @@ def write(
             f'cannot write "{path}": a Python function computes "{nodes[0]}", and an artifact holds only OpenCL. '
             "Write that op as a PointwiseOp or a KernelOp"
         )
-    if any(is_probe(program.plan.flow) for program in programs):
+    if any(is_probe(program.plan) for program in programs):
         raise ArtifactError(
             f'cannot write "{path}": its plan depends on numbers that it computes, so run it once first'
         )
@@ -129,17 +128,15 @@ def _add(archive: zipfile.ZipFile, name: str, data: bytes | memoryview, alignmen
 
 
 def _kernels(plan: Plan) -> list[Kernel]:
-    return [each for tier in leaves_of(plan) for kernel in tier.kernels for each in (kernel, kernel.self_test) if each]
+    return [each for leaf in leaves_of(plan) for kernel in leaf.kernels for each in (kernel, kernel.self_test) if each]
 
 
 def _with_sources(plan: Plan, sources: Mapping[str, str]) -> Plan:
     def with_source(kernel: Kernel) -> Kernel:
-        return replace(kernel, source=sources[kernel.source])
+        test = kernel.self_test and with_source(kernel.self_test)
+        return replace(kernel, source=sources[kernel.source], self_test=test)
 
-    tests = (each.self_test and with_source(each.self_test) for each in plan.kernels)
-    kernels = tuple(replace(with_source(each), self_test=test) for each, test in zip(plan.kernels, tests, strict=True))
-    tiers, parts = (tuple(_with_sources(each, sources) for each in inner) for inner in (plan.tiers, plan.parts))
-    return replace(plan, kernels=kernels, tiers=tiers, parts=parts)
+    return steps.with_leaves(plan, lambda leaf: replace(leaf, kernels=tuple(map(with_source, leaf.kernels))))
 
 
 def read(path: PathLike) -> Contents:

@@ -134,6 +134,43 @@ def _add_builds_in_opencl_1_2(plan: Document) -> None:
         _add_builds_in_opencl_1_2(inner)
 
 
+def _calls_of_tiers(plan: Document, inputs: list[int], outputs: list[int]) -> Document:
+    """Returns a step that calls one of a plan's tiers. Those had no ports, and each took over at its `surplus`."""
+    shared = {name: plan.get(name, []) for name in ("inputs", "outputs", "symbols")}
+
+    def call(tier: Document) -> Document:
+        inner = {key: value for key, value in tier.items() if key not in ("tiers", "surplus", "parts", "flow")}
+        return {"type": "call", "plan": inner | shared, "inputs": inputs, "outputs": outputs}
+
+    step = call(plan)
+    for tier in plan.get("tiers", ()):
+        sides = {"then": [call(tier)], "otherwise": [step], "chooses_tier": True}
+        step = {"type": "branch", "condition": f"{tier['surplus']}+1", **sides}
+    return step
+
+
+def _steps_of_flow(flow: list[Document], parts: list[Document]) -> list[Document]:
+    def step(action: Document) -> Document:
+        if action["type"] == "run":
+            return _calls_of_tiers(parts[action["part"]], action["inputs"], action["outputs"])
+        inner = (name for name in ("then", "otherwise", "body") if name in action)
+        return action | {name: _steps_of_flow(action[name], parts) for name in inner}
+
+    return list(map(step, flow))
+
+
+def _nested_plan(plan: Document) -> Document:
+    """Version 2 listed a plan's tiers and parts beside its steps, and the host's steps in a flow."""
+    own = {key: value for key, value in plan.items() if key not in ("tiers", "surplus", "parts", "flow")}
+    if plan.get("flow"):
+        return own | {"steps": _steps_of_flow(plan["flow"], plan["parts"])}
+    if not plan.get("tiers"):
+        return own
+    slots, count = list(range(len(plan["inputs"]) + len(plan["outputs"]))), len(plan["inputs"])
+    kept = {name: plan[name] for name in ("inputs", "outputs", "target", "precision")}
+    return kept | {"kernels": [], "steps": [_calls_of_tiers(plan, slots[:count], slots[count:])]}
+
+
 def _artifact_from_version_2(manifest: Document) -> Document:
     """An output of a state that had an empty axis left the state as it was."""
     carried = {each["output"] for each in manifest["signature"].get("state", ())}
@@ -141,7 +178,7 @@ def _artifact_from_version_2(manifest: Document) -> Document:
         _add_builds_in_opencl_1_2(plan)
         for port in plan["outputs"]:
             port["unchanged"] = port["name"] in carried and 0 in port["shape"]
-    return manifest
+    return manifest | {"plans": list(map(_nested_plan, manifest["plans"]))}
 
 
 def _profile_from_version_1(profile: Document) -> Document:

@@ -8,13 +8,18 @@ from dataclasses import astuple, replace
 
 import numpy as np
 
-from texelc.runtime.format import actions, feeds, general, layouts
+from texelc.runtime.format import feeds, general, layouts, steps
+from texelc.runtime.format.host_steps import Read
 from texelc.runtime.format.plan import (
     BATCHED,
     Alternative,
     ArenaImage,
     Argument,
+    Branch,
+    Call,
+    DeviceStep,
     HostCall,
+    HostStep,
     ImageSpec,
     Input,
     Output,
@@ -22,7 +27,6 @@ from texelc.runtime.format.plan import (
     PooledImage,
     Port,
     Scalar,
-    Signature,
     Slice,
     Status,
     Table,
@@ -31,10 +35,10 @@ from texelc.runtime.format.plan import (
     WholeArena,
 )
 from texelc.runtime.format.schema import Invalid
+from texelc.runtime.format.signature import Signature
 from texelc.runtime.format.steps import arena_range, arguments, every_step
 from texelc.runtime.sizes.dim import symbol, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
-from texelc.runtime.sizes.typical import middle
 
 _DTYPES = (
     {"bool", "float16", "float32", "float64"}
@@ -52,9 +56,9 @@ def validate(plan: Plan, signature: Signature) -> None:
     _check_status(plan)
     if general.symbols_of(plan):
         general.Fit(plan)
-    if plan.parts or plan.flow:
-        _check_flow(plan)
-        plan = replace(plan, parts=(), flow=(), symbols=tuple(dims_in(plan.outputs)))
+    if not steps.is_leaf(plan):
+        _check_host_steps(plan)
+        plan = replace(plan, steps=(), symbols=tuple(dims_in(plan.outputs)))
     for exact in _samples(plan):
         _check_signature(exact, signature)
         _check_steps(exact)
@@ -62,7 +66,9 @@ def validate(plan: Plan, signature: Signature) -> None:
 
 def validate_batched(plan: Plan, single: Plan, signature: Signature) -> None:
     """Does as `validate` does, for the plan that runs many states as `single` runs one."""
-    _require(plan.batch is not None and bool(signature.state) and not plan.flow, "it is for no batch of states")
+    _require(
+        plan.batch is not None and bool(signature.state) and not steps.has_flow(plan), "it is for no batch of states"
+    )
     _check_status(plan)
     names = [[port.name for port in side] for side in (plan.inputs[:-1], plan.outputs, single.inputs, single.outputs)]
     pools = {each.input for each in signature.state}
@@ -70,64 +76,62 @@ def validate_batched(plan: Plan, single: Plan, signature: Signature) -> None:
     _require(names[:2] == names[2:] and has_pools, "the inputs and outputs of a batch are not the model's")
     added = set(general.symbols_of(plan)).difference(general.symbols_of(single))
     _require(all(each.name.startswith(BATCHED) for each in added), "it has a size that no input gives")
-    for exact in _samples(plan):
+    _check_host_steps(plan)
+
+
+def _check_status(plan: Plan) -> None:
+    has_status = any(Status() in arguments(leaf) for leaf in steps.leaves_of(plan))
+    _require(bool(plan.checks) or not has_status, "it has a status buffer, but no checks")
+
+
+def _samples(leaf: Plan) -> Iterator[Plan]:
+    """Yields a leaf as an exact plan, at its least sizes and in the middle of its ranges."""
+    symbols = general.symbols_of(leaf)
+    _require(all(leaf.stretches.values()), "a stretch has no size")
+    _require(set(symbols_in(dims_in(leaf.stretches))) <= set(symbols), "it has an unknown size")
+    for values in dict.fromkeys(zip(*((each.low, each.middle) for each in symbols), strict=True)) or [()]:
+        exact = general.exact_at(leaf, sizes := {each.name: n for each, n in zip(symbols, values, strict=True)})
+        _require(next(dims_in(exact), None) is None, "it has a size that no input gives")
+        if general.meets_guards(leaf, general.stretched(leaf, sizes)):
+            yield exact
+
+
+def _check_call(call: Call, plan: Plan) -> None:
+    leaf, ports = call.plan, (*plan.inputs, *plan.outputs)
+    counts = (len(call.inputs), len(call.outputs)), (len(leaf.inputs), len(leaf.outputs))
+    _require(counts[0] == counts[1], "an inner plan does not get a slot for each port")
+    for slot, port in zip(call.inputs + call.outputs, leaf.inputs + leaf.outputs, strict=True):
+        _require(slot >= len(ports) or (slot >= 0 and port == ports[slot]), f'a call takes "{port.name}" for another')
+    _require(all(isinstance(step, DeviceStep) for step in leaf.steps), "an inner plan has steps of the host")
+    for exact in _samples(leaf):
         _check_steps(exact)
         for port in (*exact.inputs, *exact.outputs):
             _check_port(port)
 
 
-def _check_status(plan: Plan) -> None:
-    has_status = any(Status() in arguments(leaf) for leaf in general.leaves_of(plan))
-    _require(bool(plan.checks) or not has_status, "it has a status buffer, but no checks")
-
-
-def _samples(plan: Plan) -> Iterator[Plan]:
-    """Yields each tier as an exact plan, at its least sizes and in the middle of its ranges."""
-    symbols = general.symbols_of(plan)
-    if not symbols:
-        _require(not plan.tiers and next(dims_in(plan), None) is None, "it has a size that no input gives")
-        yield plan
-    for tier in general.tiers_of(plan) if symbols else ():
-        _require(tier is plan or not (tier.tiers or tier.parts), "a tier has tiers or parts")
-        _require(all(tier.stretches.values()), "a stretch has no size")
-        _require(set(symbols_in(dims_in((tier.stretches, tier.surplus)))) <= set(symbols), "it has an unknown size")
-        tier = general.with_ports(plan, tier)
-        for sizes in ({each.name: each.low for each in symbols}, {each.name: middle(each) for each in symbols}):
-            exact = general.exact_at(tier, sizes)
-            _require(next(dims_in(exact), None) is None, "it has a size that no input gives")
-            if general.meets_guards(tier, general.stretched(tier, sizes)):
-                yield exact
-
-
-def _check_flow(plan: Plan) -> None:
-    """The sizes of the slots are checked as the flow runs."""
-    _require(not plan.steps and not plan.tiers, "it has parts as well as steps")
+def _check_host_steps(plan: Plan) -> None:
+    """The sizes of the slots between calls are checked in each run."""
     known = set(general.symbols_of(plan))
-    for action in actions.nested(plan.flow):
-        for target in actions.targets_of(action):
+    for step in steps.nested(steps.host_steps(plan)):
+        _require(isinstance(step, HostStep), "it has steps of the host as well as of the device")
+        for target in steps.targets_of(step):
             names = symbols_in([target])
             _require(all(isinstance(target - symbol(*astuple(each)), int) for each in names), "it assigns to a formula")
             known.update(names)
-        used: object = action.condition if isinstance(action, actions.Branch) else getattr(action, "conditions", action)
-        if isinstance(action, actions.Run):
-            _require(0 <= action.part < len(plan.parts), "it runs a part that is not there")
-            part = plan.parts[action.part]
-            counts = (len(action.inputs), len(action.outputs)), (len(part.inputs), len(part.outputs))
-            _require(counts[0] == counts[1], "a part does not get a slot for each port")
-            used = part.inputs, part.symbols
-        if isinstance(action, actions.Read):
-            _require(len(action.into) <= action.count <= _MAX_READ and action.count > 0, "it reads too much or nothing")
+        used: object = step.condition if isinstance(step, Branch) else getattr(step, "conditions", step)
+        if isinstance(step, Call):
+            _check_call(step, plan)
+            used = step.plan.inputs, step.plan.symbols
+        if isinstance(step, Read):
+            _require(len(step.into) <= step.count <= _MAX_READ and step.count > 0, "it reads too much or nothing")
         _require(known.issuperset(symbols_in(dims_in(used))), "it uses a size before that is known")
     _require(known.issuperset(symbols_in(dims_in(plan.outputs))), "an output has a size that nothing gives")
-    for part in plan.parts:
-        _require(not part.parts and not part.flow, "a part has parts")
-        for exact in _samples(part):
-            _check_steps(exact)
-            for port in (*exact.inputs, *exact.outputs):
-                _check_port(port)
 
 
 def _check_steps(plan: Plan) -> None:
+    _require(
+        all(isinstance(step, DeviceStep) for step in plan.steps), "it has steps of the host as well as of the device"
+    )
     for arena in plan.arenas:
         _require(0 <= arena.size < _MAX_SIZE, f"an arena has {arena.size} bytes")
     for image in plan.images:

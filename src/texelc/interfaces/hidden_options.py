@@ -17,7 +17,7 @@ import numpy as np
 from texelc._compile import importing_compiler
 from texelc.runtime.common.errors import InputError, UnsupportedError
 from texelc.runtime.format.feeds import quoted
-from texelc.runtime.format.plan import Declared
+from texelc.runtime.format.signature import Declared
 
 _PLACEHOLDER = (0, 0, 0, 0, 0, 0, 0)
 """No real initializer has this shape."""

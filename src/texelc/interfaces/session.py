@@ -19,11 +19,12 @@ from texelc.interfaces.io_binding import IOBinding, OrtValue, check_on_host, unw
 from texelc.interfaces.options import PROVIDER, TAKE_SMALL_PARTS, check_names, parse_provider_options
 from texelc.interfaces.pytorch import as_onnx
 from texelc.interfaces.tensors import dtype_from, type_name
+from texelc.plans.catalogue import Catalogue
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import InputError, OptionError, UnsupportedError
 from texelc.runtime.common.files import has_suffix, replacing
 from texelc.runtime.format.feeds import as_shape, quoted
-from texelc.runtime.format.plan import Declared, Metadata
+from texelc.runtime.format.signature import Declared, Metadata
 from texelc.runtime.model import load
 
 _PROVIDER = "CPUExecutionProvider"
@@ -101,7 +102,8 @@ class InferenceSession:
         self._adapters = hidden_options.Adapters(self.model.inputs)
         # A client library cannot give ranges, and its second shape may come long after its start.
         sizes = (size for each in self.model.inputs for size in each.shape or ())
-        self.model._catalogue.expects_many_shapes = sum(not isinstance(size, int) for size in sizes) > 1
+        if isinstance(catalogue := self.model._plans, Catalogue):
+            catalogue.expects_many_shapes = sum(not isinstance(size, int) for size in sizes) > 1
 
     def __reduce__(self) -> Any:
         forks.refuse_pickling("a session")

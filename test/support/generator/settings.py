@@ -10,12 +10,13 @@ from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.launches import kernels_of
 from texelc.compiler.ir.module import generality_of
+from texelc.compiler.ir.program import leaves_of
 from texelc.compiler.kernels.selection import as_fields, default_config, schedules_for, set_choice
 from texelc.compiler.pipeline import between
 from texelc.dialects.attributes import put
+from texelc.dialects.typical import assuming
 from texelc.runtime.format.target import MALI_UNIT
 from texelc.runtime.opencl import description
-from texelc.runtime.sizes.typical import assuming
 
 DEVICE_SHAPES = {
     "cpu8": {"kind": "cpu", "vector_width": 8, "work_group_multiple": 1},
@@ -147,8 +148,9 @@ class RandomCompiler(Compiler):
 
     def configure(self, module):
         if self._settings.configs is not None or self._settings.schedule:
-            with assuming(generality_of(module).typical):
-                self._choose(Dataflow(module))
+            for leaf in leaves_of(module):
+                with assuming(generality_of(leaf).largest):
+                    self._choose(Dataflow(leaf))
         super().configure(module)
 
     def lower(self, module, progress):
@@ -159,7 +161,7 @@ class RandomCompiler(Compiler):
     def emit(self, module, store):
         if self.target.kind != "cpu":
             # This keeps a CPU driver from vectorising across work-items, which takes minutes on some GPU kernels.
-            for kernel in kernels_of(module).values():
+            for kernel in (each for leaf in leaves_of(module) for each in kernels_of(leaf).values()):
                 put(kernel, "ocl.vector", 4)
         program = super().emit(module, store)
         program = matrix_units.emulated(program, self._unit) if self._unit else program

@@ -5,7 +5,7 @@ from math import prod
 
 from support.generator.graph import Rejected
 from texelc.runtime.format import general
-from texelc.runtime.format.plan import Request
+from texelc.runtime.format.request import Request
 from texelc.runtime.sizes.dim import symbol
 from texelc.runtime.sizes.formulas import substituted
 

@@ -14,9 +14,10 @@ from support.generator.graph import Graph
 from support.generator.graphs import random_graph
 from support.generator.settings import RandomCompiler, Settings, random_settings
 from support.generator.sizes import open_request, resized_graphs, sequence_of
-from texelc.runtime.catalogue import Catalogue
-from texelc.runtime.format.plan import NeedsValue
+from texelc.plans.catalogue import Catalogue
+from texelc.runtime.format.request import NeedsValue
 from texelc.runtime.model import Model
+from texelc.runtime.plan_set import PlanSet
 from texelc.runtime.sizes.dim import NotGeneral
 
 RIGHT, DISPUTED, WRONG, CRASH = "right", "right by onnx.reference only", "wrong", "crash"
@@ -73,7 +74,7 @@ class Trial:
         is_wide = self.settings.bounds == "wide"
         request = open_request(random.Random(self.settings.sizes), self.graph, self._layouts, is_wide)
         try:
-            catalogue = Catalogue(compiler.signature, programs=[compiler.specialise(request)])
+            catalogue = PlanSet(compiler.signature, [compiler.specialise(request)])
         except (NotGeneral, NeedsValue, texelc.ModelError):
             return None
         is_served = catalogue.entries[0].accepts({name: x.shape for name, x in self.graph.feeds.items()}, {})

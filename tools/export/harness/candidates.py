@@ -16,6 +16,7 @@ from texelc.compiler.tuning.search import Search
 from texelc.compiler.tuning.tasks import Fields, Task, generate
 from texelc.compiler.tuning.tuner import NOISE
 from texelc.dialects.context import mlir_context
+from texelc.dialects.typical import assuming
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.target import Target
@@ -61,7 +62,7 @@ def tuning(
     shapes = [ranges.completed(compiler.signature, feeds.with_shapes_of(values, each)) for each in shape_sets]
     tasks, items = compiler.tasks(shapes, values), []
     for task in tasks:
-        with mlir_context():
+        with mlir_context(), assuming(task.sizes):
             trusted = list(_trusted(task))
             others = list(islice((each for each in _proposed(task, records) if each not in trusted), count))
         trials = []

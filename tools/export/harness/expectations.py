@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import numpy as np
 import pyopencl as cl
 
-from texelc.runtime.catalogue import Catalogue
 from texelc.runtime.common.errors import DeviceError, UnsupportedError
 from texelc.runtime.entries import Values
 from texelc.runtime.execute.executable import Executable
@@ -20,6 +19,7 @@ from texelc.runtime.format.layouts import NARROW_TYPES
 from texelc.runtime.format.plan import Kernel, Launch, Status
 from texelc.runtime.model import Model
 from texelc.runtime.opencl import buffers, devices, images
+from texelc.runtime.plan_set import PlanSet
 from texelc.runtime.sizes.dim import at
 from texelc.tools.common.tolerances import Tolerances
 from texelc.tools.export.harness.bundle import Bundle, Words, element_type, listed, real
@@ -117,8 +117,8 @@ def expected_run(
     for port in (port for port in plan.outputs if port.name not in contents.signature.state_outputs):
         if port.layout is not None or port.dtype in NARROW_TYPES:
             raise UnsupportedError(f'the harness cannot compare "{port.name}": it has a layout, or a type that C lacks')
-    catalogue = Catalogue(contents.signature, programs=contents.programs, declared=contents.layouts)
-    with Model(catalogue, device, contents.memory_budget) as model, warnings.catch_warnings():
+    plans = PlanSet(contents.signature, contents.programs, contents.layouts)
+    with Model(plans, device, contents.memory_budget) as model, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fallback kernel")  # The board's device may well have what this one lacks.
         watcher = _Watcher(model.queue, bundle)
 
@@ -134,7 +134,7 @@ def expected_run(
             raise DeviceError(
                 f"the harness needs results from a device of this machine (see --device): {error}"
             ) from None
-        entry = catalogue.last_used()
+        entry = plans.last_used()
         given = [each.name for each in signature.inputs if each.name in entry.request.shapes]
         fed = (
             [*bundle.blob(np.array(inputs[name].shape, "<i8")), *bundle.blob(as_stored(entry.port(name), inputs[name]))]

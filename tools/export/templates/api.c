@@ -320,21 +320,57 @@ static void clear_from(model *m, const block *memory, size_t start) {
           "clear the state");
 }
 
-/* A cache doubles when it is full. Its spare rows are zero, since masked rows are read. */
+/* Returns the bytes that a tensor of the state needs for the present run. Its spare needs as many as the output. */
+static size_t needed_by(model *m, const carried_spec *spec, carried *each) {
+  const size_t before = m->ports[spec->input].bytes, after = m->ports[spec->output].bytes;
+  each->swaps = before && after && !m->in_place[spec->output];
+  return each->swaps || before > after ? before : after;
+}
+
+/* Returns how many times its need each tensor of a state may take, beside the temporaries of the present run. */
+static double affordable(model *m, NAME_state *state) {
+  const int64_t room = greatest(0, MEMORY_BUDGET - m->needed_bytes);
+  int64_t needed = 0, held = (int64_t)state->scratch.size;
+  int at;
+  for (at = 0; at < CARRIED; at++) {
+    carried *each = &state->each[at];
+    const int64_t own = (int64_t)needed_by(m, &carried_specs[at], each);
+    const int64_t spare = each->swaps ? (int64_t)m->ports[carried_specs[at].output].bytes : 0;
+    needed += own + spare, held += greatest(own, (int64_t)each->memory.size) + greatest(spare, (int64_t)each->spare.size);
+  }
+  if (MEMORY_BUDGET < 0 || !needed) return CACHE_ROWS;
+  if (needed > room)
+    fail(m, NAME_NO_MEMORY, "the state needs %lld bytes for this run, and memory_budget leaves it %lld: reset or truncate it",
+         (long long)needed, (long long)room);
+  else if (held > room) release(m, &state->scratch.memory), state->scratch.size = 0;
+  return (double)room / (double)needed;
+}
+
+/* Gives a block `size` bytes or more, and at most `most`. If it has to move, it takes `roomy`. */
+static void fit_block(model *m, block *b, size_t size, double roomy, double most, size_t kept) {
+  if (!m->status && MEMORY_BUDGET >= 0 && (double)b->size > most) b->size = 0;
+  if (!size && !b->size) release(m, &b->memory);
+  grow(m, b, size, (size_t)(roomy < most ? roomy : most), kept);
+}
+
+/* A cache has room for more rows. Those are zero, since masked rows are read. */
 static void lend(model *m, NAME_state *state) {
   const unsigned char unwritten = 255;
+  const double most = affordable(m, state);
   int at;
+  m->state_bytes = (int64_t)state->scratch.size;
   for (at = 0; at < CARRIED; at++) {
     const carried_spec *spec = &carried_specs[at];
     carried *each = &state->each[at];
     const size_t before = m->ports[spec->input].bytes, after = m->ports[spec->output].bytes, old = each->memory.size;
-    const size_t rows = spec->grows && after ? (size_t)m->ports[spec->output].shape[spec->axis] : 0;
+    const double rows = spec->grows && after ? (double)m->ports[spec->output].shape[spec->axis] : 0;
+    const double factor = !rows ? 1 : rows * CACHE_FACTOR < CACHE_ROWS ? CACHE_ROWS / rows : CACHE_FACTOR;
     const size_t kept = each->is_held ? before : 0;
-    size_t size;
-    each->swaps = before && after && !m->in_place[spec->output];
-    size = each->swaps || before > after ? before : after;
-    grow(m, &each->memory, size, !rows ? size : rows < 128 ? size / rows * 256 : 2 * size, kept);
-    grow(m, &each->spare, each->swaps ? after : 0, 0, 0);
+    size_t size = needed_by(m, spec, each);
+    fit_block(m, &each->memory, size, (double)size * factor, (double)size * most, kept);
+    size = each->swaps ? after : 0;
+    fit_block(m, &each->spare, size, 0, (double)size * most, 0);
+    m->state_bytes += (int64_t)(each->memory.size + each->spare.size);
     if (!each->is_held || each->memory.size != old) clear_from(m, &each->memory, kept);
     m->slots[spec->input].used = &each->memory;
     m->slots[spec->output].used = each->swaps ? &each->spare : &each->memory;

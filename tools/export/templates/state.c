@@ -100,7 +100,7 @@ static void prepare_selection(model *m, NAME_state *state, int count, const int6
         fail(m, NAME_BAD_ARGUMENT, "a batch of %lld has no row %lld", (long long)batch, (long long)rows[place]);
     if (spec->is_batch_fixed && count != batch)
       fail(m, NAME_BAD_ARGUMENT, "\"%s\" always has %lld rows", each->held.name, (long long)batch);
-    grow(m, &each->memory, after, spec->grows ? 2 * after : after, before);
+    grow(m, &each->memory, after, spec->grows ? CACHE_FACTOR * after : after, before);
     if (each->memory.size != room) clear_from(m, &each->memory, before);
     grow(m, &state->scratch, after, each->memory.size, 0);
   }

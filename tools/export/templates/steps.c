@@ -38,6 +38,26 @@ HELPER void grow_image(model *m, block *b, uint32_t texels, int64_t width, int64
   release(m, &b->memory);
   b->memory = new_image(m, CL_READ_WRITE, texels, (size_t)width, (size_t)height, NULL, NULL, 0);
   b->width = b->memory ? (size_t)width : 0, b->height = b->memory ? (size_t)height : 0;
+  b->size = b->width * b->height * (texels == CL_UINT8 ? 4 : texels == CL_FLOAT16 ? 8 : 16);
+}
+
+HELPER void limit_slot(model *m, int number, int64_t most) { m->slots[number].most = most + 1; }
+
+HELPER void want(model *m, int number, int64_t size) { m->blocks[number].wanted = (size_t)size, m->blocks[number].is_budgeted = 1; }
+
+/* Frees the temporaries of earlier runs if they leave no room for those that are wanted, beside the state. */
+HELPER void keep_to_budget(model *m) {
+  int64_t total = m->state_bytes;
+  int at;
+  for (at = PORTS; at < SLOTS; at++) total += greatest(0, m->slots[at].most - 1);
+  for (at = 0; at < BLOCKS; at++)
+    if (m->blocks[at].is_budgeted) total += greatest((int64_t)m->blocks[at].size, (int64_t)m->blocks[at].wanted);
+  if (total > MEMORY_BUDGET) drop_views(m);
+  for (at = 0; at < BLOCKS; at++) {
+    block *b = &m->blocks[at];
+    if (total > MEMORY_BUDGET && b->is_budgeted && b->size > b->wanted) release(m, &b->memory), b->size = b->width = b->height = 0;
+    b->wanted = 0;
+  }
 }
 
 HELPER void arena(model *m, int number, int64_t size) {
@@ -50,7 +70,7 @@ HELPER int64_t stretch(model *m, int number, int64_t needed, int64_t most) {
   int64_t *present = &m->stretches[number];
   if (needed > *present || *present > most) {
     drop_views(m);
-    *present = *present ? least(most, needed + needed / 2) : needed;
+    *present = *present ? least(most, (int64_t)(needed * HEADROOM)) : needed;
   }
   return *present;
 }
@@ -58,7 +78,10 @@ HELPER int64_t stretch(model *m, int number, int64_t needed, int64_t most) {
 /* Gives room to a tensor that is about to be written. The caller's memory must have it already. */
 HELPER void room(model *m, int number, int64_t size, int64_t kept) {
   slot *s = &m->slots[number];
-  if (s->used == &s->own) grow(m, &s->own, (size_t)size, s->own.size ? (size_t)(size + size / 2) : 0, (size_t)kept);
+  const int64_t most = s->most ? s->most - 1 : INT64_MAX;
+  if (size > most) fail(m, NAME_OUT_OF_RANGE, "the model computes tensors that are too large for its memory_budget");
+  else if (s->used == &s->own)
+    grow(m, &s->own, (size_t)size, s->own.size ? (size_t)least(most, (int64_t)(size * HEADROOM)) : 0, (size_t)kept);
   else if ((size_t)size > s->used->size)
     fail(m, NAME_BAD_ARGUMENT, "\"%s\" needs %lld bytes, and the bound buffer has %llu", port_specs[number].name,
          (long long)size, (unsigned long long)s->used->size);

@@ -126,12 +126,18 @@ enum { INDEX_CHECK, OVERFLOW_CHECK, SUSPECT_CHECK, WITNESS_CHECK };
 typedef struct { int kind; const char *before, *after; } check_spec;
 
 /* A buffer or an image that grows as needed. */
-typedef struct { cl_mem memory; size_t size, width, height; } block;
+typedef struct {
+  cl_mem memory;
+  size_t size, width, height;
+  size_t wanted; /* The launches that come next need so many of its bytes. */
+  int is_budgeted;
+} block;
 
-/* The inputs have the first slots, and the outputs the next. The rest pass from one part of a plan to another. */
+/* The inputs have the first slots, and the outputs the next. The rest pass from one call of a plan to another. */
 typedef struct {
   block own, bound;
   block *used;
+  int64_t most;    /* Under a memory budget, this is 1 more than the bytes that it may take. */
   int is_external; /* The bound memory must be acquired for each run. */
 } slot;
 
@@ -207,6 +213,7 @@ struct NAME_model {
   int is_fresh[PORTS]; /* For state that no run has filled, this is 2 more than the axis of its rows, or else 1. */
   const NAME_input *given;
   int64_t sizes[SYMBOLS + 1], stretches[STRETCHES + 1], numbers[NUMBERS + 1];
+  int64_t needed_bytes, state_bytes; /* The temporaries of the present run take at least so much, and its state so much. */
   uint32_t draws, entropy;
 
   /* Kernels set a word of their plan's status buffer when a check fails. It stays set until that is reported. */

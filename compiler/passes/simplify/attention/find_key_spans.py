@@ -16,13 +16,14 @@ from texelc.compiler.builder.index import Index
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, as_val, constant, maximum, select
 from texelc.compiler.ir import ops, tensors
-from texelc.compiler.ir.module import main_of, state_of
+from texelc.compiler.ir.module import generality_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
+from texelc.dialects.typical import assuming, typical
 from texelc.runtime.sizes.dim import upper
 
 LEAST_QUERIES, LEAST_KEYS = 256, 512
@@ -95,7 +96,7 @@ def _with_spans(known: dict[ir.Value, Tensor], op: ir.OpView) -> Tensor | None:
         return None
     bias, result = Tensor.of(op.bias), Tensor.of(op.result)
     is_shared = upper(prod(bias.shape[:-1])) < upper(prod(result.shape[:-1]))  # One for each head is seldom a mask.
-    if upper(result.shape[-2]) < LEAST_QUERIES or upper(bias.shape[-1]) < LEAST_KEYS or not is_shared:
+    if typical(result.shape[-2]) < LEAST_QUERIES or upper(bias.shape[-1]) < LEAST_KEYS or not is_shared:
         return None
     with replacing(op):
         if op.bias not in known:
@@ -106,5 +107,5 @@ def _with_spans(known: dict[ir.Value, Tensor], op: ir.OpView) -> Tensor | None:
 
 
 def run(module: ir.Module) -> None:
-    if not state_of(main_of(module)):  # Single tokens would pay for the launches.
+    with assuming(generality_of(module).largest):
         rewrite(module, partial(_with_spans, {}))

@@ -38,7 +38,8 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, describe, dtype_of, shape_of, tensor_type
 from texelc.runtime import state_layout
 from texelc.runtime.format.layouts import MAX_ELEMENTS
-from texelc.runtime.format.plan import Batch, Carried, Port
+from texelc.runtime.format.plan import Batch, Port
+from texelc.runtime.format.signature import Carried
 from texelc.runtime.sizes.dim import Size, size_of, symbol, symbols_in
 
 TYPICAL_STATES, TYPICAL_LENGTH = 16, 512

@@ -81,7 +81,7 @@ class Caches:
 
     def __init__(self, model: Model, buffers: Buffers, pairs: Pairs) -> None:
         self._model, self._buffers, self._pairs = model, buffers, pairs
-        self._axes = {each.input: each.axis or 0 for each in model._catalogue.signature.state}
+        self._axes = {each.input: each.axis or 0 for each in model._plans.signature.state}
         self._lock = forks.new_lock()
 
     def run(self, inputs: Mapping[str, Tensor], staying: Collection[str]) -> dict[str, Tensor]:
@@ -120,7 +120,7 @@ class Caches:
         """Returns a new history that starts with copies of these inputs."""
         queue, transfers = self._buffers.queue, []
         tensors: dict[str, tuple[Shape, str, Memory]] = {}
-        dtypes = {each.name: each.dtype for each in self._model._catalogue.signature.inputs}
+        dtypes = {each.name: each.dtype for each in self._model._plans.signature.inputs}
         for name, past in pasts.items():
             axis, stored = self._axes[name], np.dtype(dtypes[name])
             tensors[name] = past.shape, dtypes[name], None

@@ -25,7 +25,7 @@ from texelc.interfaces.tensors import array_at, dtype_numbered
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import Error, InputError, ModelError, OptionError, UnsupportedError
 from texelc.runtime.format import feeds, ranges
-from texelc.runtime.format.plan import Signature
+from texelc.runtime.format.signature import Signature
 from texelc.runtime.model import Model
 from texelc.runtime.sizes.dim import NotGeneral
 

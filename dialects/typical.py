@@ -3,17 +3,11 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from math import isqrt
 
-from texelc.runtime.sizes.dim import Dim, Size, Symbol
+from texelc.runtime.sizes.dim import Dim, Size
 
 _values: ContextVar[Mapping[str, int] | None] = ContextVar("typical sizes", default=None)
 _is_estimating: ContextVar[bool] = ContextVar("estimating", default=False)
-
-
-def middle(each: Symbol) -> int:
-    """Returns the geometric middle of a symbol's range."""
-    return isqrt(max(1, each.low) * each.high)
 
 
 def typical(size: Size) -> int:
@@ -21,7 +15,7 @@ def typical(size: Size) -> int:
     if not isinstance(size, Dim):
         return size
     values = _values.get() or {}
-    return size.at({each.name: values.get(each.name, middle(each)) for each in size.symbols})
+    return size.at({each.name: values.get(each.name, each.middle) for each in size.symbols})
 
 
 @contextmanager

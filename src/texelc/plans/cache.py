@@ -23,7 +23,9 @@ from texelc.runtime.common.progress import Progress
 from texelc.runtime.format import schema
 from texelc.runtime.format.files.artifact import weight_data
 from texelc.runtime.format.layouts import NARROW_TYPES, Layout
-from texelc.runtime.format.plan import NeedsValue, Plan, Port, Program, Request, Signature, Weight
+from texelc.runtime.format.plan import Plan, Port, Program, Weight
+from texelc.runtime.format.request import NeedsValue, Request
+from texelc.runtime.format.signature import Signature
 from texelc.runtime.format.steps import weights_of
 from texelc.runtime.sizes.dim import NotGeneral, Size
 

@@ -1,0 +1,1 @@
+"""The passes that part the host's work from the device's."""
