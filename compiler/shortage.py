@@ -9,7 +9,7 @@ from collections.abc import Callable
 from texelc.compiler.cascade.search import CascadeSearch
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.diagnostics import without_remarks
-from texelc.compiler.ir.module import AFFORDABLE, budget_of, options_of, target_of
+from texelc.compiler.ir.module import AFFORDABLE, budget_of, options_of, root_of, target_of
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
 
@@ -22,20 +22,17 @@ EarlyPasses = Callable[[ir.Module], object]
 
 
 def _fits(leaf: ir.Module, early_passes: EarlyPasses, budget: int, affordable: int, with_stripes: bool) -> bool:
-    is_nested = leaf.operation.parent is not None
-    trial = leaf.operation.clone(ir.InsertionPoint(leaf.operation) if is_nested else False)
-    try:
-        put(trial, AFFORDABLE, affordable)
-        with without_remarks():
-            early_passes(trial)
-        mark_constants(flow := Dataflow(trial))
-        search = CascadeSearch(trial, flow)
-        if not with_stripes:
-            return search.fits_plainly(budget)
-        return (plan := search.fastest(budget)) is not None and plan.size <= budget
-    finally:
-        if is_nested:
-            trial.erase()
+    around = ir.Module.create()
+    for name in (shared := root_of(leaf).operation.attributes):
+        around.operation.attributes[name] = shared[name]
+    put(trial := leaf.operation.clone(ir.InsertionPoint(around.body)), AFFORDABLE, affordable)
+    with without_remarks():
+        early_passes(trial)
+    mark_constants(flow := Dataflow(trial))
+    search = CascadeSearch(trial, flow)
+    if not with_stripes:
+        return search.fits_plainly(budget)
+    return (plan := search.fastest(budget)) is not None and plan.size <= budget
 
 
 def gauge(leaf: ir.Module, early_passes: EarlyPasses) -> None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from texelc.dialects.types import Shape
 from texelc.runtime.format.layouts import dense_strides
-from texelc.runtime.sizes.dim import lower, upper
+from texelc.runtime.sizes.dim import is_long, lower, upper
 
 SPACES = ("buffer", "texture", "texture:weight")
 TEXEL = 4
@@ -72,7 +72,7 @@ class Layout:
             return self.run_axis
         if self.block > 1:
             return self.axis
-        return next((axis for axis in reversed(self.axes(shape)) if shape[axis] > 1), None)
+        return next((axis for axis in reversed(self.axes(shape)) if is_long(shape[axis])), None)
 
     def axes(self, shape: Shape) -> list[int]:
         """The logical axes, slowest first."""

@@ -118,6 +118,7 @@ class Binding:
             if memory is not None:
                 runner.point_at(port, memory)
         runner.resize(sizes)
+        runner.attach()
         self._plan, self._status, self._runner = plan, status, runner
         self._has_checks = bool(program.plan.checks)
 

@@ -19,7 +19,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from texelc.runtime.sizes.dim import Dim, Size, common_factor, divide, divides, is_open, lower, upper
+from texelc.runtime.sizes.dim import Dim, Size, common_factor, divide, divides, is_long, is_open, lower, upper
 
 _serial = itertools.count()
 _LANE_SERIAL = 1 << 62
@@ -232,7 +232,7 @@ def flatten(coords: Sequence[Indexish], shape: Sequence[int]) -> Index:
 
 def unflatten(flat: Indexish, shape: Sequence[int]) -> list[Index]:
     """Row-major coordinates. The slowest axis that is longer than 1 takes any excess."""
-    first = next((axis for axis, size in enumerate(shape) if size > 1), len(shape))
+    first = next((axis for axis, size in enumerate(shape) if is_long(size)), len(shape))
     coords = [Index()] * len(shape)
     for axis, stride in enumerate(row_major_strides(shape)):
         if axis >= first:
@@ -308,5 +308,6 @@ def common_bounds(every: Iterable[Bounds]) -> list[Index]:
 def broadcast(coords: Coords, shape: Sequence[int]) -> list[Index]:
     """The coordinates in a tensor of `shape` that is broadcast to where `coords` lie."""
     return [
-        index if size > 1 else Index() for index, size in zip(coords[len(coords) - len(shape) :], shape, strict=True)
+        index if is_long(size) else Index()
+        for index, size in zip(coords[len(coords) - len(shape) :], shape, strict=True)
     ]

@@ -18,7 +18,7 @@ from texelc.compiler.ir.module import body_of, generality_of
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, shape_of
-from texelc.runtime.sizes.dim import Size, at, common_factor, is_open, lower, symbols_in, upper
+from texelc.runtime.sizes.dim import Size, at, common_factor, is_long, is_open, lower, symbols_in, upper
 from texelc.runtime.sizes.formulas import evaluator
 
 _EQUALLY_LONG = 1 << 62
@@ -53,7 +53,9 @@ def most_rows(module: ir.Module, size: Size) -> int:
     """Returns how much of an axis stripes cover: all of it, unless the plan need serve only sizes near the typical."""
     if not is_open(size) or (generality := generality_of(module)).serves_all:
         return upper(size)
-    own = {each.name: generality.typical.get(each.name, each.middle) for each in symbols_in([size])}
+    own = {
+        each.name: (generality.example or generality.typical).get(each.name, each.middle) for each in symbols_in([size])
+    }
     return max(2, at(size, {each.name: min(each.high, ROOM * own[each.name]) for each in symbols_in([size])}))
 
 
@@ -154,7 +156,7 @@ def _window(op: ir.OpView, rows: Reach, sizes: _Sizes) -> Reads:
 def _along(op: ir.OpView, operand: ir.Value, axis: int) -> int | None:
     """The axis of a matmul's operand that lines up with `axis` of its result, unless it is broadcast."""
     axis += len(shape_of(operand)) - len(shape_of(op.result))
-    return axis if axis >= 0 and shape_of(operand)[axis] > 1 else None
+    return axis if axis >= 0 and is_long(shape_of(operand)[axis]) else None
 
 
 def _matmul(op: ir.OpView, rows: Reach, sizes: _Sizes) -> Reads:
@@ -166,7 +168,9 @@ def _matmul(op: ir.OpView, rows: Reach, sizes: _Sizes) -> Reads:
 def _reshape(op: ir.OpView, rows: Reach, sizes: _Sizes) -> Reads:
     """Two axes lie along each other if the axes before them hold equally many elements. One may be the finer."""
     source, result = shape_of(op.input), shape_of(op.result)
-    starts = (axis for axis, size in enumerate(source) if size > 1 and prod(source[:axis]) == prod(result[: rows.axis]))
+    starts = (
+        axis for axis, size in enumerate(source) if is_long(size) and prod(source[:axis]) == prod(result[: rows.axis])
+    )
     if (axis := next(starts, None)) is None:
         yield op.input, None
         return
@@ -215,7 +219,7 @@ def _union(a: Reach | None, b: Reach | None) -> Reach | None:
 def stripe_axes(dispatch: Dispatch) -> dict[int, int]:
     """Each axis of the result along which the kernel can run in stripes, with that axis of the computed tensor."""
     shape, anchor = shape_of(dispatch.computed), dispatch.anchor
-    axes = [axis for axis, size in enumerate(shape) if size > 1 and axis != dispatch.channel_axis]
+    axes = [axis for axis, size in enumerate(shape) if is_long(size) and axis != dispatch.channel_axis]
     if dispatch.traits.stripes == "space":
         axes = [axis for axis in axes if axis >= 2]
     elif anchor is not None and dispatch.traits.stripes == "rows":

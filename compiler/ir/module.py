@@ -85,6 +85,8 @@ class Generality:
     """This grows as the time of a run does."""
     tiers: tuple[Mapping[str, int], ...] = ()
     """It is yet to be copied for each of these typical sizes, the least first."""
+    example: Mapping[str, int] = field(default_factory=dict)
+    """In a tier, these are the typical sizes of the leaf that it was made from. Memory is planned for them."""
 
     @property
     def largest(self) -> Mapping[str, int]:
@@ -171,7 +173,7 @@ def planned(module: ir.Module, size: Size) -> int:
     """Returns the value for which memory is planned: the greatest if the module serves all, and else the typical."""
     if not is_open(size) or (generality := generality_of(module)).serves_all:
         return upper(size)
-    with assuming(generality.typical):
+    with assuming(generality.example or generality.typical):
         return typical(size)
 
 
@@ -189,7 +191,7 @@ def budget_of(module: ir.Module) -> int | None:
 def is_short_of_memory(module: ir.Module, size: Size) -> bool:
     """Tells whether tensors of so many bytes are likely to need stripes."""
     usual = 0 if options_of(module).optimize == "size" else target_of(module).max_allocation
-    return planned(module, size) > get(module.operation, AFFORDABLE, usual)
+    return planned(module, size) > get(module.operation, AFFORDABLE, _shared(module, AFFORDABLE, usual))
 
 
 def is_turned_off(module: ir.Module, name: str) -> bool:

@@ -12,6 +12,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import Shape, dtype_of
+from texelc.runtime.sizes.dim import is_long
 
 
 def number(value: float, rank: int = 0, dtype: str = "float32") -> Tensor:
@@ -40,7 +41,7 @@ def _reshaped(parameter: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _runs(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]]:
     """Pairs the shortest runs of axes that hold the same elements before and after a reshape. It skips axes of 1."""
-    old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (before, after))
+    old, new = ([axis for axis, size in enumerate(shape) if is_long(size)] for shape in (before, after))
     runs = []
     while old:
         left, right = [old.pop(0)], [new.pop(0)]
@@ -91,11 +92,11 @@ class Quantized:
 
     def varies_along(self, axis: int) -> bool:
         """Tells whether the indices of an axis have different scales or zero points."""
-        return any(each.shape[axis] > 1 for each in self.parameters)
+        return any(is_long(each.shape[axis]) for each in self.parameters)
 
     def transposed(self, order: Sequence[int]) -> Quantized:
         def moved(parameter: Tensor | None) -> Tensor | None:
-            return parameter and (tensors.transpose(parameter, order) if prod(parameter.shape) > 1 else parameter)
+            return parameter and (tensors.transpose(parameter, order) if is_long(prod(parameter.shape)) else parameter)
 
         codes, blocks = tensors.transpose(self.codes, order), tuple(self.blocks[axis] for axis in order)
         return replace(self, codes=codes, scales=moved(self.scales), zeros=moved(self.zeros), blocks=blocks)
@@ -116,7 +117,7 @@ class Quantized:
         if any(prod(each.shape) not in (1, prod(sizes)) for each in self.parameters):
             return None
         scales, zeros = (
-            each and _reshaped(each, sizes if prod(each.shape) > 1 else [1] * len(shape))
+            each and _reshaped(each, sizes if is_long(prod(each.shape)) else [1] * len(shape))
             for each in (self.scales, self.zeros)
         )
         return replace(self, codes=tensors.reshape(self.codes, shape), scales=scales, zeros=zeros, blocks=tuple(blocks))

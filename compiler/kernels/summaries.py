@@ -19,6 +19,7 @@ from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.rows import Row, RowsConfig, RowWise
 from texelc.dialects.attributes import get
 from texelc.dialects.types import shape_of
+from texelc.runtime.sizes.dim import is_long
 
 Term = Callable[[list[Index]], Val]
 
@@ -50,7 +51,7 @@ class _Stage(RowWise):
     @property
     def _contiguous_axis(self) -> int:
         source = self.anchor.input
-        axes = [axis for axis, size in enumerate(shape_of(source)) if size > 1]
+        axes = [axis for axis, size in enumerate(shape_of(source)) if is_long(size)]
         return next((axis for axis in axes if self.dispatch.is_contiguous(source, axis)), axes[-1])
 
 

@@ -131,6 +131,11 @@ class Runner:
         if self._main is None:
             self._resize(self._chosen[0])
 
+    def attach(self) -> None:
+        """Takes the memory for the present sizes now, and not in the first run. A flow's is known only there."""
+        if self._main is None:
+            self._chosen[0].executable.attach()
+
     def _slot(self, port: Input | Output) -> int:
         return port.index + len(self.plan.inputs) * isinstance(port, Output)
 

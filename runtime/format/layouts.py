@@ -9,7 +9,7 @@ import numpy as np
 from texelc.runtime.common.errors import InputError
 from texelc.runtime.format.plan import ImageSpec, Port, PortLayout, Strided, Texture
 from texelc.runtime.format.schema import stored_as
-from texelc.runtime.sizes.dim import Dim, upper
+from texelc.runtime.sizes.dim import Dim, is_long, upper
 
 FLOAT_TYPES = ("float32", "float16")
 TEXEL_TYPES = (*FLOAT_TYPES, "uint8")
@@ -117,7 +117,7 @@ def overlaps_itself(port: Port) -> bool:
         return False
     reach = np.dtype(port.dtype).itemsize
     for stride, size in sorted(zip(port.layout.strides, port.shape, strict=True)):
-        if size > 1 and stride < reach:
+        if is_long(size) and stride < reach:
             return True
         reach += stride * (size - 1)
     return False

@@ -5,11 +5,10 @@ Arithmetic gives a plain int wherever the result is constant, so code that is wr
     (h + 2 - 3) // 2 + 1    ->    (h + 1) // 2
     batch * length * 384 // (batch * 12)    ->    32 * length
 
-Three rules say what such code may assume.
+Two rules say what such code may assume.
 - `==` and `bool` compare formulas. Two that differ may still have the same value at some sizes.
-- `dim > 1` holds unless a `Dim` may be negative: code takes the same path as for a long axis, and never broadcasts it.
 - Any other comparison must follow from the bounds, or else is put to the `Judge`. If there is none, it raises
-  `NotGeneral`, as does any conversion to a plain number.
+  `NotGeneral`, as does any conversion to a plain number. So ask `is_long`, and not `size > 1`, whether an axis matters.
 """
 
 from __future__ import annotations
@@ -194,8 +193,6 @@ class Dim(_Number):
         return holds(self - math.ceil(other) if isinstance(other, float) else self - other)
 
     def __gt__(self, other: Any) -> bool:
-        if type(other) is int and other == 1 and self.low >= 0:
-            return True
         return self >= (math.floor(other) if isinstance(other, float) else other) + 1
 
     def __lt__(self, other: Any) -> bool:
@@ -260,6 +257,11 @@ def is_open(*sizes: object) -> bool:
     return any(isinstance(size, Dim) for size in sizes)
 
 
+def is_long(size: Size) -> bool:
+    """Tells whether an axis of this size needs an index. An open one does, and is never broadcast."""
+    return isinstance(size, Dim) or size > 1
+
+
 def symbols_in(sizes: Iterable[object]) -> list[Symbol]:
     """Returns the symbols of some sizes, in the order of their names."""
     found = {each for size in sizes if isinstance(size, Dim) for each in size.symbols}
@@ -267,7 +269,7 @@ def symbols_in(sizes: Iterable[object]) -> list[Symbol]:
 
 
 def holds(fact: Size) -> bool:
-    """Returns whether `fact` is at least 0. Unlike a comparison with 1, this is exact."""
+    """Returns whether `fact` is at least 0."""
     if not isinstance(fact, Dim) or fact.low >= 0 or fact.high < 0:
         return lower(fact) >= 0
     if (judge := _judge.get()) is None:

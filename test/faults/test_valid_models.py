@@ -106,14 +106,6 @@ def test_a_bug_in_a_general_plan_is_not_hidden(device, monkeypatch):
         model.run({"x": random(3)})
 
 
-def test_a_plan_for_each_shape_is_announced_once(device):
-    model = texelc.compile(NEGATION, device, optimize="size")
-    with pytest.warns(UserWarning, match="compiled again for each new shape: .*fixed sizes") as caught:
-        for count in range(1, 6):
-            model.run({"x": random(count)})
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize("dtype", [int4, uint2])
 def test_an_empty_input_of_narrow_integers(dtype):
     (y,) = run(*single("CastLike", np.float32([0, 1]), np.zeros(0, dtype), fed=2, opset=25))

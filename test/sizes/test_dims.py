@@ -7,7 +7,7 @@ import random
 import pytest
 
 from texelc.compiler.builder.index import Index, flatten, reshape, unflatten, variable, within
-from texelc.runtime.sizes.dim import NotGeneral, at, larger, lower, symbol, text_of, upper
+from texelc.runtime.sizes.dim import NotGeneral, at, is_long, larger, lower, symbol, text_of, upper
 from texelc.runtime.sizes.formulas import parse
 
 a, b, c = symbol("a", 1, 7), symbol("b", 2, 5), symbol("c", 0, 3)
@@ -86,8 +86,15 @@ def test_an_address_through_open_axes_needs_no_division_and_no_test():
 
 
 def test_what_the_bounds_leave_open_is_refused():
-    assert a < 8 and a > 1 and larger(0, c) == c
-    for question in (lambda: a < 5, lambda: a < b, lambda: range(a), lambda: a * 0.5, lambda: a // (c - 1)):
+    assert a < 8 and is_long(a) and larger(0, c) == c
+    for question in (
+        lambda: a > 1,
+        lambda: a < 5,
+        lambda: a < b,
+        lambda: range(a),
+        lambda: a * 0.5,
+        lambda: a // (c - 1),
+    ):
         with pytest.raises(NotGeneral):
             question()
 

@@ -61,8 +61,10 @@ def test_one_artifact_serves_its_whole_range(device, target, tmp_path):
     assert plans(texelc.compile(TEXT, device, target, SENTENCES), tmp_path) == 1
     with texelc.load(tmp_path / "counted.texelc", device) as model:
         assert_right(model, TEXT, 2, 9, 16)
-        with counting() as calls:
-            for batch, length in (1, 1), (4, 70), (3, 17), (1, 64), (4, 1):
+        for batch, length in (1, 1), (4, 70), (3, 17), (1, 64), (4, 1):
+            assert_right(model, TEXT, batch, length, 16)
+        with counting() as calls:  # Each tier has now been built.
+            for batch, length in (4, 69), (2, 5), (1, 2), (3, 30):
                 assert_right(model, TEXT, batch, length, 16)
         assert not calls.builds
 
@@ -103,10 +105,9 @@ def test_a_second_shape_makes_a_general_plan_whose_bounds_grow(device, tmp_path)
         assert model.stats()["ranges"] == {}
         assert_right(model, TEXT, 1, 9, 16)
         bound = model.stats()["ranges"]["x"][1][-1]
-        with counting() as calls:
-            for batch, length in (1, 1), (3, 33), (2, bound):
-                assert_right(model, TEXT, batch, length, 16)
-        assert not calls.builds
+        for batch, length in (1, 1), (3, 33), (2, bound):
+            assert_right(model, TEXT, batch, length, 16)
+            assert model.stats()["ranges"]["x"][1][-1] == bound
         assert_right(model, TEXT, 1, bound + 1, 16)
         assert model.stats()["ranges"]["x"][1][-1] >= 4 * bound
         assert plans(model, tmp_path) <= 3
@@ -125,13 +126,19 @@ def test_memory_follows_the_size_and_not_the_bound(device):
 
 
 def test_what_cannot_be_general_falls_back_or_is_refused(device, caplog):
-    with texelc.compile(PICTURE, device, optimize="size") as model, caplog.at_level(logging.INFO, "texelc"):
-        assert_right(model, PICTURE, 1, 3, 20, 20)
-        assert_right(model, PICTURE, 1, 3, 30, 20)
-        assert model.stats()["ranges"] == {}
+    source = parsed(
+        'g (float[1, 1, h, 6] x) => (y) { y = Resize<antialias = 1, mode = "linear">(x, , , sizes) }',
+        sizes=[1, 1, 3, 3],
+    )
+    with texelc.compile(source, device) as model, caplog.at_level(logging.INFO, "texelc"):
+        assert_right(model, source, 1, 1, 20, 6)
+        with pytest.warns(UserWarning, match="compiled again for each new shape: .*antialias") as caught:
+            for height in 30, 31:
+                assert_right(model, source, 1, 1, height, 6)
+        assert len(caught) == 1 and model.stats()["ranges"] == {}
     assert "no general plan" in caplog.text
-    with pytest.raises(texelc.UnsupportedError, match="fixed sizes"):
-        texelc.compile(PICTURE, device, optimize="size", shapes={"x": (1, 3, range(8, 40), 20)})
+    with pytest.raises(texelc.UnsupportedError, match="fixed scale"):
+        texelc.compile(source, device, shapes={"x": (1, 1, range(8, 40), 6)})
 
 
 def test_a_branch_on_a_size_gets_a_plan_for_each_side(device):

@@ -249,7 +249,7 @@ def test_misuse_is_named_and_harms_nothing(device):
         '"batch" is 2': lambda: model.run({"x": random(2, 2, 1, 8)}, state=twin.state),
         "it holds 2": lambda: twin.state.truncate(3),
         "has no state": texelc.compile(DECODER, device).new_state,
-        "cannot be bound": lambda: model.bind({"x": x}, {}),
+        "new_state.. to bind": lambda: model.bind({"x": x}, {}),
         "cannot be pickled": lambda: pickle.dumps(twin.state),
     }.items():
         with pytest.raises(texelc.Error, match=message):

@@ -26,7 +26,7 @@ from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects.types import DTYPES, Shape, is_float
 from texelc.runtime.common.errors import ModelError, UnsupportedError
-from texelc.runtime.sizes.dim import NotGeneral, is_open, larger, upper
+from texelc.runtime.sizes.dim import NotGeneral, is_long, is_open, larger, upper
 
 Value = Tensor | np.ndarray
 Reader = Callable[..., Scalar]
@@ -307,7 +307,7 @@ def take(value: Value, ranges: Sequence[Span | range]) -> Value:
     starts, shape = [each.start for each in spans], [each.length for each in spans]
     if 0 in shape:
         return full(shape, 0, dtype_of(value))
-    steps = [each.step if each.length > 1 else 1 for each in spans]
+    steps = [each.step if is_long(each.length) else 1 for each in spans]
     if isinstance(value, np.ndarray) and not is_open(*starts, *shape):
         stops = (start + length * step for start, length, step in spans)
         return value[(*(slice(a, b if b >= 0 else None, n) for (a, _, n), b in zip(spans, stops, strict=True)), ...)]

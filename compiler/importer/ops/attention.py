@@ -13,6 +13,7 @@ from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_
 from texelc.compiler.importer.ops.linear import multiply, swap_last
 from texelc.compiler.importer.ops.norms import softmax_along
 from texelc.compiler.importer.ops.reductions import keep_axes
+from texelc.runtime.sizes.dim import is_long
 
 
 def split_heads(x: Value, name: str, heads: int) -> Value:
@@ -62,7 +63,7 @@ def position_bias(
 def _group_heads(x: Value, groups: int) -> Value:
     """Splits the heads into those that share a key and a value, so that these broadcast."""
     batch, heads, *matrix = (1,) * (4 - len(x.shape)) + tuple(x.shape)
-    return reshape(x, (batch, *((groups, heads // groups) if heads > 1 else (1, 1)), *matrix))
+    return reshape(x, (batch, *((groups, heads // groups) if is_long(heads) else (1, 1)), *matrix))
 
 
 def _zero_hidden_rows(x: Value, bias: Value | None) -> Value:

@@ -25,6 +25,7 @@ from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
 from texelc.dialects.typical import typical
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import is_long
 
 
 def packable_weight(dispatch: Dispatch) -> int | None:
@@ -98,7 +99,7 @@ class _Matmul(Product):
     def __init__(self, op: ir.OpView, shape: Shape) -> None:
         self._lhs, self._rhs = shape_of(op.lhs), shape_of(op.rhs)
         rhs_batch = (*[1] * (len(shape) - len(self._rhs)), *self._rhs[:-2])
-        batch_axes = max((axis + 1 for axis, size in enumerate(rhs_batch) if size > 1), default=0)
+        batch_axes = max((axis + 1 for axis, size in enumerate(rhs_batch) if is_long(size)), default=0)
         self._batch, self._rows = shape[:batch_axes], shape[batch_axes:-1]  # axes that share one rhs count as rows
         self.batches, self.m, self.n, self.channels = prod(self._batch), prod(self._rows), shape[-1], self._lhs[-1]
         self.channels //= _channels_per_term(op)

@@ -14,6 +14,7 @@ from texelc.dialects.attributes import get, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import bits, dtype_of, is_float
+from texelc.runtime.sizes.dim import is_long
 
 WORD = 32
 _MANTISSA = 23
@@ -91,7 +92,7 @@ class Dequantize(View):
 
     def _parameter(self, view: View, coords: Coords) -> Val:
         axes = zip(coords, self._blocks, view.shape, strict=True)
-        return view.load([index // block if size > 1 else Index() for index, block, size in axes])
+        return view.load([index // block if is_long(size) else Index() for index, block, size in axes])
 
     def _number(self, code: Val) -> Val:
         """Returns a code or a zero point in the type of the result."""

@@ -232,7 +232,7 @@ def _has_rows(call: ir.OpView, dispatch: Dispatch) -> Size:
 
 def _launch(call: ir.OpView, dispatch: Dispatch, built: _Built, status: _StatusBuffer) -> None:
     one = create_index(1)
-    groups = (built.groups[0] * _has_rows(call, dispatch), *built.groups[1:])
+    groups = [count * _has_rows(call, dispatch) for count in built.groups]
     grid = [size for sizes in (groups, built.items) for size in [*map(create_index, sizes), one, one, one][:3]]
     flops, traffic = _work(call, dispatch, built)
     operands = [*call.operands, *(create_index(symbol(each.name, each.low, each.high)) for each in built.sizes)]

@@ -58,6 +58,7 @@ def run(module: ir.Module) -> None:
     for leaf in program.leaves_of(module):
         if not (generality := generality_of(leaf)).tiers:
             continue
+        generality = replace(generality, example=generality.typical)
         put(leaf.operation, GENERALITY, replace(generality, typical=generality.tiers[-1], tiers=()))
         for larger, sizes in pairwise(reversed(generality.tiers)):
             if changes := _changes(leaf, sizes):

@@ -18,6 +18,7 @@ from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import describe, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import is_open
 
 LONG_SUM = 8192
 SHORTEST_PART = 256
@@ -30,6 +31,8 @@ def _split(target: Target, op: ir.OpView) -> Tensor | None:
     if ops.name_of(op) != "nn.matmul":
         return None
     (shape, dtype), terms = describe(op.result.type), shape_of(op.lhs)[-1]
+    if is_open(terms, *shape):
+        return None
     wanted = min(2 * target.compute_units * RESULTS_PER_UNIT // prod(shape), terms // SHORTEST_PART)
     if terms < LONG_SUM or wanted < FEWEST_PARTS:
         return None

@@ -20,6 +20,7 @@ from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape, dtype_of, shape_of
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format.layouts import texel_axis
+from texelc.runtime.sizes.dim import is_long
 
 
 def _channels_last(shape: Shape) -> Layout:
@@ -31,7 +32,10 @@ def _accepts(parameter: Parameter, layout: Layout, shape: Shape) -> bool:
         return "texture" in parameter.layouts and layout.axis == texel_axis(shape)
 
     def places(layout: Layout) -> list[int]:
-        return [layout.offset, *(step for step, size in zip(layout.distances(shape), shape, strict=True) if size > 1)]
+        return [
+            layout.offset,
+            *(step for step, size in zip(layout.distances(shape), shape, strict=True) if is_long(size)),
+        ]
 
     named = {"dense": Layout(), "channels-last": _channels_last(shape), "strided": layout}
     return any(places(named[name]) == places(layout) for name in parameter.layouts if name in named)

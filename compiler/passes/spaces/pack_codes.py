@@ -24,6 +24,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, dtype_of, shape_of
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import is_long
 
 GPU_PANEL = 8
 """On a GPU, so many outputs lie side by side, which fills a cache line."""
@@ -42,12 +43,12 @@ def _for_product(anchor: ir.OpView, op: ir.OpView, target: Target) -> dict[ir.Va
     shape, per_word = shape_of(op.codes), WORD // bits(dtype_of(op.codes))
     widest = max(TEXEL, min(16, target.vector_width)) if target.kind == "cpu" else GPU_PANEL
     panel = Layout(order=order, axis=outputs, block=max(TEXEL, min(widest, power_above(shape[outputs]))))
-    is_long = target.kind != "cpu" and shape[order[-1]] % (per_word * TEXEL) == 0
-    layouts = {op.codes: replace(panel, run_axis=order[-1], run=per_word * TEXEL if is_long else per_word)}
+    is_wide = target.kind != "cpu" and shape[order[-1]] % (per_word * TEXEL) == 0
+    layouts = {op.codes: replace(panel, run_axis=order[-1], run=per_word * TEXEL if is_wide else per_word)}
     for tensor in list(op.operands)[1:]:
         if dtype_of(tensor) == "int4":
             layouts[tensor] = Layout(order=order, run_axis=outputs, run=max(WORD // 4, panel.block))
-        elif shape_of(tensor)[outputs] > 1:
+        elif is_long(shape_of(tensor)[outputs]):
             layouts[tensor] = panel
     return layouts
 

@@ -124,6 +124,8 @@ class _Splitter:
         for value in reversed(self._order):
             if next(iter(value.uses), None) is None:
                 value.owner.erase()
+            else:  # It is an empty tensor, which needs no slot until its one user.
+                value.owner.move_before(next(iter(value.uses)).owner)
 
     def _note(self, op: ir.OpView) -> None:
         self._order[op.result] = len(self._order)

@@ -374,3 +374,31 @@ func.func @main() attributes {texelc.batch = {common = [], rows = []}} {
 // expected-error @below {{texelc.rounds_input belongs on 'nn.dequantize'}}
 module attributes {texelc.rounds_input = true} {
 }
+
+// -----
+
+// expected-error @below {{texelc.slot_limits is invalid}}
+module attributes {texelc.slot_limits = 3} {}
+
+// -----
+
+// expected-error @below {{texelc.pinned is invalid}}
+module attributes {texelc.pinned = 3} {}
+
+// -----
+
+// expected-error @below {{texelc.leaf is invalid}}
+module attributes {texelc.leaf = 3} {}
+
+// -----
+
+// expected-error @below {{texelc.tier belongs on 'scf.if'}}
+module attributes {texelc.tier = true} {}
+
+// -----
+
+func.func @main() {
+  // expected-error @below {{texelc.slots must give each result a slot}}
+  %0 = "host.draw"() {texelc.slots = []} : () -> tensor<2xi32>
+  return
+}
