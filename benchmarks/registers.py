@@ -24,7 +24,7 @@ from zoo.llama import Llama
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir.targets import resolve
+from texelc.compiler.settings.targets import resolve
 from texelc.runtime.format import feeds, steps
 from texelc.runtime.format.files import artifact
 from texelc.runtime.format.plan import Kernel, Plan

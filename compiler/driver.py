@@ -25,9 +25,9 @@ from texelc.compiler.ir.module import (
     Generality,
     describe_compilation,
 )
-from texelc.compiler.ir.options import Options
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.pipeline import PIPELINE, Pass, between
+from texelc.compiler.settings.options import Options
 from texelc.compiler.tuning import switches
 from texelc.compiler.tuning.records import Records
 from texelc.compiler.tuning.tasks import Task, collect_tasks

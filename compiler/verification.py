@@ -24,8 +24,8 @@ from texelc.compiler.ir.module import (
     StoredRecord,
     body_of,
 )
-from texelc.compiler.ir.options import Options
-from texelc.compiler.ir.targets import resolve
+from texelc.compiler.settings.options import Options
+from texelc.compiler.settings.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.host import LEAF, SLOTS, TIER

@@ -13,8 +13,8 @@ from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.launches import kernels_of
 from texelc.compiler.ir.module import Interface, interface_of, options_of, set_interface
 from texelc.compiler.ir.program import leaves_of
-from texelc.compiler.ir.targets import resolve
 from texelc.compiler.ir.weights import WeightStore
+from texelc.compiler.settings.targets import resolve
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.plans.catalogue import Catalogue

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from texelc.compiler.ir.options import Options
-from texelc.compiler.ir.targets import resolve
+from texelc.compiler.settings.options import Options
+from texelc.compiler.settings.targets import resolve
 from texelc.dialects.attributes import from_attribute, get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.typical import assuming, typical

@@ -20,8 +20,9 @@ COMMON_WIDTHS = (1024, 256)
 WORTH_FOLDING = 0.95
 SMALL_BYTES = 64 << 10
 """A temporary that never takes more gets all its capacity, and never has to move, unless memory is to be saved."""
-SCALED_UNITS, TIGHT_UNITS = 64, 512
-"""The largest temporary of a group is packed at so many times the alignment: the latter if memory is to be saved."""
+SCALED_UNITS, BUDGET_UNITS, TIGHT_UNITS = 64, 16, 512
+"""The largest temporary of a group is packed at so many times the alignment. With few, a budget leaves room for a
+state at small sizes. With many, little is lost at the sizes that are planned for, as stripes need."""
 
 
 @dataclass
@@ -121,13 +122,13 @@ class Group:
     packing: Packing
 
 
-def _group(module: ir.Module, ranges: list[LiveRange], grows: bool, is_tight: bool) -> Group:
+def _group(module: ir.Module, ranges: list[LiveRange], grows: bool, units: int) -> Group:
     target = target_of(module)
     full, limit = [block_of(live, target) for live in ranges], target.max_allocation
-    sizes = [planned(module, each.size) if grows and is_tight else upper(each.size) for each in full]
+    sizes = [planned(module, each.size) if grows and units == TIGHT_UNITS else upper(each.size) for each in full]
     blocks, needs = [replace(each, size=size) for each, size in zip(full, sizes, strict=True)], []
     if grows:
-        scale = max(1, max(sizes) // ((TIGHT_UNITS if is_tight else SCALED_UNITS) * target.alignment))
+        scale = max(1, max(sizes) // (units * target.alignment))
         blocks = [replace(each, size=aligned(max(1, ceil_div(each.size, scale)), each.alignment)) for each in blocks]
         needs = [ceil_div(big.size, small.size) for big, small in zip(full, blocks, strict=True)]
         limit = limit // max(1, *map(upper, needs)) if generality_of(module).serves_all else 1 << 62
@@ -136,13 +137,14 @@ def _group(module: ir.Module, ranges: list[LiveRange], grows: bool, is_tight: bo
 
 def groups(module: ir.Module, ranges: Iterable[LiveRange]) -> list[Group]:
     """Returns the streamed weights, the temporaries that keep their places, and each kind that grows."""
-    options = options_of(module)
-    is_tight = options.memory_budget is not None or options.optimize == "size"
+    options, ranges = options_of(module), list(ranges)
+    is_tight = options.optimize == "size" or any(live.layout.ring for live in ranges)
+    units = TIGHT_UNITS if is_tight else SCALED_UNITS if options.memory_budget is None else BUDGET_UNITS
     kinds: dict[object, list[LiveRange]] = {"streamed": [], frozenset(): []}
     for live in ranges:
-        growth = frozenset() if upper(live.size) <= (0 if is_tight else SMALL_BYTES) else _growth(live.size)
+        growth = frozenset() if upper(live.size) <= SMALL_BYTES * (units == SCALED_UNITS) else _growth(live.size)
         kinds.setdefault("streamed" if live.is_streamed else growth, []).append(live)
-    return [_group(module, own, kind not in ("streamed", frozenset()), is_tight) for kind, own in kinds.items()]
+    return [_group(module, own, kind not in ("streamed", frozenset()), units) for kind, own in kinds.items()]
 
 
 def footprint(module: ir.Module, ranges: Sequence[LiveRange]) -> int:

@@ -27,11 +27,11 @@ from texelc.compiler.ir.module import (
     generality_of,
     target_of,
 )
-from texelc.compiler.ir.options import Options
 from texelc.compiler.kernels.problems import Problem
 from texelc.compiler.kernels.selection import CONFIG, configured
 from texelc.compiler.memory.live_ranges import steps_of
 from texelc.compiler.passes.kernels import build_kernels
+from texelc.compiler.settings.options import Options
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir

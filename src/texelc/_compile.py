@@ -143,7 +143,7 @@ def _is_plain(value: object) -> bool:
 
 def chosen_target(target: PathLike | Target | None, device: devices.DeviceChoice) -> Target:
     """The target that is named, or else the device's."""
-    from texelc.compiler.ir import targets
+    from texelc.compiler.settings import targets
 
     if target is None:
         return description.describe(devices.select(device).device)

@@ -50,7 +50,7 @@ def tune(
     with importing_compiler():
         from texelc import _switches
         from texelc.compiler.driver import Compiler
-        from texelc.compiler.ir.options import Options
+        from texelc.compiler.settings.options import Options
         from texelc.compiler.tuning.tuner import Tuner
         from texelc.runtime.build.trials import has_device
 

@@ -14,7 +14,7 @@ from support import awkward, boards, exported
 from support.onnx_graphs import parsed, random
 
 import texelc
-from texelc.compiler.ir import targets
+from texelc.compiler.settings import targets
 from texelc.compiler.tuning.records import Records
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.format.files import profiles

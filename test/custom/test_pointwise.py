@@ -9,7 +9,7 @@ from support.onnx_graphs import check, graph, random, reference
 
 import texelc
 from texelc import PointwiseOp
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 
 FEEDS = {"x": random(1, 3, 9, 7)}
 WEIGHTS = {"k1": random(16, 3, 3, 3), "k2": random(5, 16, 1, 1)}

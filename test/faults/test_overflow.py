@@ -12,7 +12,7 @@ from support.onnx_graphs import graph, parsed, random, reference
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir.targets import resolve
+from texelc.compiler.settings.targets import resolve
 from texelc.plans.catalogue import Catalogue
 from texelc.runtime.model import contents_of
 

@@ -7,7 +7,7 @@ import pytest
 from support.onnx_graphs import check, parsed, random, reference, rounded, run, single
 
 import texelc
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.opencl import description
 
 EXPERTS, HIDDEN, INNER = 5, 64, 96

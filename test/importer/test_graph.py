@@ -12,8 +12,8 @@ from texelc.compiler.importer.graph import import_model
 from texelc.compiler.importer.lowering.values import pointwise
 from texelc.compiler.importer.reading.source import Source
 from texelc.compiler.ir.module import body_of, main_of
-from texelc.compiler.ir.targets import resolve
 from texelc.compiler.ir.weights import WeightStore
+from texelc.compiler.settings.targets import resolve
 from texelc.dialects.attributes import get
 from texelc.dialects.context import mlir_context
 from texelc.runtime.format.request import NeedsValue, Request

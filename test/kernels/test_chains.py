@@ -17,11 +17,11 @@ from support.ptx import in_stages
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir import targets
 from texelc.compiler.kernels.base.occupancy import registers_within
 from texelc.compiler.kernels.map import Map, MapConfig
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.compiler.passes.kernels import chain_launches
+from texelc.compiler.settings import targets
 from texelc.plans.catalogue import Catalogue
 from texelc.runtime.build import programs
 from texelc.runtime.format import steps

@@ -10,8 +10,8 @@ from support.onnx_graphs import graph, random, reference
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir import targets
 from texelc.compiler.kernels.contraction.tiled import Tiled, TiledConfig
+from texelc.compiler.settings import targets
 from texelc.runtime.format.request import Request
 from texelc.runtime.opencl import description
 

@@ -7,7 +7,7 @@ import pytest
 from support.memory import planned_bytes
 from zoo import frame
 
-from texelc.compiler.ir import targets
+from texelc.compiler.settings import targets
 
 CPU = targets.resolve("cpu")
 OVER_ARENA = replace(CPU, features=("image_from_buffer",), image_pitch_alignment=64, image_base_alignment=64)

@@ -10,7 +10,7 @@ from support.memory import needed_bytes, planned_bytes, run_dirty
 from support.networks import random_network
 from support.onnx_graphs import reference
 
-from texelc.compiler.ir import targets
+from texelc.compiler.settings import targets
 from texelc.runtime.opencl import description
 
 SEEDS = int(os.environ.get("TEXELC_MEMORY_SEEDS", 6))

@@ -6,7 +6,7 @@ from support.onnx_graphs import graph, random, reference
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir import targets
+from texelc.compiler.settings import targets
 from texelc.runtime.format.plan import Launch, Upload
 from texelc.runtime.format.request import Request
 

@@ -9,7 +9,7 @@ from support.onnx_graphs import check, graph, random, reference
 from zoo import upscaling
 
 import texelc
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime import textures
 from texelc.runtime.format.plan import ImageSpec
 from texelc.runtime.opencl import devices, images

@@ -13,7 +13,7 @@ from support.shaped import run_shaped
 
 from texelc.compiler.builder.values import reciprocal
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.plans.catalogue import Catalogue
 from texelc.runtime.format.request import Request
 from texelc.runtime.model import Model

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.comparison import is_image, planned
 
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.build import requirements
 from texelc.runtime.format import steps
 from texelc.runtime.statistics import statistics

@@ -12,8 +12,8 @@ from support.classifier import classifier
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir import targets
 from texelc.compiler.pipeline import PIPELINE
+from texelc.compiler.settings import targets
 from texelc.compiler.tuning.records import Record, Records
 from texelc.runtime.format.files import artifact
 from texelc.tools import opt, translate

@@ -15,13 +15,13 @@ from texelc.compiler.verification import RULES
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("compiler", "dialects", "runtime", "tools")
-INTERFACES = "src/texelc/interfaces"
+INTERFACES, PLANS = "src/texelc/interfaces", "src/texelc/plans"
 PHASES = ("split", "simplify", "fuse", "regions", "spaces", "schedule", "lifetimes", "kernels")
 LAYERS = (
     *(f"runtime/{name}" for name in ("common", "sizes", "format", "format/files", "opencl", "build", "execute")),
     "runtime",
     "dialects",
-    *(f"compiler/{name}" for name in ("builder", "ir")),
+    *(f"compiler/{name}" for name in ("settings", "builder", "ir")),
     *(f"compiler/importer/{name}" for name in ("reading", "lowering", "ops")),
     "compiler/importer",
     *(f"compiler/kernels/{name}" for name in ("views", "base", "tiles", "contraction", "attention", "layers")),
@@ -103,7 +103,10 @@ def test_every_package_is_listed():
     """One that is not would work in an editable install, and be missing from the wheel."""
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {file.parent.relative_to(ROOT) for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")}
-    folders |= {file.parent.relative_to(ROOT / "src/texelc") for file in (ROOT / INTERFACES).rglob("*.py")}
+    folders |= {
+        file.parent.relative_to(ROOT / "src/texelc")
+        for file in (*(ROOT / PLANS).rglob("*.py"), *(ROOT / INTERFACES).rglob("*.py"))
+    }
     assert set(listed) == {"texelc", *(".".join(["texelc", *folder.parts]) for folder in folders)}
 
 

@@ -13,10 +13,10 @@ from support.shaped import SHAPES, run_shaped
 import texelc
 from texelc.compiler.driver import Compiler, run_passes
 from texelc.compiler.emit.program import emit_program
-from texelc.compiler.ir import targets
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.kernels.selection import CONFIG
 from texelc.compiler.pipeline import between
+from texelc.compiler.settings import targets
 from texelc.dialects import nn
 from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context

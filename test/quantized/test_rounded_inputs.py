@@ -9,7 +9,7 @@ from support.onnx_graphs import check, graph, random, reference, rounded, run, s
 from support.shaped import run_shaped
 
 import texelc
-from texelc.compiler.ir import targets
+from texelc.compiler.settings import targets
 from texelc.runtime.opencl import description
 
 

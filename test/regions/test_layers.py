@@ -10,8 +10,8 @@ from support.onnx_graphs import graph, random, reference
 from support.shaped import SHAPES, run_shaped
 
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir.targets import BUILT_IN
 from texelc.compiler.passes.regions import fuse_layers
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.plans.catalogue import Catalogue
 from texelc.runtime.format import steps
 from texelc.runtime.format.request import Request

@@ -8,8 +8,8 @@ from support.onnx_graphs import parsed, random, reference
 from zoo import upscaling
 
 import texelc
-from texelc.compiler.ir.targets import BUILT_IN
 from texelc.compiler.passes.regions import fuse_layers
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.format import general, steps
 from texelc.runtime.model import contents_of
 from texelc.runtime.statistics import statistics

@@ -9,7 +9,7 @@ from support.counting import counting
 from support.onnx_graphs import parsed, random, reference
 
 import texelc
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 
 HEADS = """x = Gather(table, ids)  qkv = MatMul(x, w)  split = Reshape(qkv, heads)
     turned = Transpose<perm = [0, 2, 1, 3]>(split)  q, k, v = Split<axis = 1>(turned, parts)"""

@@ -10,7 +10,7 @@ from support.onnx_graphs import reference
 from zoo.llama import Llama
 
 import texelc
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.common import mapped
 
 SMALL = Llama(layers=2, hidden=256, heads=4, kv_heads=2, depth=64, inner=384, vocabulary=200)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from support import drivers
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.format.plan import STANDARD_OPTIONS
 from texelc.runtime.format.steps import with_leaves
 from texelc.runtime.format.target import SELF_TESTED

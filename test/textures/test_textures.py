@@ -11,7 +11,7 @@ from support.generator.trial import RIGHT, Trial
 
 import texelc
 from texelc.compiler.ir.diagnostics import collecting_remarks
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.build import requirements
 from texelc.runtime.format import steps
 from texelc.runtime.format.plan import PooledImage

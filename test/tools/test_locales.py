@@ -9,7 +9,7 @@ import onnx
 import pytest
 from support.onnx_graphs import random, single
 
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.format.files.profiles import write_profile
 
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}

@@ -10,7 +10,7 @@ from support.counting import counting
 import texelc
 from texelc._matmul import product_model
 from texelc._product_shapes import Form, member_of
-from texelc.compiler.ir.targets import BUILT_IN
+from texelc.compiler.settings.targets import BUILT_IN
 from texelc.runtime.opencl import devices
 
 

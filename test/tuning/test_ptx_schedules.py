@@ -14,9 +14,9 @@ from support.ptx import EMULATED, MMA, WGMMA, emulated
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir import targets
 from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.kernels.contraction.tiled import Tiled
+from texelc.compiler.settings import targets
 from texelc.runtime.format.request import Request
 from texelc.runtime.format.steps import leaves_of
 from texelc.runtime.format.target import FEATURES

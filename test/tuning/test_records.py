@@ -5,8 +5,8 @@ import pytest
 
 from texelc._matmul import product_model
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir import targets
 from texelc.compiler.kernels.problems import Problem
+from texelc.compiler.settings import targets
 from texelc.compiler.tuning.records import Record, Records
 from texelc.runtime.common.errors import ArtifactError
 from texelc.runtime.format.request import Request

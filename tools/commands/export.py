@@ -54,7 +54,7 @@ def _harness(model: texelc.Model, contents: artifact.Contents, args: argparse.Na
     limits = tolerances.Tolerances(args.tolerance, plan.precision, None if is_saved else reference.outline(args.model))
     run = expected_run(bundle, contents, _example_inputs(model, args), args.device, limits)
     if is_saved:  # It holds no target, but the probes need only one of about the same kind.
-        from texelc.compiler.ir.targets import BUILT_IN  # Running an artifact must load none of the compiler.
+        from texelc.compiler.settings.targets import BUILT_IN  # Running an artifact must load none of the compiler.
 
         note("an artifact cannot be tuned, so its harness only checks and times")
         target = BUILT_IN.get(plan.target) or Target(plan.target, "mobile", compute_units=2)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from texelc.compiler.importer.reading.nodes import Graph, Node, reads_of
 from texelc.compiler.ir.module import HIDDEN
-from texelc.compiler.ir.options import Options
+from texelc.compiler.settings.options import Options
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format import feeds
 from texelc.runtime.format.signature import Carried, Declared, Signature

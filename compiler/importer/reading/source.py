@@ -17,7 +17,7 @@ from texelc.compiler.importer.reading.limits import MAX_STEPS, check_nesting, ch
 from texelc.compiler.importer.reading.memo import Memo
 from texelc.compiler.importer.reading.nodes import Decoder, Graph, Node, closed, domain_of, reads_of
 from texelc.compiler.importer.reading.schemas import NEWEST_OPSET, OLDEST_OPSET
-from texelc.compiler.ir.options import Options
+from texelc.compiler.settings.options import Options
 from texelc.dialects.types import DTYPES
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.format.feeds import check_known, show_shape

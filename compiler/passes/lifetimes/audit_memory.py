@@ -13,7 +13,7 @@ from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.module import body_of, generality_of, options_of, target_of
-from texelc.compiler.ir.options import Options
+from texelc.compiler.settings.options import Options
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir

@@ -15,9 +15,9 @@ from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.geometry import channels_last, is_depthwise, weight_axes
 from texelc.compiler.ir.module import options_of, target_of
-from texelc.compiler.ir.options import Options
 from texelc.compiler.kernels.views.packed import WORD
 from texelc.compiler.memory import textures
+from texelc.compiler.settings.options import Options
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir

@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 
 from texelc._compile import chosen_target
-from texelc.compiler.ir.options import Options
+from texelc.compiler.settings.options import Options
 from texelc.interfaces.options import PROVIDER, TAKE_SMALL_PARTS, parse_provider_options
 from texelc.interfaces.provider import c_api, graphs, memory
 from texelc.interfaces.provider.c_api import api, check, describe, ep_api, get, get_list, get_text

@@ -1,0 +1,1 @@
+"""What a compilation is told: its options, and the built-in targets."""
