@@ -36,7 +36,7 @@ def model_file(decoder: Llama = Llama(), name: str = "llama") -> Path:  # noqa: 
     return file
 
 
-def _feeds(start: int, end: int) -> dict[str, np.ndarray]:
+def feeds_for(start: int, end: int) -> dict[str, np.ndarray]:
     return {"input_ids": TOKENS[None, start:end], "attention_mask": np.ones((1, end), np.int64)}
 
 
@@ -46,8 +46,8 @@ def ours(device: devices.DeviceChoice, variant: str, tuning: str | None) -> race
         target = replace(target, features=tuple(each for each in target.features if not each.startswith("ptx")))
     options = {"quantize": "int4" if variant.startswith("int4") else None, "tuning": tuning, "precision": "fp16"}
     model = texelc.compile(model_file(), device, target=target, state="auto", last_position=["logits"], **options)
-    state, feeds = model.new_state(), _feeds(CONTEXT, CONTEXT + 1)
-    model.run(_feeds(0, CONTEXT), state=state)
+    state, feeds = model.new_state(), feeds_for(CONTEXT, CONTEXT + 1)
+    model.run(feeds_for(0, CONTEXT), state=state)
 
     def step() -> list[np.ndarray]:
         state.truncate(CONTEXT)

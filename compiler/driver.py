@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from texelc.compiler import drafts
+from texelc.compiler.emit import chains
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.importer.assumptions import Settling, symbols_of
 from texelc.compiler.importer.coverage import check_supported
@@ -25,8 +27,8 @@ from texelc.compiler.ir.module import (
     Generality,
     describe_compilation,
 )
-from texelc.compiler.ir.weights import WeightStore
-from texelc.compiler.pipeline import PIPELINE, Pass, between
+from texelc.compiler.ir.weights import WeightStore, fingerprint_all
+from texelc.compiler.pipeline import PIPELINE, between, run_passes
 from texelc.compiler.settings.options import Options
 from texelc.compiler.tuning import switches
 from texelc.compiler.tuning.records import Records
@@ -41,7 +43,7 @@ from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.feeds import quoted, show_shape
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.pictures import Picture
-from texelc.runtime.format.plan import Program
+from texelc.runtime.format.plan import Draft, Program
 from texelc.runtime.format.request import NeedsValue, Request
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import NotGeneral
@@ -53,16 +55,6 @@ MAX_PIECES = 8
 _CONFIGURE = between("configure")[:1]
 
 _log = logging.getLogger("texelc")
-
-
-def run_passes(module: ir.Module, passes: Sequence[Pass], progress: Progress | None = None) -> None:
-    for done, step in enumerate(passes):
-        if progress:
-            progress("compiling", done, len(passes))
-        step.apply(module)
-    module.operation.verify()
-    if progress:
-        progress("compiling", len(passes), len(passes))
 
 
 def _known_nodes(names: Iterable[str], source: Source) -> tuple[str, ...]:
@@ -103,6 +95,7 @@ class Compiler:
         self._custom = CustomOps(custom_ops, target)
         check_supported(self._source, self._custom.lowerings)
         self.signature, self.data_files = self._source.signature, self._source.data_files
+        self.nodes = len(self._source.nodes)
 
     def keeping(self, nodes: Sequence[str], is_survey: bool = False) -> Self:
         """Returns a compiler that also keeps these nodes in fp32. The plans of a survey are only to find more."""
@@ -125,6 +118,7 @@ class Compiler:
     def _import(self, settling: Settling) -> tuple[ir.Module, WeightStore]:
         for file in self._source.mapped_files:
             file.check()
+        fingerprint_all(self._source.graph.constants.values())
 
         def attempt(request: Request) -> tuple[ir.Module, WeightStore, FlowBuilder]:
             store = WeightStore()
@@ -182,10 +176,10 @@ class Compiler:
     def emit(self, module: ir.Module, store: WeightStore) -> Program:
         return replace(emit_program(module, store), functions=dict(self._custom.functions))
 
-    def specialise(self, request: Request, progress: Progress | None = None) -> Program:
+    def specialise(self, request: Request, progress: Progress | None = None, may_draft: bool = False) -> Program:
         """Returns the plan for exact shapes, or the general one that serves the request's example."""
         try:
-            return self._compile(settling := Settling(request), progress)
+            return self._compile(settling := Settling(request), progress, may_draft)
         except (ModelError, UnsupportedError) as error:
             # The model may be invalid only for the formulas, or the guesses, that stand for its sizes.
             if request.example:
@@ -193,7 +187,7 @@ class Compiler:
             if not settling.has_computed_sizes or not isinstance(error, NotGeneral | ModelError):
                 raise
             _log.info("remark: each plan serves only one value of the numbers that the model computes: %s", error)
-        return self.specialise(replace(request, computed={}, pins_computed=True), progress)
+        return self.specialise(replace(request, computed={}, pins_computed=True), progress, may_draft)
 
     def remembered(self) -> Sequence[Program]:
         return ()
@@ -221,8 +215,14 @@ class Compiler:
             warn(f"the model cannot run on {shapes}: {failure}")
         return programs
 
-    def _compile(self, settling: Settling, progress: Progress | None) -> Program:
+    def _compile(self, settling: Settling, progress: Progress | None, may_draft: bool = False) -> Program:
+        if progress:
+            progress("compiling", 0, len(PIPELINE))
         with mlir_context():
             module, store = self._import(settling)
-            self.lower(module, progress)
-            return self.emit(module, store)
+            if not may_draft:
+                self.lower(module, progress)
+                return self.emit(module, store)
+            text = drafts.lower(module, progress)
+            made = self.emit(module, store)
+        return replace(made, draft=Draft(text), weights={**made.weights, **chains.WEIGHTS}) if text else made

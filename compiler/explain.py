@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.driver import Compiler
 from texelc.compiler.emit.arguments import Places
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
@@ -17,7 +17,7 @@ from texelc.compiler.ir.module import body_of, main_of
 from texelc.compiler.ir.program import has_host_ops, is_leaf_call, leaves_of, name_of, walk
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.memory.live_ranges import CASCADE, live_ranges, steps_of
-from texelc.compiler.pipeline import between
+from texelc.compiler.pipeline import between, run_passes
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -217,7 +217,7 @@ class ExplainingCompiler(Compiler):
             self._found[1].extend(replace(each, leaf=number) for each in _blocks(flow.main))
         run_passes(module, between(start=_LAST_PASS))
 
-    def specialise(self, request: Request, progress: Progress | None = None) -> Program:
+    def specialise(self, request: Request, progress: Progress | None = None, may_draft: bool = False) -> Program:
         with collecting_remarks() as remarks:
             program = super().specialise(request, progress)
         self.explanation = Explanation(program, *self._found, remarks)

@@ -55,6 +55,7 @@ from texelc.compiler.passes.spaces import (
 from texelc.compiler.passes.split import assign_slots, split_parts
 from texelc.dialects.bindings import PassManager, ir
 from texelc.dialects.typical import assuming
+from texelc.runtime.common.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -192,3 +193,16 @@ def between(start: str | None = None, stop: str | None = None) -> Sequence[Pass]
     """The passes from the one named `start` up to, but without, the one named `stop`."""
     names = [step.name for step in PIPELINE]
     return PIPELINE[names.index(start) if start else 0 : names.index(stop) if stop else None]
+
+
+def run_passes(
+    module: ir.Module, passes: Sequence[Pass], progress: Progress | None = None, earlier: int = 0, later: int = 0
+) -> None:
+    """`progress` also counts so many `earlier` and `later` passes. The module is verified after the last of all."""
+    total = earlier + len(passes) + later
+    for done, step in enumerate(passes, earlier + 1):
+        step.apply(module)
+        if progress:
+            progress("compiling", done, total)
+    if not later:
+        module.operation.verify()

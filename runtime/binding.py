@@ -45,6 +45,7 @@ class BoundPlan:
 
     def __init__(self, plans: PlanSet, entry: Entry) -> None:
         self.plans, self.entry = plans, copy.copy(entry)  # The entry's sizes follow the model's runs.
+        self.draft = entry if entry.program.draft else None
         self.entry.session, plan = None, entry.program.plan
         if steps.is_probe(plan):
             raise UnsupportedError("the plan depends on numbers that the model computes: call run once before bind")
@@ -56,6 +57,14 @@ class BoundPlan:
             if all(each.name in entry.sizes for each in symbols_in(port.shape))
         }
         """These are the ports whose sizes the inputs decide."""
+
+    def improved(self) -> "BoundPlan | None":
+        """Returns the plan that has replaced a draft, once there is one."""
+        if self.draft is None or self.draft.successor is None:
+            return None
+        whole, self.draft = copy.copy(self.draft.successor), None
+        shapes = {port.name: port.shape for place, port in self.ports.items() if isinstance(place, Input)}
+        return BoundPlan(self.plans, whole) if whole.accepts(shapes, whole.request.values) else None
 
     def in_fp32(self, overflow: Overflow, run: Callable[["BoundPlan"], object]) -> "BoundPlan":
         """Returns the plan once the nodes that overflow are kept in fp32. Raises `overflow` if that cannot be done."""
@@ -153,9 +162,12 @@ class Binding:
         forks.check_driver()
         awaited = self._awaited(wait_for) if wait_for is not None else []
         with self._lock:
-            if self._is_closed:
-                raise InputError("the binding or its model is closed")
             try:
+                if not self._is_closed and (better := self._plan.improved()):
+                    self._status.settle()
+                    self._take(better)
+                if self._is_closed:
+                    raise InputError("the binding or its model is closed")
                 if self._status.shows_fault:
                     self._status.settle()
                 event = self._enqueue(awaited)

@@ -39,6 +39,8 @@ class Entry:
     """It has another compiler make the plan for the same request."""
     kept: frozenset[str] = frozenset()
     """These nodes had been found to overflow half when its plan was made."""
+    successor: "Entry | None" = None
+    """This has replaced it, with a better plan for the same inputs."""
 
     @staticmethod
     def of(program: Program, pinned: bool = False) -> "Entry":

@@ -14,7 +14,7 @@ from texelc.runtime.binding import Binding, BoundPlan
 from texelc.runtime.common import forks
 from texelc.runtime.common.errors import DeviceError, InputError
 from texelc.runtime.common.files import PathLike
-from texelc.runtime.common.progress import Progress, check_progress
+from texelc.runtime.common.progress import Progress, chosen_progress
 from texelc.runtime.entries import Entry, Values
 from texelc.runtime.execute.runner import Miss
 from texelc.runtime.execute.session import DeviceCopies, Session, Timing
@@ -354,6 +354,7 @@ class Model:
     def stats(self) -> dict[str, Any]:
         """Launches and memory for the shapes last compiled or run. It needs no device."""
         with self._lock:
+            self._plans.complete()
             self._check_open()
             entry = self._plans.last_used()
             return statistics(entry.exact().plan) | {"ranges": ranges.of_inputs(entry.program.plan)}
@@ -442,7 +443,7 @@ def contents_of(model: Model) -> artifact.Contents:
 
 def load(path: PathLike, device: devices.DeviceChoice = None, *, progress: Progress | None = None) -> Model:
     """Opens an artifact that `Model.save` wrote. It holds kernel code: trust it as you would a program."""
-    check_progress(progress)
+    progress = chosen_progress(progress)
     contents = artifact.read(path)
     queue = devices.select(device)
     workspace = Workspace(queue)

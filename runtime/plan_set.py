@@ -47,6 +47,13 @@ class PlanSet:
             self._recent = [entry, *(other for other in self._recent if other is not entry)]
         return entry
 
+    def succeed(self, entry: Entry, successor: Entry) -> None:
+        """Puts one entry in another's place."""
+        entry.successor = successor
+        self.entries, self._recent = (
+            [successor if each is entry else each for each in side] for side in (self.entries, self._recent)
+        )
+
     def last_used(self) -> Entry:
         if not self._recent:
             raise InputError(

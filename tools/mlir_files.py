@@ -12,7 +12,7 @@ from texelc.compiler.verification import verify
 from texelc.dialects.bindings import ir
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.common.files import replacing
-from texelc.tools.common.terminal import printable
+from texelc.runtime.common.progress import printable
 
 STREAM = "-"
 

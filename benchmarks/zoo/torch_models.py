@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 import torchvision.models as vision
 import transformers
@@ -133,6 +136,7 @@ RECIPES = {
     "regnet-y-1.6gf": Recipe(vision.regnet_y_1_6gf),
     "r3d-18": Recipe(vision.video.r3d_18, _noise(3, 16, 112, 112)),
     "vgg16": Recipe(vision.vgg16),
+    "inception-v3": Recipe(partial(vision.inception_v3, aux_logits=False, init_weights=False), _noise(3, 299, 299)),
 }
 
 
@@ -170,6 +174,15 @@ def seeded(name: str, batch: int) -> tuple[nn.Module, list[Tensor]]:
     return module, recipe.inputs(batch)
 
 
-def export(module: nn.Module, inputs: list[Tensor], file: str) -> None:
+def export(module: nn.Module, inputs: list[Tensor], file: str, **options: Any) -> None:
     names = [f"input{number}" for number in range(len(inputs))]
-    torch.onnx.export(module, tuple(inputs), file, input_names=names, external_data=False, verbose=False)
+    torch.onnx.export(module, tuple(inputs), file, input_names=names, external_data=False, verbose=False, **options)
+
+
+def with_open_batch(name: str, folder: Path) -> tuple[Path, list[dict[str, np.ndarray]]]:
+    """Exports a model for any batch. Returns its file, and its inputs at batches of 1 and 2."""
+    module, inputs = seeded(name, 2)
+    if not (file := folder / f"{name}-open.onnx").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        export(module, inputs, str(file), dynamic_shapes=[{0: "batch"}] * len(inputs))
+    return file, [{f"input{number}": each[:batch].numpy() for number, each in enumerate(inputs)} for batch in (1, 2)]

@@ -27,7 +27,12 @@ _LANE_SERIAL = 1 << 62
 
 def _key(size: Size) -> int:
     """Returns a number that stands for a size in keys, which have to be sorted."""
-    return int.from_bytes(size.text.encode()) << 64 if isinstance(size, Dim) else size
+    return _as_number(size.text) if type(size) is Dim else size
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _as_number(text: str) -> int:
+    return int.from_bytes(text.encode()) << 64
 
 
 class Atom:
@@ -44,23 +49,43 @@ class Atom:
 
 
 class Index:
-    __slots__ = ("constant", "high", "key", "lanes", "least", "low", "most", "terms")
+    __slots__ = ("constant", "key", "lanes", "least", "most", "terms")
 
     def __init__(self, terms: Sequence[tuple[Atom, Size]] = (), constant: Size = 0) -> None:
         self.terms, self.constant = tuple(terms), constant
         least = most = constant
-        self.lanes = 1
+        lanes = 1
         for atom, factor in terms:
             is_rising = factor > 0 if type(factor) is int else upper(factor) > 0 and factor >= 0
             least += factor * (atom.least if is_rising else atom.most)
             most += factor * (atom.most if is_rising else atom.least)
-            self.lanes = max(self.lanes, atom.lanes)
-        self.least, self.most, self.low, self.high = least, most, lower(least), upper(most)
+            if atom.lanes > lanes:
+                lanes = atom.lanes
+        self.least, self.most, self.lanes = least, most, lanes
         self.key: tuple = (tuple([(atom.key, _key(factor)) for atom, factor in terms]), _key(constant))
+
+    @property
+    def low(self) -> int:
+        return lower(self.least)
+
+    @property
+    def high(self) -> int:
+        return upper(self.most)
+
+    def _shifted(self, by: Size) -> Index:
+        """Adds a size without going through the terms again."""
+        shifted = Index.__new__(Index)
+        shifted.terms, shifted.lanes, shifted.constant = self.terms, self.lanes, self.constant + by
+        shifted.least, shifted.most, shifted.key = (
+            self.least + by,
+            self.most + by,
+            (self.key[0], _key(shifted.constant)),
+        )
+        return shifted
 
     def __add__(self, other: Indexish) -> Index:
         if isinstance(other, Size):
-            return Index(self.terms, self.constant + other) if other else self
+            return self._shifted(other) if other else self
         return linear(((self, 1), (other, 1))) if isinstance(other, Index) else NotImplemented
 
     __radd__ = __add__
@@ -74,6 +99,8 @@ class Index:
     def __mul__(self, factor: int) -> Index:
         if not isinstance(factor, Size):
             return NotImplemented
+        if type(factor) is int and factor == 1:
+            return self
         return Index([(atom, own * factor) for atom, own in self.terms if factor], self.constant * factor)
 
     __rmul__ = __mul__

@@ -1,6 +1,10 @@
 """Makes the codes of quantised weights with numpy. On the host a 4-bit code takes a byte, until it is laid out."""
 
+from collections.abc import Iterable
+
 import numpy as np
+
+from texelc.runtime.common.threads import in_threads
 
 _CHUNK = 1 << 20
 """So many floats are quantised at a time, which keeps the temporaries small."""
@@ -20,6 +24,14 @@ def paired(codes: np.ndarray) -> np.ndarray:
     return codes[::2] & 15 | codes[1::2] << 4
 
 
+def _cut(*arrays: np.ndarray, axes: Iterable[int]) -> Iterable[tuple[np.ndarray, ...]]:
+    """Cuts arrays alike into chunks, along that one of `axes` which is the slowest in the first."""
+    first = arrays[0]
+    axis = max(axes, key=lambda axis: abs(first.strides[axis]) * (first.shape[axis] > 1))
+    pieces = min(first.shape[axis], 1 + first.size // _CHUNK)
+    return zip(*(np.array_split(each, pieces, axis) for each in arrays), strict=True)
+
+
 def _in_blocks(weight: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
     """Splits each axis in two: the number of a block, and the place within it."""
     return weight.reshape([n for size, count in zip(weight.shape, counts, strict=True) for n in (count, size // count)])
@@ -28,8 +40,16 @@ def _in_blocks(weight: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
 def scales_for(weight: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Returns a scale for each block. In 4 bits, its sign gives the extra negative code to the block's extreme."""
     blocks, inner = _in_blocks(weight, shape), tuple(range(1, 2 * len(shape), 2))
-    low, high = blocks.min(inner), blocks.max(inner)
-    extreme = np.where(high > -low, high, low)
+    extreme = np.empty(shape, weight.dtype)
+
+    def find(chunk: tuple[np.ndarray, ...]) -> None:
+        # Numpy compares halves slowly, and is slow along a short axis unless that is the outermost.
+        part, into = chunk
+        rows = part.transpose(*inner, *range(0, part.ndim, 2)).astype(np.float32, order="C").reshape(-1, into.size)
+        low, high = rows.min(0), rows.max(0)
+        into[...] = np.where(high > -low, high, low).reshape(into.shape)
+
+    list(in_threads(find, _cut(blocks, _in_blocks(extreme, shape), axes=range(0, blocks.ndim, 2))))
     return extreme / -8 if dtype == "int4" else np.abs(extreme) / 127
 
 
@@ -38,9 +58,14 @@ def codes_for(weight: np.ndarray, scales: np.ndarray, dtype: str) -> np.ndarray:
     blocks = _in_blocks(weight, scales.shape)
     steps = np.broadcast_to(_in_blocks(np.where(scales == 0, 1, scales).astype(np.float32), scales.shape), blocks.shape)
     low, high, zero = (-8, 7, 8) if dtype == "int4" else (-127, 127, 0)
-    codes = np.empty(blocks.shape, np.int8)
-    axis = max(range(blocks.ndim), key=lambda axis: abs(blocks.strides[axis]) * (blocks.shape[axis] > 1))
-    pieces = min(blocks.shape[axis], 1 + blocks.size // _CHUNK)
-    for part, step, into in zip(*(np.array_split(each, pieces, axis) for each in (blocks, steps, codes)), strict=True):
-        into[...] = np.rint(part / step).clip(low, high) + zero
+    codes = np.empty_like(blocks, np.int8)
+
+    def round_off(chunk: tuple[np.ndarray, ...]) -> None:
+        part, step, into = chunk
+        quotients = part.astype(np.float32)
+        quotients /= step
+        np.rint(quotients, out=quotients).clip(low, high, out=quotients)
+        np.add(quotients, zero, out=into, casting="unsafe")
+
+    list(in_threads(round_off, _cut(blocks, steps, codes, axes=range(blocks.ndim))))
     return codes.reshape(weight.shape)

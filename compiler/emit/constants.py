@@ -16,9 +16,11 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.layout import WINOGRAD, Layout
 from texelc.dialects.types import describe, dtype_of
 from texelc.runtime.common.mapped import MappedFile, file_under
+from texelc.runtime.common.threads import in_threads
 from texelc.runtime.format.plan import ImageSpec, Weight
 
 _ARITHMETIC = {"add": np.add, "mul": np.multiply, "div": np.divide}
+_COPIED_AT_ONCE = 8 << 20
 
 
 def _signed(array: np.ndarray) -> np.ndarray:
@@ -81,6 +83,16 @@ class _Recipe:
         return _ARITHMETIC[self.kind](*map(_signed, parts))
 
 
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    """Does as `np.ascontiguousarray`, on all cores if the array is large."""
+    if array.flags.c_contiguous or array.nbytes < 2 * _COPIED_AT_ONCE:
+        return np.ascontiguousarray(array)
+    result, axis = np.empty(array.shape, array.dtype), int(np.argmax(array.shape))
+    pieces = (np.array_split(each, array.nbytes // _COPIED_AT_ONCE, axis) for each in (result, array))
+    list(in_threads(lambda pair: np.copyto(*pair), zip(*pieces, strict=True)))
+    return result
+
+
 def arrange(array: np.ndarray, layout: Layout) -> np.ndarray:
     """The elements in stored order, flat, with zeros as padding."""
     shape, order = array.shape, layout.permute(range(array.ndim))
@@ -92,7 +104,7 @@ def arrange(array: np.ndarray, layout: Layout) -> np.ndarray:
             array = np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])
         array = np.moveaxis(array.reshape(*array.shape[:axis], -1, inner, *array.shape[axis + 1 :]), axis + 1, -1)
         order.append(len(order))
-    flat = np.ascontiguousarray(array.transpose(order)).reshape(-1)
+    flat = _contiguous(array.transpose(order)).reshape(-1)
     if layout.is_texture:
         width, height = layout.image_size(shape)
         flat = np.pad(flat, (0, width * height * layout.texel - flat.size))

@@ -3,15 +3,20 @@
 import hashlib
 import weakref
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.common.mapped import file_under
+from texelc.runtime.common.threads import in_threads
 
-_fingerprints: dict[int, tuple[str, float, bool]] = {}
-"""By the identity of live arrays, so that each specialisation of a model does not hash its weights again."""
+_LARGE = 1 << 20
+_HASHED_AT_ONCE = 1 << 30
+
+_fingerprints: dict[object, tuple[str, float, bool]] = {}
+"""They go by the places of live arrays, so that neither a transpose nor another specialisation is hashed again."""
 
 
 def memory_order(array: np.ndarray) -> list[int]:
@@ -35,15 +40,25 @@ def _range(array: np.ndarray) -> tuple[float, bool]:
 
 def fingerprint(array: np.ndarray) -> tuple[str, float, bool]:
     """Returns the key of an array that never changes, taken in its `memory_order`, and its `_range`."""
-    if id(array) not in _fingerprints:
-        stored = array.transpose(memory_order(array))
+    stored = array.transpose(memory_order(array))
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    place = id(owner), stored.ctypes.data, stored.shape, stored.strides, stored.dtype
+    if place not in _fingerprints:
         digest = hashlib.blake2b(f"{array.dtype.name}{stored.shape}".encode(), digest_size=16)
         digest.update(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
-        _fingerprints[id(array)] = digest.hexdigest(), *_range(array)
+        _fingerprints[place] = digest.hexdigest(), *_range(stored)
         if (file := file_under(array)) is not None:
             file.release()
-        weakref.finalize(array, _fingerprints.pop, id(array), None)
-    return _fingerprints[id(array)]
+        weakref.finalize(owner, _fingerprints.pop, place, None)
+    return _fingerprints[place]
+
+
+def fingerprint_all(arrays: Iterable[np.ndarray]) -> None:
+    """Takes the fingerprints of the large ones among some arrays on all cores, before an import asks for each."""
+    large = (each for each in arrays if each.nbytes >= _LARGE and each.dtype.kind in "fiu")
+    list(
+        in_threads(fingerprint, sorted(large, key=lambda each: -each.nbytes), lambda each: each.nbytes, _HASHED_AT_ONCE)
+    )
 
 
 class WeightStore(dict[str, np.ndarray]):

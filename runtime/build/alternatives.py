@@ -16,6 +16,7 @@ from texelc.runtime.format.plan import Alternative, Kernel, Launch, Plan
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import failures, invokers, vendors
 
+Chosen = tuple[Launch, programs.Built]
 _Verdict = programs.Built | DeviceError
 """This is a kernel's program, or the reason why the device cannot use it."""
 
@@ -57,12 +58,10 @@ class Chooser:
         self._queue, self._target, self._has_warned = queue, target, False
         self._refused: dict[tuple[Kernel, tuple[int, ...] | None], DeviceError] = {}
 
-    def choose(
-        self, launches: Sequence[tuple[Plan, Launch]], progress: Progress | None = None
-    ) -> list[tuple[Launch, programs.Built]]:
+    def choose(self, launches: Sequence[tuple[Plan, Launch]], progress: Progress | None = None) -> list[Chosen]:
         """Returns each launch as the device is to make it, with its program. Kernels are built together."""
         waiting = {number: list(launch.choices) for number, (_, launch) in enumerate(launches)}
-        chosen: dict[int, tuple[Launch, programs.Built]] = {}
+        chosen: dict[int, Chosen] = {}
         reasons: dict[int, DeviceError] = {}
         while waiting:
             trials = [(*launches[number], choices[0], len(choices) == 1) for number, choices in waiting.items()]
@@ -129,7 +128,7 @@ class Chooser:
                 f"{label} has {instance.num_args} parameters, "
                 f"but needs {len(launch.arguments)}: one for each input, output and scratch buffer"
             )
-        if vendors.vendor_of(device) is vendors.NVIDIA:  # Its driver answers less than it allows.
+        if vendors.is_nvidia(device):  # Its driver answers less than it allows.
             return None
         if (items := math.prod(group or ())) > (limit := instance.get_work_group_info(query.WORK_GROUP_SIZE, device)):
             return DeviceError(

@@ -1,4 +1,4 @@
-"""Child processes that build kernels beside this one, since a CPU driver builds one kernel at a time in each."""
+"""Child processes that build kernels beside this one, where a driver builds one kernel at a time in each process."""
 
 import os
 import sys
@@ -7,15 +7,30 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from texelc.runtime.common.sandbox import Sandbox
+import pyopencl as cl
 
-MAX_CHILDREN = 8
-KERNELS_TO_START = 12
-"""For each child. Starting one takes as long as a few builds."""
-KERNELS_TO_SHARE = 3
-"""For each child, in a process that builds again and again, as for a model with open dimensions."""
+from texelc.runtime.common import threads
+from texelc.runtime.common.sandbox import Sandbox
+from texelc.runtime.opencl import devices, vendors
+
+MAX_CHILDREN = 14
+MEMORY_FOR_A_CHILD = 2 << 30
+"""A child's context takes about a fifth of this much of a device's memory, so a small device gets few children."""
+KERNELS_TO_START = 6
+"""There is a child for each so many kernels. Starting one takes as long as a few builds."""
+KERNELS_TO_SHARE = 2
+"""This takes its place in a process that builds again and again, or whose children have started already."""
 IDLE_SECONDS = 30
-"""For which a child stays, to spare the next build its start."""
+"""A child stays for so long, to spare the next build its start."""
+
+
+def most_children(device: cl.Device) -> int:
+    """Other drivers build in threads. A frozen application is no interpreter, and cannot be started as one."""
+    is_cpu = device.type & cl.device_type.CPU
+    if devices.is_simulator(device) or hasattr(sys, "frozen") or not (is_cpu or vendors.is_nvidia(device)):
+        return 0
+    most = min(threads.cores(), MAX_CHILDREN, device.global_mem_size // MEMORY_FOR_A_CHILD)
+    return most if most > 1 else 0
 
 
 class _Builders:
@@ -25,14 +40,14 @@ class _Builders:
         self._last_wanted = -float(IDLE_SECONDS)
         self._timer: threading.Timer | None = None
 
-    def take(self, kernels: int) -> list[Sandbox]:
-        if kernels < KERNELS_TO_SHARE or getattr(sys, "frozen", False):  # a frozen application is no interpreter
+    def take(self, kernels: int, most: int) -> list[Sandbox]:
+        if kernels < 2 * KERNELS_TO_SHARE:
             return []
         with self._lock:
             again, self._last_wanted = time.monotonic() < self._last_wanted + IDLE_SECONDS, time.monotonic()
             each = KERNELS_TO_SHARE if again or self._idle else KERNELS_TO_START
-            count = min((os.cpu_count() or 1) - 1, MAX_CHILDREN, kernels // each)
-            return [self._idle.pop() if self._idle else Sandbox() for _ in range(count)]
+            count = min(most, kernels // each)  # One child alone would be no faster than its parent.
+            return [self._idle.pop() if self._idle else Sandbox() for _ in range(count * (count > 1))]
 
     def give_back(self, children: list[Sandbox]) -> None:
         with self._lock:
@@ -54,10 +69,10 @@ _by_process: dict[int, _Builders] = {}
 
 
 @contextmanager
-def borrowed(kernels: int) -> Iterator[list[Sandbox]]:
-    """As many children as pay for so many kernels, perhaps none. An exception ends them, and their calls."""
+def borrowed(device: cl.Device, kernels: int) -> Iterator[list[Sandbox]]:
+    """Gives as many children as pay for so many kernels, perhaps none. An exception ends them, and their calls."""
     builders = _by_process.setdefault(os.getpid(), _Builders())
-    children = builders.take(kernels)
+    children = builders.take(kernels, most_children(device))
     try:
         yield children
     except BaseException:

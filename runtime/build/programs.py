@@ -5,9 +5,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TypeAlias
 
 import pyopencl as cl
@@ -15,7 +15,8 @@ import pyopencl.invoker
 
 from texelc.runtime.build import build_processes, deferred_ptx
 from texelc.runtime.build.binary_cache import path_of
-from texelc.runtime.common.cache import cache_directory, read_entry, write_entry
+from texelc.runtime.common import threads
+from texelc.runtime.common.cache import cache_directory, read_entry, size_limit, write_entry
 from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.common.sandbox import CallFailed, Sandbox
@@ -25,7 +26,6 @@ from texelc.runtime.opencl import description, devices
 Built: TypeAlias = cl._cl._Program
 """This is the form of a built program that `cl.Kernel` takes."""
 
-_MAX_THREADS = 8
 _CHILD_SECONDS = 120
 
 _cpu_build_lock = threading.Lock()
@@ -35,18 +35,13 @@ def try_all(
     queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None
 ) -> list[Built | DeviceError]:
     """Returns the program of each kernel, or why it has none. Drivers build outside the GIL, so threads overlap."""
-    if queue.device.type & cl.device_type.CPU and not devices.is_simulator(queue.device):
-        _share_out(queue, kernels, progress)
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
-    programs = []
-    try:
-        for program in pool.map(functools.partial(_try, queue), kernels):
-            programs.append(program)
-            if progress is not None:
-                progress("building kernels", len(programs), len(kernels))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return programs
+    programs = _by_children(queue, kernels, progress) if build_processes.most_children(queue.device) else {}
+    rest = [kernel for kernel in kernels if kernel not in programs]
+    for kernel, program in zip(rest, threads.in_threads(functools.partial(_try, queue), rest), strict=True):
+        programs[kernel] = program
+        if progress is not None:
+            progress("building kernels", len(programs), len(kernels))
+    return [programs[kernel] for kernel in kernels]
 
 
 def _try(queue: cl.CommandQueue, kernel: Kernel) -> Built | DeviceError:
@@ -56,36 +51,68 @@ def _try(queue: cl.CommandQueue, kernel: Kernel) -> Built | DeviceError:
         return error
 
 
-def _share_out(queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None) -> None:
-    """Fills the cache, the longest kernels first, with the help of child processes if that pays."""
-    uncached = (kernel for kernel in kernels if not path_of(queue.device, kernel).exists())
+def _by_children(
+    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None
+) -> dict[Kernel, Built | DeviceError]:
+    """Returns the programs that child processes have built into the cache, the longest first. They do so if that pays.
+
+    This process only loads binaries then, so the driver's compiler takes none of its memory.
+    """
+    uncached = (kernel for kernel in kernels if size_limit() and not path_of(queue.device, kernel).exists())
     missing = deque(sorted(uncached, key=lambda kernel: len(kernel.source)))
-    total = len(missing)
+    finished: SimpleQueue[Kernel | None] = SimpleQueue()
 
     def help_out(child: Sandbox) -> None:
-        target = description.describe(queue.device)
-        place = target.name, target.driver, cache_directory().absolute()
-        with suppress(IndexError, CallFailed, OSError):  # whatever a child leaves undone is built here afterwards
-            while True:
-                child.call(_CHILD_SECONDS, _build_into_cache, *place, missing.pop())
-
-    with ThreadPoolExecutor(build_processes.MAX_CHILDREN) as pool, build_processes.borrowed(total) as children:
         try:
-            helping = [pool.submit(help_out, child) for child in children]
-            with suppress(IndexError):
-                while children:
-                    _try(queue, missing.pop())
+            with suppress(IndexError, CallFailed, OSError):  # Whatever the children leave undone is built here.
+                while build_in(child, queue.device, kernel := missing.pop()):
+                    finished.put(kernel)
+        finally:
+            finished.put(None)
+
+    programs = {}
+    with build_processes.borrowed(queue.device, len(missing)) as children:
+        try:
+            for child in children:
+                threading.Thread(target=help_out, args=[child]).start()
+            for _ in children:
+                for kernel in iter(finished.get, None):
+                    programs[kernel] = _try(queue, kernel)
                     if progress is not None:
-                        progress("building kernels", total - len(missing) - 1, total)
-            wait(helping)
+                        progress("building kernels", len(programs), len(kernels))
         finally:
             missing.clear()
+    return programs
 
 
-def _build_into_cache(name: str, driver: str, cache: Path, kernel: Kernel) -> None:
+def get_ready(device: cl.Device, kernels: int) -> None:
+    """Starts the children for about so many kernels, which can then open their driver while a model is compiled."""
+    with suppress(OSError), build_processes.borrowed(device, kernels if size_limit() else 0) as children:
+        for child in children:
+            child.prepare(_open, *_place(device))
+
+
+def build_in(child: Sandbox, device: cl.Device, kernel: Kernel) -> bool:
+    """Has a child process build a kernel into the cache. Returns whether it is there."""
+    if not (path := path_of(device, kernel)).exists() and size_limit():
+        child.call(_CHILD_SECONDS, _build_into_cache, _place(device), cache_directory().absolute(), kernel)
+    return path.exists()
+
+
+def _place(device: cl.Device) -> tuple[str, str]:
+    target = description.describe(device)
+    return target.name, target.driver
+
+
+@functools.cache
+def _open(name: str, driver: str) -> cl.CommandQueue | None:
+    return None if (device := description.described_by(name, driver)) is None else devices.select(device)
+
+
+def _build_into_cache(place: tuple[str, str], cache: Path, kernel: Kernel) -> None:
     os.environ["TEXELC_CACHE_DIR"] = str(cache)
-    if (device := description.described_by(name, driver)) is not None:
-        _build(devices.select(device).context, device, kernel)
+    if (queue := _open(*place)) is not None:
+        _build(queue.context, queue.device, kernel)
 
 
 @functools.lru_cache(maxsize=128)  # a built program holds about 2 MB on Intel's runtime

@@ -3,15 +3,19 @@
 import mmap
 import os
 import sys
+import tempfile
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from texelc.runtime.common.cache import cache_directory
 from texelc.runtime.common.errors import ModelError
 
 LEAST_BYTES = 256 << 20
 """A smaller file is read whole, and may then change as it likes."""
+_ALIGNMENT = 64
 
 
 class MappedFile(mmap.mmap):
@@ -48,6 +52,36 @@ class MappedFile(mmap.mmap):
     def release(self) -> None:
         if sys.platform != "win32":
             self.madvise(mmap.MADV_DONTNEED)
+
+
+class _Private(MappedFile):
+    def check(self) -> None:
+        """Nobody else can write to it."""
+
+
+class Spill:
+    """It moves data from the heap to a mapped file without a name. If the disk has no room, they stay."""
+
+    def __init__(self, size: int) -> None:
+        self._mapped: MappedFile | None = None
+        self._used = 0
+        if size >= LEAST_BYTES:
+            with suppress(OSError, OverflowError):
+                cache_directory().mkdir(parents=True, exist_ok=True, mode=0o700)  # The usual place may be in memory.
+                self._file = tempfile.TemporaryFile(buffering=0, dir=cache_directory())  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+                self._file.truncate(size)
+                self._mapped = _Private(self._file.fileno(), size, access=mmap.ACCESS_READ)
+
+    def moved(self, data: bytes | memoryview) -> bytes | memoryview:
+        start, end = self._used, self._used + len(data)
+        if self._mapped is not None and start < end <= len(self._mapped):
+            with suppress(OSError):
+                self._file.seek(start)
+                if self._file.write(data) == len(data):
+                    self._used = end + -end % _ALIGNMENT
+                    return memoryview(self._mapped)[start:end]
+        return data
 
 
 def file_under(array: np.ndarray) -> MappedFile | None:

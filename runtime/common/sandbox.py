@@ -22,20 +22,31 @@ class Sandbox:
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
+        self._has_ended = False
 
-    def call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
-        """`function` must be importable. What passes between the two processes never comes from anywhere else."""
+    def _started(self) -> Any:
         if self._child is None:
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
             )
-        child: Any = self._child
+        if self._has_ended:
+            self.end()
+        return self._child
+
+    def prepare(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Starts a call whose result nobody wants, and does not wait for it."""
+        pickle.dump((function, arguments, False), (child := self._started()).stdin)
+        child.stdin.flush()
+
+    def call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
+        """`function` must be importable. What passes between the two processes never comes from anywhere else."""
+        child = self._started()
         watchdog = threading.Timer(seconds, child.kill)
         watchdog.start()
         try:
-            pickle.dump((function, arguments), child.stdin)
+            pickle.dump((function, arguments, True), child.stdin)
             child.stdin.flush()
             succeeded, result = pickle.load(child.stdout)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
@@ -46,6 +57,12 @@ class Sandbox:
         if not succeeded:
             raise CallFailed(result)
         return result
+
+    def end(self) -> None:
+        """Makes the present call and all later ones fail. Any thread may do this."""
+        self._has_ended = True
+        if (child := self._child) is not None:
+            child.kill()
 
     def close(self) -> None:
         """Ends the child, and with it any call in progress."""
@@ -61,10 +78,12 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # drivers print
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        function, arguments = pickle.load(sys.stdin.buffer)
+        function, arguments, is_awaited = pickle.load(sys.stdin.buffer)
         try:
             reply = True, function(*arguments)
         except Exception as error:
             reply = False, f"{type(error).__name__}: {error}"
-        pickle.dump(reply, replies)
-        replies.flush()
+        if is_awaited:
+            pickle.dump(reply, replies)
+            replies.flush()
+    os._exit(0)  # Its parent has gone, and a driver takes long to shut down.

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import pyopencl as cl
 
+from texelc.runtime.build.alternatives import Chosen
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute import host_calls
 from texelc.runtime.execute.arguments import Arguments, Memory, Value
@@ -50,8 +51,7 @@ class Traced(NamedTuple):
 class _Kernels:
     """Holds a kernel object for each of some launches."""
 
-    def __init__(self, plan: Plan, launches: list[Launch], workspace: Workspace, report: Progress | None) -> None:
-        queue, chosen = workspace.queue, workspace.chooser.choose([(plan, each) for each in launches], report)
+    def __init__(self, plan: Plan, chosen: Sequence[Chosen], queue: cl.CommandQueue) -> None:
         launches = [launch for launch, _ in chosen]
         with invokers.deferred_invokers():
             instances = [cl.Kernel(program, plan.kernels[launch.kernel].name) for launch, program in chosen]
@@ -72,14 +72,16 @@ class _Kernels:
             kernel.set_arg(index, value)
 
 
-def hold_weights(program: Program, workspace: Workspace) -> tuple[dict[Weight, Held], dict[Weight, Held]]:
-    """Returns the weights of a leaf that lie on the device, and those that it streams from the host."""
-    resident = (each for each in steps.arguments(program.plan) if isinstance(each, Weight))
-    streamed = (step.weight for step in program.plan.steps if isinstance(step, Upload))
-    return (
-        {each: workspace.weight(each, program.weights[each.key]) for each in resident},
-        {each: workspace.weight(each, program.weights[each.key], on_host=True) for each in streamed},
-    )
+def hold_weights(
+    program: Program, workspace: Workspace, progress: Progress | None = None
+) -> tuple[dict[Weight, Held], dict[Weight, Held]]:
+    """Returns the weights of a plan that lie on the device, and those that it streams from the host."""
+    leaves = steps.leaves_of(program.plan)
+    keys = [(each, False) for leaf in leaves for each in steps.arguments(leaf) if isinstance(each, Weight)]
+    keys += [(step.weight, True) for leaf in leaves for step in leaf.steps if isinstance(step, Upload)]
+    held = workspace.hold({key: program.weights[key[0].key] for key in keys}, progress)
+    resident, streamed = ({key[0]: held[key] for key in keys if key[1] == side} for side in (False, True))
+    return resident, streamed
 
 
 class Executable:
@@ -88,19 +90,13 @@ class Executable:
     A general plan needs `resize` before its first run.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        workspace: Workspace,
-        status: Memory,
-        progress: Progress | None = None,
-    ) -> None:
+    def __init__(self, program: Program, workspace: Workspace, status: Memory, chosen: Iterator[Chosen]) -> None:
+        """It takes an item of `chosen` for each launch that it enqueues."""
         self.plan = plan = program.plan
         self._workspace, self._functions = workspace, program.functions
         ports: list[Input | Output] = [*map(Input, range(len(plan.inputs))), *map(Output, range(len(plan.outputs)))]
         self._ports: dict[Input | Output | Status, Memory] = {**dict.fromkeys(ports), Status(): status}
-        self._progress = progress
-        self._kernels = [_Kernels(plan, steps.enqueued(plan), workspace, progress)]
+        self._kernels = [_Kernels(plan, [next(chosen) for _ in steps.enqueued(plan)], workspace.queue)]
         """The last of these has the unchained launches, once a trace has needed them."""
         self.weights, self._streamed = hold_weights(program, workspace)
         self._uploading: deque[cl.Event] = deque()
@@ -143,7 +139,8 @@ class Executable:
     def _stage_calls(self) -> list[Call]:
         """There is one for each launch of a trace, which chains nothing."""
         if steps.chains(self.plan):
-            self._kernels.append(_Kernels(self.plan, steps.launches(self.plan), self._workspace, self._progress))
+            chosen = self._workspace.chooser.choose([(self.plan, each) for each in steps.launches(self.plan)])
+            self._kernels.append(_Kernels(self.plan, chosen, self._workspace.queue))
             self._kernels[-1].open.update(self.sizes)
             self.detach()
         return self._kernels[-1].replay.calls

@@ -23,13 +23,21 @@ def _sizes(sizes: tuple[int, ...] | None) -> Any:
     return None if sizes is None else (ctypes.c_size_t * len(sizes))(*sizes)
 
 
+def _keeping_the_gil(function: Any) -> Any:
+    """Each call that gave it up would wait 5 ms to get it back from a thread that is compiling."""
+    kept: Any = ctypes.cast(function, ctypes.PYFUNCTYPE(ctypes.c_int))
+    kept.argtypes = None
+    return kept
+
+
 class Replay:
     """Only the last launch makes an event: each costs a third of a launch on NVIDIA's driver."""
 
     def __init__(self, queue: cl.CommandQueue, calls: Sequence[Call], may_record: bool = False) -> None:
         self._queue, self.calls = queue, list(calls)
         # pyopencl itself always asks for an event.
-        self._enqueue = drivers.function("clEnqueueNDRangeKernel") if queue.device.type & cl.device_type.GPU else None
+        is_gpu = queue.device.type & cl.device_type.GPU
+        self._enqueue = _keeping_the_gil(drivers.function("clEnqueueNDRangeKernel")) if is_gpu else None
         self._records = may_record and len(calls) >= LEAST_RECORDED and recordings.pays(queue)
         self.note_change()
         handle = ctypes.c_void_p(queue.int_ptr)

@@ -66,7 +66,7 @@ class Runner:
         self._program, self._workspace, self._status, self._progress = program, workspace, status, progress
         self._callees: dict[int, _Callee] = {}
         """These are the calls that are loaded, by their identities."""
-        self._held: list[tuple[dict[Weight, Held], dict[Weight, Held]]] = []
+        self._held: tuple[dict[Weight, Held], dict[Weight, Held]] | None = None
         given, ports = set(general.symbols_of(plan)), enumerate(plan.inputs + plan.outputs)
         self._given_slots = {slot for slot, port in ports if given.issuperset(symbols_in(port.shape))}
         self._slots: dict[int, Memory] = {}
@@ -85,7 +85,7 @@ class Runner:
 
     @property
     def weights(self) -> dict[Weight, Held]:
-        return {weight: held for resident, _ in self._held for weight, held in resident.items()}
+        return self._held[0] if self._held else {}
 
     @property
     def activation_bytes(self) -> int:
@@ -111,15 +111,14 @@ class Runner:
         workspace, missing = self._workspace, [call for call in self._calls_at(sizes) if id(call) not in self._callees]
         for call in missing:
             workspace.check(call.plan, sizes)
-        if len(missing) > 1:  # They are built together.
-            launches = [(call.plan, launch) for call in missing for launch in steps.enqueued(call.plan)]
-            workspace.chooser.choose(launches, self._progress)
+        launches = [(call.plan, launch) for call in missing for launch in steps.enqueued(call.plan)]
+        chosen = iter(workspace.chooser.choose(launches, self._progress))  # They are built together.
+        # The weights of every tier are taken now, since their file may change later.
+        self._held = self._held or hold_weights(self._program, workspace, self._progress)
         loaded = {
-            id(call): Executable(replace(self._program, plan=call.plan), workspace, self._status.memory, self._progress)
+            id(call): Executable(replace(self._program, plan=call.plan), workspace, self._status.memory, chosen)
             for call in missing
         }
-        leaves = (replace(self._program, plan=leaf) for leaf in steps.leaves_of(self.plan))
-        self._held = self._held or [hold_weights(leaf, workspace) for leaf in leaves]  # Their file may change later.
         self._callees |= {id(call): _Callee(call, loaded[id(call)], self._given_slots) for call in missing}
 
     def resize(self, sizes: general.Sizes) -> None:

@@ -68,7 +68,7 @@ class Session:
         self, program: Program, workspace: Workspace, progress: Progress | None, state: Sequence[Carried] = ()
     ) -> None:
         """The memory of the ports in `state` comes from `lend`."""
-        plan, self._queue = program.plan, workspace.queue
+        plan, self._queue, self.workspace = program.plan, workspace.queue, workspace
         self._largest = workspace.target.max_allocation
         self.status = StatusBuffer(self._queue, plan.checks)
         self._runner = Runner(program, workspace, self.status, progress)

@@ -1,11 +1,12 @@
 """The device memory that the specialisations of one model share."""
 
-import functools
 import secrets
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,8 @@ import pyopencl as cl
 from texelc.runtime.build import requirements
 from texelc.runtime.build.alternatives import Chooser
 from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.common.progress import Progress
+from texelc.runtime.common.threads import in_threads
 from texelc.runtime.format import general, steps
 from texelc.runtime.format.files.artifact import weight_data
 from texelc.runtime.format.layouts import image_bytes
@@ -25,6 +28,9 @@ Slot = tuple[Hashable, int]
 """A kind of arena or image, and a position among those of that kind. Plans share memory slot by slot."""
 
 Block = Arena | ImageSpec
+
+_PACKED_AT_ONCE = 128 << 20
+"""So many bytes of weights are being packed at a time. Their temporaries take a few times as much host memory."""
 
 
 class Tenant(Protocol):
@@ -60,7 +66,7 @@ class Workspace:
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
         self._weights: weakref.WeakValueDictionary[tuple[Weight, bool], Held] = weakref.WeakValueDictionary()
 
-    @functools.cached_property
+    @cached_property
     def upload_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self.context, self.queue.device)
 
@@ -80,13 +86,25 @@ class Workspace:
                 f"Compile the model for this device, which lacks:{needs}"
             )
 
-    def weight(self, weight: Weight, evaluate: Callable[[], np.ndarray], *, on_host: bool = False) -> Held:
-        held = self._weights.get((weight, on_host))
-        if held is None:
-            data = weight_data(weight, evaluate)
-            held = self._weights[weight, on_host] = Held(
-                host_memory.quick_to_upload(self.upload_queue, data) if on_host else self._upload(weight, data)
-            )
+    def hold(
+        self, wanted: Mapping[tuple[Weight, bool], Callable[[], np.ndarray]], progress: Progress | None = None
+    ) -> dict[tuple[Weight, bool], Held]:
+        """Returns some weights, each of which says whether it stays on the host. New ones are packed on all cores."""
+        held = {key: found for key in wanted if (found := self._weights.get(key)) is not None}
+        missing = sorted((key for key in wanted if key not in held), key=lambda key: -key[0].size)
+        arrays = in_threads(
+            lambda key: weight_data(key[0], wanted[key]), missing, lambda key: key[0].size, _PACKED_AT_ONCE
+        )
+        with closing(arrays):
+            for done, (weight, on_host) in enumerate(missing, 1):
+                place = (
+                    partial(host_memory.quick_to_upload, self.upload_queue)
+                    if on_host
+                    else partial(self._upload, weight)
+                )
+                held[weight, on_host] = self._weights[weight, on_host] = Held(place(next(arrays)))
+                if progress is not None:
+                    progress("loading weights", done, len(missing))
         return held
 
     def _upload(self, weight: Weight, data: np.ndarray) -> cl.MemoryObject | None:

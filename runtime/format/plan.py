@@ -359,6 +359,16 @@ class Plan:
     batch: Batch | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """It marks a plan that a better one with the same weights is to replace."""
+
+    module: str
+    """The compiler makes that plan from this text."""
+    keep: Callable[[Plan], None] | None = None
+    """It puts that plan in the cache."""
+
+
 @dataclass(frozen=True)
 class Program:
     """A plan and its weights. A weight is evaluated only when asked for, since a device may hold it."""
@@ -368,3 +378,4 @@ class Program:
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     batched: "Program | None" = None
     """This does the same for a batch of states, once that has been compiled."""
+    draft: Draft | None = None

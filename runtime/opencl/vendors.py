@@ -42,3 +42,7 @@ def vendor_of(gpu: cl.Device) -> Vendor:
     name = "".join(gpu.vendor.lower().split()[:1])
     has_local_memory = gpu.local_mem_type == cl.device_local_mem_type.LOCAL
     return _BY_ID.get(gpu.vendor_id) or _BY_NAME.get(name) or (_OTHER_DESKTOP if has_local_memory else _OTHER_MOBILE)
+
+
+def is_nvidia(device: cl.Device) -> bool:
+    return vendor_of(device) is NVIDIA

@@ -70,6 +70,9 @@ class Symbol:
     def text(self) -> str:
         return f"{self.name}[{self.low}:{self.high}]"
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @property
     def middle(self) -> int:
         """The geometric middle of its range."""
@@ -124,11 +127,12 @@ class Dim(_Number):
 
     @functools.cached_property
     def low(self) -> int:
-        return _lowest(self)
+        *varying, (atoms, constant) = self.terms
+        return _lowest(self) if atoms else _interned(tuple(varying)).low + constant
 
     @functools.cached_property
     def high(self) -> int:
-        return -_lowest(-self)
+        return -lower(-self)
 
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -149,9 +153,13 @@ class Dim(_Number):
         return total
 
     def __add__(self, other: Any) -> Any:
+        if type(other) is int:
+            return _add(self, other) if other else self
         return _add(self, _plain(other)) if _is_size(other) else _refuse(self, other)
 
     def __mul__(self, other: Any) -> Any:
+        if type(other) is int:
+            return self if other == 1 else other and _multiply(self, other)
         return _multiply(self, _plain(other)) if _is_size(other) else _refuse(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -254,7 +262,7 @@ def text_of(size: Size) -> str:
 
 def is_open(*sizes: object) -> bool:
     """Returns whether any of these is known only at run time."""
-    return any(isinstance(size, Dim) for size in sizes)
+    return Dim in map(type, sizes)
 
 
 def is_long(size: Size) -> bool:
@@ -327,7 +335,7 @@ def common_factor(lhs: Size, rhs: Size) -> Size:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, int | Dim | Integral)
+    return isinstance(value, (int, Dim, Integral))
 
 
 def _plain(size: Any) -> Size:
@@ -364,7 +372,7 @@ def _from_terms(terms: Iterable[Term]) -> Size:
     return _interned(kept) if kept and kept[0][0] else sums.get((), 0)
 
 
-_cached = functools.lru_cache(maxsize=1 << 14, typed=True)
+_cached = functools.lru_cache(maxsize=1 << 16, typed=True)
 _interned = _cached(Dim)
 
 
@@ -433,19 +441,17 @@ def _open_floor(dividend: Size, divisor: Size) -> Size:
     return whole + shift + size_of(Quotient(rest - shift * divisor, divisor))
 
 
-def _lowest(size: Size) -> int:
+def _lowest(size: Dim) -> int:
     """The least value at the corners of the atoms' ranges, improved by what a quotient has to do with its dividend."""
-    if not isinstance(size, Dim):
-        return size
     # A repeated atom counts as several, which makes the formula linear in each.
     terms = [([(atom, atoms[:at].count(atom)) for at, atom in enumerate(atoms)], n) for atoms, n in size.terms]
     unknowns = list(dict.fromkeys(each for atoms, _ in terms for each in atoms))
     is_monotonic = len({factor > 0 for atoms, factor in terms if atoms}) == 1
     if is_monotonic or len(unknowns) > _MAX_CORNERS:
         return sum(n * math.prod(atom.low if n > 0 else atom.high for atom, _ in atoms) for atoms, n in terms)
-    ends = itertools.product(*((atom.low, atom.high) for atom, _ in unknowns))
-    corners = (dict(zip(unknowns, values, strict=True)) for values in ends)
-    least = min(sum(n * math.prod(corner[each] for each in atoms) for atoms, n in terms) for corner in corners)
+    numbered = [(list(map(unknowns.index, atoms)), n) for atoms, n in terms]
+    corners = itertools.product(*((atom.low, atom.high) for atom, _ in unknowns))
+    least = min(sum([n * math.prod([corner[at] for at in places]) for places, n in numbered]) for corner in corners)
     quotients = [atom for atom, _ in unknowns if isinstance(atom, Quotient) and not isinstance(atom.divisor, Dim)]
     if not quotients:
         return least

@@ -1,16 +1,18 @@
 """Joins the compiler to the runtime. The compiler is imported on first use, so artifacts run without it."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from texelc.interfaces.pytorch import as_onnx
 from texelc.plans.cache import cached
 from texelc.plans.catalogue import Catalogue
+from texelc.runtime.build import programs
 from texelc.runtime.common.errors import OptionError, UnsupportedError
 from texelc.runtime.common.files import PathLike, as_path
-from texelc.runtime.common.progress import Progress, check_progress
+from texelc.runtime.common.progress import Progress, chosen_progress
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.format import feeds, ranges
 from texelc.runtime.format.layouts import Layout, Shape
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 Shapes = Mapping[str, Sequence[int | range]]
 _PLAIN = str | int | Picture | None
+_MANY_NODES = 100
 
 
 @contextmanager
@@ -86,9 +89,10 @@ def compile(
             past with its present.
         last_position: The outputs of which only the last index of axis 1 is wanted, such as a prompt's logits.
         pictures: The inputs that are to take a camera's frames, which the device converts and resizes.
-        progress: Called with what is being done, how many parts are finished, and how many there are.
+        progress: Called with what is being done, how many parts are finished, and how many there are. By default, a
+            long wait shows a bar on a terminal.
     """
-    check_progress(progress)
+    progress = chosen_progress(progress)
     listed = shapes if isinstance(shapes, list | tuple) else [{} if shapes is None else shapes]
     pictures, listed = settled({} if pictures is None else pictures, listed)
     if target is None or device is not None:
@@ -97,6 +101,7 @@ def compile(
     compiler = open_compiler(
         source,
         chosen_target(target, device),
+        on_start=None if device is None else partial(programs.get_ready, devices.select(device).device),
         precision=precision,
         memory=memory,
         optimize=optimize,
@@ -118,15 +123,21 @@ def compile(
     return Model(catalogue, device, memory_budget)
 
 
-def open_compiler(source: Any, target: Target, **options: Any) -> Any:
-    """Returns a compiler that takes its plans from the disk cache, unless the caller's own code takes part."""
+def open_compiler(source: Any, target: Target, on_start: Callable[[int], None] | None = None, **options: Any) -> Any:
+    """Returns a compiler that takes its plans from the disk cache, unless the caller's own code takes part.
+
+    If the real compiler has to start, `on_start` is told about how many kernels will follow.
+    """
     source = as_onnx(source)
 
     def start(model: Any) -> Any:
         with importing_compiler():
             from texelc.compiler.driver import Compiler
 
-        return Compiler(model, target, **options)
+        compiler = Compiler(model, target, **options)
+        if on_start is not None and compiler.nodes >= _MANY_NODES:
+            on_start(compiler.nodes)
+        return compiler
 
     settings = {name: each for name, each in options.items() if name != "tuning"}
     if settings.pop("custom_ops", ()) not in ((), []) or not all(map(_is_plain, settings.values())):

@@ -11,7 +11,7 @@ import numpy as np
 from texelc._compile import Shapes, chosen_target, importing_compiler
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.common.files import PathLike, as_path
-from texelc.runtime.common.progress import Progress, check_progress
+from texelc.runtime.common.progress import Progress, chosen_progress
 from texelc.runtime.format import feeds, pictures, ranges
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
@@ -58,7 +58,7 @@ def tune(
         raise OptionError(f"budget is {budget!r}: give a positive number of seconds")
     if unknown := options.keys() - {*_SOURCE_OPTIONS, *(field.name for field in fields(Options))}:
         raise OptionError(f"tune has no option {feeds.quoted(sorted(unknown))}")
-    check_progress(progress)
+    progress = chosen_progress(progress)
     path, target = as_path(tuning), chosen_target(target, device)
     if scheduler is None and not has_device(target.name, target.driver):
         raise OptionError(

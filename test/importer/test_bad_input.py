@@ -212,9 +212,8 @@ def test_functions_that_recur_nest_or_multiply():
 def test_loops_that_multiply():
     inner = 'v = Loop<body = inner (j, d, t) => (d, u) { u = Neg(t) }>(n, "", s)'
     model = graph(f'y = Loop<body = outer (i, c, s) => (c, v) {{ {inner} }}>(n, "", x)', FEEDS, n=4000)
-    assert texelc.compile(model, target="cpu").stats()["launches"] < 10
-    with pytest.raises(UnsupportedError, match=f"more than {limits.MAX_NODES} nodes"):
-        texelc.compile(model, target="cpu", optimize="size")  # which unrolls
+    for optimize in "performance", "size":
+        assert texelc.compile(model, target="cpu", optimize=optimize).stats()["launches"] < 10
 
 
 @pytest.mark.parametrize("condition", ["d = Identity(c)", "d = Equal(i, i)"])

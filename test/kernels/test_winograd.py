@@ -7,10 +7,10 @@ from support.onnx_graphs import graph, random, reference
 from support.shaped import run_shaped
 
 import texelc
-from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.kernels.selection import CONFIG
-from texelc.compiler.pipeline import between
+from texelc.compiler.pipeline import between, run_passes
 from texelc.dialects.attributes import get
 from texelc.dialects.context import mlir_context
 from texelc.plans.catalogue import Catalogue

@@ -11,11 +11,11 @@ from support.ptx import EMULATED, MMA, WGMMA, emulated
 from support.shaped import SHAPES, run_shaped
 
 import texelc
-from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.driver import Compiler
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.kernels.selection import CONFIG
-from texelc.compiler.pipeline import between
+from texelc.compiler.pipeline import between, run_passes
 from texelc.compiler.settings import targets
 from texelc.dialects import nn
 from texelc.dialects.attributes import put

@@ -8,6 +8,7 @@ import pytest
 
 import texelc
 from texelc.runtime.build import binary_cache, build_processes, programs
+from texelc.runtime.common import threads
 from texelc.runtime.format.plan import Kernel
 from texelc.runtime.opencl import devices, invokers
 
@@ -85,36 +86,33 @@ def test_a_cpu_driver_builds_one_kernel_at_a_time(each_device, monkeypatch):
             overlapped.append(kernel)
 
     monkeypatch.setattr(programs, "_build", wait_for_the_other)
-    monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(threads, "cores", lambda: 2)
     programs.try_all(devices.select(each_device), [Kernel("first", "never built"), Kernel("second", "never built")])
     assert not overlapped
 
 
 def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monkeypatch):
-    if not device.type & cl.device_type.CPU:
-        pytest.skip("a GPU driver builds in threads")
-    kernels = [Kernel("k", f"kernel void k(global int* x) {{ *x = {n}; }} // {tmp_path.name}") for n in range(3)]
+    if not build_processes.most_children(device):
+        pytest.skip("this driver builds in threads")
+    kernels = [Kernel("k", f"kernel void k(global int* x) {{ *x = {n}; }} // {tmp_path.name}") for n in range(4)]
     monkeypatch.setenv("TEXELC_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(build_processes, "KERNELS_TO_START", 3)
-    monkeypatch.setattr(programs.os, "cpu_count", lambda: 2)
-    monkeypatch.setattr(programs, "build", lambda *_: None)  # so all that reaches the cache is the child's
-    taken, call = threading.Event(), programs.Sandbox.call
-    monkeypatch.setattr(programs.Sandbox, "call", lambda *arguments: (taken.set(), call(*arguments)))
-    programs.try_all(devices.select(device), kernels, lambda *_: taken.wait(60))
-    assert any(binary_cache.path_of(device, kernel).exists() for kernel in kernels)
+    monkeypatch.setattr(build_processes, "KERNELS_TO_START", 2)
+    monkeypatch.setattr(programs, "build", lambda *_: None)  # so all that reaches the cache is the children's
+    programs.try_all(devices.select(device), kernels)
+    assert all(binary_cache.path_of(device, kernel).exists() for kernel in kernels)
 
 
-def test_a_child_starts_once_builds_recur_and_stays_until_it_is_idle(monkeypatch):
+def test_children_start_once_builds_recur_and_stay_until_they_are_idle(monkeypatch, each_device):
     monkeypatch.setattr(build_processes, "_by_process", {})
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(threads, "cores", lambda: 2)
 
     def children():
-        with build_processes.borrowed(build_processes.KERNELS_TO_SHARE) as sandboxes:
-            return [sandbox.call(60, os.getpid) for sandbox in sandboxes]
+        with build_processes.borrowed(each_device, 2 * build_processes.KERNELS_TO_SHARE) as sandboxes:
+            return sorted(sandbox.call(60, os.getpid) for sandbox in sandboxes)
 
     assert children() == []
-    (child,) = children()
-    assert children() == [child]
+    child, other = children()
+    assert children() == [child, other]
     monkeypatch.setattr(build_processes, "IDLE_SECONDS", 0)
     children()
     build_processes._by_process[os.getpid()]._timer.join()

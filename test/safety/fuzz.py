@@ -13,8 +13,8 @@ from collections import Counter
 
 from support.generator.trial import RIGHT, Trial
 
+from texelc.runtime.common.progress import clear_progress, show_progress
 from texelc.runtime.opencl import devices
-from texelc.tools.common.terminal import clear_progress, show_progress
 
 HANG_SECONDS = 600
 

@@ -1,10 +1,10 @@
 """Compiles a model with a given config for one of its kernels."""
 
-from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.driver import Compiler
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.kernels.selection import CONFIG
-from texelc.compiler.pipeline import between
+from texelc.compiler.pipeline import between, run_passes
 from texelc.dialects.attributes import put
 from texelc.dialects.context import mlir_context
 from texelc.runtime.format.request import Request

@@ -8,8 +8,9 @@ import pytest
 
 import texelc
 from texelc.compiler import pipeline
-from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.pipeline import run_passes
 from texelc.dialects import mem
 from texelc.dialects.context import mlir_context
 from texelc.runtime.execute.workspace import Workspace

@@ -12,12 +12,13 @@ import numpy as np
 
 import texelc
 from texelc.runtime.common.files import replacing
+from texelc.runtime.common.progress import printable, show_progress
 from texelc.runtime.execute import measuring
 from texelc.runtime.execute.session import Timing
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
 from texelc.tools.common import arrays, decoding, options
-from texelc.tools.common.terminal import print_table, printable, show_progress
+from texelc.tools.common.terminal import print_table
 
 _SECONDS = 2.0
 _FEWEST_RUNS, _MOST_RUNS, _PROFILED_RUNS = 5, 1000, 20

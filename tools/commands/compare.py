@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from texelc._compile import importing_compiler
+from texelc.runtime.common.progress import clear_progress, printable
 from texelc.runtime.format.feeds import quoted
 from texelc.tools.common import arrays, options, reference, tolerances
-from texelc.tools.common.terminal import clear_progress, note, print_table, printable
+from texelc.tools.common.terminal import note, print_table
 
 if TYPE_CHECKING:
     from texelc.tools.diagnosis.comparison import Comparison, Finding, Measurement

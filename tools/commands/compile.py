@@ -5,8 +5,8 @@ import argparse
 import texelc
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.common.errors import InputError
+from texelc.runtime.common.progress import printable
 from texelc.tools.common import arrays, options
-from texelc.tools.common.terminal import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

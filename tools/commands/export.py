@@ -9,12 +9,13 @@ import numpy as np
 import texelc
 from texelc._compile import chosen_target, importing_compiler
 from texelc.runtime.common.errors import OptionError
+from texelc.runtime.common.progress import printable, show_progress
 from texelc.runtime.format.files import artifact
 from texelc.runtime.format.target import Target
 from texelc.runtime.model import contents_of
 from texelc.tools.commands.compile import specialise
 from texelc.tools.common import arrays, options, reference, tolerances
-from texelc.tools.common.terminal import note, printable, show_progress
+from texelc.tools.common.terminal import note
 from texelc.tools.export import folder
 from texelc.tools.export.harness.bundle import Bundle
 from texelc.tools.export.harness.expectations import expected_run

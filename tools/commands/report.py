@@ -6,9 +6,9 @@ from texelc._compile import importing_compiler
 from texelc.runtime.common.byte_counts import format_size
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.common.files import read_bytes, replacing
+from texelc.runtime.common.progress import printable
 from texelc.runtime.opencl import devices
 from texelc.tools.common import arrays, options
-from texelc.tools.common.terminal import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

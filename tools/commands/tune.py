@@ -5,9 +5,9 @@ import re
 
 from texelc._compile import importing_compiler
 from texelc._tune import tune
+from texelc.runtime.common.progress import printable, show_progress
 from texelc.runtime.format import feeds
 from texelc.tools.common import arrays, options
-from texelc.tools.common.terminal import printable, show_progress
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 

@@ -14,11 +14,11 @@ import texelc
 from texelc.runtime.common.byte_counts import format_size, parse_size
 from texelc.runtime.common.errors import Error, OptionError
 from texelc.runtime.common.files import has_suffix
+from texelc.runtime.common.progress import show_progress
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.layouts import Layout, Shape
 from texelc.runtime.format.pictures import settled
 from texelc.tools.common import pictures
-from texelc.tools.common.terminal import show_progress
 
 _COMPILE_OPTIONS = (
     "target",

@@ -1,4 +1,4 @@
-"""Progress, tables and notes for a person at a terminal."""
+"""Tables, notes and errors for a person at a terminal."""
 
 import io
 import os
@@ -6,33 +6,12 @@ import sys
 from collections.abc import Callable, Sequence
 
 from texelc.runtime.common.errors import Error
-
-_BAR_WIDTH = 24
-_ERASE_LINE = "\r\x1b[K"
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, which a name in a model could use to drive the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+from texelc.runtime.common.progress import clear_progress, printable
 
 
 def note(text: str) -> None:
     clear_progress()
     print(f"texelc: {printable(text)}", file=sys.stderr)
-
-
-def show_progress(activity: str, done: int, total: int) -> None:
-    """One line on standard error, if that is a terminal. It disappears when the work is done."""
-    if done >= total:
-        clear_progress()
-    elif sys.stderr.isatty():
-        bar = ("#" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH)
-        print(f"{_ERASE_LINE}[{bar}] {done}/{total} {printable(activity):.40}", end="", file=sys.stderr, flush=True)
-
-
-def clear_progress() -> None:
-    if sys.stderr.isatty():
-        print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]], alignment: str) -> None:

@@ -15,6 +15,7 @@ from texelc.compiler.explain import ExplainingCompiler, Explanation, Layer, Stor
 from texelc.dialects.layout import TEXEL
 from texelc.plans.catalogue import Catalogue
 from texelc.runtime.common.errors import UnsupportedError
+from texelc.runtime.common.progress import show_progress
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.executable import Executable
 from texelc.runtime.execute.session import Session, Timing
@@ -25,7 +26,6 @@ from texelc.runtime.format.signature import Signature
 from texelc.runtime.opencl import buffers, devices, failures
 from texelc.runtime.sizes.formulas import substituted
 from texelc.tools.common import arrays
-from texelc.tools.common.terminal import show_progress
 
 Arrays = Mapping[str, np.ndarray]
 

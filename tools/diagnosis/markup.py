@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from texelc.tools.common.terminal import printable
+from texelc.runtime.common.progress import printable
 
 
 class Markup(str):

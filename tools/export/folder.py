@@ -30,7 +30,7 @@ from texelc.tools.export.text import Checksum, array, indented, literal, templat
 
 PROJECT = "CMakeLists.txt"
 
-_INCLUDES = "dlfcn errno fcntl stdarg stdio stdlib string strings sys/mman sys/stat time unistd"
+_INCLUDES = "dlfcn errno errno fcntl stdarg stdio stdlib string strings sys/mman sys/stat time unistd"
 
 
 class Harness(Protocol):

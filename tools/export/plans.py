@@ -231,6 +231,7 @@ class _Steps:
         for number, image in zip(self._images, leaf.images, strict=True):
             yield f"grow_image(m, &m->blocks[{number}], {self._image(image)});"
         first = len(writer.launches)
+        yield f"choose_kernels(m, {first}, {first + sum(all(each.global_size) for each in steps.enqueued(leaf))});"
         for step in leaf.steps:
             if isinstance(step, plans.Upload):
                 place = f"{self._arenas[step.to.arena]}, {size(step.to.offset)}"

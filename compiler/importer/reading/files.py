@@ -4,7 +4,7 @@ import codecs
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path
 
@@ -19,6 +19,14 @@ from texelc.runtime.common.errors import ModelError, UnsupportedError
 
 _MAX_FILE = 2**31
 """Protobuf's own limit."""
+_SPILLED: dict[int, int] = {
+    onnx.TensorProto.FLOAT: 4,
+    onnx.TensorProto.FLOAT16: 2,
+    onnx.TensorProto.INT8: 1,
+    onnx.TensorProto.UINT8: 1,
+}
+"""These are the usual types of weights, with their sizes."""
+_LEAST_SPILLED = 1 << 16
 _MAX_BRACKETS = 200
 _MAX_REREADS = 4
 """How many times its own size may be read from a data file, whose tensors may overlap."""
@@ -113,10 +121,15 @@ def _decoded(data: bytes | memoryview, shape: tuple[int, ...], code: int) -> np.
 
 
 class TensorReader:
-    """Decodes tensors into read-only arrays. `path` is the model's file, if it has one."""
+    """Decodes tensors into read-only arrays. `path` is the model's file, if it has one.
 
-    def __init__(self, path: Path | None = None) -> None:
+    If the `weights` inside that file are large, they go to a mapped file, and leave the host's memory after each use.
+    """
+
+    def __init__(self, path: Path | None = None, weights: Iterable[onnx.TensorProto] = ()) -> None:
         self._path = path
+        inside = (each for each in weights if each.HasField("raw_data") and each.data_type in _SPILLED)
+        self._spill = mapped.Spill(min(_MAX_FILE, sum(prod(each.dims) * _SPILLED[each.data_type] for each in inside)))
         self._bytes_read: Counter[Path] = Counter()
         self.mapped: dict[Path, mapped.MappedFile] = {}
         self._sparse_elements = 0
@@ -135,6 +148,10 @@ class TensorReader:
                 array = _decoded(self._external(tensor, label), shape, tensor.data_type)
             else:
                 array = numpy_helper.to_array(tensor)
+                if array.nbytes >= _LEAST_SPILLED and tensor.data_type in _SPILLED:
+                    array = np.frombuffer(
+                        self._spill.moved(array.reshape(-1).view(np.uint8).data), array.dtype
+                    ).reshape(shape)
         except (ValueError, TypeError, IndexError) as error:
             raise ModelError(f"{label} does not hold the data of a {dtype}{list(shape)}: {error}") from error
         self.elements += array.size

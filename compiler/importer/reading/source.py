@@ -46,7 +46,7 @@ class Source:
         path = Path(model) if isinstance(model, str | os.PathLike) else None
         proto = read_model(path) if path else _as_proto(model)
         proto = _in_known_opset(proto)
-        tensors = TensorReader(path)
+        tensors = TensorReader(path, proto.graph.initializer)
         results = proto.graph.output if outputs is None else _cut_ports(proto.graph, outputs)
         self.graph = closed(Decoder(proto.opset_import, tensors).graph(proto.graph, cut=outputs))
         check_nodes(sum(len(function.node) for function in proto.functions))

@@ -161,8 +161,9 @@ class Model:
         self.costs = target.layer_costs or (_ON_CPU if self._on_cpu else _ON_GPU)
         self._items_to_fill = self.costs.items_for_a_gflop * target.gflops / target.compute_units
         self._tiles, self._spans = register_tiles(target), spans(target)
-        self._computed = functools.cache(run.computed)
         self._best_product = functools.cache(self._search_product)
+        for name in "_lines", "_product", "_product_slots", "_window_slots":  # Thousands of configs share these.
+            setattr(self, name, functools.cache(getattr(self, name)))
 
     def _product_slots(self, terms: int, rows: int, columns: int) -> float:
         costs = self.costs
@@ -185,7 +186,7 @@ class Model:
         return min(fitting, key=lambda tile: self._product(pixels, vectors, terms, items, *tile))
 
     def _lines(self, tile: Shape) -> Shape:
-        computed = self._computed(tile)
+        computed = self._run.computed(tile)
         return prod(computed) // computed[self._run.tiled[1]], computed[self._run.tiled[1]]
 
     def _window(self, tile: tuple[int, ...], vectors: int, items: int, span: int) -> float:
@@ -271,10 +272,12 @@ class Model:
     def candidates(self) -> Iterator[LayersConfig]:
         """Yields a config for each tile and chunk that fit, with the best register tiles for those."""
         run, outputs = self._run, ceil_div(self._run.outputs, self._vector)
-        copies = self._on_cpu and bool(run.terms)
+        copies, limit = self._on_cpu and bool(run.terms), scratch_limit(self._target)
         for height, width, chunk in itertools.product(*map(self.sizes, run.tiled), self.chunks()):
             tile, vectors = run.tile(height, width), chunk // self._vector
-            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector))) > scratch_limit(self._target):
+            if prod(tile) * run.outputs > limit:  # This is only to save time.
+                continue
+            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector))) > limit:
                 continue
             most = power_above(prod(run.needed(tile)) * max(vectors, outputs))
             for items in [each for each in self.items() if each <= most][-3:] or self.items()[:1]:
@@ -285,7 +288,7 @@ class Model:
                 config = LayersConfig(
                     height, width, chunk, self._vector, *first, span if run.taps else 1, *last, items, copies
                 )
-                if sum(scratch(run, config)) <= scratch_limit(self._target):
+                if sum(scratch(run, config)) <= limit:
                     yield config
 
 

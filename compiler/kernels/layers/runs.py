@@ -6,6 +6,7 @@ and a pointwise product that sums over them. So a kernel can take the inner chan
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Axis(NamedTuple):
         firsts = range(0, self.size, 1 if is_anywhere else tile)
         return [min(first, self.size - tile) * self.step + self.start for first in firsts]
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def computed(self, tile: int, is_anywhere: bool) -> int:
         """Returns how many of the needed indices lie inside the tensor, at most."""
         if self.is_open:
@@ -45,6 +47,7 @@ class Axis(NamedTuple):
         lows = self._lows(tile, is_anywhere)
         return max(1, *(min(self.source, low + self.needed(tile)) - max(0, low) for low in lows))
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def margins(self, tile: int, is_anywhere: bool) -> tuple[int, int]:
         """Returns how far the computed indices may lie before and after the needed ones, since they keep inside."""
         if self.is_open:
@@ -136,12 +139,12 @@ class Run:
             4 if any(nn.BYTES in op.attributes for op in anchors) else 1,
         )
 
-    @property
+    @cached_property
     def covered(self) -> Shape:
         """Gives how much of each axis one launch computes."""
         return tuple(self.stripe[1] if self.stripe and self.stripe[0] == n else a.size for n, a in enumerate(self.axes))
 
-    @property
+    @cached_property
     def tiled(self) -> tuple[int, int]:
         """Gives the two axes along which a tile has a height and a width. A height that it lacks is -1."""
         longer = [number for number, axis in enumerate(self.axes) if axis.is_open or axis.size > 1] or [

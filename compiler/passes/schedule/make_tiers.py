@@ -20,6 +20,7 @@ from texelc.compiler.kernels.selection import CONFIG, as_fields, configured, def
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.typical import assuming
+from texelc.runtime.sizes.dim import at
 
 Sizes = Mapping[str, int]
 
@@ -54,6 +55,24 @@ def _changes(leaf: ir.Module, sizes: Sizes) -> dict[str, dict[str, Any]]:
     return changes
 
 
+def _configure(leaf: ir.Module, changes: Mapping[str, dict[str, Any]]) -> None:
+    dispatches = functions(leaf)
+    for name, config in changes.items():
+        put(dispatches[name], CONFIG, config)
+
+
+def keep_one(leaf: ir.Module) -> None:
+    """Has the tier that serves a leaf's typical sizes serve all."""
+    generality = generality_of(leaf)
+    borders = (generality.border(*pair) for pair in pairwise(generality.tiers))
+    sizes = generality.tiers[sum(at(each, generality.typical) > 0 for each in borders)]
+    generality = replace(generality, example=generality.typical, typical=generality.tiers[-1], tiers=())
+    if sizes != generality.typical:
+        put(leaf.operation, GENERALITY, generality)
+        _configure(leaf, _changes(leaf, sizes))
+    put(leaf.operation, GENERALITY, replace(generality, typical=sizes))
+
+
 def run(module: ir.Module) -> None:
     for leaf in program.leaves_of(module):
         if not (generality := generality_of(leaf)).tiers:
@@ -63,7 +82,5 @@ def run(module: ir.Module) -> None:
         for larger, sizes in pairwise(reversed(generality.tiers)):
             if changes := _changes(leaf, sizes):
                 program.add_tier(leaf, lesser := program.copy_of(leaf), generality.border(sizes, larger))
-                leaf, dispatches = lesser, functions(lesser)
-                for name, config in changes.items():
-                    put(dispatches[name], CONFIG, config)
+                _configure(leaf := lesser, changes)
             put(leaf.operation, GENERALITY, replace(generality, typical=sizes, tiers=()))

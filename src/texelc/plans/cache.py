@@ -11,19 +11,19 @@ import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from texelc.runtime.common import cache
+from texelc.runtime.common import cache, forks
 from texelc.runtime.common.errors import warn
+from texelc.runtime.common.mapped import Spill
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.format import schema
-from texelc.runtime.format.files.artifact import weight_data
 from texelc.runtime.format.layouts import NARROW_TYPES, Layout
-from texelc.runtime.format.plan import Plan, Port, Program, Weight
+from texelc.runtime.format.plan import Draft, Plan, Port, Program
 from texelc.runtime.format.request import NeedsValue, Request
 from texelc.runtime.format.signature import Signature
 from texelc.runtime.format.steps import weights_of
@@ -46,6 +46,10 @@ class _Answer:
     needs: tuple[str, ...] = ()
     refusal: str = ""
     warnings: tuple[str, ...] = ()
+    draft: str = ""
+    """If its plan is a draft, this is the module of the whole one."""
+    spare_weights: tuple[str, ...] = ()
+    """That may then also use the weights with these keys."""
 
 
 @functools.cache
@@ -110,7 +114,7 @@ def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tu
     signature = _read(Signature, key)
     # Numpy learns the narrow types when the compiler is imported.
     if signature and NARROW_TYPES.keys().isdisjoint(each.dtype for each in (*signature.inputs, *signature.outputs)):
-        waiting = [data]  # The bytes are dropped once the real compiler has read them.
+        waiting = [Spill(len(data)).moved(data)]  # The bytes are dropped once the real compiler has read them.
         return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning).as_remembered()
     del data
     compiler = start(source)
@@ -163,9 +167,11 @@ class CachingCompiler:
             records = str(error)
         return repr((self._model_key, self._kept, records, parts))
 
-    def specialise(self, request: Request, progress: Progress | None = None) -> Program:
-        asked = schema.encode(_Asked.of(request))
-        (program,) = self._answer(self._key(asked), lambda: [self._compiler().specialise(request, progress)])
+    def specialise(self, request: Request, progress: Progress | None = None, may_draft: bool = False) -> Program:
+        key = self._key(asked := schema.encode(_Asked.of(request)))
+        (program,) = self._answer(
+            key, lambda: [self._compiler().specialise(request, progress, may_draft)], may_draft=may_draft
+        )
         if request.example:
             earlier = [each for each in self._general_requests() if schema.encode(each) != asked]
             _write(self._key("general"), _History((_Asked.of(request), *earlier)[:_REMEMBERED]))
@@ -187,7 +193,7 @@ class CachingCompiler:
         return self._remembered[key]
 
     def _again(self, request: Request) -> Callable[[], list[Program]]:
-        return lambda: [self._compiler().specialise(request)]
+        return lambda: [self._compiler().specialise(request, may_draft=True)]
 
     def _general_requests(self) -> tuple["_Asked", ...]:
         return (_read(_History, self._key("general")) or _History()).requests
@@ -200,10 +206,12 @@ class CachingCompiler:
             raise NeedsValue(answer.needs)
         if answer.refusal:
             raise NotGeneral(answer.refusal)
-        return _programs(answer, functools.cache(compile))
+        return _programs(key, answer, _once(compile))
 
-    def _answer(self, key: str, compile: Callable[[], list[Program]], notes: Sequence[str] = ()) -> list[Program]:
-        if (known := self._known(key, compile)) is not None:
+    def _answer(
+        self, key: str, compile: Callable[[], list[Program]], notes: Sequence[str] = (), may_draft: bool = False
+    ) -> list[Program]:
+        if (known := self._known(key, compile)) is not None and (may_draft or known[0].draft is None):
             return known
         try:
             programs = compile()
@@ -213,10 +221,13 @@ class CachingCompiler:
         except NotGeneral as refusal:
             _write(key, _Answer(refusal=str(refusal)))
             raise
-        _write(key, answer := _Answer(tuple(each.plan for each in programs), warnings=tuple(notes)))
+        answer = _Answer(tuple(each.plan for each in programs), warnings=tuple(notes))
+        if (draft := programs[0].draft) is not None:
+            answer = replace(answer, draft=draft.module, spare_weights=tuple(programs[0].weights))
+        _write(key, answer)
         if self._kept:  # Only now, since a budget may leave no room for them.
             _write(repr((self._model_key, "overflows")), _Overflows(self._kept, self.signature))
-        return _programs(answer, lambda: programs)
+        return _programs(key, answer, lambda: programs)
 
 
 @dataclass(frozen=True)
@@ -256,22 +267,39 @@ class _History:
     requests: tuple[_Asked, ...] = ()
 
 
-def _programs(answer: _Answer, compiled: Callable[[], list[Program]]) -> list[Program]:
+def _once(make: Callable[[], T]) -> Callable[[], T]:
+    """Does as `functools.cache`, but threads that ask at the same time share one call."""
+    lock, remembered = forks.new_lock(), functools.cache(make)
+
+    def get() -> T:
+        with lock:
+            return remembered()
+
+    return get
+
+
+def _weight(key: str, is_kept: bool, compiled: Callable[[], Program]) -> np.ndarray:
+    path = cache.entry_path("plans", repr((_compiler_version(), key)))
+    if (stored := cache.read_entry(path)) is not None:
+        return np.frombuffer(stored, np.uint8)
+    data = np.ascontiguousarray(compiled().weights[key]()).reshape(-1).view(np.uint8)
+    if is_kept:
+        cache.write_entry(path, data.data)
+    return data
+
+
+def _programs(key: str, answer: _Answer, compiled: Callable[[], list[Program]]) -> list[Program]:
     for message in answer.warnings:
         warn(message)
+    draft = Draft(answer.draft, lambda whole: _write(key, _Answer((whole,)))) if answer.draft else None
     programs = []
     for number, plan in enumerate(answer.plans):
-        weights = list(weights_of(plan))
-        is_kept = sum(each.size for each in weights) <= cache.size_limit() // 2
+        sizes = dict.fromkeys(answer.spare_weights, 0) | {each.key: each.size for each in weights_of(plan)}
+        is_kept = sum(sizes.values()) <= cache.size_limit() // 2
 
-        def evaluate(weight: Weight, number: int = number, is_kept: bool = is_kept) -> np.ndarray:
-            path = cache.entry_path("plans", repr((_compiler_version(), weight.key)))
-            if (stored := cache.read_entry(path)) is not None:
-                return np.frombuffer(stored, np.uint8)
-            data = weight_data(weight, compiled()[number].weights[weight.key])
-            if is_kept:
-                cache.write_entry(path, data.data)
-            return data
+        def own(number: int = number) -> Program:
+            return compiled()[number]
 
-        programs.append(Program(plan, {each.key: functools.partial(evaluate, each) for each in weights}))
+        weights = {each: functools.partial(_weight, each, is_kept, own) for each in sizes}
+        programs.append(Program(plan, weights, draft=draft))
     return programs

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
+from texelc.plans.finisher import Finisher, held_back
 from texelc.plans.generous import requests_around
 from texelc.runtime.common.errors import (
     DeviceError,
@@ -52,6 +53,8 @@ class Compiler(Protocol):
 class GeneralCompiler(Compiler, Protocol):
     """It also takes requests whose shapes are open."""
 
+    def specialise(self, request: Request, progress: Progress | None = None, may_draft: bool = False) -> Program: ...
+
     def cover(self, request: Request, progress: Progress | None = None) -> list[Program]: ...
 
     def remembered(self) -> Sequence[Program]:
@@ -86,17 +89,22 @@ class Catalogue(PlanSet):
         self._kept: frozenset[str] = frozenset()
         """These nodes have overflowed half, or come near that."""
         self._warned: set[str] = set()
+        self._finisher = Finisher(self)
 
     def _compiling(self, work: Callable[[Any], T]) -> T:
         """Calls `work` with the compiler. Another thread may close the model meanwhile."""
         if (compiler := self._compiler) is not None:
-            with self.locks.others_running():
+            with self.locks.others_running(), held_back():
                 result = work(compiler)
         if self._compiler is None:
             raise InputError("the model is closed")
         return result
 
+    def complete(self) -> None:
+        self._finisher.complete()
+
     def pin(self, shapes: Mapping[str, Shape], values: Values) -> None:
+        self.complete()
         with self.locks.preparing():
             if any(dims_in(shapes)):
                 return self._pin_ranges(Request(dict(shapes), layouts=self.declared), values)  # type: ignore[arg-type]
@@ -222,6 +230,8 @@ class Catalogue(PlanSet):
     def _add(self, entry: Entry) -> Entry:
         entry.kept = self._kept
         self.entries.append(self.touch(entry))
+        if entry.program.draft is not None:
+            self._finisher.start()
         if entry.program.plan.pins_computed and not steps.is_probe(entry.program.plan):
             self._warn_once("computed", "the model is compiled again for each new value of a size that it computes")
         for stale in [each for each in self._recent if not each.pinned][CAPACITY:]:
@@ -250,8 +260,8 @@ class Catalogue(PlanSet):
 
     def _opened(self, request: Request) -> Entry:
         """Returns the general plan that serves a request's example."""
-        remake = self._remake(request)
-        return replace(Entry.of(self._compiling(remake)), remake=remake)
+        program = self._compiling(lambda compiler: compiler.specialise(request, self.progress, may_draft=True))
+        return replace(Entry.of(program), remake=self._remake(request))
 
     def _general(self, request: Request, values: Values, refusals: list[str]) -> Entry | None:
         """Returns a general plan for a request, if the model has met other shapes. `refusals` gets why it has none."""
@@ -312,6 +322,7 @@ class Catalogue(PlanSet):
                 self._remove(each)
 
     def clear(self) -> None:
+        self._finisher.stop()
         super().clear()
         self._compiler = None
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, fields, replace
 import texelc
 from support import matrix_units
 from support.ptx import in_stages
-from texelc.compiler.driver import Compiler, run_passes
+from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.launches import kernels_of
 from texelc.compiler.ir.module import generality_of
 from texelc.compiler.ir.program import leaves_of
 from texelc.compiler.kernels.selection import as_fields, default_config, schedules_for, set_choice
-from texelc.compiler.pipeline import between
+from texelc.compiler.pipeline import between, run_passes
 from texelc.dialects.attributes import put
 from texelc.dialects.typical import assuming
 from texelc.runtime.format.target import MALI_UNIT

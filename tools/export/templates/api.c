@@ -106,7 +106,8 @@ NAME_status NAME_create(const NAME_options *options, NAME_model **result) {
     fail(m, NAME_BAD_ARGUMENT, "the options have an invalid replay or max_queued");
   if (!m->status) open_device(m, options);
   if (!m->status) check_device(m), m->tallest = (size_t)limit(m, CL_DEVICE_IMAGE_HEIGHT);
-  if (!m->status) choose_kernels(m, options->cache_folder);
+  if (!m->status) open_cache(m, options->cache_folder);
+  if (SEQUENCES == 1) choose_kernels(m, 0, LAUNCHES); /* Of several sequences, each is built when a run first takes it. */
   if (!m->status) choose_replay(m, options);
   if (!m->status) upload_weights(m);
   if (!m->status && m->mapping) munmap(m->mapping, WEIGHT_BYTES), m->mapping = NULL;
@@ -133,6 +134,7 @@ void NAME_destroy(NAME_model *m) {
   if (m->context) m->cl.ReleaseContext(m->context);
   if (m->mapping) munmap(m->mapping, WEIGHT_BYTES);
   free(m->copy);
+  free(m->folder);
   if (m->library) dlclose(m->library);
   free(m);
 }

@@ -46,7 +46,7 @@ typedef struct NAME_options {
   const char *weights_path;
   const void *weights; /* This must last as long as the model. */
   size_t weights_size;
-  const char *cache_folder; /* An existing folder, in which the driver's binaries are kept for the next start. */
+  const char *cache_folder; /* The driver's binaries are kept here for the next start. It is created if need be. */
   const char *driver;       /* The OpenCL library. The default is the first in the usual places with a GPU. */
   const char *device;       /* Part of the name of a platform or a device. The default is the best GPU, or else a CPU. */
   struct _cl_command_queue *queue; /* Your own in-order queue, which then decides the device. */

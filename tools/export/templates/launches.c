@@ -165,5 +165,5 @@ static void choose_replay(model *m, const NAME_options *options) {
   m->max_queued = (uint32_t)options->max_queued;
   if (options->replay == NAME_REPLAY_NEVER || m->max_queued || IS_STREAMED || LAUNCHES < LEAST_RECORDED) return;
   m->replays = open_recorder(m) &&
-               (options->replay == NAME_REPLAY_ALWAYS || passes(m, options->cache_folder, &count, replays_faster));
+               (options->replay == NAME_REPLAY_ALWAYS || passes(m, m->folder, &count, replays_faster));
 }

@@ -204,22 +204,43 @@ static cl_handle try_choice(model *m, const char *folder, const choice_spec *cho
   return kernel;
 }
 
-static void choose_kernels(model *m, const char *folder) {
-  char reason[700] = "", is_refused[CHOICES + 1] = {0};
-  int at, fallbacks = 0;
-  for (at = 0; at < LAUNCHES && !m->status; at++) {
+/* Gives each of some launches its kernel, unless it has one. */
+static void choose_kernels(model *m, int first, int end) {
+  int at;
+  if (first == end || m->launches[end - 1].kernel) return;
+  for (at = first; at < end && !m->status; at++) {
     const int *own = &choices_of_launches[first_choices[at]], last = first_choices[at + 1] - first_choices[at] - 1;
     int *chosen = &m->launches[at].chosen;
     cl_handle *kernel = &m->launches[at].kernel;
+    if (*kernel) continue;
     for (; *chosen < last; ++*chosen) {
-      if (!is_refused[own[*chosen]] && (*kernel = try_choice(m, folder, &choice_specs[own[*chosen]]))) break;
-      if (!*reason) snprintf(reason, sizeof reason, "%.600s", m->message);
-      is_refused[own[*chosen]] = 1, m->status = NAME_OK, m->message[0] = 0;
+      if (!m->is_refused[own[*chosen]] && (*kernel = try_choice(m, m->folder, &choice_specs[own[*chosen]]))) break;
+      if (!*m->first_reason) snprintf(m->first_reason, sizeof m->first_reason, "%.600s", m->message);
+      m->is_refused[own[*chosen]] = 1, m->status = NAME_OK, m->message[0] = 0;
     }
-    if (!*kernel) *kernel = try_choice(m, folder, &choice_specs[own[last]]);
-    fallbacks += *chosen > 0;
+    if (!*kernel) *kernel = try_choice(m, m->folder, &choice_specs[own[last]]);
+    m->fallbacks += *kernel && *chosen > 0;
   }
-  if (fallbacks)
-    snprintf(m->warning, sizeof m->warning, "%d of %d launches use a fallback kernel, which may be slower. Export for this "
-             "device's own profile. The first reason: %s", fallbacks, LAUNCHES, reason);
+  if (m->fallbacks)
+    snprintf(m->warning + m->warning_start, sizeof m->warning - m->warning_start, "%s%d of %d launches use a fallback kernel, which "
+             "may be slower. Export for this device's own profile. The first reason: %s", m->warning_start ? " " : "", m->fallbacks,
+             LAUNCHES, m->first_reason);
+}
+
+/* Creates the folder of the cache with those above it. If that fails, the model runs without a cache, and says so. */
+static void open_cache(model *m, const char *folder) {
+  struct stat status;
+  char *at;
+  int cause = 0;
+  if (!folder || !*folder) return;
+  if (!(m->folder = (char *)malloc(strlen(folder) + 1))) {
+    fail(m, NAME_NO_MEMORY, "no memory is left for the name of the cache");
+    return;
+  }
+  for (at = strcpy(m->folder, folder); (at = strchr(at + 1, '/')); *at = '/') *at = 0, mkdir(m->folder, 0700);
+  if (mkdir(folder, 0700) && errno != EEXIST) cause = errno;
+  else if (stat(folder, &status) || !S_ISDIR(status.st_mode)) cause = ENOTDIR;
+  else if (access(folder, W_OK | X_OK)) cause = errno;
+  if (cause)
+    m->warning_start = (size_t)snprintf(m->warning, sizeof m->warning, "The cache \"%.200s\" cannot be written: %.60s.", folder, strerror(cause));
 }

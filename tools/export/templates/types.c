@@ -184,13 +184,16 @@ struct NAME_model {
   cl_queue queue;
   int is_ready;
   NAME_status status; /* Once this is set, the helpers do nothing until the next call. */
-  char message[1024], warning[1024];
+  char message[1024], warning[1200];
+  size_t warning_start; /* What it says about the cache ends here. */
 
   const char *weight_bytes;
   void *mapping, *copy;
   cl_mem weights[WEIGHTS + 1];
   cl_handle programs[PROGRAMS + 1];
   signed char verdicts[PROGRAMS + 1]; /* This is 1 for a self-test that has passed, and -1 for one that has failed. */
+  char *folder, is_refused[CHOICES + 1], first_reason[601];
+  int fallbacks;
   uint64_t features;
   block blocks[BLOCKS + 1];
   slot slots[SLOTS];
