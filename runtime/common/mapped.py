@@ -1,5 +1,6 @@
 """Large files of weights, mapped into memory. Their pages are given back after each use, so the host holds no copy."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -15,7 +16,7 @@ from texelc.runtime.common.errors import ModelError
 
 LEAST_BYTES = 256 << 20
 """A smaller file is read whole, and may then change as it likes."""
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class MappedFile(mmap.mmap):
@@ -79,7 +80,7 @@ class Spill:
             with suppress(OSError):
                 self._file.seek(start)
                 if self._file.write(data) == len(data):
-                    self._used = end + -end % _ALIGNMENT
+                    self._used = end + -end % ALIGNMENT
                     return memoryview(self._mapped)[start:end]
         return data
 
@@ -90,3 +91,9 @@ def file_under(array: np.ndarray) -> MappedFile | None:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
     return owner if isinstance(owner, MappedFile) else None
+
+
+def trim_heap() -> None:
+    """Gives the system the free pages that glibc would keep."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

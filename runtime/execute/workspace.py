@@ -15,6 +15,7 @@ import pyopencl as cl
 from texelc.runtime.build import requirements
 from texelc.runtime.build.alternatives import Chooser
 from texelc.runtime.common.errors import DeviceError
+from texelc.runtime.common.mapped import trim_heap
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.common.threads import in_threads
 from texelc.runtime.format import general, steps
@@ -105,6 +106,8 @@ class Workspace:
                 held[weight, on_host] = self._weights[weight, on_host] = Held(place(next(arrays)))
                 if progress is not None:
                     progress("loading weights", done, len(missing))
+        if sum(weight.size for weight, _ in missing) > _PACKED_AT_ONCE // 4:
+            trim_heap()
         return held
 
     def _upload(self, weight: Weight, data: np.ndarray) -> cl.MemoryObject | None:

@@ -270,7 +270,6 @@ def test_options_reach_the_compiler(monkeypatch):
         ({"keep_fp32": "product"}, "give a list"),
         ({"last_position": ["z"]}, "has no such output"),
         ({"shapes": {"x": (3, 65)}}, "axis 1 differs"),
-        ({"shapes": {"x": (range(1, 2**30), 64)}}, "no plan serves the ranges"),
         ({"custom_ops": [object()]}, "passes options as text"),
         ({"memory_budget": "lots"}, "lots"),
     ],

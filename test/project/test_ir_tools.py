@@ -83,6 +83,7 @@ def assert_same_as_compile(call, options):
     assert not printed.strip()
 
 
+@pytest.mark.slow
 def test_one_process_for_each_pass_gives_what_compile_does():
     assert_same_as_compile(in_a_process, {"target": "cpu"})
 

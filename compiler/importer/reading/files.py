@@ -129,7 +129,9 @@ class TensorReader:
     def __init__(self, path: Path | None = None, weights: Iterable[onnx.TensorProto] = ()) -> None:
         self._path = path
         inside = (each for each in weights if each.HasField("raw_data") and each.data_type in _SPILLED)
-        self._spill = mapped.Spill(min(_MAX_FILE, sum(prod(each.dims) * _SPILLED[each.data_type] for each in inside)))
+        self._spill = mapped.Spill(
+            min(_MAX_FILE, sum(prod(each.dims) * _SPILLED[each.data_type] + mapped.ALIGNMENT for each in inside))
+        )
         self._bytes_read: Counter[Path] = Counter()
         self.mapped: dict[Path, mapped.MappedFile] = {}
         self._sparse_elements = 0
