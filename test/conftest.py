@@ -4,10 +4,14 @@ from pathlib import Path
 import pytest
 from support import drivers
 
+from texelc.runtime.build import build_processes
+
 
 def pytest_configure(config):
     """Gives the suite a cache of driver binaries that is not the user's, and that lasts between runs."""
     os.environ["TEXELC_CACHE_DIR"] = str(Path(config.rootpath, ".pytest_cache", "texelc"))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers keep the cores busy.
+        build_processes.MAX_CHILDREN = 0
 
 
 @pytest.fixture(autouse=True)

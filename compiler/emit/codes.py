@@ -6,7 +6,7 @@ import numpy as np
 
 from texelc.runtime.common.threads import in_threads
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 """So many floats are quantised at a time, which keeps the temporaries small."""
 
 

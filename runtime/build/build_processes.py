@@ -13,9 +13,10 @@ from texelc.runtime.common import threads
 from texelc.runtime.common.sandbox import Sandbox
 from texelc.runtime.opencl import devices, vendors
 
-MAX_CHILDREN = 14
+MAX_CHILDREN = 8
+"""More take longer to open a GPU's driver than they save."""
 MEMORY_FOR_A_CHILD = 2 << 30
-"""A child's context takes about a fifth of this much of a device's memory, so a small device gets few children."""
+"""There is a child for each so much of the device's memory, since each has a context there."""
 KERNELS_TO_START = 6
 """There is a child for each so many kernels. Starting one takes as long as a few builds."""
 KERNELS_TO_SHARE = 2

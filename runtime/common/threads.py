@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_THREADS = 16
+MAX_THREADS = 8
 
 
 def cores() -> int:
@@ -18,14 +18,18 @@ def cores() -> int:
 
 
 def in_threads(
-    function: Callable[[T], R], items: Iterable[T], size: Callable[[T], int] = lambda _: 0, room: int = 0
+    function: Callable[[T], R],
+    items: Iterable[T],
+    size: Callable[[T], int] = lambda _: 0,
+    room: int = 0,
+    most: int = MAX_THREADS,
 ) -> Generator[R, None, None]:
     """Yields what `map` does. The items whose results are not yet taken fit in `room`, unless one alone is larger."""
     items = list(items)
     if len(items) < 2:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(min(cores(), MAX_THREADS))
+    pool = ThreadPoolExecutor(min(cores(), most))
     started: deque[tuple[Future[R], int]] = deque()
     try:
         for item in items:

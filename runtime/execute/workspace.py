@@ -32,6 +32,8 @@ Block = Arena | ImageSpec
 
 _PACKED_AT_ONCE = 128 << 20
 """So many bytes of weights are being packed at a time. Their temporaries take a few times as much host memory."""
+_PACKERS = 4
+"""So many threads pack a weight each. The allocator keeps up to 64 MiB for each of them."""
 
 
 class Tenant(Protocol):
@@ -94,7 +96,7 @@ class Workspace:
         held = {key: found for key in wanted if (found := self._weights.get(key)) is not None}
         missing = sorted((key for key in wanted if key not in held), key=lambda key: -key[0].size)
         arrays = in_threads(
-            lambda key: weight_data(key[0], wanted[key]), missing, lambda key: key[0].size, _PACKED_AT_ONCE
+            lambda key: weight_data(key[0], wanted[key]), missing, lambda key: key[0].size, _PACKED_AT_ONCE, _PACKERS
         )
         with closing(arrays):
             for done, (weight, on_host) in enumerate(missing, 1):

@@ -80,10 +80,9 @@ def test_with_a_range_of_inputs(device):
     source.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
     with texelc.compile(source, device, shapes={"x": (range(1, 500), 6)}) as model:
         assert_right(model, source, feeds)
-        with counting() as calls:
-            for rows in 1, 2, 129, 499:
-                assert_right(model, source, feeds | {"x": random(rows, 6)})
-        assert calls.builds == 0
+        for rows in 1, 2, 129, 499:
+            assert_right(model, source, feeds | {"x": random(rows, 6)})
+        assert len(model._plans.entries) == 1
 
 
 def test_a_warm_run_reads_back_only_its_count_its_output_and_its_status(device):

@@ -208,8 +208,8 @@ def bind(kind, device):
 
 
 FEATURES = runs_of_layers, least_memory, memory_budget, weight_budget, ir_tools, report, compare, tuning, bind
-REFUSED = {(report, "state"), (compare, "state"), (compare, "random op"), (bind, "control flow")}
-"""These tools need all inputs and outputs, and a result that can be repeated. A bound output needs a known shape."""
+REFUSED = {(report, "state"), (compare, "state"), (bind, "control flow")}
+"""These tools take a decoder with its past as an input. A bound output needs a shape that no data decide."""
 
 
 @pytest.fixture(autouse=True)
@@ -225,6 +225,11 @@ def test_a_feature_works_with(device, feature, name):
     onnx.save((kind := KINDS[name]).source, "model.onnx")
     np.save("x.npy", kind.runs[0])
     feature(kind, device)
+
+
+def test_both_sides_of_a_comparison_see_the_same_noise():
+    onnx.save(parsed("g (float[2, 8] x) => (y) { noise = RandomNormalLike(x)  y = Add(x, noise) }"), "model.onnx")
+    assert cli.main(["compare", "model.onnx"]) == 0
 
 
 def test_the_state_keeps_to_the_budget_in_c(device):

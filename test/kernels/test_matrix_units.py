@@ -48,7 +48,7 @@ def test_a_padded_and_strided_convolution_with_ragged_tiles(unit):
         assert_close(run(unit, source, feeds, config, precision="fp16"), reference(source, feeds)[0], 2e-3)
 
 
-@pytest.mark.parametrize("second", ["Identity(b)", "Transpose(t)"], ids=["by terms", "by columns"])
+@pytest.mark.parametrize("second", ["Identity(b)", pytest.param("Transpose(t)", marks=pytest.mark.slow)])
 def test_a_product_of_two_computed_matrices(unit, second):
     shapes = {"a": (70, 200), "c": (70, 136)} | ({"b": (200, 136)} if "b" in second else {"t": (136, 200)})
     feeds = {name: random(*shape, dtype="float16") for name, shape in shapes.items()}
@@ -70,7 +70,9 @@ def test_a_product_of_bytes_is_exact(unit):
         np.testing.assert_array_equal(actual, feeds["x"].astype(np.int32) @ weight)
 
 
-@pytest.mark.parametrize("split", [None, 1, 3])
+@pytest.mark.parametrize(
+    "split", [None, pytest.param(1, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)]
+)
 def test_attention_with_ragged_blocks_and_a_mask(unit, split):
     shapes = {"q": (2, 21, 24), "k": (2, 83, 24), "v": (2, 83, 24), "mask": (2, 1, 83)}
     feeds = {name: random(*shape, dtype="float16", seed=seed) for seed, (name, shape) in enumerate(shapes.items())}

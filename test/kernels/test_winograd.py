@@ -1,7 +1,9 @@
 """3×3 convolutions by Winograd's method give a direct convolution's results, wherever their tensors lie."""
 
 import numpy as np
+import pyopencl as cl
 import pytest
+from support import drivers
 from support.generator.settings import RandomCompiler, Settings
 from support.onnx_graphs import graph, random, reference
 from support.shaped import run_shaped
@@ -32,6 +34,11 @@ def convolution(shape, outputs, attributes="pads = [1, 1, 1, 1]"):
     return graph(body, feeds, w=random(outputs, shape[1], 3, 3), b=random(outputs)), feeds
 
 
+def needs_room(device, shape):
+    if shape.startswith("cpu") and not device.type & cl.device_type.CPU:
+        pytest.skip("a GPU has no room for a CPU's tiles in the private memory of all its work-items")
+
+
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.nanmax(np.abs(expected)))
 
@@ -39,6 +46,7 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("case", CASES)
 def test_it_matches_onnxruntime(device, shape, case):
+    needs_room(device, shape)
     model, feeds = convolution(*CASES[case])
     (actual,) = run_shaped(device, model, feeds, shape, schedule="winograd", configs=len(case))
     assert_close(actual, reference(model, feeds)[0])
@@ -68,6 +76,7 @@ def test_in_textures(device):
 
 @pytest.mark.parametrize(("shape", "dilation"), [("cpu16", 1), ("mobile", 2)])
 def test_in_stripes(device, shape, dilation):
+    needs_room(device, shape)
     model, feeds = stack(61, dilation=dilation)
     compiler = RandomCompiler(model, device, Settings(shape, schedule="winograd"), memory_budget=70_000)
     with Model(Catalogue(compiler.signature, compiler), device) as compiled:
@@ -75,7 +84,8 @@ def test_in_stripes(device, shape, dilation):
         assert compiled.stats()["launches"] > 6 and "winograd" in {each["schedule"] for each in compiler.chosen}
 
 
-def test_one_plan_serves_all_picture_sizes(device):
+def test_one_plan_serves_all_picture_sizes():
+    device = drivers.find("intel")
     weight = random(64, 64, 3, 3)
 
     def source(feeds):

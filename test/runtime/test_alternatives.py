@@ -28,7 +28,7 @@ def self_test(body, items=1):
 
 def program(first, group=2, last=None):
     """Two launches of `first`, each of which falls back on a kernel that the device lacks, and then on `last`."""
-    kernels = first, writer(2, features=("ptx_mma",)), last or writer(3)
+    kernels = first, writer(2, features=("arm_mmul",)), last or writer(3)
     others = Alternative(1, (4,), (4,)), Alternative(2, (8,), (8,))
     launch = Launch(0, (Output(0),), (group,), (group,), ("node",), alternatives=others)
     return Program(Plan((), (Port("y", "int32", (2,)),), kernels, (launch, launch)), {})
@@ -44,7 +44,7 @@ def in_c(model, device, place):
     [
         (writer(1), 2, None),
         (writer(1, self_test=self_test("if (get_local_id(0) == 3) *out = 0;", 4)), 2, None),
-        (writer(1, features=("ptx_dp4a",)), 2, 'needs the feature "ptx_dp4a"'),
+        (writer(1, features=("dot_qcom",)), 2, 'needs the feature "dot_qcom"'),
         (writer(1, options="-cl-std=CL9.0"), 2, "needs OpenCL C 9.0"),
         (writer(1, source="no OpenCL"), 2, "cannot build"),
         (writer(1), 1 << 20, "work-groups of 1048576 items"),

@@ -92,6 +92,7 @@ def test_a_cpu_driver_builds_one_kernel_at_a_time(each_device, monkeypatch):
 
 
 def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(build_processes, "MAX_CHILDREN", 2)
     if not build_processes.most_children(device):
         pytest.skip("this driver builds in threads")
     kernels = [Kernel("k", f"kernel void k(global int* x) {{ *x = {n}; }} // {tmp_path.name}") for n in range(4)]
@@ -104,6 +105,7 @@ def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monk
 
 def test_children_start_once_builds_recur_and_stay_until_they_are_idle(monkeypatch, each_device):
     monkeypatch.setattr(build_processes, "_by_process", {})
+    monkeypatch.setattr(build_processes, "MAX_CHILDREN", 2)
     monkeypatch.setattr(threads, "cores", lambda: 2)
 
     def children():

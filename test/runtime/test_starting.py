@@ -2,6 +2,8 @@
 
 import io
 import threading
+import time
+import zipfile
 
 import numpy as np
 import pytest
@@ -50,4 +52,19 @@ def test_large_weights_inside_a_model_leave_the_heap(device, tmp_path, monkeypat
     file.write_bytes(b"")
     weights = model._plans._compiler._source.graph.constants.values()
     assert [mapped.file_under(each) is not None for each in weights] == [has_folder] * 2
+    np.testing.assert_allclose(model.run(FEEDS)["y"], reference(SOURCE, FEEDS)[0], rtol=0, atol=2e-3)
+
+
+def test_the_weights_of_an_artifact_are_read_one_at_a_time(device, tmp_path, monkeypatch):
+    texelc.compile(SOURCE, device).save(tmp_path / "m.texelc")
+    model, reading, read = texelc.load(tmp_path / "m.texelc", device), threading.Lock(), zipfile.ZipFile.read
+
+    def slowly(*arguments):
+        assert reading.acquire(blocking=False)
+        time.sleep(0.1)
+        reading.release()
+        return read(*arguments)
+
+    monkeypatch.setattr(threads, "cores", lambda: 2)
+    monkeypatch.setattr(zipfile.ZipFile, "read", slowly)
     np.testing.assert_allclose(model.run(FEEDS)["y"], reference(SOURCE, FEEDS)[0], rtol=0, atol=2e-3)

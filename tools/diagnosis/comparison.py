@@ -19,6 +19,8 @@ from texelc.tools.common import options, reference
 from texelc.tools.common.tolerances import Tolerances, nodes_within
 from texelc.tools.diagnosis.dissection import Arrays, Specimen
 
+_RANDOM = "RandomUniform", "RandomNormal", "RandomUniformLike", "RandomNormalLike", "Bernoulli", "Multinomial"
+
 
 @dataclass(frozen=True)
 class Node:
@@ -88,8 +90,18 @@ class Comparison:
         self._name_apart()
         self.tolerances = Tolerances(args.tolerance, args.precision or "fp32", self._model)
         self.specimen = self._compile()
+        self._share_draws()
         self.expected = reference.evaluate(self._model, self.specimen.inputs, self._outputs)
         """The reference's value of each tensor that has been asked for so far."""
+
+    def _share_draws(self) -> None:
+        """Puts one draw of the reference in the place of each random op, since two generators never agree."""
+        if nodes := [node for node in self._model.graph.node if node.op_type in _RANDOM]:
+            draws = reference.evaluate(self._model, self.specimen.inputs, [node.output[0] for node in nodes])
+            for node in nodes:
+                draw = onnx.numpy_helper.from_array(draws[node.output[0]])
+                node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, node.name, value=draw))
+            self.specimen = self._compile(inputs=self.specimen.inputs)
 
     def _name_apart(self) -> None:
         """Gives each node a name of its own. Locations tell nodes apart by name, and ONNX lets them share one."""

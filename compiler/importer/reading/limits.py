@@ -15,7 +15,7 @@ MAX_NESTING = 24
 MAX_STEPS = 4096
 """Turns of one loop that is unrolled."""
 SHORT_LOOP = 32
-"""A loop of more turns is unrolled only where it must be: under a budget, or if its states are not plain tensors."""
+"""A loop of more turns is unrolled only where it must be: if its states are not plain tensors, or sizes are pinned."""
 MAX_OPEN_LOOP = 16_384
 """Nodes unrolled for a loop that only its condition ends, which may be never."""
 MAX_RANK = 32

@@ -15,6 +15,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
+from texelc.runtime.common import forks
 from texelc.runtime.common.errors import ArtifactError, InputError, OptionError
 from texelc.runtime.common.files import PathLike, as_path, replacing
 from texelc.runtime.format import feeds, schema, steps
@@ -63,6 +64,10 @@ class Contents:
     programs: tuple[Program, ...]
     memory_budget: int | None
     layouts: Mapping[str, Layout]
+
+
+_one_reader = forks.new_lock()
+"""Threads that read one `ZipFile` at once get each other's bytes in some versions of Python."""
 
 
 def write(
@@ -240,7 +245,7 @@ def _program(archive: zipfile.ZipFile, manifest: _Manifest, plan: Plan) -> Progr
 
 def _read_weight(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     """ZIP's own checksum catches a file that was overwritten since it was loaded."""
-    with _reading(str(archive.filename)):
+    with _reading(str(archive.filename)), _one_reader:
         return np.frombuffer(archive.read(name), np.uint8)
 
 

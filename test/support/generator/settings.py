@@ -141,7 +141,7 @@ class RandomCompiler(Compiler):
         self.chosen, self.applicable = [], set()
         """The configs that it picked, and the names of all schedules that it could have."""
 
-    def specialise(self, request, progress=None):
+    def specialise(self, request, progress=None, may_draft=False):
         self.chosen = []
         self.program = super().specialise(request)
         return self.program

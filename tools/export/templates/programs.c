@@ -213,7 +213,7 @@ static void choose_kernels(model *m, int first, int end) {
     int *chosen = &m->launches[at].chosen;
     cl_handle *kernel = &m->launches[at].kernel;
     if (*kernel) continue;
-    for (; *chosen < last; ++*chosen) {
+    for (*chosen = 0; *chosen < last; ++*chosen) {
       if (!m->is_refused[own[*chosen]] && (*kernel = try_choice(m, m->folder, &choice_specs[own[*chosen]]))) break;
       if (!*m->first_reason) snprintf(m->first_reason, sizeof m->first_reason, "%.600s", m->message);
       m->is_refused[own[*chosen]] = 1, m->status = NAME_OK, m->message[0] = 0;
