@@ -90,7 +90,8 @@ class Row:
         totals = [initial.spread(self._config.vector)]
         if self._is_rolled:
             summation = Summation(is_sum and is_float(initial.dtype))
-            return summation.fold(self._steps, totals, turn, unroll=0 if self._schedule.on_cpu else UNROLLED_STEPS)[0]
+            unroll = 0 if self._schedule.on_cpu else 1 if self._schedule.target.unit.is_small else UNROLLED_STEPS
+            return summation.fold(self._steps, totals, turn, unroll=unroll)[0]
         for step in range(self._steps):
             totals = turn(Index((), step), totals)
         return totals[0]

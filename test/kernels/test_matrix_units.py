@@ -150,6 +150,15 @@ def test_a_unit_that_gives_wrong_numbers_is_found_out(name, right, wrong, tmp_pa
         assert f'passes the self-test "test_{name}"' in warning
 
 
+def test_the_twin_for_small_work_groups_needs_no_sub_groups():
+    feeds = {"x": random(1, 8, 4, 8)}
+    config = {"schedule": "reduce", "vector": 4, "team": 4, "teams": 64}
+    program = with_config(
+        graph("y = GlobalMaxPool(x)", feeds), {"x": (1, 8, 4, 8)}, 0, config, matrix_units.target("mmul")
+    )
+    assert program.plan.steps[0].alternatives and not program.plan.features
+
+
 def test_a_record_that_leaves_out_elements_is_refused():
     whole, half = Fragment(16, lambda i, e: (i, e)), Fragment(16, lambda i, e: (i, e // 2))
     with pytest.raises(ValueError, match="does not cover"):

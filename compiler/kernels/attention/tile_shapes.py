@@ -164,7 +164,7 @@ class OnLanes(Shapes):
     def may_spill(self, config: AttentionConfig) -> bool:
         """The loads in flight have addresses and bounds too."""
         limits = self.target.unit
-        return limits.is_small and self.registers(config) + self._in_flight(config) > limits.register_budget
+        return limits.is_small and self.registers(config) + self._in_flight(config) >= limits.register_budget
 
     @cached_property
     def costs(self) -> ProductCosts:
@@ -255,9 +255,15 @@ class OnUnit(Shapes):
         return config.queries * (config.keys + width) // unit.lanes + held + in_flight + _EXPONENTIAL_REGISTERS
 
     def may_spill(self, config: AttentionConfig) -> bool:
-        """Intel's and AMD's compilers keep a score's bias, exponent and weight beside it, and load values early."""
-        scores, limits = config.queries * config.keys // self.unit.lanes, limits_for(self.target, self.unit)
-        return self._gathers and self.registers(config) + 4 * scores > limits.register_budget
+        """Intel's and AMD's compilers keep a score's bias, exponent and weight beside it, and load values early.
+
+        Where several work-items hold each value, the copies come on top.
+        """
+        unit, limits = self.unit, limits_for(self.target, self.unit)
+        scores = config.queries * config.keys // unit.lanes
+        fragments = config.keys // TERMS * (self.depths()[1] // unit.columns)
+        copies = fragments * (unit.rhs.size - unit.columns * TERMS // unit.lanes)
+        return self._gathers and self.registers(config) + 4 * scores + copies > limits.register_budget
 
     @cached_property
     def costs(self) -> AttentionCosts:

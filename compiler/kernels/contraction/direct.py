@@ -12,6 +12,7 @@ from functools import cached_property
 from texelc.compiler.builder.control import clamp, narrow, repeat, when
 from texelc.compiler.builder.index import Index, at_least_zero, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
+from texelc.compiler.builder.summation import SERIAL_PRODUCTS
 from texelc.compiler.builder.values import Val
 from texelc.compiler.ir import ops
 from texelc.compiler.kernels.base.cooperate import sum_slices
@@ -82,7 +83,10 @@ class Direct(Contraction[DirectConfig]):
         return self.work_group(config) * config.rows * config.columns * config.vector if config.split > 1 else 0
 
     def registers(self, config: DirectConfig) -> int:
-        return tile_registers(config.rows, config.columns * config.vector, config.depth, self.multiplies_halves)
+        """A long sum is taken in blocks, with two more totals for each. That matters where registers are few."""
+        width, is_blocked = config.columns * config.vector, upper(self.product.k) > SERIAL_PRODUCTS * config.split
+        totals = 2 * config.rows * width * (is_blocked and self.target.unit.is_small)
+        return tile_registers(config.rows, width, config.depth, self.multiplies_halves) + totals
 
     def packing(self, config: DirectConfig) -> dict[int, Layout]:
         return self.panels(config.vector * config.columns) if self.on_cpu else self.plain_rows(8)

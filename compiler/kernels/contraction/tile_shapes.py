@@ -183,7 +183,7 @@ class OnSubGroups(Shapes):
 
     def candidates(self) -> Iterator[TiledConfig]:
         choices, can_copy = self.choices(), self.operands.can_copy
-        every = itertools.product(choices["rows"], choices["columns"][:4], _ARRANGEMENTS)
+        every = itertools.product(choices["rows"], [each for each in choices["columns"] if each <= 64], _ARRANGEMENTS)
         tiles = _MMA_TILES if self.unit.source == "ldmatrix" else [(m, n, *groups) for m, n, groups in every]
         buffers = self._buffers[:3] if can_copy else self._buffers[-1:]
         for tile, split, depth, count in itertools.product(tiles, choices["split"], (16, 32, 64), buffers):

@@ -265,9 +265,8 @@ class Model:
         return sorted({min(aligned(count * self._vector, step), aligned(self._run.channels, step)) for count in counts})
 
     def items(self) -> list[int]:
-        return (
-            [1] if self._on_cpu else powers(min(32, self._target.max_work_group), min(512, self._target.max_work_group))
-        )
+        most = min(512, self._target.max_work_group)
+        return [1] if self._on_cpu else powers(min(32, most), most)
 
     def candidates(self) -> Iterator[LayersConfig]:
         """Yields a config for each tile and chunk that fit, with the best register tiles for those."""

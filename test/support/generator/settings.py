@@ -115,7 +115,9 @@ def random_settings(rng, graph):
     )
     if rng.random() > 0.12:
         return settings
-    return replace(settings, unit=rng.choice(list(matrix_units.TARGETS)), precision="fp16", memory="buffer")
+    padded = {name: each for name, each in settings.layouts.items() if isinstance(each, texelc.Padded)}
+    unit = rng.choice(list(matrix_units.TARGETS))
+    return replace(settings, unit=unit, precision="fp16", memory="buffer", layouts=padded)
 
 
 def random_config(rng, schedule):
