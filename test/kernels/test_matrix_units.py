@@ -151,12 +151,10 @@ def test_a_unit_that_gives_wrong_numbers_is_found_out(name, right, wrong, tmp_pa
 
 
 def test_the_twin_for_small_work_groups_needs_no_sub_groups():
-    feeds = {"x": random(1, 8, 4, 8)}
+    source = graph("c = Conv(x, w)  y = GlobalMaxPool(c)", {"x": random(1, 10, 4, 8)}, w=random(8, 10, 1, 1))
     config = {"schedule": "reduce", "vector": 4, "team": 4, "teams": 64}
-    program = with_config(
-        graph("y = GlobalMaxPool(x)", feeds), {"x": (1, 8, 4, 8)}, 0, config, matrix_units.target("mmul")
-    )
-    assert program.plan.steps[0].alternatives and not program.plan.features
+    plan = with_config(source, {"x": (1, 10, 4, 8)}, -1, config, matrix_units.target("mmul")).plan
+    assert plan.steps[-1].alternatives and "khr_shuffle" not in plan.features
 
 
 def test_a_record_that_leaves_out_elements_is_refused():

@@ -133,7 +133,8 @@ class Winograd(Contraction[WinogradConfig]):
             yield "the tile needs too many registers"
 
     def is_risky(self, config: WinogradConfig) -> bool:
-        return self.exceeds_registers(config)
+        """A mobile GPU gives each work-item of a large work-group too few registers."""
+        return self.exceeds_registers(config) or (self.target.kind == "mobile" and config.products > 256)
 
     def work_group(self, config: WinogradConfig) -> int:
         return 1 if self.on_cpu else config.products
