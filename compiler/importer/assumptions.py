@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from texelc.compiler.importer.lowering.flow import FlowBuilder, Guesses, recording
+from texelc.compiler.importer.reading.limits import TooWide
 from texelc.runtime.common.errors import ModelError, UnsupportedError
 from texelc.runtime.format.request import Request
 from texelc.runtime.sizes.dim import (
@@ -39,6 +40,7 @@ MAX_IMPORTS = 200
 MAX_MULTIPLE = 256
 """A graph may need a size to be a multiple of a number up to this."""
 _DRAWS = 2000
+_LEAST_CAPACITY = 256
 GUESSES = 64, 1, 4096
 """An import takes a computed size that no run has seen to be one of these: the first at which the graph is valid."""
 
@@ -146,8 +148,11 @@ class Settling:
             try:
                 with judging(judge), recording(builder):
                     result = attempt(self.request)
-            except (ModelError, UnsupportedError):
+            except (ModelError, UnsupportedError) as error:
                 self.has_computed_sizes = bool(builder.sources)
+                if isinstance(error, TooWide) and builder.sources and guesses[0].capacity > _LEAST_CAPACITY:
+                    guesses[0].capacity //= 16
+                    continue
                 if self._narrow(judge, builder) or self._relate(judge, builder):
                     continue
                 if not builder.sources or len(guesses) == 1:

@@ -4,7 +4,7 @@ import numpy as np
 import pyopencl.array as cl_array
 import pytest
 from support.counting import counting
-from support.onnx_graphs import check, graph, random, reference, single
+from support.onnx_graphs import check, graph, parsed, random, reference, single
 from support.shaped import SHAPES, run_shaped
 
 import texelc
@@ -73,6 +73,23 @@ def test_on_every_shape_of_device(device, use, shape):
         feeds["least"][0] = least
         (y,) = run_shaped(device, source, feeds, shape, memory="texture" if shape == "mobile" else "buffer")
         np.testing.assert_allclose(y, reference(source, feeds)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_three_unbounded_sizes_in_one_tensor(device):
+    source = parsed("g (float[3] x) => (y) { sizes = Cast<to = 7>(x)  total = ReduceSum(x)  y = Expand(total, sizes) }")
+    with texelc.compile(source, device) as model:
+        for sizes in [2, 3, 4], [5, 1, 7]:
+            assert_right(model, source, {"x": np.float32(sizes)})
+        assert len(model._plans.entries) == 1
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_a_tensor_that_may_be_empty_is_no_texture(device, tmp_path, kept):
+    body = "rows = Compress<axis = 0>(x, mask)  a = MatMul(rows, w)  y = MatMul(a, w)"
+    source = parsed(f"g (float[9, 8] x, bool[9] mask) => (y) {{ {body} }}", w=random(8, 8))
+    feeds = {"x": random(9, 8), "mask": np.arange(9) < kept}
+    texelc.compile(source, device, memory="texture").save(tmp_path / "m.texelc")
+    assert_right(texelc.load(tmp_path / "m.texelc", device), source, feeds)
 
 
 def test_with_a_range_of_inputs(device):

@@ -54,6 +54,8 @@ class Guesses:
     """A computed size that no run has seen is taken to be about this."""
     bounds: dict[Key, tuple[int, int]] = field(default_factory=dict)
     """The graph needs these numbers to lie in narrower ranges."""
+    capacity: int = field(default_factory=lambda: CAPACITY)
+    """It is less where the sizes of one tensor would otherwise multiply past what can be planned."""
 
 
 class FlowBuilder:
@@ -90,7 +92,7 @@ class FlowBuilder:
         """Returns a symbol for a number that a step will give. It lies from `least` to `most`, if that is known."""
         seen = self._seen.get(origin, ())[position : position + 1]
         if most is None:
-            most = min(MAX_ELEMENTS, max(CAPACITY, 8 * abs(sum(seen))))
+            most = min(MAX_ELEMENTS, max(self._guesses.capacity, 8 * abs(sum(seen))))
             least = -most if sum(seen) < 0 else least
         low, high = self._guesses.bounds.get((origin, position), (least, most_of(most)))
         if low < 0:  # Kernels take the symbol, which starts at 0, in 32 bits.

@@ -29,6 +29,10 @@ MAX_PINNED = 64
 """Elements of an input whose value may decide a shape or a branch."""
 
 
+class TooWide(NotGeneral):
+    """The bounds of a tensor's open sizes multiply past `MAX_CAPACITY`."""
+
+
 def checked_shape(sizes: Sequence[int]) -> Shape:
     shape = tuple(size if isinstance(size, Dim) else int(size) for size in sizes)
     if len(shape) > MAX_RANK:
@@ -38,7 +42,7 @@ def checked_shape(sizes: Sequence[int]) -> Shape:
     if prod(filter(None, shape)) > MAX_ELEMENTS:
         raise UnsupportedError(f"a tensor of shape {list(shape)} is past the limit of {MAX_ELEMENTS} elements")
     if prod(upper(size) or 1 for size in shape) > MAX_CAPACITY:
-        raise NotGeneral(f"the bounds of a tensor of shape {list(shape)} are too large to plan with")
+        raise TooWide(f"the bounds of a tensor of shape {list(shape)} are too large to plan with")
     return shape
 
 

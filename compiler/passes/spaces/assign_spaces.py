@@ -5,6 +5,8 @@
 `memory="texture"` does so wherever it is legal. `"auto"` does so inside regions, on a target that gains by it.
 """
 
+import math
+
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import remark
 from texelc.compiler.ir.dispatch import Dispatch
@@ -19,6 +21,7 @@ from texelc.dialects.layout import Layout
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.runtime.common.errors import OptionError
 from texelc.runtime.format.target import Target
+from texelc.runtime.sizes.dim import lower
 
 
 def _is_float(memory: ir.Value) -> bool:
@@ -32,6 +35,8 @@ def _move_result(flow: Dataflow, call: ir.OpView, memory: ir.Value, target: Targ
     axis = next((axis for axis in ranked if writes_texels(flow.dispatch(call), axis)), None)
     if not _is_float(memory):
         remark(call, "the result stays in a buffer: textures hold f32 and f16")
+    elif lower(math.prod(shape)) == 0:
+        remark(call, "the result stays in a buffer: it may be empty, which an image cannot")
     elif axis is None:
         remark(call, "the result stays in a buffer: its kernel cannot write whole texels")
     elif layout := textures.for_activation(shape, axis, target):
