@@ -39,6 +39,8 @@ class Entry:
     """It has another compiler make the plan for the same request."""
     kept: frozenset[str] = frozenset()
     """These nodes had been found to overflow half when its plan was made."""
+    outlived: "list[Entry]" = field(default_factory=list)
+    """These go on serving their shapes while its plan is a draft."""
     successor: "Entry | None" = None
     """This has replaced it, with a better plan for the same inputs."""
 

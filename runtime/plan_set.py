@@ -47,6 +47,10 @@ class PlanSet:
             self._recent = [entry, *(other for other in self._recent if other is not entry)]
         return entry
 
+    def remove(self, entry: Entry) -> None:
+        self.entries.remove(entry)
+        self._recent.remove(entry)
+
     def succeed(self, entry: Entry, successor: Entry) -> None:
         """Puts one entry in another's place."""
         entry.successor = successor

@@ -4,13 +4,14 @@ Each box that is still marked clears the marks of the later ones that it overlap
 among the work-items, which tells the others through local memory.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from texelc.compiler.builder.control import branch_on, fold, narrow, repeat, when
 from texelc.compiler.builder.index import Index, lane, variable, within
 from texelc.compiler.builder.rounding import ceil_div, powers
-from texelc.compiler.builder.values import Val, apply, as_val, constant, exactly, maximum, minimum, select
+from texelc.compiler.builder.values import Val, across_lanes, apply, as_val, constant, exactly, maximum, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
 
@@ -25,12 +26,11 @@ def _area(box: Sequence[Val]) -> Val:
     return exactly("arith.mulf", box[2] - box[0], box[3] - box[1])
 
 
-def _overlaps(one: Sequence[Val], other: Sequence[Val], threshold: Val) -> Val:
+def _shared(one: Sequence[Val], other: Sequence[Val]) -> tuple[list[Val], Val]:
+    """Returns the box that two boxes share, and whether there is one."""
     low = [apply("arith.maxnumf", other[axis], one[axis]) for axis in (0, 1)]
     high = [apply("arith.minnumf", other[axis], one[axis]) for axis in (2, 3)]
-    shared = _area(low + high)
-    share = exactly("arith.divf", shared, _area(one) + _area(other) - shared)
-    return (high[0] > low[0]) & (high[1] > low[1]) & (share > threshold)
+    return low + high, (high[0] > low[0]) & (high[1] > low[1])
 
 
 class Suppress(Schedule[SuppressConfig]):
@@ -70,8 +70,16 @@ class Suppress(Schedule[SuppressConfig]):
 
             def compare(turn: Index) -> None:
                 at = own(first + turn)
-                is_beaten = _overlaps(chosen, box(at), bound) & (as_val(at) > as_val(number))
-                marks.store([row, at], select(is_beaten, constant(0, "int32"), marks.load([row, at])), [])
+                shared, touches = _shared(chosen, other := box(at))
+
+                def clear() -> list[Val]:
+                    area = _area(shared)
+                    share = exactly("arith.divf", area, _area(chosen) + _area(other) - area)
+                    is_beaten = touches & (share > bound) & (as_val(at) > as_val(number))
+                    marks.store([row, at], select(is_beaten, constant(0, "int32"), marks.load([row, at])), [])
+                    return []
+
+                branch_on(across_lanes(operator.or_, touches.cast("int32")).ne(0), [], clear)  # Few boxes touch.
 
             repeat(narrow((taking_part + (stride - 1)) // stride - first, 0, ceil_div(count, stride)), compare)
             return []

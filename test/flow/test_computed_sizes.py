@@ -76,10 +76,14 @@ def test_on_every_shape_of_device(device, use, shape):
 
 
 def test_three_unbounded_sizes_in_one_tensor(device):
-    source = parsed("g (float[3] x) => (y) { sizes = Cast<to = 7>(x)  total = ReduceSum(x)  y = Expand(total, sizes) }")
+    source = parsed(
+        "g (float[3, 40] x) => (y) { sums = ReduceMax<keepdims = 0>(x, one)  sizes = Cast<to = 7>(sums) "
+        "total = ReduceSum<keepdims = 0>(x)  y = Expand(total, sizes) }",
+        one=[1],
+    )
     with texelc.compile(source, device) as model:
         for sizes in [2, 3, 4], [5, 1, 7]:
-            assert_right(model, source, {"x": np.float32(sizes)})
+            assert_right(model, source, {"x": np.float32(sizes).repeat(40).reshape(3, 40)})
         assert len(model._plans.entries) == 1
 
 

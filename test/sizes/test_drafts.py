@@ -88,6 +88,18 @@ def test_the_cache_holds_a_draft_until_it_is_finished(device, plan_cache, monkey
     assert_right(model)
 
 
+def test_an_earlier_plan_serves_its_shape_until_the_whole_one_is_ready(device):
+    model = texelc.compile(SOURCE, device)
+    model.run(FEEDS[2]), model.run(FEEDS[1])
+    (earlier,) = [each for each in model._plans.entries if each.is_general]
+    model.run({"x": random(600, 64)})
+    model.run(FEEDS[1])
+    assert model._plans.last_used() is earlier
+    model.stats()
+    assert sum(each.is_general for each in model._plans.entries) == 1
+    assert_right(model)
+
+
 def test_save_writes_the_whole_plan(device, tmp_path):
     drafted(device).save(tmp_path / "m.texelc")
     assert_right(loaded := texelc.load(tmp_path / "m.texelc", device))

@@ -199,7 +199,7 @@ class Catalogue(PlanSet):
             return known
         with self.locks.preparing():
             if steps.is_probe(entry.program.plan) and entry in self.entries:
-                self._remove(entry)
+                self.remove(entry)
             return self._untried(misses, shapes, values) or self._for_misses(misses, shapes, values)
 
     def _for_misses(self, misses: Misses, shapes: Mapping[str, Shape], values: Values) -> Entry:
@@ -235,12 +235,8 @@ class Catalogue(PlanSet):
         if entry.program.plan.pins_computed and not steps.is_probe(entry.program.plan):
             self._warn_once("computed", "the model is compiled again for each new value of a size that it computes")
         for stale in [each for each in self._recent if not each.pinned][CAPACITY:]:
-            self._remove(stale)
+            self.remove(stale)
         return entry
-
-    def _remove(self, entry: Entry) -> None:
-        self.entries.remove(entry)
-        self._recent.remove(entry)
 
     def _remake(self, request: Request) -> Callable[[Any], Program]:
         progress = self.progress
@@ -316,15 +312,26 @@ class Catalogue(PlanSet):
             )
             # A plan that reads numbers back may serve some that its successor does not.
             reads = steps.reads(each.program.plan)
-            if is_served and not each.pinned and not is_free and not reads:
+            if not is_served or each.pinned or is_free or reads:
+                continue
+            if successor.program.draft and _is_cheap_to_keep(each):
+                successor.outlived.append(each)
+            else:
                 held = each.session.weights if each.session else {}
                 successor.inherited += [data for weight, data in held.items() if weight.key in weights]
-                self._remove(each)
+                self.remove(each)
 
     def clear(self) -> None:
         self._finisher.stop()
         super().clear()
         self._compiler = None
+
+
+def _is_cheap_to_keep(entry: Entry) -> bool:
+    """Tells whether the device has room to spare for the weights of a plan that is in use."""
+    if (session := entry.session) is None or len(session.weights) < len(set(steps.weights_of(entry.program.plan))):
+        return False  # If it streams some, they are under a budget.
+    return 8 * sum(each.size for each in session.weights) < session.workspace.queue.device.global_mem_size
 
 
 def _supplying(values: Values, request: Request, compile: Callable[[Request], T]) -> T:

@@ -22,7 +22,7 @@ from texelc.runtime.common.errors import Error, warn
 from texelc.runtime.common.sandbox import CallFailed, Sandbox
 from texelc.runtime.entries import Entry
 from texelc.runtime.execute.session import Session
-from texelc.runtime.format import schema, steps
+from texelc.runtime.format import general, schema, steps
 from texelc.runtime.format.plan import Draft, Plan
 from texelc.runtime.plan_set import PlanSet
 
@@ -161,11 +161,16 @@ class Finisher:
             weights = {each.key: entry.program.weights[each.key] for each in steps.weights_of(plan)}
             program, session = replace(entry.program, plan=plan, weights=weights, draft=None), None
             if (old := entry.session) is not None and not forks.driver_inherited():
-                session, sizes = Session(program, old.workspace, None, plans.signature.state), entry.sizes
+                session, fit = Session(program, old.workspace, None, plans.signature.state), general.Fit(plan)
+                in_use = [entry.sizes, *(fit.sizes(shapes) for each in entry.outlived for shapes in each.seen)]
                 with self._locks.others_running():
-                    session.load(sizes)
+                    for sizes in filter(None, in_use):
+                        session.load(sizes)
             if self._entry(draft) is entry:
-                plans.succeed(entry, replace(entry, program=program, session=session))
+                plans.succeed(entry, replace(entry, program=program, session=session, outlived=[]))
+                for each in (each.successor or each for each in entry.outlived):
+                    if each in plans.entries and not each.pinned:
+                        plans.remove(each)
 
 
 @atexit.register
