@@ -24,6 +24,7 @@ def always(monkeypatch):
     """Joins every run that can be, whatever it would cost."""
     for name in "MARGIN", "MARGIN_FOR_MEMORY":
         monkeypatch.setattr(fuse_layers, name, 1e3)
+    monkeypatch.setattr(fuse_layers, "COSTLY_MATH", set())
 
 
 def block(net, x, wide=22, kernel=3, stride=1, **window):
@@ -120,3 +121,11 @@ def test_mobilenetv2_takes_few_launches(target, launches):
 def test_the_smallest_plan_of_mobilenetv2_takes_few_launches():
     stats = statistics(planned("mobilenetv2", BUILT_IN["cpu"], optimize="size"))
     assert stats["activation_bytes"] <= 600_000 and stats["launches"] <= 150
+
+
+@pytest.mark.parametrize(("target", "launches"), [("cpu", 1), ("mali-g610", 2)])
+def test_an_exponential_keeps_layers_apart_on_a_mobile_gpu(monkeypatch, target, launches):
+    monkeypatch.setattr(fuse_layers, "MARGIN", 1e3)
+    net = Network((2, 6, 13, 11))
+    compiler = Compiler(net.model(RUNS["two products"](net)), BUILT_IN[target])
+    assert statistics(compiler.specialise(Request({"x": net.shapes["x"]})).plan)["launches"] == launches

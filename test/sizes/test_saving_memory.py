@@ -70,6 +70,7 @@ def test_stripes_made_unasked_give_way_to_a_plan_for_more_rows(layers_apart, dev
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_run_of_layers_on_a_picture_of_any_size(monkeypatch, device, target, stride):
     monkeypatch.setattr(fuse_layers, "MARGIN", 1e3)
+    monkeypatch.setattr(fuse_layers, "COSTLY_MATH", set())
     window = f"group = 16, pads = [1, 1, 1, 1], strides = [{stride}, {stride}]"
     body = f"a = Conv(x, more)  b = Sigmoid(a)  c = Conv<{window}>(b, each)  y = Conv(c, less)"
     source = parsed(f"g (float[n, 4, h, w] x) => (y) {{ {body} }}", **WEIGHTS)

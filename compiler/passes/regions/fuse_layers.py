@@ -44,7 +44,8 @@ MARGIN_FOR_MEMORY = 1.5
 """Where memory is short it may take so much longer, since stripes would cost more."""
 MAX_INPUTS = 32
 _LONGEST = 3
-_COSTLY_MATH = {"math.exp", "math.tanh", "math.erf"}
+COSTLY_MATH = {"math.exp", "math.tanh", "math.erf"}
+"""Between two layers, these would make a mobile GPU spill registers."""
 
 
 def _is_pointwise(op: ir.OpView, operand: ir.Value) -> bool:
@@ -152,7 +153,7 @@ class _Region:
         with estimating(False):
             is_short = is_short_of_memory(self._module, sum(runs.Run.of(anchors).inner_elements) * element_bytes)
         names = (name for call in calls for op in self._dispatches[call].ops for name in ops.body_names(op))
-        if self._target.kind == "mobile" and not is_short and not _COSTLY_MATH.isdisjoint(names):
+        if self._target.kind == "mobile" and not is_short and not COSTLY_MATH.isdisjoint(names):
             return _Verdict(calls, -1, "its activations would take more registers than a mobile GPU has")
         figures = f"an estimated {joined / 1e3:.0f} µs in place of {apart / 1e3:.0f}"
         gain = apart * (MARGIN_FOR_MEMORY if is_short else MARGIN) - joined
