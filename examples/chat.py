@@ -1,20 +1,22 @@
 """Chats with SmolLM2, whose cache of keys and values stays on the OpenCL device.
 
+    pip install '.[examples]' 'optimum-onnx[onnxruntime]'
     python examples/chat.py "Why is the sky blue?"
-    python examples/chat.py                              # reads one question from each line of input
+    python examples/chat.py --temperature 0.7            # reads one question from each line of input
 
-Needs the extra `texelc[examples]`. The first run downloads the model from Hugging Face, and exports it with optimum
-(`pip install optimum-onnx`) unless `--model` names a folder that holds model.onnx and tokenizer.json.
+The cache is kept from turn to turn, so each question costs only its own tokens. The first run downloads the model from
+Hugging Face and exports it with optimum, unless `--model` names a folder that holds model.onnx and tokenizer.json.
 """
 
 import argparse
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from exporting import exported
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import texelc
 
@@ -24,8 +26,25 @@ CHUNK = 256
 """A long prompt runs in parts of so many tokens, which bounds the memory that it takes."""
 
 
-def next_token(model: texelc.Model, state: texelc.State, tokens: list[int]) -> int:
-    """Adds some tokens to the state, and returns the likeliest one to follow them."""
+@dataclass(frozen=True)
+class Sampler:
+    """Draws among the likeliest tokens, whose probabilities add up to `top_p`. At temperature 0 it is greedy."""
+
+    temperature: float
+    top_p: float
+    random: np.random.Generator
+
+    def __call__(self, logits: np.ndarray) -> int:
+        if self.temperature <= 0:
+            return int(logits.argmax())
+        order = np.argsort(-logits)
+        sums = np.exp((logits[order].astype(np.float64) - logits.max()) / self.temperature).cumsum()
+        kept = sums[: np.searchsorted(sums, self.top_p * sums[-1]) + 1]
+        return int(order[np.searchsorted(kept, self.random.uniform(0, kept[-1]))])
+
+
+def next_logits(model: texelc.Model, state: texelc.State, tokens: list[int]) -> np.ndarray:
+    """Adds some tokens to the state, and returns the logits of the one to follow them."""
     for start in range(0, len(tokens), CHUNK):
         part, held = tokens[start : start + CHUNK], state.length
         inputs = {
@@ -34,21 +53,21 @@ def next_token(model: texelc.Model, state: texelc.State, tokens: list[int]) -> i
             "position_ids": [list(range(held, held + len(part)))],
         }
         logits = model.run({each.name: inputs[each.name] for each in model.inputs}, state=state)["logits"]
-    return int(logits[0, -1].argmax())
+    return logits[0, -1]
 
 
 def answer(
-    model: texelc.Model, state: texelc.State, tokenizer: CompiledTokenizer, question: str, limit: int
+    model: texelc.Model, state: texelc.State, tokenizer: Tokenizer, sample: Sampler, question: str, limit: int
 ) -> Iterator[str]:
     """Yields the text of the answer, piece by piece."""
     closing = f"{END}\n" if state.length else ""
     tokens = tokenizer.encode(f"{closing}<|im_start|>user\n{question}{END}\n<|im_start|>assistant\n").ids
-    token, said, shown = next_token(model, state, tokens), [], ""
+    token, said, shown = sample(next_logits(model, state, tokens)), [], ""
     while token != tokenizer.token_to_id(END) and len(said) < limit:
         said.append(token)
         text = tokenizer.decode(said).rstrip("\N{REPLACEMENT CHARACTER}")  # a character may span several tokens
         yield text[len(shown) :]
-        shown, token = text, next_token(model, state, [token])
+        shown, token = text, sample(next_logits(model, state, [token]))
 
 
 def main() -> None:
@@ -56,6 +75,9 @@ def main() -> None:
     parser.add_argument("questions", nargs="*")
     parser.add_argument("--model", type=Path, metavar="FOLDER", help="an exported model")
     parser.add_argument("--tokens", type=int, default=256, help="the most in one answer (default: 256)")
+    parser.add_argument("--temperature", type=float, default=0, help="above 0, tokens are drawn at random (default: 0)")
+    parser.add_argument("--top-p", type=float, default=0.9, help="the probability that draws keep (default: 0.9)")
+    parser.add_argument("--seed", type=int, help="makes the draws repeat")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--device", help="index or part of a name, as `texelc devices` lists them")
     arguments = parser.parse_args()
@@ -63,9 +85,10 @@ def main() -> None:
     folder = arguments.model or exported(REPOSITORY, "text-generation-with-past")
     options = {"state": "auto", "last_position": ["logits"], "quantize": arguments.quantize}
     model = texelc.compile(folder / "model.onnx", arguments.device, **options)
-    tokenizer, state = Tokenizer.from_file(str(folder / "tokenizer.json")).compile(), model.new_state()
+    tokenizer, state = Tokenizer.from_file(str(folder / "tokenizer.json")), model.new_state()
+    sample = Sampler(arguments.temperature, arguments.top_p, np.random.default_rng(arguments.seed))
     for question in arguments.questions or sys.stdin:
-        for piece in answer(model, state, tokenizer, question.strip(), arguments.tokens):
+        for piece in answer(model, state, tokenizer, sample, question.strip(), arguments.tokens):
             print(piece, end="", flush=True)
         print()
 

@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import texelc
 
@@ -30,9 +30,9 @@ SENTENCES = [
 def tokenize(texts: list[str]) -> dict[str, np.ndarray]:
     """The model's inputs: one row for each text, padded to the longest."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding = Padding()
-    tokenizer.truncation = Truncation(max_length=MAX_TOKENS)
-    rows = tokenizer.compile().encode_batch(texts)
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(MAX_TOKENS)
+    rows = tokenizer.encode_batch(texts)
     return {
         "input_ids": np.array([row.ids for row in rows], np.int64),
         "attention_mask": np.array([row.attention_mask for row in rows], np.int64),

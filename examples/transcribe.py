@@ -1,9 +1,10 @@
 """Transcribes English speech in a WAV file with Whisper. The decoder's caches stay on the OpenCL device.
 
+    pip install '.[examples]' 'optimum-onnx[onnxruntime]'
     python examples/transcribe.py speech.wav
 
-Needs the extra `texelc[examples]`. The first run downloads the model from Hugging Face, and exports it with optimum
-(`pip install optimum-onnx`) unless `--model` names the folder of such an export.
+The first run downloads the model from Hugging Face and exports it with optimum, unless `--model` names the folder of
+such an export.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import numpy as np
 import soundfile
 import soxr
 from exporting import exported
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import texelc
 
@@ -43,7 +44,7 @@ def features(samples: np.ndarray) -> np.ndarray:
     return ((levels.clip(levels.max() - 8) + 4) / 4).astype(np.float32)[None]
 
 
-def decode(decoder: texelc.Model, heard: np.ndarray, tokenizer: CompiledTokenizer) -> str:
+def decode(decoder: texelc.Model, heard: np.ndarray, tokenizer: Tokenizer) -> str:
     state, end = decoder.new_state(), tokenizer.token_to_id("<|endoftext|>")
     tokens, said = [tokenizer.token_to_id(each) for each in PROMPT], []
     while tokens != [end] and state.length + len(tokens) < MAX_TOKENS:
@@ -67,7 +68,7 @@ def main() -> None:
     decoder = texelc.compile(
         folder / "decoder_model_merged.onnx", arguments.device, state="auto", last_position=["logits"]
     )
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for start in range(0, len(samples), CLIP):
         heard = encoder.run({"input_features": features(samples[start : start + CLIP])})["last_hidden_state"]
         print(decode(decoder, heard, tokenizer), flush=True)
