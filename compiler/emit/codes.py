@@ -37,20 +37,38 @@ def _in_blocks(weight: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
     return weight.reshape([n for size, count in zip(weight.shape, counts, strict=True) for n in (count, size // count)])
 
 
-def scales_for(weight: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Returns a scale for each block. In 4 bits, its sign gives the extra negative code to the block's extreme."""
+def _searched_scales(columns: np.ndarray, extremes: np.ndarray, levels: Iterable[float]) -> np.ndarray:
+    """Returns the scale of the least squared error for each column. Its sign gives the code -8 to the extreme's side.
+
+    Each of the `levels` gives the codes q that put the extreme there. The best scale of the weights w is then
+    Σwq / Σq², and it takes (Σwq)² / Σq² off the error.
+    """
+    columns /= np.where(extremes == 0, 1, -extremes)
+    best, gains, codes = np.zeros_like(extremes), np.zeros_like(extremes), np.empty_like(columns)
+    for level in levels:
+        np.rint(np.multiply(columns, level, out=codes), out=codes).clip(-8, 7, out=codes)
+        products, squares = (np.einsum("ij,ij->j", codes, each) for each in (columns, codes))
+        scales = products / np.maximum(squares, 1)
+        best, gains = np.where(scales * products > gains, scales, best), np.maximum(scales * products, gains)
+    return best * -extremes
+
+
+def scales_for(weight: np.ndarray, shape: tuple[int, ...], levels: tuple[float, ...]) -> np.ndarray:
+    """Returns a scale for each block: for 4 bits by a search among `levels`, and for 8 bits if there are none."""
     blocks, inner = _in_blocks(weight, shape), tuple(range(1, 2 * len(shape), 2))
-    extreme = np.empty(shape, weight.dtype)
+    scales = np.empty(shape, weight.dtype)
 
     def find(chunk: tuple[np.ndarray, ...]) -> None:
         # Numpy compares halves slowly, and is slow along a short axis unless that is the outermost.
         part, into = chunk
-        rows = part.transpose(*inner, *range(0, part.ndim, 2)).astype(np.float32, order="C").reshape(-1, into.size)
-        low, high = rows.min(0), rows.max(0)
-        into[...] = np.where(high > -low, high, low).reshape(into.shape)
+        columns = part.transpose(*inner, *range(0, part.ndim, 2)).astype(np.float32, order="C").reshape(-1, into.size)
+        low, high = columns.min(0), columns.max(0)
+        extremes = np.where(high > -low, high, low)
+        found = _searched_scales(columns, extremes, levels) if levels else np.abs(extremes) / 127
+        into[...] = found.reshape(into.shape)
 
-    list(in_threads(find, _cut(blocks, _in_blocks(extreme, shape), axes=range(0, blocks.ndim, 2))))
-    return extreme / -8 if dtype == "int4" else np.abs(extreme) / 127
+    list(in_threads(find, _cut(blocks, _in_blocks(scales, shape), axes=range(0, blocks.ndim, 2))))
+    return scales
 
 
 def codes_for(weight: np.ndarray, scales: np.ndarray, dtype: str) -> np.ndarray:

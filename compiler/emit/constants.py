@@ -76,8 +76,8 @@ class _Recipe:
                 return _signed(parts[0]).sum(axes, self.dtype).reshape(self.shape)
             case "unpack", (bits,):
                 return codes.unpacked(parts[0], bits, self.shape[-1])
-            case _ if kind == "scales":
-                return codes.scales_for(parts[0], self.shape, stored)
+            case _, levels if kind == "scales":
+                return codes.scales_for(parts[0], self.shape, levels)
             case _ if kind == "codes":
                 return codes.codes_for(parts[0], parts[1], stored)
         return _ARITHMETIC[self.kind](*map(_signed, parts))

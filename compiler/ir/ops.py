@@ -53,6 +53,13 @@ def nested(op: ir.OpView) -> Iterator[ir.OpView]:
                 yield from nested(inner)
 
 
+def outermost(op: ir.OpView) -> ir.OpView:
+    """Returns the op of a function's own block that is this one, or holds it."""
+    while name_of(parent := op.parent.opview) != "func.func":
+        op = parent
+    return op
+
+
 def sizes_in(op: ir.OpView) -> list[Size]:
     """Returns the sizes in the results and attributes of an op, and of all ops in it."""
     found: list[Size] = []

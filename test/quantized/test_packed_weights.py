@@ -133,8 +133,23 @@ def rounded(weight, dtype):
         scale = np.abs(weight).max(0) / 127
         return np.rint(weight / scale) * scale
     blocks = weight.reshape(-1, 32, weight.shape[1])
-    scale = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1) / -8
+    extreme = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1)
+    codes = np.stack([np.rint(blocks / -extreme * level).clip(-8, 7) for level in (7, 7.5, 8, 8.5, 9)])
+    scales = (codes * blocks).sum(2, keepdims=True) / (codes * codes).sum(2, keepdims=True)
+    scale = np.take_along_axis(scales, ((codes * scales - blocks) ** 2).sum(2, keepdims=True).argmin(0)[None], 0)[0]
     return (np.rint(blocks / scale).clip(-8, 7) * scale).reshape(weight.shape)
+
+
+def test_searched_scales_lose_less_than_those_that_fit_each_extreme():
+    weight, identity = random(256, 64), np.eye(256, dtype="f")
+    (actual,) = run(*single("MatMul", identity, weight), quantize="int4")
+    blocks = weight.reshape(-1, 32, 64)
+    scale = np.take_along_axis(blocks, np.abs(blocks).argmax(1, keepdims=True), 1) / -8
+    plain, searched = (
+        ((each.reshape(blocks.shape) - blocks) ** 2).sum(1)
+        for each in (np.rint(blocks / scale).clip(-8, 7) * scale, actual)
+    )
+    assert (searched <= plain * 1.0001).all() and searched.sum() < 0.92 * plain.sum()
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("int8", 128 * 64 + 128 * 4), ("int4", 128 * 32 + 128 * 2 * 4)])
