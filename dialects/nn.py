@@ -74,8 +74,8 @@ _DERIVATIONS = {
 class DeriveOp(Dialect.Operation, name="derive", traits=[ext.Pure]):
     """A constant made from up to two others. It is evaluated on the host, when the artifact is written.
 
-    `axes` holds what the kind needs: axes, the value of a "number", or the bits of each code that "unpack" finds in
-    its bytes. "cast" and "sum" take integers as signed.
+    `axes` holds what the kind needs: axes, the value of a "number", the bits of each code that "unpack" finds in its
+    bytes, or the levels that "int4 scales" tries. "cast" and "sum" take integers as signed.
     """
 
     lhs: Operand | None
@@ -462,10 +462,11 @@ class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
 
 
 class ScatterOp(Dialect.Operation, name="scatter", traits=[ext.Pure]):
-    """`input`, with each of `updates` combined into the element at the row-major position in `positions`.
+    """`input`, with each of `updates` combined into the row that `positions` names. An update keeps its column.
 
-    `kind` is "set", "add", "mul", "max" or "min". Updates to one element apply in row-major order, and a position
-    outside the input is skipped. Integers are signed.
+    The last two axes of each operand are rows and columns. `positions` may have one column, which then serves all.
+    `kind` is "set", "add", "mul", "max" or "min". Updates to one element apply in order, and a position outside the
+    input is skipped. Integers are signed.
     """
 
     input: Operand
@@ -480,8 +481,11 @@ class ScatterOp(Dialect.Operation, name="scatter", traits=[ext.Pure]):
             yield f"has the unknown kind {get(self, 'kind')!r}"
         if self.input.type != self.output.type or dtype_of(self.updates) != dtype_of(self.input):
             yield "needs an input, updates and result of one element type"
-        if shape_of(self.positions) != shape_of(self.updates) or dtype_of(self.positions) != "int32":
-            yield "needs one i32 position for each update"
+        shape, positions, updates = map(shape_of, self.operands)
+        if positions not in (updates, (*updates[:-1], 1)) or dtype_of(self.positions) != "int32":
+            yield "needs one i32 position for each update, or for each row of them"
+        if len(shape) < 2 or len(updates) != len(shape) or (*shape[:-2], updates[-2], shape[-1]) != updates:
+            yield "needs updates that differ from the input in their number of rows alone"
 
 
 class WriteRowsOp(Dialect.Operation, name="write_rows", traits=[ext.Pure]):

@@ -159,20 +159,8 @@ class Batcher:
         return _like(op, shape, [query, key, value, lengths, bias], "nn.ragged_attention")
 
     def _scatter(self, op: ir.OpView, shape: Shape) -> Tensor:
-        (source, positions, updates), padding = map(self.spread, op.operands), self._padding
-
-        def padded(at: Sequence[Index], own: Val) -> Val:
-            state, position = at[0], own.cast("index")
-            is_valid = (position >= 0) & (position < padding.own(prod(shape[1:]), state))
-            place = as_val(state)
-            for coord, size in zip(padding.unflatten(state, position, shape[1:]), shape[1:], strict=True):
-                place = place * size + coord
-            return select(is_valid, place, -1)
-
-        places = padding.filled(
-            tensors.indexed(positions.shape, "int32", padded, positions), range(1, len(positions.shape)), -1
-        )
-        return _like(op, shape, [source, places, updates])
+        source, positions, updates = map(self.spread, op.operands)
+        return _like(op, shape, [source, self._padding.filled(positions, [-2], -1), updates])
 
     def _joined(self, op: ir.OpView, shape: Shape) -> Tensor:
         *axes, along = _OWN_BATCH[ops.name_of(op)]

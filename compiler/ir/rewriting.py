@@ -9,6 +9,7 @@ from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of
 from texelc.compiler.ir.program import blocks_in, is_of_host
 from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 from texelc.runtime.sizes.dim import NotGeneral
@@ -18,6 +19,8 @@ Term: TypeAlias = Any
 
 MAX_SCALINGS = 4
 """A matcher looks through so many scalings or casts. Each op of a chain is matched, so no limit would be quadratic."""
+MAX_SOURCES = 64
+"""A tensor that comes from more ops than these is taken to vary along each axis."""
 
 
 def arithmetic(value: Term) -> tuple[str, list[Term]]:
@@ -97,6 +100,35 @@ def summed_axis(op: ir.OpView) -> int | None:
     in_order = tuple(loop for loop in source if loop in kept) == kept
     adds_both = set(ops.yielded(op).owner.operands) == set(body_of(op).arguments)
     return summed[0] if len(summed) == 1 and in_order and adds_both else None
+
+
+def _sources(value: ir.Value, axis: int) -> list[tuple[ir.Value, int]] | None:
+    """Returns the operands and their axes through which alone a tensor can vary along an axis, if that is known."""
+    op = value.owner
+    if ops.name_of(op) == "nn.reshape":
+        before = ops.follow_axis(op, value, op.input, axis)
+        is_same = before is not None and shape_of(op.input)[before] == shape_of(value)[axis]
+        return [(op.input, before)] if before is not None and is_same else None
+    if ops.name_of(op) != ops.GENERIC or ops.is_reduction(op):
+        return None
+    maps = ops.axis_maps(op)
+    loop, indices = maps[-1][axis], (each for each in ops.nested(op) if ops.name_of(each) == "linalg.index")
+    if any(get(each, "dim") == loop and ops.users(each.result) for each in indices):
+        return None
+    inputs = (pair for pair in zip(op.operands, maps, strict=True) if not ops.producer(pair[0], "tensor.empty"))
+    return [(operand, at) for operand, axes in inputs for at, each in enumerate(axes) if each == loop]
+
+
+def repeats(value: ir.Value, axis: int) -> bool:
+    """Tells whether the ops that make a tensor prove it to be the same at each index of an axis."""
+    pending = [(value, axis)]
+    for _ in range(MAX_SOURCES):
+        if not pending:
+            return True
+        if (sources := _sources(*pending.pop())) is None:
+            return False
+        pending += sources
+    return False
 
 
 def has_one_user(value: ir.Value) -> bool:

@@ -25,6 +25,8 @@ class Traits:
     """The user brings its kernel and chooses its layouts, so nothing fuses with it."""
     takes_epilogue: bool = True
     """Pointwise consumers can run on its results before they are stored."""
+    takes_reshape: bool = False
+    """It takes no epilogue, but can store its result in another shape."""
     reads_once: bool = False
     """A producer that is fused into it is not computed again and again."""
     stripes: Literal["any axis", "space", "rows"] | None = None
@@ -99,7 +101,7 @@ BY_NAME = {
     "nn.ragged_attention": Traits(
         "ragged_attention", channel_axis=-1, vector_operands=3, rescales=True, is_in_acl=False
     ),
-    "nn.scatter": Traits("scatter", takes_epilogue=False, updates_result=True),
+    "nn.scatter": Traits("scatter", takes_epilogue=False, takes_reshape=True, updates_result=True),
     "nn.recurrent": Traits("recurrent", channel_axis=-1, vector_operands=1, takes_epilogue=False, rescales=True),
     "nn.suppress": Traits("suppress", takes_epilogue=False, updates_result=True, compares=True, is_in_acl=False),
     "nn.write_rows": Traits("write_rows", takes_epilogue=False, reads_once=True, pairs=True, is_in_acl=False),

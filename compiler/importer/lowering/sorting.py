@@ -8,16 +8,12 @@ import math
 
 import numpy as np
 
-from texelc.compiler.builder.rounding import ceil_div, power_above
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.scalars import Scalar, extremes, select, widen
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, pointwise, reshape
-from texelc.compiler.ir import tensors
+from texelc.compiler.ir.sorting import least_keys
 from texelc.dialects.types import bits, is_float, is_unsigned
-from texelc.runtime.sizes.dim import is_open, upper
-
-RUN = 512
-"""So many keys are sorted at once, in local memory or a core's first cache."""
+from texelc.runtime.sizes.dim import upper
 
 
 def _ordinal(x: Scalar, descending: bool) -> Scalar:
@@ -39,16 +35,7 @@ def _least(keys: Value, count: int) -> Value:
         return np.sort(arrays[0])[:, :count]
     if count == 1:
         return reshape(values.reduce(keys, [1], "min"), (keys.shape[0], 1))
-    runs, kept = values.tensor(keys), 0
-    while kept < upper(runs.shape[1]):
-        rows, length = runs.shape
-        # Where few keys are kept, sorting the survivors again takes fewer launches than merging them in pairs.
-        name, run = ("nn.sort", min(RUN, power_above(upper(length)))) if kept <= RUN // 4 else ("nn.merge", 2 * kept)
-        kept = min(upper(count), run)
-        runs = tensors.build(name, (rows, ceil_div(length, run) * kept), "int64", [runs], run=run, keep=kept)
-    if not is_open(count, *runs.shape):
-        return runs
-    return indexed((runs.shape[0], count), "int64", lambda at, read: read(*at), runs)
+    return least_keys(values.tensor(keys), count)
 
 
 def _order(ordinals: Value, count: int) -> Value:

@@ -404,26 +404,3 @@ def reduce(value: Value, axes: Sequence[int], kind: str) -> Value:
     return tensors.reduce(
         tensor(value), axes, initial, lambda total, x: combine(Scalar(total, dtype), Scalar(x, dtype)).val
     )
-
-
-def scatter(data: Value, positions: Value, updates: Value, kind: str) -> Value:
-    """As `nn.scatter`, for any element type."""
-    dtype = dtype_of(data)
-    if not size_of(data) or not size_of(updates):
-        return data
-    if arrays := constants(size_of(data) + size_of(updates), [data, positions, updates]):
-        flat, valid = arrays[0].flatten(), (arrays[1] >= 0) & (arrays[1] < size_of(data))
-        if kind == "set":
-            flat[arrays[1][valid]] = arrays[2][valid]
-        else:
-            _REDUCTIONS[kind][0].at(flat, arrays[1][valid], arrays[2][valid])
-        return flat.reshape(data.shape)
-    if dtype == "bool":
-        logical = {"add": "max", "mul": "min"}.get(kind, kind)
-        return cast(scatter(cast(data, "int8"), positions, cast(updates, "int8"), logical), dtype)
-    if dtype.startswith("u") and kind in ("max", "min"):
-        # Flipping the top bit maps the unsigned order onto the signed one.
-        signed, top = dtype[1:], scalars.extremes(dtype[1:])[0]
-        data, updates = (pointwise(lambda x: x.cast(signed) ^ top, v, dtype=signed) for v in (data, updates))
-        return pointwise(lambda x: x ^ top, scatter(data, positions, updates, kind), dtype=dtype)
-    return tensors.build("nn.scatter", data.shape, dtype, [*map(tensor, (data, positions, updates))], kind=kind)

@@ -11,6 +11,7 @@ from texelc.compiler.importer.lowering.caches import Cache
 from texelc.compiler.importer.lowering.indices import Allowed, along, lengths_up_to, position, unless_failed
 from texelc.compiler.importer.lowering.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
+from texelc.compiler.importer.lowering.scattering import as_matrices, scatter
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, replaced, reshape
 from texelc.dialects.types import is_float, is_unsigned
 
@@ -88,17 +89,17 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def _scatter(data: Value, positions: Value, updates: Value, reduction: str) -> Value:
     check_choice("reduction", reduction, ("none", "add", "mul", "max", "min", "mean"))
     if reduction != "mean":
-        return values.scatter(data, positions, updates, "set" if reduction == "none" else reduction)
+        return scatter(data, positions, updates, "set" if reduction == "none" else reduction)
     dtype = dtype_of(data)
     check(dtype != "bool", "truth values have no mean")
     wide = s.wide(dtype) if is_float(dtype) else "uint64" if is_unsigned(dtype) else "int64"
-    sums = values.scatter(values.cast(data, wide), positions, values.cast(updates, wide), "add")
+    sums = scatter(values.cast(data, wide), positions, values.cast(updates, wide), "add")
     ones = [values.full(each.shape, 1, "int32") for each in (data, updates)]
 
     def mean(total: Scalar, count: Scalar) -> Scalar:
         return total / count if is_float(dtype) else total / count - (total % count < 0).cast(wide)
 
-    return values.pointwise(mean, sums, values.scatter(ones[0], positions, ones[1], "add"), dtype=dtype)
+    return values.pointwise(mean, sums, scatter(ones[0], positions, ones[1], "add"), dtype=dtype)
 
 
 @op("Scatter", "ScatterElements")
@@ -108,11 +109,14 @@ def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int =
     check_shape(updates, "updates", indices.shape)
     allowed = along(data.shape[axis]).for_tensor(indices)
 
-    def body(at: list[Scalar], read_index: Reader) -> Scalar:
-        index = position(allowed.checked(read_index(*at)), data.shape[axis])
-        return select(s.inside([index], [data.shape[axis]]), s.ravel(replaced(at, axis, index), data.shape), -1)
+    def row(index: Scalar) -> Scalar:
+        return position(allowed.checked(index), data.shape[axis])
 
-    return _scatter(data, indexed(updates.shape, "int32", body, indices), updates, reduction)
+    missing = replaced([a - b for a, b in zip(data.shape, indices.shape, strict=True)], axis, 0)
+    positions = values.pad(values.pointwise(row, indices, dtype="int32"), [0] * len(missing), missing, -1)
+    operands = data, positions, values.pad(updates, [0] * len(missing), missing, 0)
+    matrices, positions, updates = (as_matrices(each, axis, axis + 1) for each in operands)
+    return reshape(_scatter(matrices, positions, updates, reduction), data.shape)
 
 
 @op("ScatterND")
@@ -124,10 +128,12 @@ def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = 
     addresses = _Addresses(indices, data.shape[:depth])
 
     def body(at: list[Scalar], read_index: Reader) -> Scalar:
-        target, _ = addresses.at(read_index, at[:outer])
-        return select(s.inside(target, data.shape[:depth]), s.ravel([*target, *at[outer:]], data.shape), -1)
+        target, _ = addresses.at(read_index, at)
+        return select(s.inside(target, data.shape[:depth]), s.ravel(target, data.shape[:depth]) if depth else 0, -1)
 
-    return _scatter(data, indexed(updates.shape, "int32", body, indices), updates, reduction)
+    positions = as_matrices(indexed(indices.shape[:-1], "int32", body, indices), 0, outer)
+    result = _scatter(as_matrices(data, 0, depth), positions, as_matrices(updates, 0, outer), reduction)
+    return reshape(result, data.shape)
 
 
 @op("TensorScatter")

@@ -18,6 +18,7 @@ from texelc.compiler.importer.lowering.registry import (
     require_constants,
 )
 from texelc.compiler.importer.lowering.scalars import Scalar, as_scalar, select
+from texelc.compiler.importer.lowering.scattering import as_matrices, scatter
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, indexed, pointwise, size_of, widened
 from texelc.compiler.importer.ops.reductions import lp_norm
 from texelc.compiler.importer.ops.windows import Window, per_axis, window
@@ -130,7 +131,8 @@ def max_unpool(
     space = [(size - 1) * strides[i] + kernel[i] - sum(pads[i::rank]) for i, size in enumerate(x.shape[2:])]
     shape = checked_shape(numbers(output_shape) or (*x.shape[:2], *space))
     positions = values.cast(along(prod(shape), from_end=False).all_of(indices), "int32")
-    return values.scatter(values.full(shape, 0, dtype_of(x)), positions, x, "set")
+    positions, updates = (as_matrices(each, 0, len(x.shape)) for each in (positions, x))
+    return values.reshape(scatter(values.full((1, prod(shape), 1), 0, dtype_of(x)), positions, updates, "set"), shape)
 
 
 @op("Col2Im")

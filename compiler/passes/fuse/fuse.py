@@ -168,11 +168,14 @@ def _with_epilogue(anchor: _Node) -> list[_Node]:
     run, length = [anchor], 1
     inside, inputs = {anchor.op.result}, set(anchor.inputs)
     waiting = [(user.position, user) for user in anchor.users]
-    while waiting and len(run) < MAX_OPS // 2 and not run[-1].is_output and ops.traits_of(anchor.op).takes_epilogue:
+    traits = ops.traits_of(anchor.op)
+    while waiting and len(run) < MAX_OPS // 2 and not run[-1].is_output:
         _, node = heapq.heappop(waiting)
         inputs |= set(node.inputs) - inside
         is_only_live = length == len(run) and not waiting
         moves = node.name == "nn.reshape"
+        if not traits.takes_epilogue and not (moves and traits.takes_reshape):
+            break
         if len(inputs) > MAX_INPUTS or (moves and not is_only_live) or not _continues(node, inside, is_only_live):
             break
         run.append(node)

@@ -155,25 +155,33 @@ func.func @main(%a: tensor<2x8xf32>, %b: tensor<3x8xf32>, %c: tensor<3x8xf32>, %
 
 // -----
 
-func.func @main(%a: tensor<8xf32>, %b: tensor<2xi32>, %c: tensor<2xf32>) {
+func.func @main(%a: tensor<8x1xf32>, %b: tensor<2x1xi32>, %c: tensor<2x1xf32>) {
   // expected-error @below {{has the unknown kind 'xor'}}
-  %0 = "nn.scatter"(%a, %b, %c) {kind = "xor"} : (tensor<8xf32>, tensor<2xi32>, tensor<2xf32>) -> tensor<8xf32>
+  %0 = "nn.scatter"(%a, %b, %c) {kind = "xor"} : (tensor<8x1xf32>, tensor<2x1xi32>, tensor<2x1xf32>) -> tensor<8x1xf32>
   return
 }
 
 // -----
 
-func.func @main(%a: tensor<8xf32>, %b: tensor<2xi32>, %c: tensor<2xf16>) {
+func.func @main(%a: tensor<8x1xf32>, %b: tensor<2x1xi32>, %c: tensor<2x1xf16>) {
   // expected-error @below {{needs an input, updates and result of one element type}}
-  %0 = "nn.scatter"(%a, %b, %c) {kind = "set"} : (tensor<8xf32>, tensor<2xi32>, tensor<2xf16>) -> tensor<8xf32>
+  %0 = "nn.scatter"(%a, %b, %c) {kind = "set"} : (tensor<8x1xf32>, tensor<2x1xi32>, tensor<2x1xf16>) -> tensor<8x1xf32>
   return
 }
 
 // -----
 
-func.func @main(%a: tensor<8xf32>, %b: tensor<3xi32>, %c: tensor<2xf32>) {
+func.func @main(%a: tensor<8x1xf32>, %b: tensor<3x1xi32>, %c: tensor<2x1xf32>) {
   // expected-error @below {{needs one i32 position for each update}}
-  %0 = "nn.scatter"(%a, %b, %c) {kind = "set"} : (tensor<8xf32>, tensor<3xi32>, tensor<2xf32>) -> tensor<8xf32>
+  %0 = "nn.scatter"(%a, %b, %c) {kind = "set"} : (tensor<8x1xf32>, tensor<3x1xi32>, tensor<2x1xf32>) -> tensor<8x1xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<8x4xf32>, %b: tensor<2x1xi32>, %c: tensor<2x3xf32>) {
+  // expected-error @below {{needs updates that differ from the input in their number of rows alone}}
+  %0 = "nn.scatter"(%a, %b, %c) {kind = "set"} : (tensor<8x4xf32>, tensor<2x1xi32>, tensor<2x3xf32>) -> tensor<8x4xf32>
   return
 }
 
