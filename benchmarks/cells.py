@@ -11,22 +11,20 @@ a CUDA graph. Outputs are checked against the plain model in fp32. The exit stat
 import argparse
 import copy
 import fcntl
-import multiprocessing
-import os
 import statistics
-import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import checks
 import contenders
 import models
+import numpy as np
 import pyopencl as cl
 import race
+import workers
 
 from texelc.runtime.opencl import devices
 
@@ -75,85 +73,52 @@ def exported(model: str, batch: int) -> Path:
     return file
 
 
-def prepare(cell: Cell, settings: Settings) -> Callable[[], Results]:
-    """Compiles all contenders of a cell, and returns the function that races them."""
+def peers_on_gpu(
+    module: Any, feeds: dict[str, np.ndarray], precision: str
+) -> tuple[list[np.ndarray], dict[str, Callable[[], race.Contender]]]:
+    """Returns the output of the plain model in fp32, and PyTorch's contenders."""
     import torch
     import torch_peer
+
+    # Resetting the compiler between cells would free the frozen weights that earlier CUDA graphs point to.
+    torch._dynamo.config.recompile_limit = 1000
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        expected = copy.deepcopy(module).cuda()(*(torch.from_numpy(x).cuda() for x in feeds.values())).cpu().numpy()
+    model = torch_peer.Model(module, list(feeds), "cuda", precision)
+    peer = partial(model.contender, feeds, graph=True, transfers=False)
+    return [expected], {"torch-graph": peer, "torch-compile": partial(peer, compiled=True)}
+
+
+def peers_on_cpu(
+    file: Path, feeds: dict[str, np.ndarray]
+) -> tuple[list[np.ndarray], dict[str, Callable[[], race.Contender]]]:
+    """Returns onnxruntime's output, and it as a contender."""
+    run = partial(checks.session(file, checks.HOST_THREADS).run, None, feeds)
+    return run(), {"onnxruntime": partial(race.Contender, run, run)}
+
+
+def prepare(settings: Settings, cell: Cell) -> Callable[[], Results]:
+    """Compiles all contenders of a cell, and returns the function that races them."""
+    import torch
     from zoo import torch_models
 
     torch.set_num_threads(1)
-    # Resetting the compiler between cells would free the frozen weights that earlier CUDA graphs point to.
-    torch._dynamo.config.recompile_limit = 1000
     module, inputs = torch_models.seeded(cell.model, cell.batch)
-    feeds = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}
-    if on_cpu := race.is_cpu(devices.select(settings.device).device):
-        run = partial(checks.session(exported(cell.model, cell.batch), checks.HOST_THREADS).run, None, feeds)
-        expected, entries = run(), {"onnxruntime": partial(race.Contender, run, run)}
-    else:
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-            expected = [copy.deepcopy(module).cuda()(*(x.cuda() for x in inputs)).cpu().numpy()]
-        peer = partial(
-            torch_peer.Model(module, list(feeds), "cuda", cell.precision).contender, feeds, graph=True, transfers=False
-        )
-        entries = {"torch-graph": peer, "torch-compile": partial(peer, compiled=True)}
+    feeds, file = {f"input{number}": x.numpy() for number, x in enumerate(inputs)}, exported(cell.model, cell.batch)
+    on_cpu = race.is_cpu(devices.select(settings.device).device)
+    expected, entries = peers_on_cpu(file, feeds) if on_cpu else peers_on_gpu(module, feeds, cell.precision)
 
     def ours(tuning: str) -> race.Contender:
-        queue = cl.CommandQueue(devices.select(settings.device).context)
-        work = contenders.Workload(cell.model, exported(cell.model, cell.batch), feeds, queue)
+        work = contenders.Workload(cell.model, file, feeds, cl.CommandQueue(devices.select(settings.device).context))
         data, records = "transfers" if on_cpu else "resident", None if tuning == "none" else tuning
-        entry = contenders.Entry("texelc", cell.precision, data, "auto", records)
-        return contenders.prepare(work, entry)
+        return contenders.prepare(work, contenders.Entry("texelc", cell.precision, data, "auto", records))
 
     entries |= {"untuned" if tuning == "none" else "tuned": partial(ours, tuning) for tuning in settings.tunings}
     field = race.Field(entries)
     torch.cuda.empty_cache()
+    print(f"{cell} in {cell.precision} is ready", flush=True)
     error = partial(checks.relative_error, expected=expected)
     return partial(field.race, error, lambda _: checks.TOLERANCES[cell.precision], settings.seconds)
-
-
-def _serve(parent: Connection, settings: Settings) -> None:
-    """Prepares each cell when it is first sent, and races it when it is sent again."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    races: dict[Cell, Callable[[], Results]] = {}
-    while cell := _answer(parent):
-        try:
-            parent.send(races[cell]() if cell in races else bool(races.setdefault(cell, prepare(cell, settings))))
-        except Exception:
-            traceback.print_exc()
-            parent.send(None)
-
-
-def _answer(worker: Connection, cell: Cell | None = None) -> Any:
-    """Returns None if the other process has failed or ended."""
-    try:
-        if cell:
-            worker.send(cell)
-        return worker.recv()
-    except (EOFError, OSError):
-        return None
-
-
-def prepare_all(cells: list[Cell], settings: Settings, count: int) -> dict[Cell, Connection]:
-    """Returns the worker that holds each cell that could be prepared."""
-    waiting = sorted(cells, key=lambda cell: cell.model.startswith(SLOW_TO_PREPARE))
-    context, idle = multiprocessing.get_context("spawn"), []
-    for _ in range(min(count, len(cells))):
-        ours, theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs, settings), daemon=True).start()
-        idle.append(ours)
-    busy: dict[Any, Cell] = {}
-    holders = {}
-    while busy or (waiting and idle):
-        while waiting and idle:
-            busy[worker := idle.pop()] = waiting.pop()
-            worker.send(busy[worker])
-        for worker in wait(list(busy)):
-            cell = busy.pop(worker)
-            if _answer(worker):
-                holders[cell] = worker
-                idle.append(worker)
-                print(f"{cell} in {cell.precision} is ready", flush=True)
-    return holders
 
 
 def row_of(cell: Cell, results: Results | None) -> dict[str, Any]:
@@ -203,9 +168,10 @@ def main() -> int:
     cells = [Cell(model, int(batch), precision) for precision in arguments.precisions for model, batch in pairs]
     cells = [cell for cell in cells if cell.precision == "fp16" or cell.batch == 1]
     settings = Settings(arguments.device.name, tuple(arguments.tuning), arguments.seconds)
-    holders, rows = prepare_all(cells, settings, arguments.workers), []
-    for cell in cells:
-        rows.append(row_of(cell, _answer(holders[cell], cell) if cell in holders else None))
+    cells.sort(key=lambda cell: not cell.model.startswith(SLOW_TO_PREPARE))
+    rows = []
+    for cell, results in workers.results(cells, partial(prepare, settings), arguments.workers, at_once=len(cells)):
+        rows.append(row_of(cell, results))
         print(describe(rows[-1]), flush=True)
         race.save(arguments.json, arguments.device, cells=rows)
     print_means(rows)

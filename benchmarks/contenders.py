@@ -86,7 +86,9 @@ def _texelc(work: Workload, entry: Entry) -> Contender:
     )
     first = model.run(work.feeds)
     if entry.data == "transfers":
-        return Contender(partial(model.run, work.feeds), lambda: [*model.run(work.feeds).values()], model.stats())
+        return Contender(
+            partial(model.run, work.feeds), lambda: [*model.run(work.feeds).values()], model.stats(), model
+        )
     inputs = {name: cl.array.to_device(work.queue, array) for name, array in work.feeds.items()}
     outputs = {name: cl.array.to_device(work.queue, np.zeros_like(array)) for name, array in first.items()}
     binding = model.bind(inputs, outputs)
@@ -95,7 +97,7 @@ def _texelc(work: Workload, entry: Entry) -> Contender:
         binding.run().wait()
         return [array.get() for array in outputs.values()]
 
-    return Contender(lambda: binding.run().wait(), fetch, model.stats())
+    return Contender(lambda: binding.run().wait(), fetch, model.stats(), model)
 
 
 def _onnxruntime(work: Workload, entry: Entry) -> Contender:

@@ -17,6 +17,7 @@ import numpy as np
 import pyopencl as cl
 
 from texelc.runtime.common.errors import Error
+from texelc.runtime.model import Model
 from texelc.runtime.opencl import devices
 
 Key = TypeVar("Key", bound=Hashable)
@@ -30,6 +31,8 @@ class Contender:
     outputs: Callable[[], list[np.ndarray]]
     """Does the work once more and brings its results to the host."""
     details: dict[str, Any] = field(default_factory=dict)
+    model: Model | None = None
+    """This is texelc's model, if it is the contender."""
 
 
 @dataclass
@@ -56,11 +59,11 @@ class Field(Generic[Key]):
 
     def __init__(self, entries: Mapping[Key, Callable[[], Contender]]) -> None:
         self._results = {key: Result() for key in entries}
-        self._contenders: dict[Key, Contender] = {}
+        self.contenders: dict[Key, Contender] = {}
         for key, prepare in entries.items():
             with _recording_failure(result := self._results[key]):
                 start = time.perf_counter()
-                self._contenders[key] = contender = prepare()
+                self.contenders[key] = contender = prepare()
                 contender.run()
                 result.setup_seconds, result.details = time.perf_counter() - start, contender.details
 
@@ -79,11 +82,11 @@ class Field(Generic[Key]):
         for _ in range(ROUNDS):
             for key in self._standing():
                 with _recording_failure(self._results[key]):
-                    samples[key] += _turn(self._contenders[key].run, seconds / ROUNDS)
+                    samples[key] += _turn(self.contenders[key].run, seconds / ROUNDS)
         for key in self._standing():
             with _recording_failure(result := self._results[key]):
                 result.milliseconds = 1e3 * statistics.median(samples[key])
-                result.error = found = error(self._contenders[key].outputs())
+                result.error = found = error(self.contenders[key].outputs())
                 if not found <= tolerance(key):
                     raise WrongOutput(f"off by {found:.1e}, more than {tolerance(key):.0e}")
         return self._results

@@ -5,7 +5,7 @@ has fitted it to, so never profile or debug one: report them apart. The table it
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -136,6 +136,22 @@ class Family:
     def output_of(self, result: Any) -> Any:
         """Returns the logits or the last hidden states in a module's result."""
         return result if self.kind == "timm" else result.last_hidden_state
+
+    def positional(self, module: Any, names: Sequence[str]) -> Any:
+        """Returns a module that takes the inputs of these names in order, and returns one tensor."""
+        import torch
+
+        family = self
+
+        class Positional(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = module
+
+            def forward(self, *inputs: Any) -> Any:
+                return family.output_of(self.model(**dict(zip(names, inputs, strict=True))))
+
+        return Positional().eval()
 
 
 def _vary_constant_parameters(module: Any) -> None:
