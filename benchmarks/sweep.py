@@ -9,7 +9,7 @@ its exporter cannot export, or whose file onnxruntime cannot run, is skipped. Th
 
 import argparse
 import contextlib
-import io
+import os
 import re
 import statistics
 from collections import Counter, defaultdict
@@ -116,7 +116,8 @@ def excesses(model: texelc.Model, feeds: dict[str, np.ndarray], target: Target) 
 def prepare(device_name: str, measured: Target, precision: str, seconds: float, case: Case) -> Callable[[], Row]:
     choice = devices.select(device_name)
     on_cpu = race.is_cpu(choice.device)
-    with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere):
+        os.dup2(nowhere.fileno(), 1)  # A failed export prints its whole graph, from C++. A worker prints no results.
         try:
             file, feeds = case.exported()
             checks.session(file, 1)

@@ -92,12 +92,14 @@ class Family:
         """Returns the module, in eval mode. It takes `inputs` by keyword, and `output_of` picks from its result."""
         import torch
 
+        from zoo.torch_models import calibrate
+
         torch.manual_seed(self.rank % 2**32)
-        module = self._create()
+        module = self._create().eval()
         with torch.no_grad():
             _vary_constant_parameters(module)
-            _calibrate_batch_norms(module, self.inputs(module, batch=8, seed=1))
-        return module.eval()
+            calibrate(module, **self.inputs(module, seed=1))
+        return module
 
     def _create(self) -> Any:
         if self.kind == "timm":
@@ -163,16 +165,6 @@ def _vary_constant_parameters(module: Any) -> None:
                 parameter.normal_(first, 0.02)
             else:
                 parameter.uniform_(0.5, 1.5).mul_(max(first, 0.2))
-
-
-def _calibrate_batch_norms(module: Any, inputs: Mapping[str, Any]) -> None:
-    """Gives each batch norm the statistics of some inputs, without which activations fade or explode."""
-    from torch.nn.modules.batchnorm import _BatchNorm
-
-    if norms := [each for each in module.eval().modules() if isinstance(each, _BatchNorm)]:
-        for norm in norms:
-            norm.momentum, norm.training = 1.0, True
-        module(**inputs)
 
 
 def _table() -> list[Family]:

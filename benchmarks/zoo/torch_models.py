@@ -140,7 +140,7 @@ RECIPES = {
 }
 
 
-def _calibrate(module: nn.Module, inputs: list[Tensor]) -> None:
+def calibrate(module: nn.Module, /, *inputs: Tensor, **named: Tensor) -> None:
     """Gives each batch norm the scale of its input, so that activations neither fade nor blow up.
 
     A mean of zero and a positive shift keep the network from magnifying its rounding errors layer by layer.
@@ -151,10 +151,10 @@ def _calibrate(module: nn.Module, inputs: list[Tensor]) -> None:
         nn.init.normal_(norm.weight, 1, 0.1)
         nn.init.normal_(norm.bias, SHIFT / 4, 0.2)
 
-    norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d)]
+    norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)]
     hooks = [norm.register_forward_pre_hook(fit) for norm in norms]
     if hooks:
-        module(*inputs)
+        module(*inputs, **named)
     for hook in hooks:
         hook.remove()
 
@@ -170,7 +170,7 @@ def seeded(name: str, batch: int) -> tuple[nn.Module, list[Tensor]]:
             nn.init.normal_(parameter, std=0.02)
         elif parameter.dim() == 1:
             parameter *= 1 + 0.1 * torch.randn_like(parameter)
-    _calibrate(module, recipe.inputs(1))
+    calibrate(module, *recipe.inputs(1))
     return module, recipe.inputs(batch)
 
 
