@@ -30,7 +30,7 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.host import LEAF, SLOTS, TIER
 from texelc.dialects.mem import ROOM
-from texelc.dialects.nn import BYTES, GUARDED, MASKED, NOT_FINITE, ROUNDS_INPUT
+from texelc.dialects.nn import BYTES, CAP, GUARDED, MASKED, NOT_FINITE, ROUNDS_INPUT
 from texelc.dialects.ocl import EXACT
 from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.verify import Complaints
@@ -177,6 +177,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.family": (_Rule(_LAUNCH, str),),
     GUARDED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),
     MASKED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),
+    CAP: (_Rule("nn.attention", float), _Rule("nn.ragged_attention", float)),
     NOT_FINITE: (_Rule("nn.weight", bool),),
     ROUNDS_INPUT: (_Rule("nn.dequantize", bool),),
     BYTES: (_Rule("nn.conv", bool), _Rule("nn.matmul", bool)),

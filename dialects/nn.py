@@ -416,6 +416,7 @@ class RecurrentOp(Dialect.Operation, name="recurrent", traits=[ext.Pure]):
 
 GUARDED = "texelc.guarded"
 MASKED = "texelc.masked"
+CAP = "texelc.cap"
 HIDING = -1e30
 """Adding a number at or below this to any ordinary score gives that number."""
 SPAN_QUERIES = 16
@@ -438,6 +439,7 @@ class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
 
     With the attribute `GUARDED`, a query whose weights are NaN, as when it sees no key, gives zeros.
     With `MASKED`, a bias at or below `HIDING` replaces its score, so that a hidden key may be NaN or infinite.
+    With a `CAP`, a score is `cap · tanh(scale · query · keyᵀ)` before its bias.
 
     `spans` tells of the bias, so that a kernel may skip work. For each `SPAN_QUERIES` of its rows it has four numbers:
     those rows hide all keys but the last so many; they hide all from this one on; and their bias is zero from this

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.onnx_graphs import random, single
+from support.onnx_graphs import graph, random, single
 from support.shaped import run_shaped
 
 import texelc
@@ -71,3 +71,25 @@ def test_any_number_of_updates(device, target):
             chosen, updates = indices(11, count, 1), random(count, 3)
             actual = compiled.run({"x0": data, "x1": chosen, "x2": updates})["y0"]
             np.testing.assert_array_equal(actual, expected(data, chosen[:, 0], updates, "add"))
+
+
+ASSIGNED = """
+    rows = Expand(down, both)  columns = Expand(across, both)
+    first = Unsqueeze(rows, last)  second = Unsqueeze(columns, last)  grid = Concat<axis = -1>(first, second)
+    y = ScatterND(x, grid, updates)
+"""
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_a_grid_of_indices_is_inverted_along_each_axis(device, is_fed):
+    lines = {"down": np.array([[4], [-1], [4], [0]]), "across": np.array([2, 3, 2])}
+    feeds = {"x": random(300, 400, 2), "updates": random(4, 3, 2)} | (lines if is_fed else {})
+    model = graph(ASSIGNED, feeds, both=[4, 3], last=[-1], **({} if is_fed else lines))
+    with texelc.compile(model, device) as compiled:
+        wanted = expected(feeds["x"], tuple(lines.values()), feeds["updates"], "none")
+        np.testing.assert_array_equal(compiled.run(feeds)["y"], wanted)
+        scatters = [each for each in compiled.profile(feeds)[0] if each.kernel == "scatter"]
+        assert len(scatters) == 2 * is_fed and all(each.traffic < 10_000 for each in scatters)
+        if is_fed:
+            with pytest.raises(texelc.InputError, match="400 is out of range"):
+                compiled.run(feeds | {"across": np.array([2, 400, 2])})

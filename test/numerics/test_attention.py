@@ -64,6 +64,36 @@ def test_the_unfilled_keys_of_a_fixed_cache_may_hold_anything():
     check(*single("Attention", q, k, v, None, None, None, np.int64([4, 2]), opset=24, fed=7), expected)
 
 
+CAPPED = """
+    s = MatMul(q, k)  t = Div(s, cap)  u = Tanh(t)  w = Mul(u, cap)  b = Add(w, bias)  p = Softmax(b)  y = MatMul(p, v)
+"""
+SPELLINGS = {
+    "a cap alone": CAPPED.replace("b = Add(w, bias)", "b = Identity(w)").replace("Div(s, cap)", "Identity(s)"),
+    "a scale for each head": "s = MatMul(q, k)  t = Mul(scales, s)  b = Add(t, bias)  p = Softmax(b)  y = MatMul(p, v)",
+    "a mask of zeros": "s = MatMul(q, k)  b = Add(s, zeros)  p = Softmax(b)  y = MatMul(p, v)",
+    "the values first": """s = MatMul(q, k)  p = Softmax(s)  t = Transpose<perm = [0, 2, 1]>(p)
+        u = Transpose<perm = [0, 2, 1]>(v)  y = MatMul(u, t)""",
+}
+
+
+def check_fused(device, body, shape, schedule):
+    feeds = {"q": random(2, 5, 8), "k": random(2, 8, 37), "v": random(2, 37, 12)}
+    constants = {"bias": random(5, 37), "cap": np.float32(1.5), "scales": random(2, 1, 1), "zeros": np.float32(0)}
+    model = graph(body, feeds, **constants)
+    (actual,) = run_shaped(device, model, feeds, shape, schedule=schedule)
+    np.testing.assert_allclose(actual, reference(model, feeds)[0], atol=1e-5)
+
+
+@on_each_schedule
+def test_capped_scores(device, shape, schedule):
+    check_fused(device, CAPPED, shape, schedule)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings_are_fused_too(device, name):
+    check_fused(device, SPELLINGS[name], "desktop", "attention-tiled")
+
+
 PADDED = """
     visible = And(stored, kept)
     bias = Where(visible, zero, hidden)

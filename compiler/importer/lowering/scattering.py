@@ -1,5 +1,9 @@
 """Combines updates into a tensor, at positions that another tensor holds."""
 
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -7,7 +11,10 @@ import numpy as np
 from texelc.compiler.importer.lowering import scalars, values
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape, size_of
-from texelc.compiler.ir import tensors
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.rewriting import repeats
+from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects.attributes import get
 from texelc.runtime.sizes.dim import is_long, is_open
 
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -34,6 +41,51 @@ def scatter(data: Value, positions: Value, updates: Value, kind: str) -> Value:
         data, updates = (pointwise(lambda x: x.cast(signed) ^ top, v, dtype=signed) for v in (data, updates))
         return pointwise(lambda x: x ^ top, scatter(data, positions, updates, kind), dtype=dtype)
     return tensors.build("nn.scatter", data.shape, dtype, [*map(values.tensor, (data, positions, updates))], kind=kind)
+
+
+def grid_axes(indices: Value) -> list[Value] | None:
+    """Returns the indices along each axis, if ScatterND's are all their combinations, as when a slice is assigned."""
+    *outer, depth = indices.shape
+    if depth != len(outer) or depth < 2 or not size_of(indices):
+        return None
+    if isinstance(indices, np.ndarray):
+        columns: list[Value] = [indices[..., axis : axis + 1] for axis in range(depth)]
+    elif (concat := ops.producer(indices.value, "tensor.concat")) and get(concat, "dim") == depth == len(
+        concat.operands
+    ):
+        columns = [Tensor.of(each) for each in concat.operands]
+    else:
+        return None
+
+    def is_same_along(column: Value, axis: int) -> bool:
+        if isinstance(column, np.ndarray):
+            return bool((column == column.take([0], axis)).all())
+        return not is_long(column.shape[axis]) or repeats(column.value, axis)
+
+    def line(axis: int) -> Value:
+        def body(at: list[Scalar], read: Reader) -> Scalar:
+            return read(*(at[0] if each == axis else 0 for each in range(depth + 1)))
+
+        return cast(values.indexed([outer[axis]], dtype_of(columns[axis]), body, columns[axis]), dtype_of(indices))
+
+    is_grid = all(is_same_along(columns[axis], other) for axis, other in itertools.permutations(range(depth), 2))
+    return list(map(line, range(depth))) if is_grid else None
+
+
+def set_grid(data: Value, positions: Sequence[Value], updates: Value) -> Value:
+    """Replaces the elements at all combinations of some positions along the first axes. Each fetches its own update."""
+
+    def last_updates(size: int, own: Value) -> Value:
+        column = 1, own.shape[0], 1
+        numbers = values.indexed(column, "int32", lambda at: at[1])
+        return reshape(scatter(values.full((1, size, 1), -1, "int32"), reshape(own, column), numbers, "max"), [size])
+
+    def body(at: list[Scalar], read: Reader, read_update: Reader, *read_last: Reader) -> Scalar:
+        numbers = [each(coord) for each, coord in zip(read_last, at, strict=False)]
+        is_updated = functools.reduce(operator.and_, (number >= 0 for number in numbers))
+        return select(is_updated, read_update(*numbers, *at[len(numbers) :]), read(*at))
+
+    return values.indexed(data.shape, dtype_of(data), body, data, updates, *map(last_updates, data.shape, positions))
 
 
 def as_matrices(value: Value, first: int, end: int) -> Value:

@@ -268,7 +268,8 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
     if isinstance(value, np.ndarray):
         if (number := number_in(value)) is not None and not value.flags.c_contiguous:
             return full(shape, number, dtype_of(value))
-        if value.flags.c_contiguous or constants(value.size, [value]):
+        is_view = value.flags.c_contiguous or value.squeeze().shape == tuple(size for size in shape if size != 1)
+        if is_view or constants(value.size, [value]):
             return value.reshape(shape)
     return tensors.reshape(tensor(value), shape)
 
@@ -348,7 +349,14 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return full(shape, 0, dtype_of(first))
     if upper(shape[axis]) != sum(upper(each.shape[axis]) for each in parts):
         return _concat_by_selecting(parts, axis, shape)
-    return tensors.concat([tensor(each) for each in parts if size_of(each)], axis)
+    return tensors.concat([_as_broadcast(each) for each in parts if size_of(each)], axis)
+
+
+def _as_broadcast(value: Value) -> Tensor:
+    """Returns the value in the IR. A constant that only repeats along some axes is stored without them."""
+    if isinstance(value, Tensor) or (compact := _compact(value)) is value:
+        return tensor(value)
+    return tensors.pointwise(lambda x: x, tensor(compact), shape=value.shape)
 
 
 def _concat_by_selecting(parts: Sequence[Value], axis: int, shape: Shape) -> Value:

@@ -11,7 +11,7 @@ from texelc.compiler.importer.lowering.caches import Cache
 from texelc.compiler.importer.lowering.indices import Allowed, along, lengths_up_to, position, unless_failed
 from texelc.compiler.importer.lowering.registry import axis_of, check, check_choice, check_rank, check_shape, number, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
-from texelc.compiler.importer.lowering.scattering import as_matrices, scatter
+from texelc.compiler.importer.lowering.scattering import as_matrices, grid_axes, scatter, set_grid
 from texelc.compiler.importer.lowering.values import Reader, Value, dtype_of, indexed, replaced, reshape
 from texelc.dialects.types import is_float, is_unsigned
 
@@ -86,6 +86,11 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexed((*indices.shape[:-1], *data.shape[end:]), dtype_of(data), body, data, indices)
 
 
+def _positions(indices: Value, size: int) -> Value:
+    allowed = along(size).for_tensor(indices)
+    return values.pointwise(lambda index: position(allowed.checked(index), size), indices, dtype="int32")
+
+
 def _scatter(data: Value, positions: Value, updates: Value, reduction: str) -> Value:
     check_choice("reduction", reduction, ("none", "add", "mul", "max", "min", "mean"))
     if reduction != "mean":
@@ -107,13 +112,8 @@ def scatter_elements(data: Value, indices: Value, updates: Value, *, axis: int =
     axis = axis_of(axis, len(data.shape))
     _check_elements(data, indices, axis)
     check_shape(updates, "updates", indices.shape)
-    allowed = along(data.shape[axis]).for_tensor(indices)
-
-    def row(index: Scalar) -> Scalar:
-        return position(allowed.checked(index), data.shape[axis])
-
     missing = replaced([a - b for a, b in zip(data.shape, indices.shape, strict=True)], axis, 0)
-    positions = values.pad(values.pointwise(row, indices, dtype="int32"), [0] * len(missing), missing, -1)
+    positions = values.pad(_positions(indices, data.shape[axis]), [0] * len(missing), missing, -1)
     operands = data, positions, values.pad(updates, [0] * len(missing), missing, 0)
     matrices, positions, updates = (as_matrices(each, axis, axis + 1) for each in operands)
     return reshape(_scatter(matrices, positions, updates, reduction), data.shape)
@@ -125,6 +125,8 @@ def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = 
     outer, depth = len(indices.shape) - 1, indices.shape[-1]
     check_rank(data, "data", max(depth, 1))
     check_shape(updates, "updates", (*indices.shape[:-1], *data.shape[depth:]))
+    if reduction == "none" and (lines := grid_axes(indices)):
+        return set_grid(data, list(map(_positions, lines, data.shape)), updates)
     addresses = _Addresses(indices, data.shape[:depth])
 
     def body(at: list[Scalar], read_index: Reader) -> Scalar:

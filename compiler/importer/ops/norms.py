@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Sequence
 from math import prod
 
+import numpy as np
+
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering import values
 from texelc.compiler.importer.lowering.registry import (
@@ -24,12 +26,21 @@ from texelc.compiler.importer.ops.reductions import keep_axes
 from texelc.compiler.ir import tensors
 
 
-def _along(name: str, x: Value, axis: int, **attributes: float) -> Value:
-    return tensors.build(name, x.shape, dtype_of(x), [values.tensor(x)], axis=axis, **attributes) if size_of(x) else x
+def _along(name: str, on_host: Callable[[np.ndarray], np.ndarray], x: Value, axis: int, **attributes: float) -> Value:
+    if not size_of(x):
+        return x
+    if arrays := values.constants(size_of(x), [x]):
+        return on_host(arrays[0].astype(np.float64)).astype(arrays[0].dtype)
+    return tensors.build(name, x.shape, dtype_of(x), [values.tensor(x)], axis=axis, **attributes)
 
 
 def softmax_along(x: Value, axis: int, log: bool = False) -> Value:
-    return _along("nn.softmax", x, axis, log=int(log))
+    def on_host(array: np.ndarray) -> np.ndarray:
+        shifted = array - array.max(axis, keepdims=True)
+        logarithms = shifted - np.logaddexp.reduce(shifted, axis, keepdims=True)
+        return logarithms if log else np.exp(logarithms)
+
+    return _along("nn.softmax", on_host, x, axis, log=int(log))
 
 
 def as_rows(x: Value, axis: int | None, site: Site) -> tuple[Value, int]:
@@ -54,7 +65,12 @@ def log_softmax(x: Value, *, axis: int | None = None, site: Site) -> Value:
 
 def _normalize(x: Value, axis: int, epsilon: float, center: bool = True) -> Value:
     """Over `axis` and all later axes together."""
-    return reshape(_along("nn.norm", _merge_from(x, axis), axis, epsilon=epsilon, center=int(center)), x.shape)
+
+    def on_host(array: np.ndarray) -> np.ndarray:
+        array = array - array.mean(-1, keepdims=True) if center else array
+        return array / np.sqrt(np.square(array).mean(-1, keepdims=True) + epsilon)
+
+    return reshape(_along("nn.norm", on_host, _merge_from(x, axis), axis, epsilon=epsilon, center=int(center)), x.shape)
 
 
 def _apply(body: Callable[..., Scalar], x: Value, parameter: Value, name: str) -> Value:

@@ -16,7 +16,7 @@ from texelc.compiler.kernels.base.schedule import C, Schedule
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.nn import GUARDED, HIDING, MASKED, SPAN_QUERIES
+from texelc.dialects.nn import CAP, GUARDED, HIDING, MASKED, SPAN_QUERIES
 from texelc.dialects.types import shape_of
 from texelc.runtime.sizes.dim import upper
 
@@ -104,6 +104,10 @@ class Attention(Schedule[C]):
         first = clamp((keys - tail) // block, 0, every - 1)
         return Blocks(first, clamp((end + (block - 1)) // block - first, 1, every), (start, keys - rest))
 
+    def scaled(self, product: Val) -> Val:
+        score, cap = product * get(self.anchor, "scale"), get(self.anchor, CAP)
+        return score if cap is None else apply("math.tanh", score) * cap
+
     def biased(self, score: Val, bias: Val) -> Val:
         """Returns a score plus its bias. Where a mask hides the key it returns the bias alone, whatever the score."""
         return select(bias <= HIDING, bias, score + bias) if get(self.anchor, MASKED, False) else score + bias
@@ -113,7 +117,7 @@ class Attention(Schedule[C]):
 
         Such a key's weight is 0, but it must still meet no value: an infinite one would make a NaN.
         """
-        keys, score = self.sizes[2], product * get(self.anchor, "scale")
+        keys, score = self.sizes[2], self.scaled(product)
         if has_bias and self.anchor.bias is not None:
             score = self.biased(score, self.bias(kernel, head, query, clamp(key, 0, keys - 1)))
         return select(holds(inside), score, -math.inf) if (inside := within([key], [keys])) else score

@@ -34,6 +34,7 @@ from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.nn import CAP
 from texelc.dialects.types import itemsize
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 
@@ -261,8 +262,9 @@ class TiledAttention(Attention[AttentionConfig]):
         query = scoring.multiplier.hold(
             lambda row, at: self.read(kernel, self.anchor.query, head, query_at(row), at), scoring.result, depth
         )
-        # Without a bias, a positive scale can wait until the exponent.
-        deferred = scale if self.anchor.bias is None and scale > 0 else 1
+        # Without a bias or a cap, a positive scale can wait until the exponent.
+        is_capped = CAP in self.anchor.attributes
+        deferred = scale if self.anchor.bias is None and not is_capped and scale > 0 else 1
         unrolled = (1, 1) if self.target.unit.is_small else (UNROLLED_TERMS, UNROLLED_KEYS)
 
         def score(first: Index, keys: LocalTile) -> Tile:
@@ -275,7 +277,7 @@ class TiledAttention(Attention[AttentionConfig]):
                 zeros, has_bias = scoring.result.filled(0, self.dtype), blocks.has_bias(first, config.block)
                 biases = zeros.holding(branch(has_bias, zeros.values, load))
             scores = scoring.multiplier.product(query, keys, scoring.result, self.dtype, depth, unrolled[0])
-            scores = scores if deferred == scale else scores.map(lambda each: each * scale)
+            scores = scores if deferred == scale and not is_capped else scores.map(self.scaled)
             if self.anchor.bias is not None:
                 scores = scores.holding(branch(has_bias, scores.values, lambda: scores.map(self.biased, biases).values))
             return self._without_excess(scores, first, first + (part + 1) * config.keys - 1)

@@ -5,6 +5,7 @@
 
 A norm or a softmax so becomes a pointwise step, which fuses with what follows it. No layout is chosen yet, so a part
 never spans the channels of an image: the first stage can then read whole vectors in either order of the axes.
+A group of channels that stays in one launch is reordered pixel by pixel, which is how convolutions store it.
 """
 
 from collections.abc import Sequence
@@ -14,17 +15,18 @@ from math import prod
 from texelc.compiler.builder.rounding import ceil_div, power_above
 from texelc.compiler.builder.values import Val, apply
 from texelc.compiler.ir import ops, tensors
-from texelc.compiler.ir.module import body_of, is_short_of_memory, target_of
+from texelc.compiler.ir.module import body_of, is_short_of_memory, main_of, target_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.kernels.rows import combiner_of, identities
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
+from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import bits, shape_of
 from texelc.dialects.typical import typical
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import divides, is_open
+from texelc.runtime.sizes.dim import is_long, is_open
 
 LONG_ROW = 16384
 """A norm or a softmax along shorter rows, such as a language model's hidden states, is quicker in one launch."""
@@ -104,8 +106,23 @@ def _image_under(op: ir.OpView) -> Tensor | None:
     if reshape is None or len(shape) != 3 or get(op, "axis") != 2:
         return None
     image = Tensor.of(reshape.input)
-    pixels = prod(image.shape[2:])
-    return image if typical(pixels) >= SHORTEST_SPAN and divides(pixels, shape[2]) else None
+    is_image = len(image.shape) > 2 and image.shape[0] == shape[0] and not is_open(image.shape[1], shape[1])
+    return image if is_image and image.shape[1] % shape[1] == 0 else None
+
+
+def _by_pixels(op: ir.OpView, image: Tensor) -> Tensor | None:
+    """Returns a norm over groups of channels, with the channels as the fastest axis of each row."""
+    (batch, groups, length), pixels = shape_of(op.input), prod(image.shape[2:])
+    if not isinstance(op, nn.NormOp) or (channels := image.shape[1] // groups) < TEXEL or not is_long(pixels):
+        return None
+
+    def swapped(rows: Tensor, *inner: int) -> Tensor:
+        moved = tensors.transpose(tensors.reshape(rows, (batch, groups, *inner)), (0, 1, 3, 2))
+        return tensors.reshape(moved, (batch, groups, length))
+
+    with replacing(op, [op.operands[0].owner]):
+        x, kept = swapped(image, channels, pixels), {name: get(op, name) for name in ("axis", "epsilon", "center")}
+        return swapped(tensors.build("nn.norm", x.shape, x.dtype, [x], **kept), pixels, channels)
 
 
 def _normalised(kind: str, x: Val, shift: Val, factor: Val) -> Val:
@@ -115,16 +132,17 @@ def _normalised(kind: str, x: Val, shift: Val, factor: Val) -> Val:
     return (apply("math.exp", shifted) if kind == "softmax" else shifted) * factor
 
 
-def _split_normalisation(target: Target, op: ir.OpView) -> Tensor | None:
-    x, axis, image = Tensor.of(op.input), get(op, "axis"), _image_under(op)
+def _split_normalisation(target: Target, op: ir.OpView, image: Tensor | None) -> Tensor | None:
+    x, axis = Tensor.of(op.input), get(op, "axis")
+    image = image if image and typical(prod(image.shape[2:])) >= SHORTEST_SPAN else None
     elements, length = prod(x.shape), x.shape[axis]
     if isinstance(op, nn.NormOp):
         kind = "norm" if get(op, "center") else "rms"
     else:
         kind = "log_softmax" if get(op, "log") else "softmax"
     usual = typical(length)
-    is_long = usual >= LONG_SUM if image else usual >= LONG_ROW and _are_few(target, elements // length)
-    if not is_long or not _is_worth_a_launch(target, elements):
+    is_split = usual >= LONG_SUM if image else usual >= LONG_ROW and _are_few(target, elements // length)
+    if not is_split or not _is_worth_a_launch(target, elements):
         return None
     dtype = "float32" if x.dtype == "float16" else x.dtype
 
@@ -147,11 +165,13 @@ def _split_normalisation(target: Target, op: ir.OpView) -> Tensor | None:
         return tensors.pointwise(partial(_normalised, kind), x, shift, factor)
 
 
-def _split(module: ir.Module, op: ir.OpView) -> Tensor | None:
+def _split(module: ir.Module, has_convolutions: bool, op: ir.OpView) -> Tensor | None:
     if isinstance(op, nn.NormOp | nn.SoftmaxOp):
-        return _split_normalisation(target_of(module), op)
+        split = _split_normalisation(target_of(module), op, image := _image_under(op))
+        return _by_pixels(op, image) if image and has_convolutions and not split else split
     return _split_reduction(module, op) if ops.is_reduction(op) else None
 
 
 def run(module: ir.Module) -> None:
-    rewrite(module, partial(_split, module))
+    has_convolutions = any(isinstance(op, nn.ConvOp) for op in body_of(main_of(module)).operations)
+    rewrite(module, partial(_split, module, has_convolutions))

@@ -102,7 +102,7 @@ def _with_spans(known: dict[ir.Value, Tensor], op: ir.OpView) -> Tensor | None:
         if op.bias not in known:
             known[op.bias] = _spans(bias)
         operands = [*map(Tensor.of, op.operands), known[op.bias]]
-        kept = {name: get(op, name) for name in ("scale", nn.GUARDED, nn.MASKED) if name in op.attributes}
+        kept = {name: get(op, name) for name in ("scale", nn.GUARDED, nn.MASKED, nn.CAP) if name in op.attributes}
         return tensors.build("nn.attention", result.shape, result.dtype, operands, **kept)
 
 

@@ -3,15 +3,27 @@
     matmul(softmax(matmul(q, kᵀ) · s + bias), v)    ->    nn.attention(q, k, v, bias) {scale = s}
 
 Exporters put more between the two products: several biases, masks that select, casts, reshapes of the batch axes, and
-a guard that turns a row of NaN weights into zeros. All of these may come in any order.
+a guard that turns a row of NaN weights into zeros. All of these may come in any order. The first product may have a
+soft cap, or a scale for each head. The second may be transposed, with the values first.
 """
 
-from dataclasses import dataclass, field
+import operator
+from dataclasses import dataclass, field, replace
 
 from texelc.compiler.builder.values import Val, constant, select
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import remark
-from texelc.compiler.ir.rewriting import Term, arithmetic, operands_of, replacing, rewrite, same, uncast, unscaled
+from texelc.compiler.ir.rewriting import (
+    Term,
+    arithmetic,
+    operands_of,
+    permutation,
+    replacing,
+    rewrite,
+    same,
+    uncast,
+    unscaled,
+)
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.kernels.views.view import working_dtype
 from texelc.dialects import nn
@@ -58,6 +70,8 @@ class _Match:
     biases: list[_Bias] = field(default_factory=list)
     scale: float = 1.0
     is_guarded: bool = False
+    cap: float | None = None
+    row_scales: ir.Value | None = None
 
 
 def _with_batch(tensor: Tensor, old: Shape, new: Shape) -> Tensor:
@@ -102,17 +116,35 @@ def _softmax_of(weights: ir.Value, match: _Match) -> ir.OpView | None:
     return None
 
 
+def _at_product(scores: ir.Value, match: _Match) -> _Match | None:
+    """Completes the match if the scores are a product, which may be capped or have a scale for each row."""
+    if ops.name_of(scores.owner) == "nn.matmul":
+        return match
+    ways = [(source, replace(match, scale=1.0, cap=match.scale)) for (source,) in operands_of(scores, "math.tanh")]
+    for source, scales in operands_of(scores, "arith.mulf"):
+        if isinstance(scales, ir.Value) and shape_of(scales)[-1:] in ((), (1,)):
+            ways.append((source, replace(match, row_scales=scales)))
+    for source, further in ways:
+        if _is_like(source, scores):
+            product, factor = unscaled(source, passed := list(match.passed))
+            if ops.name_of(product.owner) == "nn.matmul":
+                return replace(further, passed=[*passed, product.owner], scale=further.scale * factor)
+    return None
+
+
 def _product_of(scores: ir.Value, match: _Match, steps: int = MAX_STEPS) -> _Match | None:
     """Follows the scores back to their product, which is the last op that the result has passed."""
     passed, shape = list(match.passed), shape_of(scores)
     scores, factor = unscaled(scores, passed)
     passed, scale = [*passed, scores.owner], match.scale * factor
-    if ops.name_of(scores.owner) == "nn.matmul":
-        return _Match(passed, match.biases, scale, match.is_guarded)
+    if found := _at_product(scores, replace(match, passed=passed, scale=scale)):
+        return found
     ways: list[tuple[Term, list[_Bias]]] = [(_unchanged(scores), [])]
     for source, bias in operands_of(scores, "arith.addf"):
         if _is_like(source, scores) and isinstance(bias, ir.Value):
             ways.append((source, [_Bias(bias, shape, scale)]))
+        elif _is_like(source, scores) and bias == 0:  # A constant mask that hides nothing has become a number.
+            ways.append((source, []))
     for mask, *sides in operands_of(scores, "arith.select"):
         for hides, (number, source) in (True, sides), (False, sides[::-1]):
             if isinstance(number, float) and number * scale <= nn.HIDING and _is_like(source, scores):
@@ -124,39 +156,64 @@ def _product_of(scores: ir.Value, match: _Match, steps: int = MAX_STEPS) -> _Mat
     return None
 
 
+def _swapped(matrices: Tensor) -> Tensor:
+    rank = len(matrices.shape)
+    return tensors.transpose(matrices, (*range(rank - 2), rank - 1, rank - 2))
+
+
 def _recognise(op: ir.OpView) -> Tensor | None:
-    softmax = _softmax_of(op.lhs, weights := _Match()) if ops.name_of(op) == "nn.matmul" else None
-    if softmax is None or (match := _product_of(softmax.input, weights)) is None:
+    if ops.name_of(op) != "nn.matmul":
+        return None
+    if softmax := _softmax_of(op.lhs, match := _Match()):
+        return _attention(op, op.lhs, softmax, match, is_transposed=False)
+    weights, order = permutation(op.rhs) or (None, ())
+    if weights is not None and order == (*range(len(order) - 2), len(order) - 1, len(order) - 2):
+        softmax = _softmax_of(weights, match := _Match([op.rhs.owner]))
+        return softmax and _attention(op, weights, softmax, match, is_transposed=True)
+    return None
+
+
+def _attention(
+    op: ir.OpView, weights: ir.Value, softmax: ir.OpView, so_far: _Match, is_transposed: bool
+) -> Tensor | None:
+    """Returns what replaces `op`, which is the product of the weights and the values, or the transpose of that."""
+    if (match := _product_of(softmax.input, so_far)) is None:
         return None
     first, inside = match.passed[-1], {*match.passed, op}
-    if any(user not in inside for part in match.passed for user in ops.users(part.result)) or op.rhs.owner in inside:
+    value, (result, dtype) = op.lhs if is_transposed else op.rhs, describe(op.result.type)
+    result = (*result[:-2], result[-1], result[-2]) if is_transposed else result
+    if any(user not in inside for part in match.passed for user in ops.users(part.result)) or value.owner in inside:
         remark(softmax, "not fused into attention: something else reads the scores")
         return None
-    if is_open(shape_of(first.lhs)[-1], shape_of(op.rhs)[-1]):
+    if is_open(shape_of(first.lhs)[-1], result[-1]):
         remark(softmax, "not fused into attention: the depth of a head is open")
         return None
-    if max(shape_of(first.lhs)[-1], shape_of(op.rhs)[-1]) > MAX_DEPTH:
+    if max(shape_of(first.lhs)[-1], result[-1]) > MAX_DEPTH:
         remark(softmax, f"not fused into attention: a head is deeper than {MAX_DEPTH}")
         return None
-    scores, (result, dtype) = shape_of(first.result), describe(op.result.type)
-    is_regrouped = scores != shape_of(op.lhs)
+    scores = shape_of(first.result)
+    is_regrouped = scores != shape_of(weights)
     wide, is_mixed = working_dtype(dtype), working_dtype(dtype_of(first.lhs)) != working_dtype(dtype)
-    if is_mixed or (is_regrouped and result[:-2] != shape_of(op.lhs)[:-2]):
+    if is_mixed or (is_regrouped and result[:-2] != shape_of(weights)[:-2]):
         remark(softmax, "not fused into attention: its two products differ in type or in their batches")
         return None
     (query, query_scale), (key, key_scale) = unscaled(first.lhs, match.passed), unscaled(first.rhs, match.passed)
-    rank = len(shape_of(key))
     with replacing(op, match.passed[::-1]):
-        keys = tensors.transpose(Tensor.of(key), (*range(rank - 2), rank - 1, rank - 2))
-        values = _with_batch(Tensor.of(op.rhs), result, scores) if is_regrouped else Tensor.of(op.rhs)
+        queries, keys = Tensor.of(query), _swapped(Tensor.of(key))
+        if match.row_scales is not None:
+            queries = tensors.pointwise(operator.mul, queries, Tensor.of(match.row_scales))
+        values = _swapped(Tensor.of(value)) if is_transposed else Tensor.of(value)
+        values = _with_batch(values, result, scores) if is_regrouped else values
         bias = None
         for each in reversed(match.biases):
             bias = each.after(bias, scores, wide)
-        operands = [Tensor.of(query), keys, values, bias, None]
+        operands = [queries, keys, values, bias, None]
         shape = (*scores[:-1], result[-1]) if is_regrouped else result
         scale, is_masked = match.scale * query_scale * key_scale, any(each.hides is not None for each in match.biases)
-        flags = {name: True for name, is_set in ((nn.GUARDED, match.is_guarded), (nn.MASKED, is_masked)) if is_set}
-        return tensors.reshape(tensors.build("nn.attention", shape, dtype, operands, scale=scale, **flags), result)
+        given = {nn.GUARDED: match.is_guarded or None, nn.MASKED: is_masked or None, nn.CAP: match.cap}
+        attributes = {name: each for name, each in given.items() if each is not None}
+        y = tensors.reshape(tensors.build("nn.attention", shape, dtype, operands, scale=scale, **attributes), result)
+        return _swapped(y) if is_transposed else y
 
 
 def run(module: ir.Module) -> None:
