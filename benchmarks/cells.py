@@ -3,9 +3,9 @@
     python benchmarks/cells.py --precisions fp16 fp32 --tuning none benchmarks/tuning/h100.tuning --json results.json
     python benchmarks/cells.py --cells bert-base:1 vit-b16:32
 
-A cell is a model and a batch size; in fp32 only those of batch 1 run. Several processes prepare the cells, and then
-time them one at a time. The peer is the faster of torch.compile with frozen weights and the plain model, each inside
-a CUDA graph. Outputs are checked against the plain model in fp32. The exit status is 1 if anything failed.
+A cell is a model and a batch size; in fp32 only those of batch 1 or 2 run. Several processes prepare the cells, and
+then time them one at a time. The peer is the faster of torch.compile with frozen weights and the plain model, each
+inside a CUDA graph. Outputs are checked against the plain model in fp32. The exit status is 1 if anything failed.
 """
 
 import argparse
@@ -37,6 +37,7 @@ FITTED = (
 )
 HELD_OUT = ("regnet-y-1.6gf:1", "segformer-b0:1", "wav2vec2:1", "gpt2:1", "r3d-18:1")
 """No default or tuning record may be fitted on these."""
+HEAVY = ("esrgan:1", "vae-decoder:1", "sam-b:1", "vgg16:32", "llama-prompt:1", "diffusion-unet:2", "mobilevitv2:1")
 SLOW_TO_PREPARE = ("densenet121", "swin-t", "regnet", "efficientnet", "deeplabv3", "segformer")
 
 Results = dict[str, race.Result]
@@ -144,7 +145,8 @@ def print_means(rows: list[dict[str, Any]]) -> None:
     groups: dict[str, list[float]] = {}
     for row in rows:
         for name, ratio in row["ratios"].items():
-            label = f"{row['precision']}, {'held out' if row['held_out'] else 'fitted'}, {name}"
+            kind = "heavy" if f"{row['model']}:{row['batch']}" in HEAVY else "held out" if row["held_out"] else "fitted"
+            label = f"{row['precision']}, {kind}, {name}"
             groups.setdefault(label, []).extend([ratio] if ratio else [])
     for label, ratios in groups.items():
         if ratios:
@@ -154,7 +156,9 @@ def print_means(rows: list[dict[str, Any]]) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = race.argument_parser(__doc__)
-    parser.add_argument("--cells", nargs="+", default=[*FITTED, *HELD_OUT], metavar="MODEL:BATCH", help="default: all")
+    parser.add_argument(
+        "--cells", nargs="+", default=[*FITTED, *HELD_OUT, *HEAVY], metavar="MODEL:BATCH", help="default: all"
+    )
     parser.add_argument("--precisions", nargs="+", default=["fp16"], choices=list(checks.TOLERANCES))
     parser.add_argument("--tuning", nargs="+", default=["none"], metavar="FILE", help="`none`, records, or both")
     parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cells")
@@ -166,11 +170,11 @@ def main() -> int:
     print(race.describe(arguments.device), flush=True)
     pairs = [name.split(":") for name in arguments.cells]
     cells = [Cell(model, int(batch), precision) for precision in arguments.precisions for model, batch in pairs]
-    cells = [cell for cell in cells if cell.precision == "fp16" or cell.batch == 1]
+    cells = [cell for cell in cells if cell.precision == "fp16" or cell.batch <= 2]
     settings = Settings(arguments.device.name, tuple(arguments.tuning), arguments.seconds)
     cells.sort(key=lambda cell: not cell.model.startswith(SLOW_TO_PREPARE))
-    rows = []
-    for cell, results in workers.results(cells, partial(prepare, settings), arguments.workers, at_once=len(cells)):
+    rows, at_once = [], arguments.workers if race.is_cpu(arguments.device) else len(cells)
+    for cell, results in workers.results(cells, partial(prepare, settings), arguments.workers, at_once):
         rows.append(row_of(cell, results))
         print(describe(rows[-1]), flush=True)
         race.save(arguments.json, arguments.device, cells=rows)

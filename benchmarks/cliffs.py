@@ -13,7 +13,7 @@ from typing import Any
 import checks
 import numpy as np
 import race
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 import texelc
 from texelc.runtime.opencl import description
@@ -52,8 +52,11 @@ def cases(rng: np.random.Generator) -> Iterator[Case]:
         yield "Attention", [(1, 3, length, width) for length in (queries, keys, keys)], [], {}
 
 
-def model_of(op_type: str, shapes: list[tuple[int, ...]], constants: list[np.ndarray], attributes: dict) -> bytes:
-    inputs = [helper.make_tensor_value_info(f"x{n}", TensorProto.FLOAT, shape) for n, shape in enumerate(shapes)]
+def model_of(
+    op_type: str, shapes: list[tuple[int, ...]], constants: list[np.ndarray], attributes: dict, dtype: str = "float32"
+) -> bytes:
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    inputs = [helper.make_tensor_value_info(f"x{n}", element, shape) for n, shape in enumerate(shapes)]
     weights = [numpy_helper.from_array(array, f"c{n}") for n, array in enumerate(constants)]
     node = helper.make_node(op_type, [each.name for each in (*inputs, *weights)], ["y"], **attributes)
     graph = helper.make_graph([node], "case", inputs, [helper.make_empty_tensor_value_info("y")], weights)

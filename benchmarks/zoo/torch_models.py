@@ -12,6 +12,7 @@ import torchvision.models as vision
 import transformers
 from torch import Tensor, nn
 
+from zoo import torch_heavy
 from zoo.cnn import SHIFT
 
 
@@ -94,6 +95,31 @@ def _segformer() -> nn.Module:
     return OneOutput(transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=150)))
 
 
+def _sam() -> nn.Module:
+    model = transformers.SamVisionModel(transformers.SamVisionConfig(initializer_range=0.02))
+    for name, parameter in model.named_parameters():
+        if "pos" in name:  # transformers starts them at zero
+            nn.init.normal_(parameter, std=0.02)
+    return OneOutput(model)
+
+
+def _llama() -> nn.Module:
+    """These are four layers of Llama-3.2-1B, with a smaller table of tokens."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=4, max_position_embeddings=4096)
+    return OneOutput(transformers.LlamaModel(config), use_cache=False)
+
+
+def _mobilevit() -> nn.Module:
+    import timm
+
+    return timm.create_model("mobilevitv2_050")
+
+
+def _diffusion_inputs(batch: int) -> list[Tensor]:
+    return [torch.randn(batch, *shape) for shape in ((4, 64, 64), (1280,), (77, 768))]
+
+
 def _noise(*shape: int) -> Callable[[int], list[Tensor]]:
     return lambda batch: [torch.randn(batch, *shape)]
 
@@ -137,6 +163,12 @@ RECIPES = {
     "r3d-18": Recipe(vision.video.r3d_18, _noise(3, 16, 112, 112)),
     "vgg16": Recipe(vision.vgg16),
     "inception-v3": Recipe(partial(vision.inception_v3, aux_logits=False, init_weights=False), _noise(3, 299, 299)),
+    "esrgan": Recipe(torch_heavy.Esrgan, _noise(3, 256, 256)),
+    "vae-decoder": Recipe(torch_heavy.vae_decoder, _noise(4, 64, 64)),
+    "sam-b": Recipe(_sam, _noise(3, 1024, 1024)),
+    "llama-prompt": Recipe(_llama, _tokens(4096, masked=False)),
+    "diffusion-unet": Recipe(torch_heavy.DiffusionUNet, _diffusion_inputs),
+    "mobilevitv2": Recipe(_mobilevit, _noise(3, 256, 256)),
 }
 
 
