@@ -9,7 +9,7 @@ from texelc.compiler.ir.forms import DISPATCHES, LAUNCHES, MEMORY, PLACED, TENSO
 from texelc.compiler.ir.module import body_of, generality_of, is_general, main_of
 from texelc.compiler.ir.program import leaves_of
 from texelc.compiler.ir.rewriting import erase_unused
-from texelc.compiler.passes.fuse import fuse
+from texelc.compiler.passes.fuse import fuse, pack_operands
 from texelc.compiler.passes.kernels import build_kernels, chain_launches
 from texelc.compiler.passes.lifetimes import audit_memory, plan_arenas, pool_textures, reuse_in_place
 from texelc.compiler.passes.regions import form_regions, fuse_layers, inline_regions
@@ -159,7 +159,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         stage_inputs,
         gives=TENSORS,
     ),
-    "fuse": _phase(TENSORS, fuse, gives=DISPATCHES),
+    "fuse": _phase(TENSORS, pack_operands, fuse, gives=DISPATCHES),
     "regions": _phase(DISPATCHES, form_regions, fuse_layers, inline_regions, gives=DISPATCHES),
     "spaces": _phase(
         DISPATCHES,

@@ -7,6 +7,7 @@ A change of layout costs no launch: each kernel converts as it loads or stores.
 
 from collections.abc import Iterator
 
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.dialects.bindings import ir
@@ -45,6 +46,9 @@ def run(module: ir.Module) -> None:
     flow = Dataflow(module)
     for call, memory in flow.temporaries():
         rank = len(shape_of(memory))
+        if ops.PANELS in flow.dispatch(call).result.owner.attributes:
+            flow.retype(memory, Layout(order=(*range(rank - 2), rank - 1, rank - 2), axis=rank - 1, block=ops.PANEL))
+            continue
         fastest = next((axis for axis in _wishes(flow, flow.dispatch(call), memory) if axis is not None), rank - 1)
         if fastest != rank - 1:
             flow.retype(memory, Layout(order=(*(axis for axis in range(rank) if axis != fastest), fastest)))
