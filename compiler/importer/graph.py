@@ -41,7 +41,7 @@ from texelc.runtime.common.errors import ModelError, UnsupportedError
 from texelc.runtime.format.layouts import NARROW_TYPES
 from texelc.runtime.format.plan import Port
 from texelc.runtime.format.request import Request
-from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, lower, symbols_in
+from texelc.runtime.sizes.dim import NotGeneral, holds, is_open, lower, symbols_in, text_of
 
 _CONVERTERS = frozenset(("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"))
 """These ops deal with narrow types themselves. They also take constants of types such as the 8-bit floats."""
@@ -100,15 +100,12 @@ def _require_elements(main: ir.OpView) -> None:
     """
     block = body_of(main)
     read = [each for each in block.arguments if any(ops.name_of(user) != "tensor.concat" for user in ops.users(each))]
-    for type_ in {each.type for each in (*read, *(result for op in program.walk(main) for result in op.results))}:
-        for size in shape if all(shape := describe(type_)[0]) else ():
-            if (
-                lower(size) < 1
-                and not flow.current().is_computed(size)
-                and holds(size - 1)
-                and len(symbols_in([size])) > 1
-            ):
-                raise NotGeneral(f"an axis of {size} elements may be empty")
+    types = {each.type for each in (*read, *(result for op in program.walk(main) for result in op.results))}
+    sizes = {size for each in types if all(shape := describe(each)[0]) for size in shape if lower(size) < 1}
+    # A size of one symbol narrows its bounds. The import then repeats, and their product is no longer in doubt.
+    for size in sorted(sizes, key=lambda size: (len(symbols_in([size])), text_of(size))):
+        if not flow.current().is_computed(size) and holds(size - 1) and len(symbols_in([size])) > 1:
+            raise NotGeneral(f"an axis of {size} elements may be empty")
 
 
 @dataclass(frozen=True)

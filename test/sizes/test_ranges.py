@@ -1,6 +1,7 @@
 """One plan for a range of sizes, through the public API."""
 
 import logging
+import warnings
 
 import numpy as np
 import onnx
@@ -234,3 +235,13 @@ def test_attention_whose_heads_have_an_open_depth(device, open_axis):
     for size in 2, 11, 19:
         feeds = {name: random(*shape) for name, shape in shapes(size).items()}
         np.testing.assert_allclose(model.run(feeds)["y"], reference(source, feeds)[0], atol=2e-5)
+
+
+def test_the_pixels_of_a_strided_layer_may_be_flattened_at_any_size(device):
+    """The smallest pictures leave no pixel. The product of both sides is in doubt only until those are cut off."""
+    body = "c = Conv<strides = [4, 4], pads = [2, 2, 2, 2]>(x, w)  f = Reshape(c, flat)  y = Softmax(f)"
+    source = parsed(f"g (float[1, 3, h, w_] x) => (y) {{ {body} }}", w=random(4, 3, 7, 7), flat=[1, 4, -1])
+    with warnings.catch_warnings(action="error"), texelc.compile(source, device) as model:
+        for sides in (20, 24), (33, 9), (3, 3), (50, 41):
+            feeds = {"x": random(1, 3, *sides)}
+            np.testing.assert_allclose(model.run(feeds)["y"], reference(source, feeds)[0], atol=1e-5)
