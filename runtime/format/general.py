@@ -124,6 +124,7 @@ class Fit:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._has_guards = plan, bool(guarded(plan))
         self._sources = sources_of(plan)
+        self._last_served: Sizes | None = None
         if unknown := set(symbols_of(plan)) - self._sources.keys():
             raise Invalid(f"its plan is invalid: no input gives the size {unknown.pop().name}")
         self._shapes: dict[Shape, list[str]] = {}
@@ -149,4 +150,8 @@ class Fit:
             expected = tuple([at(size, sizes) for size in formulas])
             if any(shapes.get(name) != expected for name in names):
                 return None
-        return sizes if not self._has_guards or is_served(self._plan, sizes) else None
+        if self._has_guards and sizes != self._last_served:  # A network of three open axes may have a hundred guards.
+            if not is_served(self._plan, sizes):
+                return None
+            self._last_served = dict(sizes)
+        return sizes
