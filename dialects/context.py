@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,16 +24,33 @@ def _context() -> ir.Context:
     return context
 
 
+_has_paused_collector = False
+
+
 @contextmanager
 def _without_collector() -> Iterator[None]:
     """A compile makes millions of objects. Each search among them for cycles would stop every thread for a while."""
-    was_on = gc.isenabled()
+    global _has_paused_collector
+    if not gc.isenabled():
+        yield
+        return
+    _has_paused_collector = True
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        _resume_collector()
+
+
+def _resume_collector() -> None:
+    global _has_paused_collector
+    if _has_paused_collector:
+        gc.enable()
+    _has_paused_collector = False
+
+
+if sys.platform != "win32":  # The thread that paused it does not exist in a forked child.
+    os.register_at_fork(after_in_child=_resume_collector)
 
 
 @contextmanager

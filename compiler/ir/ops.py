@@ -23,8 +23,8 @@ RESULT = "nn.result"
 CHECK = "nn.check"
 RECOMPUTE = "texelc.recompute"
 """Marks an op that is worth computing again wherever it is read, whatever it costs. Such a norm is no anchor."""
-PANELS, PANEL = "texelc.panels", 16
-"""Marks an op whose matrices are stored in panels of so many columns."""
+PACKED = "texelc.packed"
+"""Marks an op whose matrices are stored in panels of so many columns. With 1, they are stored row by row."""
 MAX_RECOMPUTE_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 

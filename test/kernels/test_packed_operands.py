@@ -1,9 +1,9 @@
-"""On a CPU, the second operand of a large product of two computed matrices lies in panels."""
+"""On a CPU, large computed operands of products and attention are copied into an order that suits the caches."""
 
 import numpy as np
 import pytest
 from support.memory import dirty_memory
-from support.onnx_graphs import parsed, random
+from support.onnx_graphs import graph, parsed, random, reference
 
 import texelc
 
@@ -25,3 +25,19 @@ def test_a_ragged_last_panel_at_any_size(device, options, tolerance):
             actual = model.run({"q": q, "x": x})["y"]
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
         assert model.stats()["launches"] == 4  # The first product stores its own panels, and x is copied.
+
+
+HEADS = """
+    both = Reshape(x, split)  k0, v0 = Split<axis = 2, num_outputs = 2>(both)
+    k = Transpose<perm = [0, 2, 3, 1]>(k0)  v = Transpose<perm = [0, 2, 1, 3]>(v0)
+    s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)
+"""
+
+
+@pytest.mark.parametrize(("queries", "launches"), [(259, 3), (40, 1)])
+def test_the_heads_of_long_attention_are_set_apart(device, queries, launches):
+    feeds = {"x": random(1, 261, 32), "q": random(1, 2, queries, 8)}
+    source = graph(HEADS, feeds, split=[1, 261, 4, 8])
+    with texelc.compile(source, device, "cpu") as model:
+        np.testing.assert_allclose(model.run(feeds)["y"], reference(source, feeds)[0], atol=1e-5)
+        assert model.stats()["launches"] == launches

@@ -153,6 +153,18 @@ print(child.pid, os.waitpid(forked, 0)[1])
     assert_right(texelc.load(tmp_path / "m.texelc"))
 
 
+def test_a_process_that_is_forked_during_a_compile_collects_its_garbage():
+    script = """
+import gc, os
+from texelc.dialects.context import mlir_context
+with mlir_context():
+    if not (forked := os.fork()):
+        os._exit(gc.isenabled())
+    print(gc.isenabled(), os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stdout.split() == [b"False", b"1"]
+
+
 @pytest.mark.parametrize("stage", ["compiling", "building kernels"])
 def test_a_known_shape_runs_while_another_thread_waits_for_a_plan(device, stage):
     is_waiting, may_go_on = threading.Event(), threading.Event()

@@ -216,8 +216,8 @@ def _obstacle(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]) 
     """Returns why a node must be stored, or None if each of its readers can compute it as it reads."""
     if node.is_output:
         return "its result is an output of the model"
-    if ops.PANELS in node.op.attributes:
-        return "its reader takes it in panels"
+    if ops.PACKED in node.op.attributes:
+        return "its reader wants it packed"
     if "scf.for" in node.body:
         return "it has a loop"
     if not all(group.has_room(node) for group in readers):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import shape_of
@@ -46,8 +47,9 @@ def run(module: ir.Module) -> None:
     flow = Dataflow(module)
     for call, memory in flow.temporaries():
         rank = len(shape_of(memory))
-        if ops.PANELS in flow.dispatch(call).result.owner.attributes:
-            flow.retype(memory, Layout(order=(*range(rank - 2), rank - 1, rank - 2), axis=rank - 1, block=ops.PANEL))
+        if width := get(flow.dispatch(call).result.owner, ops.PACKED):
+            if width > 1:
+                flow.retype(memory, Layout(order=(*range(rank - 2), rank - 1, rank - 2), axis=rank - 1, block=width))
             continue
         fastest = next((axis for axis in _wishes(flow, flow.dispatch(call), memory) if axis is not None), rank - 1)
         if fastest != rank - 1:

@@ -1,7 +1,7 @@
 // RUN: %opt --pack-operands | FileCheck %s
 
 // CHECK-LABEL: func.func @main
-// CHECK: %[[COPY:.*]] = linalg.generic {{.*}} ins(%arg1 {{.*}}texelc.panels
+// CHECK: %[[COPY:.*]] = linalg.generic {{.*}} ins(%arg1 {{.*}}texelc.packed = 16
 // CHECK: "nn.matmul"(%arg0, %[[COPY]])
 // Few rows would not pay for the copy.
 // CHECK: "nn.matmul"(%arg2, %arg1)
