@@ -277,6 +277,18 @@ module attributes {texelc.masked = true} {
 
 // -----
 
+// expected-error @below {{texelc.cap belongs on 'nn.attention'}}
+module attributes {texelc.cap = 1.0} {
+}
+
+// -----
+
+// expected-error @below {{texelc.packed belongs on 'linalg.generic'}}
+module attributes {texelc.packed = 16} {
+}
+
+// -----
+
 // expected-error @below {{texelc.not_finite belongs on 'nn.weight'}}
 module attributes {texelc.not_finite = true} {
 }
