@@ -17,7 +17,6 @@ from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects.attributes import get
 from texelc.runtime.sizes.dim import is_long, is_open
 
-_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 SMALL_TABLE = 1 << 16
 TABLE_GROWTH = 8
 """A table of each element's update may be that small, or so many times as large as the positions that it replaces."""
@@ -99,7 +98,7 @@ def _on_host(data: np.ndarray, positions: np.ndarray, updates: np.ndarray, kind:
     if kind == "set":
         result[matrices, rows[is_valid], columns] = updates[is_valid]
     else:
-        _UFUNCS[kind].at(result, (matrices, rows[is_valid], columns), updates[is_valid])
+        values.REDUCTIONS[kind][0].at(result, (matrices, rows[is_valid], columns), updates[is_valid])
     return result
 
 

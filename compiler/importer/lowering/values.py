@@ -124,14 +124,14 @@ def full(shape: Sequence[int], number: float, dtype: str) -> Value:
     return tensors.fill(shape, dtype, scalars.as_array(number, dtype).item())
 
 
-def tensor(value: Value) -> Tensor:
-    """The value in the IR."""
+def tensor(value: Value, may_expand: bool = True) -> Tensor:
+    """The value in the IR. Without `may_expand`, a constant that repeats along some axes is stored without them."""
     if isinstance(value, Tensor):
         return value
     dtype, compact = supported(dtype_of(value)), _compact(value)
     if not value.size:
         return tensors.build("tensor.empty", value.shape, dtype)
-    if compact is value or constants(value.size, [value]):
+    if compact is value or (may_expand and constants(value.size, [value])):
         return tensors.weight(value, _constants.get().store)
     return tensors.pointwise(lambda x: x, tensor(compact), shape=value.shape)
 
@@ -349,14 +349,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return full(shape, 0, dtype_of(first))
     if upper(shape[axis]) != sum(upper(each.shape[axis]) for each in parts):
         return _concat_by_selecting(parts, axis, shape)
-    return tensors.concat([_as_broadcast(each) for each in parts if size_of(each)], axis)
-
-
-def _as_broadcast(value: Value) -> Tensor:
-    """Returns the value in the IR. A constant that only repeats along some axes is stored without them."""
-    if isinstance(value, Tensor) or (compact := _compact(value)) is value:
-        return tensor(value)
-    return tensors.pointwise(lambda x: x, tensor(compact), shape=value.shape)
+    return tensors.concat([tensor(each, may_expand=False) for each in parts if size_of(each)], axis)
 
 
 def _concat_by_selecting(parts: Sequence[Value], axis: int, shape: Shape) -> Value:
@@ -387,7 +380,7 @@ def pad(value: Value, before: Sequence[int], after: Sequence[int], number: float
     return tensors.pad(tensor(value), before, after, number)
 
 
-_REDUCTIONS: dict[str, tuple[np.ufunc, Callable[..., Any]]] = {
+REDUCTIONS: dict[str, tuple[np.ufunc, Callable[..., Any]]] = {
     "add": (np.add, operator.add),
     "mul": (np.multiply, operator.mul),
     "max": (np.maximum, scalars.maximum),
@@ -398,8 +391,8 @@ _LOGICAL = {"max": operator.or_, "min": operator.and_}
 
 def reduce(value: Value, axes: Sequence[int], kind: str) -> Value:
     """Combines along `axes`, which disappear. `kind` is "add", "mul", "max" or "min"."""
-    dtype, (ufunc, combine) = dtype_of(value), _REDUCTIONS[kind]
-    initial = dict(zip(_REDUCTIONS, (0, 1, *scalars.extremes(dtype)), strict=True))[kind]
+    dtype, (ufunc, combine) = dtype_of(value), REDUCTIONS[kind]
+    initial = dict(zip(REDUCTIONS, (0, 1, *scalars.extremes(dtype)), strict=True))[kind]
     shape = [size for axis, size in enumerate(value.shape) if axis not in axes]
     if not size_of(value):
         return full(shape, initial, dtype)
