@@ -143,6 +143,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         recognise_gelu,
         recognise_log_softmax,
         recognise_attention,
+        replace(upstream("cse"), name="share-masks", summary="Runs `cse` again, so that layers share their mask."),
         narrow_masks,
         fold_movement,
         merge_matmuls,

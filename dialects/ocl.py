@@ -167,6 +167,14 @@ class PrefetchOp(Dialect.Operation, name="prefetch"):
     offset: Address
 
 
+class PrefetchBytesOp(Dialect.Operation, name="prefetch_bytes"):
+    """Starts to bring `count` bytes from byte `start` into the GPU's shared cache. Any range is safe at any time."""
+
+    memory: Memory
+    start: Address
+    count: Address
+
+
 class ReadImageOp(Dialect.Operation, name="read_image"):
     """One texel. With the attribute `ocl.bordered`, the image is zero outside. An image of f16 may be read as f16."""
 
@@ -303,6 +311,12 @@ class BeginProductsOp(Dialect.Operation, name="begin_products"):
     totals: Memory
 
 
+class OfferFragmentOp(Dialect.Operation, name="offer_fragment"):
+    """Has an `lhs` computed by now. Were that done between two products, the second would wait for the first."""
+
+    words: ext.Operand[ir.VectorType]
+
+
 class CommitProductsOp(Dialect.Operation, name="commit_products"):
     """Closes a group of `ocl.multiply_tiles`."""
 
@@ -314,9 +328,10 @@ class AwaitProductsOp(Dialect.Operation, name="await_products"):
 
 
 class FinishProductsOp(Dialect.Operation, name="finish_products"):
-    """Waits for all products, and takes `totals` back from them."""
+    """Waits until at most the `pending` newest groups of products are unfinished, and takes `totals` back."""
 
     totals: Memory
+    pending: ir.IntegerAttr
 
 
 class QuickExp2Op(Dialect.Operation, name="quick_exp2"):

@@ -6,7 +6,7 @@ placed less evenly than in a launch of its own. The times here are estimates fro
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product, starmap
 
@@ -77,14 +77,14 @@ class Planner:
         chained = sum(self._launches[name] * self._members[name].chained(target, needs) for name in family)
         return chained - self._launched(family)
 
-    def _families(self, worth: float, members: int) -> list[Family]:
+    def _families(self, worth: float, members: int, order: Sequence[str]) -> list[Family]:
         """Each kernel in turn joins a neighbour's family or opens one. A launch is worth `worth` microseconds."""
 
         def gain(family: Family) -> float:
             return max(0, worth * self._saved(family) - self._lost(family)) if 0 < len(family) <= members else 0
 
         family_of: dict[str, Family] = {}
-        for name in self._members:
+        for name in order:
             options = [[], *(family_of[other] for other in self._neighbours[name] if other in family_of)]
             family_of[name] = max(options, key=lambda family: gain([*family, name]) - gain(family))
             family_of[name].append(name)
@@ -111,4 +111,8 @@ class Planner:
 
     def best(self) -> list[Family]:
         worths = [share * self._target.launch_us for share in (0.25, 0.5, 1, 2)]
-        return min(starmap(self._families, product(worths, FAMILY_SIZES)), key=self._time)
+        # Where the commonest kernels choose first, those of a block that repeats end in one family.
+        orders = dict.fromkeys(
+            map(tuple, (self._members, sorted(self._members, key=lambda name: -self._launches[name])))
+        )
+        return min(starmap(self._families, product(worths, FAMILY_SIZES, orders)), key=self._time)

@@ -130,6 +130,14 @@ def only_moves(op: ir.OpView | ir.Block) -> bool:
     return len(op.operands) == 2 and not is_reduction(op) and yielded(op) == body_of(op).arguments[0]
 
 
+def only_widens(op: ir.OpView | ir.Block) -> bool:
+    """Tells whether each element of an op's result is an element of its one input, as a wider float."""
+    if name_of(op) != GENERIC or len(op.operands) != 2 or is_reduction(op):
+        return False
+    cast = producer(yielded(op), "arith.extf")
+    return cast is not None and cast.operands[0] == body_of(op).arguments[0]
+
+
 def elements(value: ir.Value) -> int:
     return prod(shape_of(value))
 

@@ -92,6 +92,7 @@ _WARPGROUPS = """
 typedef struct { int corner, row, panel; } Tile;
 #define ptx_publish_tiles()
 #define ptx_commit_products()
+#define ptx_offer_fragment(a)
 #define ptx_await_products(pending)
 #define ptx_large_array(type, name, bytes) \\
   __local type name[bytes / sizeof(type)] __attribute__((aligned(128))); __local char* large = (__local char*)name
@@ -130,7 +131,7 @@ void wgmma(float* totals, int count, int adds, __local char* large, __local cons
 
 def _warpgroup_macro(match):
     if match["verb"] in ("begin", "finish"):
-        return f"#define {match['name']}(t)"
+        return f"#define {match['name']}({'t' if match['verb'] == 'begin' else 't, pending'})"
     lhs = "pooled, a" if "_tile_" in match["name"] else "share(pooled, a, (uint2)(0)), (Tile){0}"
     count, adds = int(match["columns"]) // 2, int(match["verb"] == "add")
     function = "wgmma_bytes" if "bytes" in match["name"] else "wgmma"
@@ -160,6 +161,7 @@ def _portable(source):
     row = matrix_units.ROWS["mma"]
     source = source.replace(row.halves, "#define matrix_mad(a, b, c) mma(pooled, a, b, c)")
     source = source.replace(row.bytes, "#define matrix_mad_bytes(a, b, c) mma_bytes(pooled, a, b, c)")
+    source = source.replace(preludes.PREFETCH_BYTES.source, "#define ptx_prefetch(memory, start, count)")
     source = source.replace(preludes.QUICK.source, _QUICK)
     source = source.replace(preludes.WARPGROUPS.source, _WARPGROUPS)
     macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"

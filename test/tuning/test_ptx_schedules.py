@@ -123,6 +123,7 @@ TEAMS = {"schedule": "attention-tiled", "team": 8, "teams": 4}
         ("fp16", None),
         ("fp16", WARPS | {"queries": 32, "split": 3, "buffers": 3}),
         ("fp16", WARPGROUP),
+        ("fp16", WARPGROUP | {"keys": 32, "overlap": True}),
         ("fp32", None),
         ("fp32", TEAMS | {"queries": 8, "keys": 32, "buffers": 2}),
     ],
@@ -161,6 +162,24 @@ def test_a_mask_that_selects_hides_nan_keys_from_the_matrix_units(device, config
     weights = np.exp(feeds["q"].astype(float) @ feeds["k"][:, :70])
     expected = weights / weights.sum(1, keepdims=True) @ feeds["v"][:70]
     np.testing.assert_allclose(fixed_model(device, emulated(program)).run(feeds)["y"], expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("config", [WARPS | {"keys": 64}, WARPGROUP | {"keys": 64, "overlap": True}])
+def test_skipped_blocks_of_a_scaled_attention_leave_no_trace_on_the_matrix_units(device, config):
+    """The first queries see no key, and so weigh all alike. The values of a skipped block are NaN for the others."""
+    shapes = {"q": (2, 256, 32), "k": (2, 32, 512), "v": (2, 512, 32)}
+    feeds = {name: random(*shape, dtype="float16") for name, shape in shapes.items()}
+    behind = np.arange(256)[:, None] + 256 - np.arange(512)
+    feeds["mask"] = np.where((behind < 0) | (np.arange(512) < 320), np.finfo("f").min, behind % 3).astype("f")
+    casts = "  ".join(f"{name}32 = Cast<to = 1>({name})" for name in shapes)
+    body = "s = MatMul(q32, k32)  t = Mul(s, scale)  m = Add(t, mask)  p = Softmax(m)  y = MatMul(p, v32)"
+    model = graph(f"{casts}  {body}", feeds, scale=np.float32(0.2))
+    (expected,) = reference(model, feeds)
+    program = with_config(model, shapes | {"mask": (256, 512)}, -1, config, precision="fp16")
+    feeds["v"][1, 256:320] = np.nan
+    actual = fixed_model(device, emulated(program)).run(feeds)["y"]
+    np.testing.assert_allclose(actual[0], expected[0], atol=3e-3)
+    np.testing.assert_allclose(actual[1, 64:], expected[1, 64:], atol=3e-3)
 
 
 def test_attention_over_many_keys_merges_its_blocks_and_keeps_an_infinity(device):

@@ -19,6 +19,7 @@ COMMON = f"""\
 #define ptx_publish_tiles() PTX_DEFERRED("fence.proxy.async.shared::cta;")
 #define ptx_commit_products() PTX_DEFERRED("wgmma.commit_group.sync.aligned;")
 #define ptx_await_products(pending) PTX_DEFERRED("wgmma.wait_group.sync.aligned " #pending ";")
+#define ptx_offer_fragment(a) asm volatile("" :: "r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w) : "memory")
 #define ptx_large_array(type, name, bytes) \\
   uint name##_start; \\
   asm volatile("{DEFERRED}{{ .shared .align 128 .b8 " #name "[" #bytes "]; mov.u32 %0, " #name "; }}" \\
@@ -66,10 +67,11 @@ def _product(op: ir.OpView) -> str:
     )
 
 
-def _fence(name: str, instruction: str) -> Callable[[ir.OpView], str]:
+def _fence(name: str, parameters: str, instruction: str) -> Callable[[ir.OpView], str]:
     """Naming the totals keeps the driver's compiler from moving their other uses across the instruction."""
     return lambda op: (
-        f'#define {name}_{_suffix(op)}(t) \\\n  asm volatile("{DEFERRED}{instruction}" : {_totals(op)} :: "memory")'
+        f"#define {name}_{_suffix(op)}({parameters}) \\\n"
+        f'  asm volatile("{DEFERRED}{instruction}" : {_totals(op)} :: "memory")'
     )
 
 
@@ -80,8 +82,8 @@ def _multiply(op: ir.OpView, totals: Expr, memory: Expr, lhs: Expr, rhs: Expr) -
 
 
 MACROS: dict[str, Callable[[ir.OpView], str]] = {
-    "ocl.begin_products": _fence("ptx_begin_products", "wgmma.fence.sync.aligned;"),
-    "ocl.finish_products": _fence("ptx_finish_products", "wgmma.wait_group.sync.aligned 0;"),
+    "ocl.begin_products": _fence("ptx_begin_products", "t", "wgmma.fence.sync.aligned;"),
+    "ocl.finish_products": _fence("ptx_finish_products", "t, pending", 'wgmma.wait_group.sync.aligned " #pending ";'),
     "ocl.multiply_tiles": _product,
 }
 """These ops have a macro for each number of totals. All ops here also need `COMMON`, which a large array brings."""
@@ -90,7 +92,8 @@ STATEMENTS: dict[str, Form] = {
     "ocl.await_products": lambda op: f"ptx_await_products({get(op, 'pending')});",
     "ocl.begin_products": lambda op, totals: f"ptx_begin_products_{_suffix(op)}({totals});",
     "ocl.commit_products": lambda op: "ptx_commit_products();",
-    "ocl.finish_products": lambda op, totals: f"ptx_finish_products_{_suffix(op)}({totals});",
+    "ocl.finish_products": lambda op, totals: f"ptx_finish_products_{_suffix(op)}({totals}, {get(op, 'pending')});",
     "ocl.multiply_tiles": _multiply,
+    "ocl.offer_fragment": lambda op, words: f"ptx_offer_fragment({words});",
     "ocl.publish_tiles": lambda op: "ptx_publish_tiles();",
 }

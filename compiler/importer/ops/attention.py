@@ -159,5 +159,6 @@ def attention(
         placed = position_bias(queries, keys, keys - new_keys, lengths, left_window_size, right, dtype)
         bias = placed if bias is None else pointwise(operator.add, bias, placed)
     stage = qk_matmul_output_mode if site.wants(3) else None
-    y, *shown = attend(query, key, value, bias, scale, softcap, visible=filled, may_hide_rows=True, stage=stage)
+    may_hide = mask is not None or lengths is not None or left_window_size >= 0
+    y, *shown = attend(query, key, value, bias, scale, softcap, visible=filled, may_hide_rows=may_hide, stage=stage)
     return [merge_heads(y) if len(q.shape) == 3 else y, key, value, *shown]

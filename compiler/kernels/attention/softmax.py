@@ -4,8 +4,13 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from texelc.compiler.builder.control import fold
+from texelc.compiler.builder.index import Index
 from texelc.compiler.builder.values import Val, larger
-from texelc.compiler.kernels.tiles.tile import Tile
+from texelc.compiler.kernels.tiles.fragments import Fragments, in_registers
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Rest, Turn
+from texelc.compiler.kernels.tiles.tile import Distribution, Tile
+from texelc.compiler.kernels.tiles.warpgroups import Running, Totals, Warpgroup, offered
 
 
 @dataclass(frozen=True)
@@ -18,22 +23,21 @@ class RunningSoftmax:
     results: Tile
     """The sum of values times weights. A weight is `exp(score - peak)`."""
 
-    def add(self, scores: Tile, add_values: Callable[[Tile, Tile], Tile]) -> "RunningSoftmax":
-        """`add_values(weights, results)` adds the block's values, so weighted, to some results."""
+    def weighed(self, scores: Tile) -> tuple["RunningSoftmax", Tile]:
+        """Returns the softmax with some more keys, and their weights. The caller must add their values."""
         peaks = scores.reduce(larger, self.peaks)
-        old = self._rescaled(peaks)
+        old = self.rescaled(peaks)
         weights = scores.map_rows(lambda score, peak: self.exp(score - peak), peaks)
-        sums = list(map(operator.add, old.sums, weights.own_totals(operator.add)))
-        return replace(old, sums=sums, results=add_values(weights, old.results))
+        return replace(old, sums=list(map(operator.add, old.sums, weights.own_totals(operator.add)))), weights
 
     def merge(self, other: "RunningSoftmax") -> "RunningSoftmax":
         """Joins the softmax over some other keys."""
         peaks = list(map(larger, self.peaks, other.peaks))
-        own, theirs = self._rescaled(peaks), other._rescaled(peaks)
+        own, theirs = self.rescaled(peaks), other.rescaled(peaks)
         sums = list(map(operator.add, own.sums, theirs.sums))
         return replace(own, sums=sums, results=own.results.map(operator.add, theirs.results))
 
-    def _rescaled(self, peaks: Sequence[Val]) -> "RunningSoftmax":
+    def rescaled(self, peaks: Sequence[Val]) -> "RunningSoftmax":
         factors = [self.exp(old - new) for old, new in zip(self.peaks, peaks, strict=True)]
         sums = list(map(operator.mul, self.sums, factors))
         return replace(self, peaks=peaks, sums=sums, results=self.results.map_rows(operator.mul, factors))
@@ -52,3 +56,51 @@ class RunningSoftmax:
         return replace(
             self, peaks=values[:rows], sums=values[rows : 2 * rows], results=self.results.holding(values[2 * rows :])
         )
+
+
+def overlapped(
+    pipeline: Pipeline,
+    empty: RunningSoftmax,
+    unit: Warpgroup,
+    scored: Distribution,
+    start_scores: Callable[[Index, Index], Running],
+    start_values: Callable[[Totals, Fragments, Index], None],
+) -> RunningSoftmax:
+    """Takes the softmax of each block of keys while the unit adds the values of the block before.
+
+    So the pipeline must bring the values one step late, and zeros in its first. A turn of the loop ends with that
+    product still running, since a compiler would move a wait in the same turn ahead of the softmax.
+    """
+    rows, totals = len(empty.peaks), unit.totals(empty.results)
+
+    def settled(carried: list[Val]) -> list[Val]:
+        """The loop carries the peaks that the results are for, then the present peaks, sums and weights."""
+        results = replace(empty, peaks=carried[:rows], results=totals.finish(0)).rescaled(carried[rows : 2 * rows])
+        totals.put(results.results)
+        weights = offered(unit.as_lhs(Tile(scored, carried[3 * rows :])))
+        return [*carried[rows : 3 * rows], *weights]
+
+    def add_waiting(buffer: Index, state: list[Val]) -> RunningSoftmax:
+        words, count = list(map(in_registers, state[2 * rows :])), len(state[2 * rows :]) // len(scored.tops)
+        start_values(totals, [words[at : at + count] for at in range(0, len(words), count)], buffer)
+        return replace(empty, peaks=state[:rows], sums=state[rows : 2 * rows])
+
+    def start(step: Index, buffer: Index, state: list[Val]) -> Rest:
+        scores = start_scores(step, buffer)
+        softmax = add_waiting(buffer, state)
+
+        def rest() -> list[Val]:
+            updated, weights = softmax.weighed(scores(1))
+            return [*softmax.peaks, *updated.peaks, *updated.sums, *weights.values]
+
+        return rest
+
+    def last(step: Index, buffer: Index, state: list[Val]) -> Rest:
+        softmax = add_waiting(buffer, state)
+        return lambda: replace(softmax, results=totals.finish(0)).values
+
+    def loop(steps: Index, turn: Turn) -> list[Val]:
+        initial = [*empty.peaks, *empty.peaks, *empty.sums, *scored.filled(0, empty.sums[0].dtype).values]
+        return settled(fold(steps, initial, lambda step, carried: turn(step, settled(carried)), 1))
+
+    return empty.holding(pipeline.run_beside(loop, start, last))

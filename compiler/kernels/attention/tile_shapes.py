@@ -33,6 +33,8 @@ class AttentionConfig:
     """This many teams share the keys of a query."""
     buffers: int = 1
     """With more than one, the next keys and values are copied without passing through registers."""
+    overlap: bool = False
+    """The unit adds the values of one block while the work-items take the softmax of the next."""
 
     @property
     def span(self) -> int:
@@ -98,7 +100,7 @@ class Shapes(ABC):
         return sum(layout.size for layout in self.layouts(config))
 
 
-_MOST_REGISTERS_ON_LANES, _MOST_REGISTERS_ON_UNITS = 176, 200
+_MOST_REGISTERS_ON_LANES, _MOST_REGISTERS_ON_UNITS = 176, 208
 _EXPONENTIAL_REGISTERS = 8
 _SCORE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _BARRIERS = 16, 40, 3
 """On plain lanes, a step takes so many instructions for each score and each query beside the products, and barriers."""
@@ -118,6 +120,7 @@ class OnLanes(Shapes):
             "keys": [8, 16, 32, 64, 128, 256],
             "split": [1],
             "buffers": [1, 2] if self.target.has("ptx_async_copy") and self.is_float32 else [1],
+            "overlap": [False],
         }
 
     def candidates(self) -> Iterator[AttentionConfig]:
@@ -197,13 +200,14 @@ class OnUnit(Shapes):
         unit, can_copy = self.unit, self.target.has("ptx_async_copy")
         return {
             "team": [unit.lanes],
-            "teams": [1, 2, 3]
+            "teams": [1, 2, 3, 4]
             if unit.source == "panels"
             else [1, 2, 3, 4, 5, 6, 7, 8, 12, *[16] * (unit.lanes < WARP)],
             "queries": [unit.rows, 2 * unit.rows],
             "keys": list(range(TERMS, 129, TERMS)),
             "split": [1, 2, 3, 4, 8],
             "buffers": [2, 3, 4] if can_copy else [1],
+            "overlap": [False, True] if unit.source == "panels" else [False],
         }
 
     def candidates(self) -> Iterator[AttentionConfig]:
@@ -241,7 +245,7 @@ class OnUnit(Shapes):
         return words if self._gathers and words + results >= _MOST_KEPT else 0
 
     def streamed_elements(self, config: AttentionConfig) -> int:
-        return min(config.buffers, upper(self.steps(config))) * self.buffer_size(config)
+        return min(config.buffers, upper(self.steps(config)) + config.overlap) * self.buffer_size(config)
 
     def local_elements(self, config: AttentionConfig) -> int:
         joined = config.split * config.span * (self.depths()[1] + HALVES) * self.joins_in_memory(config)
@@ -251,6 +255,7 @@ class OnUnit(Shapes):
         unit, (depth, width) = self.unit, self.depths()
         own_rows = config.queries // unit.rows * unit.result.size // unit.result.run(1)
         held = self._query_words(config) - self.parked_words(config) + 2 * own_rows
+        held += config.overlap * config.queries * config.keys // (2 * unit.lanes)
         in_flight = config.block * (depth + width) // (2 * config.items) if config.buffers == 1 else 0
         return config.queries * (config.keys + width) // unit.lanes + held + in_flight + _EXPONENTIAL_REGISTERS
 

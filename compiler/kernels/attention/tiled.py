@@ -9,32 +9,33 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from texelc.compiler.builder.control import branch, clamp, holds, narrow
-from texelc.compiler.builder.index import Index, as_index, lane, unflatten, within
+from texelc.compiler.builder.control import clamp, narrow
+from texelc.compiler.builder.index import Index, as_index, at_least_zero, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.compiler.builder.values import Val, apply, constant, create, join, larger, select
+from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.values import Val, apply, constant, create, join, larger
 from texelc.compiler.kernels.attention.common import Attention, exp
-from texelc.compiler.kernels.attention.softmax import RunningSoftmax
+from texelc.compiler.kernels.attention.scores import Scores
+from texelc.compiler.kernels.attention.softmax import RunningSoftmax, overlapped
 from texelc.compiler.kernels.attention.tile_shapes import AttentionConfig, OnLanes, OnUnit, Shapes
 from texelc.compiler.kernels.base.cooperate import shares
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
-from texelc.compiler.kernels.tiles.fragments import Parking, SubGroup
+from texelc.compiler.kernels.tiles.fragments import Fragments, Parking, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share
-from texelc.compiler.kernels.tiles.pipeline import Pipeline, Stream
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Rest, Stream, Turn
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 from texelc.compiler.kernels.tiles.units import HALVES, UNITS, MatrixUnit, limits_for, units_of
-from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
+from texelc.compiler.kernels.tiles.warpgroups import Running, Totals, Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.view import Access
-from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.nn import CAP
 from texelc.dialects.types import itemsize
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 
@@ -81,7 +82,7 @@ class TiledAttention(Attention[AttentionConfig]):
                 return "an operand is not stored in fp16"
             if max(self.sizes[3:]) > MAX_DEPTH:
                 return f"its heads are deeper than {MAX_DEPTH}"
-        least = {name: values[0] for name, values in self.choices().items()}
+        least: dict[str, Any] = {name: values[0] for name, values in self.choices().items()}
         smallest = (AttentionConfig(**least | {"teams": teams}) for teams in self.choices()["teams"])
         wider = () if self.unit else (AttentionConfig(team, 16, 2, team) for team in (16, 32))
         return None if any(map(self.is_valid, (*smallest, *wider))) else "its heads are too deep for the target"
@@ -109,6 +110,16 @@ class TiledAttention(Attention[AttentionConfig]):
         yield from self._shapes.complaints(config)
         if not self._needs(config).resident(limits_for(self.target, self.unit)):
             yield "it needs too many registers"
+        if config.overlap and self._summation(config).is_blocked:
+            yield "its sum is so long that it must be taken in blocks"
+
+    def _summation(self, config: AttentionConfig) -> Summation:
+        return self.summation(self._at_once * config.split)
+
+    @property
+    def _at_once(self) -> int:
+        """The work-items that share a row of a fragment each sum a part of its weights."""
+        return 4 if self.unit else 1
 
     def work_group(self, config: AttentionConfig) -> int:
         return config.items
@@ -161,13 +172,16 @@ class TiledAttention(Attention[AttentionConfig]):
     def default(self) -> AttentionConfig:
         return next(self.ranked())
 
-    def _stream(self, kernel: Kernel, tensor: ir.Value, head: Index, first: Index, tile: LocalTile) -> Stream:
-        """Returns the keys or the values as a tile for each step from block `first` on, with zeros outside."""
+    def _stream(
+        self, kernel: Kernel, tensor: ir.Value, head: Index, first: Index, tile: LocalTile, late: int = 0
+    ) -> Stream:
+        """Returns the keys or the values as tiles, with zeros outside. Block `first` comes in step `late`."""
         view, layout = kernel.view(tensor), tile.layout
 
         def access(step: Index, row: Index, column: Index) -> Access:
-            key = (first + step) * layout.rows + row
-            return self.coords(view, head, key, column), within([key, column], view.shape[-2:])
+            key = (first + step - late) * layout.rows + row
+            inside = [*within([key, column], view.shape[-2:]), *at_least_zero(step - late)]
+            return self.coords(view, head, key, column), inside
 
         def offset(row: Index, column: Index) -> Index:
             return tile.start + layout.offset(row, column)
@@ -211,27 +225,8 @@ class TiledAttention(Attention[AttentionConfig]):
 
         return quick
 
-    def _bias_at(self, kernel: Kernel, head: Index, query: Index, key: Index) -> Val:
-        """Returns the bias of some keys. Past the last, it is another key's."""
-        keys, lanes = self.sizes[2], key.lanes
-        if lanes > 1 and not keys % lanes:
-            return self.bias(kernel, head, query, clamp(key // lanes, 0, keys // lanes - 1) * lanes + lane(lanes))
-        return join([self.bias(kernel, head, query, clamp(key.at_lane(one), 0, keys - 1)) for one in range(lanes)])
-
-    def _without_excess(self, scores: Tile, first: Index, last: Index) -> Tile:
-        """Gives -inf to the scores of keys that do not exist. The tile's columns count from key `first` to `last`."""
-
-        def masked() -> list[Val]:
-            def kept(columns: Index, value: Val) -> Val:
-                inside = within([first + columns], self.sizes[2:3])
-                return select(holds(inside), value, -math.inf) if inside else value
-
-            return list(scores.map_runs(kept).values)
-
-        return scores.holding(branch(within([last], self.sizes[2:3]), scores.values, lambda: scores.values, masked))
-
     def build(self, kernel: Kernel, config: AttentionConfig) -> None:
-        shapes, (heads, queries, *_), scale = self._shapes, self.sizes, get(self.anchor, "scale")
+        shapes, (heads, queries, *_) = self._shapes, self.sizes
         group, item = kernel.launch(heads * ceil_div(queries, config.span), config.items)
         head, tile = unflatten(group, [heads, tiles := ceil_div(queries, config.span)])
         if self.anchor.spans is not None:  # Under a causal mask the last queries take longest, so they start first.
@@ -249,9 +244,9 @@ class TiledAttention(Attention[AttentionConfig]):
         )
         streams = [
             self._stream(kernel, self.anchor.key, head, blocks.first, keys),
-            self._stream(kernel, self.anchor.value, head, blocks.first, values),
+            self._stream(kernel, self.anchor.value, head, blocks.first, values, config.overlap),
         ]
-        sizes = config.buffers, shapes.buffer_size(config), blocks.count
+        sizes = config.buffers, shapes.buffer_size(config), blocks.count + config.overlap
         pipeline = Pipeline(kernel, item, streams, shared, *sizes, self._reads_panels)
         pipeline.start(config.buffers - 1)
 
@@ -262,49 +257,55 @@ class TiledAttention(Attention[AttentionConfig]):
         query = scoring.multiplier.hold(
             lambda row, at: self.read(kernel, self.anchor.query, head, query_at(row), at), scoring.result, depth
         )
-        # Without a bias or a cap, a positive scale can wait until the exponent.
-        is_capped = CAP in self.anchor.attributes
-        deferred = scale if self.anchor.bias is None and not is_capped and scale > 0 else 1
         unrolled = (1, 1) if self.target.unit.is_small else (UNROLLED_TERMS, UNROLLED_KEYS)
 
-        def score(first: Index, keys: LocalTile) -> Tile:
-            def load() -> Sequence[Val]:
-                return scoring.result.load(
-                    lambda row, at: self._bias_at(kernel, head, query_at(row), first + at)
-                ).values
+        scores = Scores(self, kernel, scoring.result, head, query_at, blocks, config.block, (part + 1) * config.keys)
 
-            if self.anchor.bias is not None:  # Its loads are in flight beside the product.
-                zeros, has_bias = scoring.result.filled(0, self.dtype), blocks.has_bias(first, config.block)
-                biases = zeros.holding(branch(has_bias, zeros.values, load))
-            scores = scoring.multiplier.product(query, keys, scoring.result, self.dtype, depth, unrolled[0])
-            scores = scores if deferred == scale and not is_capped else scores.map(self.scaled)
-            if self.anchor.bias is not None:
-                scores = scores.holding(branch(has_bias, scores.values, lambda: scores.map(self.biased, biases).values))
-            return self._without_excess(scores, first, first + (part + 1) * config.keys - 1)
+        def finisher(step: Index) -> Callable[[Tile], Tile]:
+            first = narrow(blocks.first + step, 0, shapes.steps(config) - 1) * config.block
+            return scores.finisher(first, has_room=not config.overlap)
+
+        def with_values(softmax: RunningSoftmax, weights: Tile, buffer: Index) -> list[Val]:
+            operands = weighing.multiplier.as_lhs(weights), values.in_buffer(buffer), softmax.results
+            results = weighing.multiplier.dot(*operands, config.keys, part * config.keys, unrolled[1])
+            return replace(softmax, results=results).values
 
         def add_block(step: Index, buffer: Index, carried: list[Val]) -> list[Val]:
-            def add_values(weights: Tile, results: Tile) -> Tile:
-                lhs, rhs = weighing.multiplier.as_lhs(weights), values.in_buffer(buffer)
-                return weighing.multiplier.dot(lhs, rhs, results, config.keys, part * config.keys, unrolled[1])
-
-            first = narrow(blocks.first + step, 0, shapes.steps(config) - 1)
-            return empty.holding(carried).add(score(first * config.block, keys.in_buffer(buffer)), add_values).values
+            finish, operands = finisher(step), (query, keys.in_buffer(buffer), scoring.result)
+            products = scoring.multiplier.product(*operands, self.dtype, depth, unrolled[0])
+            return with_values(*empty.holding(carried).weighed(finish(products)), buffer)
 
         def merge(state: list[Val], other: list[Val]) -> list[Val]:
             return empty.holding(state).merge(empty.holding(other)).values
 
+        def loop(steps: Index, turn: Turn) -> list[Val]:
+            return self._summation(config).merged(steps, empty.values, turn, merge, 1, config.keys // self._at_once)
+
         rows, zero = len(weighing.result.rows), constant(0, self.dtype)
+        exponential = self._exponential(scores.deferred_scale)
         empty = RunningSoftmax(
-            self._exponential(deferred), [self.lowest()] * rows, [zero] * rows, weighing.result.filled(0, self.dtype)
+            exponential, [self.lowest()] * rows, [zero] * rows, weighing.result.filled(0, self.dtype)
         )
-        at_once = 4 if self.unit else 1  # The work-items that share a row of a fragment each sum a part of its weights.
-        summation = self.summation(at_once * config.split)
-        softmax = empty.holding(
-            pipeline.run(
-                lambda steps, turn: summation.merged(steps, empty.values, turn, merge, 1, config.keys // at_once),
-                add_block,
-            )
-        )
+        if isinstance(unit := scoring.multiplier, Warpgroup):
+
+            def start_scores(step: Index, buffer: Index) -> Running:
+                finish = finisher(step)
+                products = unit.start_product(query, keys.in_buffer(buffer), scoring.result, self.dtype, depth)
+                return lambda later: finish(products.finish(later))
+
+            def start_block(step: Index, buffer: Index, carried: list[Val]) -> Rest:
+                running = start_scores(step, buffer)
+                return lambda: with_values(*empty.holding(carried).weighed(running(0)), buffer)
+
+            def start_values(results: Totals, weights: Fragments, buffer: Index) -> None:
+                results.start(weights, values.in_buffer(buffer), config.keys, part * config.keys)
+
+            if config.overlap:
+                softmax = overlapped(pipeline, empty, unit, scoring.result, start_scores, start_values)
+            else:
+                softmax = empty.holding(pipeline.run_beside(loop, start_block))
+        else:
+            softmax = empty.holding(pipeline.run(loop, add_block))
         if isinstance(shapes, OnUnit) and shapes.joins_in_memory(config):
             return self._join_and_store(kernel, config, softmax, shared, (head, top, item, part))
         results = softmax.results.map_rows(self.normalised, [1 / total for total in softmax.whole_sums])

@@ -42,7 +42,7 @@ class Parking(NamedTuple):
         return lambda: bits_as("int32", join([self.array[offset] for offset in offsets]))
 
 
-def _in_registers(words: Val) -> Callable[[], Val]:
+def in_registers(words: Val) -> Callable[[], Val]:
     return lambda: words
 
 
@@ -202,7 +202,7 @@ class SubGroup(Multiplier):
         numbers = itertools.count()
 
         def kept(words: Val) -> Callable[[], Val]:
-            return self.parking.put(next(numbers), words) if self.parking else _in_registers(words)
+            return self.parking.put(next(numbers), words) if self.parking else in_registers(words)
 
         return [[kept(rounded(top, term)) for term in range(0, terms, TERMS)] for top in result.tops]
 
@@ -213,7 +213,7 @@ class SubGroup(Multiplier):
         if 2 * own[0].lanes < self.unit.lhs.size:
             (mask,) = self.unit.row_masks
             own = [join(self._in_order(mask, each, exchange(self.target, each, mask))) for each in own]
-        return [list(map(_in_registers, own[at : at + width // count])) for at in range(0, len(own), width // count)]
+        return [list(map(in_registers, own[at : at + width // count])) for at in range(0, len(own), width // count)]
 
     def _is_upper(self, mask: int) -> Val:
         return holds([self.member // mask % 2 - 1])

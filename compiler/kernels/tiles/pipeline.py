@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from texelc.compiler.builder.control import branch, clamp, holds, when
@@ -20,6 +21,9 @@ from texelc.dialects.types import dtype_of
 
 Turn = Callable[[Index, list[Val]], list[Val]]
 """It takes an index and the values that a loop carries, and returns those of the next turn."""
+Rest = Callable[[], list[Val]]
+Start = Callable[[Index, Index, list[Val]], Rest]
+"""It takes a step, its buffer and what the loop carries, and starts some products. It returns the rest of the turn."""
 
 
 def to_halves(values: Val) -> Val:
@@ -215,16 +219,45 @@ class Pipeline:
         fold = Summation.of_products(self._steps.most * terms, totals[0].dtype).fold
         return self.run(lambda steps, turn: fold(steps, totals, turn, 1, terms), lambda _, at, sums: compute(at, sums))
 
-    def run(
-        self,
-        loop: Callable[[Index, Turn], list[Val]],
-        compute: Callable[[Index, Index, list[Val]], list[Val]],
-        settle: Callable[[], None] | None = None,
-    ) -> list[Val]:
-        """Has `loop(steps, turn)` carry some values through `compute(step, offset, values)` for all steps.
+    def _turn_with_copies(self, start: Start, step: Index, carried: list[Val]) -> list[Val]:
+        has_next = self._fetched and self._steps.high > 1
+        values = self._fetch(clamp(step + 1, 0, self._steps.most - 1)) if has_next else []
+        _await_copies(self._ahead - 1)
+        if self._is_read_by_unit:
+            ir.Operation.create("ocl.publish_tiles")
+        self._kernel.barrier()
+        rest = start(step, self._buffer(step), carried)
+        self._issue(step + self._ahead)
 
-        With `settle`, `compute` leaves products running: the next copies are issued beside them, and `settle` waits.
+        def put() -> None:
+            if values:
+                with when(self._exists(step + 1)):
+                    self._put(step + 1, values)
+
+        if self._is_read_by_unit:  # Its products are running, and `rest` waits for them.
+            put()
+            return rest()
+        carried = rest()
+        put()
+        return carried
+
+    def run_beside(
+        self, loop: Callable[[Index, Turn], list[Val]], start: Start, last: Start | None = None
+    ) -> list[Val]:
+        """Works as `run` does, but issues the next copies between a step's `start` and its rest.
+
+        `last` takes the place of `start` in the last step.
         """
+        self._put(Index(), self._first)
+        carried = loop(self._steps - bool(last), partial(self._turn_with_copies, start))
+        return self._turn_with_copies(last, self._steps - 1, carried) if last else carried
+
+    def run(
+        self, loop: Callable[[Index, Turn], list[Val]], compute: Callable[[Index, Index, list[Val]], list[Val]]
+    ) -> list[Val]:
+        """Has `loop(steps, turn)` carry some values through `compute(step, offset, values)` for all steps."""
+        if self._ahead:
+            return self.run_beside(loop, lambda *given: partial(compute, *given))
 
         def through_registers(step: Index, carried: list[Val]) -> list[Val]:
             values = self._fetch(step + 1)
@@ -235,29 +268,7 @@ class Pipeline:
             self._kernel.barrier()
             return carried
 
-        def with_copies(step: Index, carried: list[Val]) -> list[Val]:
-            values = (
-                self._fetch(clamp(step + 1, 0, self._steps.most - 1)) if self._fetched and self._steps.high > 1 else []
-            )
-            _await_copies(self._ahead - 1)
-            if self._is_read_by_unit:
-                ir.Operation.create("ocl.publish_tiles")
-            self._kernel.barrier()
-            if not settle:
-                self._issue(step + self._ahead)
-            carried = compute(step, self._buffer(step), carried)
-            if settle:
-                self._issue(step + self._ahead)
-            if values:
-                with when(self._exists(step + 1)):
-                    self._put(step + 1, values)
-            if settle:
-                settle()
-            return carried
-
         self._put(Index(), self._first)
-        if self._ahead:
-            return loop(self._steps, with_copies)
         self._kernel.barrier()
         last = self._steps - 1
         return compute(last, self._buffer(last), loop(self._steps - 1, through_registers))

@@ -13,11 +13,15 @@ from texelc.compiler.builder.index import Index
 from texelc.compiler.builder.values import Val, as_val, join
 from texelc.compiler.kernels.tiles.fragments import Fragments, SubGroup
 from texelc.compiler.kernels.tiles.local import LocalTile
+from texelc.compiler.kernels.tiles.pipeline import Rest
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
-from texelc.compiler.kernels.tiles.units import TERMS
+from texelc.compiler.kernels.tiles.units import TERMS, MatrixUnit
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
+
+Running = Callable[[int], Tile]
+"""A product that has been started. Given how many were started after it, it waits and returns the result."""
 
 
 def _statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) -> None:
@@ -28,43 +32,42 @@ def _corner(tile: Any, line: Index, term: Index) -> ir.Value:
     return as_val(tile.start + tile.layout.corner(*((term, line) if tile.by_terms else (line, term)))).value
 
 
+def offered(lhs: Fragments) -> list[Val]:
+    """Has the fragments computed before any product that follows is started, and returns them."""
+    words = [fragment() for row in lhs for fragment in row]
+    for each in words:
+        _statement("ocl.offer_fragment", [each.value])
+    return words
+
+
 @dataclass(frozen=True)
-class Warpgroup(SubGroup):
-    private: Callable[[int, str], Array]
-    overlap: bool = False
-    """In `sum_steps`, one step's products are still running when the next are started."""
+class Totals:
+    """The results of products, in a private array for each row of fragments."""
 
-    def _arrays(self, result: Distribution, dtype: str) -> list[Array]:
-        return [self.private(len(result.lefts) * self.unit.result.size, dtype) for _ in result.tops]
+    unit: MatrixUnit
+    distribution: Distribution
+    arrays: Sequence[Array]
 
-    def _spilled(self, totals: Tile) -> list[Array]:
-        arrays, size = self._arrays(totals.distribution, totals.values[0].dtype), self.unit.result.size
-        for number, value in enumerate(totals.values):
-            top, left = divmod(number, len(totals.distribution.lefts))
+    def put(self, tile: Tile) -> None:
+        size = self.unit.result.size
+        for number, value in enumerate(tile.values):
+            top, left = divmod(number, len(self.distribution.lefts))
             for one in range(size):
-                arrays[top][left * size + one] = value[one]
-        return arrays
+                self.arrays[top][left * size + one] = value[one]
 
-    def _start(
-        self,
-        lhs: LocalTile | Fragments,
-        rhs: Any,
-        result: Distribution,
-        arrays: Sequence[Array],
-        terms: int,
-        first: Index,
-        replaces: bool = False,
-    ) -> None:
-        """Starts to add a product to the totals in `arrays`, or to put it in their place."""
-        for array in arrays:
+    def start(self, lhs: LocalTile | Fragments, rhs: Any, terms: int, first: Index, replaces: bool = False) -> None:
+        """Starts to add a product to the totals, or to put it in their place."""
+        if not isinstance(lhs, LocalTile):
+            offered(lhs)
+        for array in self.arrays:
             _statement("ocl.begin_products", [array.memory])
         for term in range(0, terms, TERMS):
-            for number, (top, array) in enumerate(zip(result.tops, arrays, strict=True)):
+            for number, (top, array) in enumerate(zip(self.distribution.tops, self.arrays, strict=True)):
                 tile: Any = lhs if isinstance(lhs, LocalTile) else None
                 source = _corner(tile, top, first + term) if tile else lhs[number][term // TERMS]().value  # type: ignore[index]
                 _statement(
                     "ocl.multiply_tiles",
-                    [array.memory, rhs.array.memory, source, _corner(rhs, result.lefts[0], first + term)],
+                    [array.memory, rhs.array.memory, source, _corner(rhs, self.distribution.lefts[0], first + term)],
                     lhs_row=2 * tile.layout.width if tile else 0,
                     rhs_row=2 * rhs.layout.width,
                     panel=2 * rhs.layout.width * rhs.layout.rows if rhs.by_terms else 0,
@@ -72,30 +75,50 @@ class Warpgroup(SubGroup):
                 )
         _statement("ocl.commit_products")
 
-    def _finish(self, result: Distribution, arrays: Sequence[Array]) -> Tile:
-        for array in arrays:
-            _statement("ocl.finish_products", [array.memory])
-        size, count = self.unit.result.size, len(result.lefts)
-        values = [join([array[at * size + one] for one in range(size)]) for array in arrays for at in range(count)]
-        return Tile(result, values)
+    def finish(self, later: int = 0) -> Tile:
+        """Waits for the products, though not for so many that were started `later`, and returns the totals."""
+        for array in self.arrays:
+            _statement("ocl.finish_products", [array.memory], pending=later)
+        size, count = self.unit.result.size, len(self.distribution.lefts)
+        values = [join([each[at * size + one] for one in range(size)]) for each in self.arrays for at in range(count)]
+        return Tile(self.distribution, values)
+
+
+@dataclass(frozen=True)
+class Warpgroup(SubGroup):
+    private: Callable[[int, str], Array]
+    overlap: bool = False
+    """In `sum_steps`, one step's products are still running when the next are started."""
+
+    def _allocated(self, result: Distribution, dtype: str) -> Totals:
+        arrays = [self.private(len(result.lefts) * self.unit.result.size, dtype) for _ in result.tops]
+        return Totals(self.unit, result, arrays)
+
+    def totals(self, initial: Tile) -> Totals:
+        (totals := self._allocated(initial.distribution, initial.values[0].dtype)).put(initial)
+        return totals
+
+    def start_product(self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int) -> Totals:
+        (totals := self._allocated(result, dtype)).start(lhs, rhs, terms, Index(), replaces=True)
+        return totals
 
     def dot(self, lhs: Any, rhs: Any, totals: Tile, terms: int, first: Index, unroll: int) -> Tile:
-        self._start(lhs, rhs, totals.distribution, arrays := self._spilled(totals), terms, first)
-        return self._finish(totals.distribution, arrays)
+        (running := self.totals(totals)).start(lhs, rhs, terms, first)
+        return running.finish()
 
     def product(self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int, unroll: int) -> Tile:
-        self._start(lhs, rhs, result, arrays := self._arrays(result, dtype), terms, Index(), replaces=True)
-        return self._finish(result, arrays)
+        return self.start_product(lhs, rhs, result, dtype, terms).finish()
 
     def sum_steps(self, steps: Any, lhs: Any, rhs: Any, zeros: Tile, terms: int, first: Index, unroll: int) -> Tile:
-        arrays = self._spilled(zeros)
+        totals = self.totals(zeros)
 
-        def start(step: Index, buffer: Index, nothing: list[Val]) -> list[Val]:
-            self._start(lhs.in_buffer(buffer), rhs.in_buffer(buffer), zeros.distribution, arrays, terms, first)
-            return nothing
+        def start(step: Index, buffer: Index, nothing: list[Val]) -> Rest:
+            totals.start(lhs.in_buffer(buffer), rhs.in_buffer(buffer), terms, first)
+            return settle
 
-        def settle() -> None:
+        def settle() -> list[Val]:
             _statement("ocl.await_products", pending=int(self.overlap))
+            return []
 
-        steps.run(lambda count, turn: fold(count, [], turn, 1), start, settle)
-        return self._finish(zeros.distribution, arrays)
+        steps.run_beside(lambda count, turn: fold(count, [], turn, 1), start)
+        return totals.finish()

@@ -46,7 +46,9 @@ class Generic(View):
         super().__init__(op.result)
         *maps, self._output = ops.axis_maps(op)
         self._inputs = [(views(value), axes) for value, axes in zip(op.operands, maps, strict=False)]
-        self._body, self.only_moves = Body(op, views), ops.only_moves(op)
+        self._body = Body(op, views)
+        self.only_moves = ops.only_moves(op) or (ops.only_widens(op) and self.dtype == self._inputs[0][0].dtype)
+        """A view gives halves as floats anyway, so an op that widens them does nothing."""
         self.fits_half |= self.only_moves and self._inputs[0][0].fits_half
 
     def at(self, loops: Coords, total: Val | None = None) -> Val:

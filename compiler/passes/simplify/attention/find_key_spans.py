@@ -3,7 +3,8 @@
     attention(q, k, v, mask: 2048x2048)    ->    attention(q, k, v, mask, spans: 128x4)
 
 The device finds them from the mask's values, once for all heads and layers. So it does not matter how the exporter
-spelled a causal or windowed mask, or whether an input adds padding to it.
+spelled a causal or windowed mask, or whether an input adds padding to it. A mask that is a short formula of
+the positions is never stored: it is marked `texelc.recompute`.
 """
 
 import operator
@@ -20,7 +21,7 @@ from texelc.compiler.ir.module import generality_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects import nn
-from texelc.dialects.attributes import get
+from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 from texelc.dialects.typical import assuming, typical
@@ -30,6 +31,7 @@ LEAST_QUERIES, LEAST_KEYS = 256, 512
 """With fewer, attention has too few blocks to pay for three more launches."""
 RUN = 32
 """Keys are judged in runs of so many."""
+MAX_FORMULA_OPS = 24
 _VISIBLE, _BIASED = 1, 2
 
 
@@ -91,6 +93,22 @@ def _spans(bias: Tensor) -> Tensor:
     return tensors.reduce(tensors.indexed(shape, "int32", claim), [len(shape) - 1], 0, maximum)
 
 
+def _formula(bias: ir.Value) -> list[ir.OpView]:
+    """Returns the ops that make a bias from far smaller tensors, if they cost little. Otherwise it returns none."""
+    found: list[ir.OpView] = []
+    waiting, small = [bias], upper(ops.elements(bias)) // RUN
+    while waiting:
+        op = waiting.pop().owner
+        if ops.name_of(op) not in (ops.GENERIC, "nn.reshape") or ops.is_anchor(op):
+            return []
+        if op not in found:
+            found.append(op)
+            waiting += [each for each in ops.tensor_inputs(op) if upper(ops.elements(each)) > small]
+    names = [name for op in found for name in ops.body_names(op)]
+    is_slow = any(name.startswith(("math.", "scf.", "nn.", "arith.divf")) for name in names)
+    return [] if is_slow or len(names) > MAX_FORMULA_OPS else found
+
+
 def _with_spans(known: dict[ir.Value, Tensor], op: ir.OpView) -> Tensor | None:
     if ops.name_of(op) != "nn.attention" or op.bias is None or op.spans is not None or len(shape_of(op.bias)) < 2:
         return None
@@ -101,6 +119,8 @@ def _with_spans(known: dict[ir.Value, Tensor], op: ir.OpView) -> Tensor | None:
     with replacing(op):
         if op.bias not in known:
             known[op.bias] = _spans(bias)
+            for each in _formula(op.bias):
+                put(each, ops.RECOMPUTE, ir.UnitAttr.get())
         operands = [*map(Tensor.of, op.operands), known[op.bias]]
         kept = {name: get(op, name) for name in ("scale", nn.GUARDED, nn.MASKED, nn.CAP) if name in op.attributes}
         return tensors.build("nn.attention", result.shape, result.dtype, operands, **kept)
