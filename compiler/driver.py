@@ -139,9 +139,9 @@ class Compiler:
         if generality is not None:
             put(module.operation, GENERALITY, generality)
         if self._tuning is not None:
-            put(module.operation, "texelc.records", Records.read(self._tuning).for_target(self.target))
-        if without := switches.recorded(module) if self.without is None else self.without:
-            put(module.operation, WITHOUT, without)
+            switches.follow(module, Records.read(self._tuning), self.without)
+        elif self.without:
+            put(module.operation, WITHOUT, self.without)
         module.operation.verify()
 
     def imported_with(self, shapes: Shapes, inputs: Mapping[str, np.ndarray]) -> tuple[ir.Module, Request]:

@@ -26,8 +26,8 @@ MAIN = "main"
 HIDDEN = "\N{SECTION SIGN}"
 """This starts the name of each port that no caller sees."""
 GENERALITY = "texelc.generality"
-SWITCHES = ("layers", "chains", "configs")
-"""The tuner times a whole model with and without each: two ways to join launches, and the kernels' recorded configs."""
+SWITCHES = ("layers", "chains", "configs", "neighbours")
+"""A model may be faster without each: two ways to join launches, recorded configs, and those of similar problems."""
 WITHOUT = "texelc.without"
 """This attribute of a module lists the `SWITCHES` that are off."""
 AFFORDABLE = "texelc.affordable"

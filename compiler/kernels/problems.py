@@ -46,11 +46,13 @@ class Problem:
         return sum(abs(math.log2(own / theirs)) for own, theirs in zip(self.sizes, other.sizes, strict=True))
 
 
-def recorded_choice(records: Sequence[StoredRecord], dispatch: Dispatch, target: Target) -> Choice | None:
+def recorded_choice(
+    records: Sequence[StoredRecord], dispatch: Dispatch, target: Target, may_borrow: bool
+) -> Choice | None:
     """Returns the config of this problem, or else that of the nearest close neighbour whose config is valid for it."""
-    problem = Problem.of(dispatch, target)
+    problem, reach = Problem.of(dispatch, target), NEIGHBOURHOOD * may_borrow
     distances = [(problem.distance(Problem(record.family, record.sizes)), record) for record in records]
-    for _, record in sorted((each for each in distances if each[0] <= NEIGHBOURHOOD), key=lambda each: each[0]):
+    for _, record in sorted((each for each in distances if each[0] <= reach), key=lambda each: each[0]):
         if not isinstance(choice := from_fields(dispatch, target, dict(record.config)), str):
             return choice
     return None

@@ -107,10 +107,11 @@ class Records:
         ]
         return [(distance, record) for distance, _, record in sorted(found, key=lambda entry: entry[:2])]
 
-    def for_target(self, target: Target) -> list[StoredRecord]:
+    def for_target(self, target: Target, least_us: float = 0) -> list[StoredRecord]:
         """Returns the records of one device in the form that a module holds. Those of its own driver come first."""
         own = [
             record for (device, _), known in self._best.items() if device == target.name for record in known.values()
         ]
+        own = [record for record in own if record.microseconds >= least_us]
         own.sort(key=lambda record: record.driver != target.driver)
         return [StoredRecord(each.problem.family, each.problem.sizes, each.config) for each in own]

@@ -2,12 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import array as cl_array
 
 from texelc.compiler.driver import Compiler
 from texelc.compiler.tuning import switches
@@ -15,19 +17,20 @@ from texelc.compiler.tuning.records import Record, Records
 from texelc.compiler.tuning.tuner import NOISE
 from texelc.dialects.context import mlir_context
 from texelc.runtime.common.errors import InputError, OptionError, warn
-from texelc.runtime.format import general
+from texelc.runtime.format import general, steps
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.plan import Plan, Program
 from texelc.runtime.format.request import Request
 from texelc.runtime.format.signature import Signature
-from texelc.runtime.model import Model
+from texelc.runtime.model import Model, contents_of
 from texelc.runtime.plan_set import PlanSet
 from texelc.runtime.sizes.dim import symbols_in
 
 ROUNDS = 7
 ROUND_SECONDS = 0.03
-CHOICES = ((), ("layers",), ("chains",), ("layers", "chains"), ("configs",))
-"""What to go without. The last is the untuned plan: a config that wins alone may lose in a chain."""
+UNTUNED = ("configs",)
+CHOICES = ((), ("layers",), ("chains",), ("layers", "chains"), UNTUNED)
+"""What to go without. A config that wins alone may lose in a chain, so the untuned plan takes part, and wins a tie."""
 
 
 def _distinct_programs(compiler: Compiler, request: Request) -> dict[tuple[str, ...], Program]:
@@ -44,16 +47,30 @@ def _distinct_programs(compiler: Compiler, request: Request) -> dict[tuple[str, 
     return programs
 
 
-def _turn(model: Model, feeds: Mapping[str, np.ndarray]) -> float:
-    """Returns the median microseconds of a few runs. Each starts from an empty state."""
-    state, times = model.new_state() if model.has_state else None, list[float]()
+def _median(run: Callable[[], object], after: Callable[[], object] = lambda: None) -> float:
+    times: list[float] = []
     while sum(times) < ROUND_SECONDS:
         start = time.perf_counter()
-        model.run(feeds, state)
+        run()
         times.append(time.perf_counter() - start)
-        if state is not None:
-            state.reset()
+        after()
     return 1e6 * statistics.median(times)
+
+
+def _turn(model: Model, feeds: Mapping[str, np.ndarray]) -> float:
+    """Returns the median microseconds of a few runs. Each starts from an empty state.
+
+    Where it can, it leaves out the transfers, whose noise would hide a loss.
+    """
+    if model.has_state:
+        return _median(partial(model.run, feeds, state := model.new_state()), state.reset)
+    outputs, (program,) = model.run(feeds), contents_of(model).programs
+    ports = *program.plan.inputs, *program.plan.outputs
+    if steps.has_flow(program.plan) or any(port.layout for port in ports):
+        return _median(partial(model.run, feeds))
+    sides = ({name: cl_array.to_device(model.queue, x) for name, x in side.items()} for side in (feeds, outputs))
+    with model.bind(*sides) as binding:
+        return _median(lambda: binding.run().wait())
 
 
 def _feeds(signature: Signature, plan: Plan, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -86,7 +103,7 @@ def choose(
         except InputError as error:
             return warn(f"the whole model is not timed, since a run fails: {error}. Give it example inputs")
     times = dict(zip(programs, np.median(rounds, axis=0).tolist(), strict=True))
-    best = min(times, key=lambda without: times[without] / NOISE ** len(without))
+    best = min(times, key=lambda without: times[without] / NOISE ** (-1 if without == UNTUNED else len(without)))
     records, target = Records.read(path), compiler.target
     record = Record(target.name, target.driver, problem, switches.as_fields(best), round(times[best], 2))
     records.add(record, retimed=[old.config for _, old in records.nearest(problem, target)])

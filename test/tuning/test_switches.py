@@ -1,6 +1,7 @@
 """The tuner times a whole model in several ways, and a compile follows its record."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from support import drivers
@@ -11,6 +12,8 @@ import texelc
 from texelc import _switches
 from texelc.compiler.driver import Compiler
 from texelc.compiler.passes.regions import fuse_layers
+from texelc.compiler.settings import targets
+from texelc.compiler.tuning import switches
 from texelc.compiler.tuning.records import Record, Records
 from texelc.compiler.tuning.search import Search
 from texelc.dialects.context import mlir_context
@@ -50,3 +53,22 @@ def test_configs_that_slow_the_whole_model_are_set_aside(device, tmp_path, monke
     monkeypatch.setattr(_switches, "_turn", lambda model, feeds: next(times))
     _switches.choose(Compiler(source, target, tuning=path), device, shapes, {}, path)
     assert plan(path) == plans[faster]
+
+
+def test_where_launches_are_chained_only_a_model_that_was_timed_whole_takes_short_or_borrowed_records(tmp_path):
+    net, path = Network((1, 8, 32, 32)), tmp_path / "model.tuning"
+    source, request = net.model(net.node("Tanh", ["x"])), Request({"x": (1, 8, 32, 32)})
+    target = replace(targets.resolve("desktop-gpu"), features=("ptx_chains",))
+    (task,) = (compiler := Compiler(source, target)).tasks([request.shapes], {})
+    with mlir_context():
+        config = Search(task, []).default | {"vector": 1, "repeat": 2}
+        whole = switches.problem_of(compiler.imported_with(request.shapes, {})[0])
+    near = replace(task.problem, sizes=(*task.problem.sizes[:-1], task.problem.sizes[-1] + 1))
+
+    def is_taken(problem, microseconds, *others):
+        Records([Record(target.name, target.driver, problem, config, microseconds), *others]).write(path)
+        return Compiler(source, target, tuning=path).specialise(request).plan != compiler.specialise(request).plan
+
+    assert (is_taken(task.problem, 3), is_taken(task.problem, 300), is_taken(near, 300)) == (False, True, False)
+    timed = Record(target.name, target.driver, whole, switches.as_fields(()), 5)
+    assert is_taken(task.problem, 3, timed) and is_taken(near, 3, timed)

@@ -83,7 +83,7 @@ class TiledAttention(Attention[AttentionConfig]):
             if max(self.sizes[3:]) > MAX_DEPTH:
                 return f"its heads are deeper than {MAX_DEPTH}"
         least: dict[str, Any] = {name: values[0] for name, values in self.choices().items()}
-        smallest = (AttentionConfig(**least | {"teams": teams}) for teams in self.choices()["teams"])
+        smallest = (replace(AttentionConfig(**least), teams=teams) for teams in self.choices()["teams"])
         wider = () if self.unit else (AttentionConfig(team, 16, 2, team) for team in (16, 32))
         return None if any(map(self.is_valid, (*smallest, *wider))) else "its heads are too deep for the target"
 

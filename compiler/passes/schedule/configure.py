@@ -9,7 +9,7 @@ from typing import Any
 
 from texelc.compiler.ir.dataflow import Dataflow, first_calls, mark_constants
 from texelc.compiler.ir.diagnostics import remark
-from texelc.compiler.ir.module import generality_of, options_of, records_of, target_of
+from texelc.compiler.ir.module import generality_of, is_turned_off, options_of, records_of, target_of
 from texelc.compiler.kernels.problems import recorded_choice
 from texelc.compiler.kernels.selection import configured, default_choice, missed_for, set_choice
 from texelc.dialects.attributes import get, put
@@ -26,12 +26,12 @@ def run(module: ir.Module) -> None:
 def _configure(module: ir.Module) -> None:
     target, flow, records = target_of(module), Dataflow(module), records_of(module)
     mark_constants(flow)
-    has_room = options_of(module).weight_budget is None
+    has_room, may_borrow = options_of(module).weight_budget is None, not is_turned_off(module, "neighbours")
     chosen: dict[str, tuple[dict[str, Any], dict[int, Layout], list[str]]] = {}
     for dispatch, call in first_calls(flow).items():
         if (text := dispatch.text) not in chosen:
             if get(dispatch.function, "texelc.config") is None:
-                recorded = recorded_choice(records, dispatch, target) if records else None
+                recorded = recorded_choice(records, dispatch, target, may_borrow) if records else None
                 set_choice(dispatch, *(recorded or default_choice(dispatch, target, has_room)))
             schedule, config = configured(dispatch, target)
             chosen[text] = get(dispatch.function, "texelc.config"), schedule.packing(config), [*missed_for(schedule)]

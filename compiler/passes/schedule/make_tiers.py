@@ -14,7 +14,7 @@ from typing import Any
 from texelc.compiler.ir import program
 from texelc.compiler.ir.dataflow import Dataflow, first_calls
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.module import GENERALITY, functions, generality_of, records_of, target_of
+from texelc.compiler.ir.module import GENERALITY, functions, generality_of, is_turned_off, records_of, target_of
 from texelc.compiler.kernels.problems import recorded_choice
 from texelc.compiler.kernels.selection import CONFIG, as_fields, configured, default_choice
 from texelc.dialects.attributes import get, put
@@ -30,7 +30,8 @@ _PACKING_FIELDS = "vector", "columns", "first_columns", "last_columns"
 def _keeping_packing(dispatch: Dispatch, leaf: ir.Module, packing: object) -> Iterator[dict[str, Any]]:
     """Yields the configs for the typical sizes that read the weight as it lies."""
     target, records, present = target_of(leaf), records_of(leaf), get(dispatch.function, CONFIG)
-    schedule, config = (records and recorded_choice(records, dispatch, target)) or default_choice(dispatch, target)
+    recorded = records and recorded_choice(records, dispatch, target, not is_turned_off(leaf, "neighbours"))
+    schedule, config = recorded or default_choice(dispatch, target)
     kept = {name: present[name] for name in _PACKING_FIELDS if name in present and hasattr(config, name)}
     for candidate in config, replace(config, **kept):
         if schedule.is_valid(candidate) and schedule.packing(candidate) == packing:
