@@ -16,7 +16,7 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import HALF_OVERFLOW, Shape, dtype_of, is_float, shape_of
 from texelc.dialects.typical import estimating
-from texelc.runtime.sizes.dim import Symbol, is_open, symbols_in
+from texelc.runtime.sizes.dim import Symbol, is_open, symbols_in, upper
 from texelc.runtime.sizes.formulas import dims_in
 
 STRIPE = "texelc.stripe"
@@ -25,6 +25,7 @@ TIED = "texelc.tied"
 """This attribute lists the `Tie`s of a dispatch."""
 CONSTANTS = "texelc.constants"
 """This attribute lists the arguments that a schedule may pack as it likes."""
+SPREAD = 16
 WIDE_OPERANDS = "texelc.wide_operands"
 """A dispatch with this attribute must not round its anchor's operands to half."""
 LIMIT = "texelc.limit"
@@ -231,18 +232,23 @@ class Dispatch:
 
     def moved_from(self, value: ir.Value) -> ir.Value | None:
         """Returns the argument that holds the elements of `value`, in any arrangement."""
-        while ops.only_moves(value.owner):
+        while ops.only_moves(value.owner) or ops.only_widens(value.owner):
             value = value.owner.operands[0]
         return self.argument_of(value)
 
     def is_in_halves(self, value: ir.Value) -> bool:
-        """Tells whether `value` is made from tensors that are stored in half, apart from small constants."""
+        """Tells whether `value` is made from tensors that are stored in half.
+
+        Constants do not count, nor do tensors that are spread over far more elements, such as a norm's statistics.
+        """
         wanted = {value}
         for op in reversed(self.ops):
             wanted |= set(ops.tensor_inputs(op)) if op.result in wanted else set()
         numbers = [number for tensor, number in self.reads.items() if tensor in wanted]
         data = [number for number in numbers if number not in self.constants] or numbers
-        in_halves = {dtype_of(self.arguments[number]) for number in data} == {"float16"}
+        sizes = {number: upper(ops.elements(self.arguments[number])) for number in data}
+        large = [number for number in data if sizes[number] * SPREAD > max(sizes.values())]
+        in_halves = {dtype_of(self.arguments[number]) for number in large} == {"float16"}
         return in_halves and is_float(dtype_of(value)) and WIDE_OPERANDS not in self.function.attributes
 
 

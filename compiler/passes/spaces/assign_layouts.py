@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
+from texelc.compiler.ir.module import options_of, target_of
+from texelc.compiler.kernels.tiles.units import units_of
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
@@ -24,11 +26,11 @@ def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
     return [(operand, axis % len(shape_of(operand))) for operand in operands]
 
 
-def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value) -> Iterator[int | None]:
-    """Axes that suit `memory`, the weightiest first."""
+def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value, on_units: bool) -> Iterator[int | None]:
+    """Axes that suit `memory`, the weightiest first. A matrix unit takes a second operand that lies either way."""
     readers = [(flow.dispatch(call).layers[0], number) for call, number in flow.readers[memory]]
     wanted = [
-        (reader.traits.streams_rhs and position == 1, axis)
+        (reader.traits.streams_rhs and position == 1 and not on_units, axis)
         for reader, number in readers
         for position, (operand, along) in enumerate(_vector_operands(reader))
         for source, axis in reader.sources(operand, along)
@@ -45,12 +47,14 @@ def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value) -> Iterator[int 
 
 def run(module: ir.Module) -> None:
     flow = Dataflow(module)
+    on_units = options_of(module).precision == "fp16" and bool(units_of(target_of(module)))
     for call, memory in flow.temporaries():
         rank = len(shape_of(memory))
         if width := get(flow.dispatch(call).result.owner, ops.PACKED):
             if width > 1:
                 flow.retype(memory, Layout(order=(*range(rank - 2), rank - 1, rank - 2), axis=rank - 1, block=width))
             continue
-        fastest = next((axis for axis in _wishes(flow, flow.dispatch(call), memory) if axis is not None), rank - 1)
+        wishes = _wishes(flow, flow.dispatch(call), memory, on_units)
+        fastest = next((axis for axis in wishes if axis is not None), rank - 1)
         if fastest != rank - 1:
             flow.retype(memory, Layout(order=(*(axis for axis in range(rank) if axis != fastest), fastest)))
