@@ -256,7 +256,7 @@ def test_an_activation_in_half_takes_the_quick_instructions(device, activation):
         ("y = Attention(a, x, a)", 64, 'not the faster "attention-tiled-mma": an operand is not stored in fp16'),
         ("y = MatMul(a, w)", 24, None),
         ("y = MatMul(a, w)", 36, None),
-        ("m = ReduceSum(a, last)  s = Div(a, m)  y = MatMul(s, w)", 64, None),
+        ("m = ReduceSum(a, last)  s = Sub(a, m)  y = MatMul(s, w)", 64, None),
         ("t = Transpose<perm = [0, 1, 3, 2]>(a)  y = MatMul(a, t)", 64, None),
         ("y = Attention(a, a, a)", 64, None),
     ],

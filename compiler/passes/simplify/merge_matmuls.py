@@ -5,19 +5,24 @@ x·a + p,  x·b + q    ->    y = x·[a b] + [p q];  y[:, :n],  y[:, n:]
 
 import functools
 from collections import defaultdict
+from math import prod
 
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, remark
-from texelc.compiler.ir.module import body_of, main_of
+from texelc.compiler.ir.module import body_of, main_of, state_of
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.dialects.typical import typical
 
 MAX_SIBLINGS = 4
 """The merged result lives until its last slice is read, so merging many would cost memory."""
+MANY_ROWS = 512
+"""With so many, the two products of a gated MLP each fill a device."""
+_STEPS_TO_MEET = 6
 
 
 def _bias(matmul: ir.OpView) -> tuple[ir.OpView, Tensor] | None:
@@ -59,6 +64,20 @@ def _merge(matmuls: list[ir.OpView]) -> None:
             start += part.shape[-1]
 
 
+def _pointwise_after(matmul: ir.OpView) -> set[ir.OpView]:
+    found = {matmul}
+    for _ in range(_STEPS_TO_MEET):
+        users = (user for op in found for user in ops.users(op.result) if ops.name_of(user) == ops.GENERIC)
+        found |= {user for user in users if shape_of(user.result) == shape_of(matmul.result)}
+    return found
+
+
+def _is_large_gate(module: ir.Module, matmuls: list[ir.OpView]) -> bool:
+    """Tells whether two large products are combined element by element. A decoder's must also suit a single token."""
+    is_large = typical(prod(shape_of(matmuls[0].lhs)[:-1])) >= MANY_ROWS and not state_of(main_of(module))
+    return len(matmuls) == 2 and is_large and bool(set.intersection(*map(_pointwise_after, matmuls)))
+
+
 def run(module: ir.Module) -> None:
     block = body_of(main_of(module))
     erase_unused(block)
@@ -73,7 +92,9 @@ def run(module: ir.Module) -> None:
         if (quantized := Quantized.weight(op.rhs)) or nn.is_constant(op.rhs):
             siblings[op.lhs, dtype_of(op.rhs), dtype_of(op.result), quantized and quantized.format].append(op)
     for matmuls in siblings.values():
-        if 1 < len(matmuls) <= MAX_SIBLINGS:
+        if _is_large_gate(module, matmuls):
+            remark(matmuls[0], "not merged with its sibling: one will take the other's result in its epilogue")
+        elif 1 < len(matmuls) <= MAX_SIBLINGS:
             _merge(matmuls)
         elif len(matmuls) > MAX_SIBLINGS:
             remark(

@@ -12,3 +12,25 @@ func.func @main(%x: !t) -> (!t, !t, !t, !t, !t) {
   %e = "nn.matmul"(%x, %w) : (!t, !t) -> !t
   return %a, %b, %c, %d, %e : !t, !t, !t, !t, !t
 }
+
+// -----
+
+// The two products of a large gated MLP stay apart.
+// CHECK-COUNT-2: "nn.matmul"{{.*}} -> tensor<512x4xf32>
+!t = tensor<512x4xf32>
+#same = affine_map<(i, j) -> (i, j)>
+func.func @main(%x: !t) -> !t {
+  %v = "nn.weight"() {key = "v", bound = 1.0} : () -> tensor<4x4xf32>
+  %w = "nn.weight"() {key = "w", bound = 1.0} : () -> tensor<4x4xf32>
+  // expected-remark @below {{one will take the other's result in its epilogue}}
+  %a = "nn.matmul"(%x, %v) : (!t, tensor<4x4xf32>) -> !t
+  %b = "nn.matmul"(%x, %w) : (!t, tensor<4x4xf32>) -> !t
+  %e = tensor.empty() : !t
+  %y = linalg.generic {indexing_maps = [#same, #same, #same], iterator_types = ["parallel", "parallel"]}
+      ins(%a, %b : !t, !t) outs(%e : !t) {
+  ^bb0(%p: f32, %q: f32, %out: f32):
+    %m = arith.mulf %p, %q : f32
+    linalg.yield %m : f32
+  } -> !t
+  return %y : !t
+}
