@@ -45,20 +45,28 @@ class Llama:
                 yield from ((f"{name}{layer}", (self.inner, self.hidden)) for name in ("gate", "up"))
                 yield f"down{layer}", (self.hidden, self.inner)
 
+    def _drawn(self, rng: np.random.Generator, shape: tuple[int, ...], is_plain: bool) -> dict[str, np.ndarray]:
+        """Returns the arrays of one matrix, by the endings of their names."""
+        *outputs, inputs = shape
+        codes = rng.integers(-7, 8, (*outputs, inputs // BLOCK, BLOCK), np.int8)
+        codes[..., 0] = 8 * rng.choice(np.int8([-1, 1]), codes.shape[:-1])
+        scale = 2.0 ** round(np.log2(0.15 / inputs**0.5))
+        arrays = {"": (np.arange(-8, 9) * scale).astype(self.dtype)[codes + 8].reshape(shape)} if is_plain else {}
+        if self.is_packed:
+            signs = -np.sign(codes[..., :1])
+            nibbles = (codes * signs + 8).astype(np.uint8)
+            pairs = nibbles[..., ::2] | nibbles[..., 1::2] << 4
+            arrays["_codes"] = pairs if len(outputs) == 1 else pairs.reshape(*outputs, -1)
+            arrays["_scales"] = (signs[..., 0] * scale).astype(self.dtype)
+        return arrays
+
     def weights(self) -> Iterator[tuple[str, np.ndarray]]:
-        rng = np.random.default_rng(0)
-        for name, (*outputs, inputs) in self.matrices():
-            codes = rng.integers(-7, 8, (*outputs, inputs // BLOCK, BLOCK), np.int8)
-            codes[..., 0] = 8 * rng.choice(np.int8([-1, 1]), codes.shape[:-1])
-            scale = 2.0 ** round(np.log2(0.15 / inputs**0.5))
-            if name == "embedding" or not self.is_packed:
-                yield name, (np.arange(-8, 9) * scale).astype(self.dtype)[codes + 8].reshape(*outputs, inputs)
-            if self.is_packed:
-                signs = -np.sign(codes[..., :1])
-                nibbles = (codes * signs + 8).astype(np.uint8)
-                pairs = nibbles[..., ::2] | nibbles[..., 1::2] << 4
-                yield f"{name}_codes", pairs if len(outputs) == 1 else pairs.reshape(*outputs, -1)
-                yield f"{name}_scales", (signs[..., 0] * scale).astype(self.dtype)
+        """Drawing is slow. So the matrices of each layer are those of the first, with their rows rolled."""
+        rng, drawn = np.random.default_rng(0), {}
+        for number, (name, shape) in enumerate(self.matrices()):
+            if (kind := name.rstrip("0123456789")) not in drawn:
+                drawn[kind] = self._drawn(rng, shape, name == "embedding" or not self.is_packed)
+            yield from ((name + end, np.roll(each, number, len(shape) - 2)) for end, each in drawn[kind].items())
         for name in "norm", *(f"{kind}{layer}" for layer in range(self.layers) for kind in ("before", "after")):
             yield name, rng.uniform(0.5, 1.5, self.hidden).astype(self.dtype)
         angles = np.outer(np.arange(POSITIONS), 500000.0 ** -(np.arange(0, self.depth, 2) / self.depth))
@@ -136,15 +144,14 @@ class Llama:
         onnx.save(model, file)
 
 
+LLAMA_8B = Llama(layers=32, hidden=4096, depth=128, inner=14336, is_packed=True)
 SMOLLM2 = Llama(layers=30, hidden=576, heads=9, kv_heads=3, inner=1536, vocabulary=49152)
 
 
 def read_weights(file: Path) -> dict[str, np.ndarray]:
-    """Maps the weights that `Llama.save` wrote in float16."""
-    tensors = onnx.load(file, load_external_data=False).graph.initializer
-    return {
-        each.name: np.memmap(
-            file.with_suffix(".data"), np.float16, "c", int(each.external_data[1].value), tuple(each.dims)
-        )
-        for each in tensors
-    }
+    """Maps the weights that `Llama.save` wrote."""
+    data, found = file.with_suffix(".data"), {}
+    for each in onnx.load(file, load_external_data=False).graph.initializer:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(each.data_type)
+        found[each.name] = np.memmap(data, dtype, "c", int(each.external_data[1].value), tuple(each.dims))
+    return found

@@ -1,6 +1,6 @@
 """The decoder of llama.py in PyTorch, with a static cache."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -10,11 +10,21 @@ from torch.nn import functional
 from zoo.llama import EPSILON, Llama
 
 
+def _unpacked(weights: Mapping[str, np.ndarray]) -> Iterator[tuple[str, Tensor]]:
+    for name, array in weights.items():
+        if name.endswith("_codes"):
+            pairs, name = torch.from_numpy(array).cuda(), name.removesuffix("_codes")
+            codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).half() - 8
+            yield name, (codes * torch.from_numpy(weights[f"{name}_scales"]).cuda()[..., None]).flatten(1)
+        elif not name.endswith("_scales"):
+            yield name, torch.from_numpy(array).cuda()
+
+
 class Decoder(nn.Module):
     def __init__(self, shape: Llama, weights: Mapping[str, np.ndarray], rows: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.shape = shape
-        self.w = nn.ParameterDict({name: torch.from_numpy(each).cuda().to(dtype) for name, each in weights.items()})
+        self.w = nn.ParameterDict({name: each.to(dtype) for name, each in _unpacked(weights)})
         self.requires_grad_(False)
         for layer in range(2 * shape.layers):
             cache = torch.zeros(1, shape.kv_heads, rows, shape.depth, dtype=dtype, device="cuda")

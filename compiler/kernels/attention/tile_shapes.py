@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import hypot
 from typing import Any
 
 from texelc.compiler.builder.rounding import aligned, ceil_div
@@ -100,7 +101,7 @@ class Shapes(ABC):
         return sum(layout.size for layout in self.layouts(config))
 
 
-_MOST_REGISTERS_ON_LANES, _MOST_REGISTERS_ON_UNITS = 176, 208
+_MOST_REGISTERS_ON_LANES, _MOST_REGISTERS_ON_UNITS = 176, 200
 _EXPONENTIAL_REGISTERS = 8
 _SCORE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _BARRIERS = 16, 40, 3
 """On plain lanes, a step takes so many instructions for each score and each query beside the products, and barriers."""
@@ -186,6 +187,8 @@ class OnLanes(Shapes):
 
 _SCHEDULERS = 4
 """A compute unit runs this many warps side by side."""
+PANEL_DEPTHS = 32, 64, 128, 192
+"""A unit that reads local memory by itself takes rows of these lengths."""
 _MOST_KEPT = 96
 """With so many registers of queries and results, the queries move to local memory."""
 
@@ -195,6 +198,8 @@ class OnUnit(Shapes):
     """Scores and the softmax are f32, and the weights are rounded to f16 for the second product."""
 
     unit: MatrixUnit
+    holds_bias: bool = False
+    """Every block has a bias, which waits in registers beside the product."""
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         unit, can_copy = self.unit, self.target.has("ptx_async_copy")
@@ -221,7 +226,11 @@ class OnUnit(Shapes):
             yield "it needs too many registers"
 
     def depths(self, config: Any = None) -> tuple[int, int]:
-        return aligned(self.depth, TERMS), aligned(self.width, TERMS)
+        def padded(depth: int) -> int:
+            roomy = (each for each in PANEL_DEPTHS if each >= upper(depth) and self.unit.source == "panels")
+            return next(roomy, aligned(depth, TERMS))
+
+        return padded(self.depth), padded(self.width)
 
     def layouts(self, config: AttentionConfig) -> tuple[Layout, Layout]:
         depth, width = self.depths()
@@ -255,9 +264,12 @@ class OnUnit(Shapes):
         unit, (depth, width) = self.unit, self.depths()
         own_rows = config.queries // unit.rows * unit.result.size // unit.result.run(1)
         held = self._query_words(config) - self.parked_words(config) + 2 * own_rows
-        held += config.overlap * config.queries * config.keys // (2 * unit.lanes)
+        is_holding = config.overlap or (self.holds_bias and unit.source == "panels")
+        held += is_holding * config.queries * config.keys // (2 * unit.lanes)
         in_flight = config.block * (depth + width) // (2 * config.items) if config.buffers == 1 else 0
-        return config.queries * (config.keys + width) // unit.lanes + held + in_flight + _EXPONENTIAL_REGISTERS
+        # Beside products that run by themselves, a compiler keeps both forms of some weights, or else no fragment.
+        spare = _EXPONENTIAL_REGISTERS * (2 * config.overlap if unit.source == "panels" else 1)
+        return config.queries * (config.keys + width) // unit.lanes + held + in_flight + spare
 
     def may_spill(self, config: AttentionConfig) -> bool:
         """Intel's and AMD's compilers keep a score's bias, exponent and weight beside it, and load values early.
@@ -277,10 +289,15 @@ class OnUnit(Shapes):
     def pace(self, config: AttentionConfig) -> Pace:
         costs, terms, warps = self.costs, sum(self.depths()), ceil_div(config.items, WARP)
         queries = config.queries * WARP / self.unit.lanes
-        step = (
-            config.keys * (queries * (costs.score + terms * costs.multiply) + terms * costs.read) + queries * costs.row
-        )
+        softmax = queries * (config.keys * costs.score + costs.row)
+        products = config.keys * terms * (queries * costs.multiply + costs.read)
+        copies, latency = costs.copy * config.block * terms, costs.latency / max(1, config.buffers - 1)
+        if self.unit.source == "panels":  # Its products run beside other warps' softmax, or with `overlap`, their own.
+            busy = hypot(softmax * warps, products * warps, copies)
+            alone = hypot(softmax, products) if config.overlap else softmax + products
+            alone = max(busy, alone * _SCHEDULERS) + latency
+        else:
+            busy = (softmax + products) * warps + copies
+            alone = (softmax + products) * aligned(warps, _SCHEDULERS) + latency
         steps, ends = self.steps(config), costs.result * config.span * config.split * terms
-        busy = steps * (step * warps + costs.copy * config.block * terms) + ends
-        alone = step * aligned(warps, _SCHEDULERS) + costs.latency / max(1, config.buffers - 1)
-        return Pace(busy, steps * alone + ends + LATENCY_NS)
+        return Pace(steps * busy + ends, (steps + config.overlap / 2) * alone + ends + LATENCY_NS)

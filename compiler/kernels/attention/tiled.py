@@ -41,7 +41,6 @@ from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 
 MAX_DEPTH = 192
 """A matrix unit takes no deeper heads."""
-PANEL_DEPTHS = 32, 64, 128, 192
 UNROLLED_TERMS, UNROLLED_KEYS = 16, 8
 """On plain lanes, the code for this many terms of each product is written out, unless registers are few."""
 
@@ -61,7 +60,9 @@ class TiledAttention(Attention[AttentionConfig]):
     @cached_property
     def _shapes(self) -> Shapes:
         sizes = self.target, *self.sizes[2:]
-        return OnUnit(*sizes, self.unit) if self.unit else OnLanes(*sizes, self.dtype == "float32")  # type: ignore[arg-type, call-arg]
+        if self.unit is None:
+            return OnLanes(*sizes, self.dtype == "float32")  # type: ignore[arg-type, call-arg]
+        return OnUnit(*sizes, self.unit, self.anchor.bias is not None and self.anchor.spans is None)  # type: ignore[arg-type, call-arg]
 
     @property
     def _reads_panels(self) -> bool:
@@ -88,8 +89,7 @@ class TiledAttention(Attention[AttentionConfig]):
         return None if any(map(self.is_valid, (*smallest, *wider))) else "its heads are too deep for the target"
 
     def applies(self) -> bool:
-        has_panels = not self._reads_panels or all(each in PANEL_DEPTHS for each in self._shapes.depths(None))  # type: ignore[arg-type]
-        return self._is_offered() and has_panels and self.obstacle() is None
+        return self._is_offered() and self.obstacle() is None
 
     def excuse(self) -> str | None:
         """Of several units, the last says why."""

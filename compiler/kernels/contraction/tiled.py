@@ -34,10 +34,13 @@ from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.layout import Layout
 from texelc.runtime.format.costs import ProductCosts
-from texelc.runtime.sizes.dim import upper
+from texelc.runtime.sizes.dim import is_open, upper
 
 DATA_SHARE = 0.692
 """At most this share of a work-item's registers can hold data without spills."""
+BAND = 8
+"""Work-groups go down so many rows of a wide product's tiles before they go across. Those that run together then share
+more of their operands in the cache."""
 UNROLLED_TERMS = 16
 """On plain lanes, the code for this many terms is written out."""
 PANELS_MARGIN = 0.92
@@ -199,7 +202,12 @@ class Tiled(Contraction[TiledConfig]):
         return list(itertools.islice(self.ranked(), 16))
 
     def _place(self, config: TiledConfig, tile: Index, item: Index, shared: Array) -> Place:
-        batch, row, column = unflatten(tile, self._grid(config))
+        batches, rows, columns = grid = self._grid(config)
+        band = 1
+        if not is_open(*grid) and columns >= 2 * BAND:
+            band = max(each for each in range(1, BAND + 1) if rows % each == 0)
+        batch, outer, column, inner = unflatten(tile, [batches, rows // band, columns, band])
+        row = outer * band + inner
         return Place(item, batch, row * config.tile[0], column * config.tile[1], shared)
 
     def _tiles(self, config: TiledConfig, shared: Array) -> tuple[LocalTile, LocalTile]:

@@ -59,9 +59,7 @@ _ATTENTION_ON_H200 = (
     AttentionCosts(
         "mma", score=0.05, multiply=0.00046875, read=0.005, row=0.625, copy=0.03, result=0.05, latency=200.0
     ),
-    AttentionCosts(
-        "wgmma", score=0.05, multiply=0.00028125, read=0.0, row=0.625, copy=0.03, result=0.05, latency=200.0
-    ),
+    AttentionCosts("wgmma", score=0.04, multiply=0.00028125, read=0.0, row=1.4, copy=0.035, result=0.05, latency=200.0),
 )
 
 # The nominal costs rest on what GPUs have in common. In a slot, a compute unit does one multiply-add of a warp.
