@@ -15,7 +15,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class Case:
     def family(self) -> Family:
         return FAMILIES[self.name]
 
+    @lru_cache(maxsize=1)  # noqa: B019
     def module(self) -> tuple[Any, dict[str, np.ndarray]]:
         """A large case is a batch of 32 pictures, or 4 sequences of 500."""
         import torch
@@ -79,6 +80,16 @@ class Case:
             with replacing(file.with_suffix(".npz")) as saved:
                 np.savez(saved, **feeds)
         return file, dict(np.load(file.with_suffix(".npz")))
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    precision: str
+    seconds: float
+    compiles_peer: bool
+    measured: Target | None
+    """Its rates give the roofline. Without it, nothing is profiled."""
 
 
 @dataclass(frozen=True)
@@ -113,8 +124,9 @@ def excesses(model: texelc.Model, feeds: dict[str, np.ndarray], target: Target) 
     return sorted(found, key=lambda each: -each.share)
 
 
-def prepare(device_name: str, measured: Target, precision: str, seconds: float, case: Case) -> Callable[[], Row]:
-    choice = devices.select(device_name)
+def prepare(settings: Settings, case: Case) -> Callable[[], Row]:
+    choice, precision = devices.select(settings.device), settings.precision
+    is_profiled = settings.measured is not None and not case.family.is_set_aside
     on_cpu = race.is_cpu(choice.device)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere):
         os.dup2(nowhere.fileno(), 1)  # A failed export prints its whole graph, from C++. A worker prints no results.
@@ -125,19 +137,22 @@ def prepare(device_name: str, measured: Target, precision: str, seconds: float, 
         except Exception as failure:
             return partial(Row, skipped=f"{type(failure).__name__}: {' '.join(str(failure).split()):.200}")
         expected, entries = peers
+        entries = {name: each for name, each in entries.items() if name != "torch-compile" or settings.compiles_peer}
         work = contenders.Workload(case.name, file, feeds, cl.CommandQueue(choice.context))
         entry = contenders.Entry("texelc", precision, "transfers" if on_cpu else "resident", "auto")
         entrants = race.Field(entries | {"texelc": partial(contenders.prepare, work, entry)})
+        if is_profiled and (ours := entrants.contenders.get("texelc")):
+            ours.model.profile(feeds)  # It builds the kernels that a chain hides.
 
     def timed() -> Row:
         error = partial(checks.relative_error, expected=expected)
-        results = entrants.race(error, lambda _: checks.TOLERANCES[precision], seconds)
+        results = entrants.race(error, lambda _: checks.TOLERANCES[precision], settings.seconds)
         ours = results.pop("texelc")
         if ours.failure:
             return Row(failure="it failed" if case.family.is_set_aside else ours.failure)
         ratios = {name: ours.milliseconds / each.milliseconds for name, each in results.items() if each.milliseconds}
         with entrants.contenders["texelc"].model as model:
-            found = [] if case.family.is_set_aside else excesses(model, feeds, measured)
+            found = excesses(model, feeds, settings.measured) if is_profiled else []
         return Row(None, None, ours.milliseconds, ours.error, ratios, found)
 
     return timed
@@ -182,6 +197,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=list(checks.TOLERANCES), help="default: fp16 on a GPU, fp32 on a CPU")
     parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cases")
     parser.add_argument("--top", type=int, default=30, help="how many kernels to list (default: 30)")
+    parser.add_argument("--plain", action="store_true", help="leave out torch.compile, which takes most of the time")
     arguments = race.parse_arguments(parser)
     if unknown := [name for name in arguments.names if name not in FAMILIES]:
         parser.error(f"{unknown[0]} is no family")
@@ -195,7 +211,8 @@ def main() -> int:
     cases = [Case(name, exporter, size) for name in names for exporter in arguments.exporters for size in sizes]
     precision = arguments.precision or ("fp32" if race.is_cpu(arguments.device) else "fp16")
     measured = measuring.measure(cl.CommandQueue(devices.select(arguments.device).context)).target
-    work, rows = partial(prepare, arguments.device.name, measured, precision, arguments.seconds), {}
+    given = arguments.device.name, precision, arguments.seconds, not arguments.plain
+    work, rows = partial(prepare, Settings(*given, measured if arguments.top else None)), {}
     for case, row in workers.results(cases, work, arguments.workers, at_once=5 * arguments.workers):
         rows[case] = row or Row(failure="its process failed")
         print(f"{case}{' (set aside)' * case.family.is_set_aside}: {describe(rows[case])}", flush=True)

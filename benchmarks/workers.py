@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from texelc.runtime.build import build_processes
+
 Case = TypeVar("Case", bound=Hashable)
 Result = TypeVar("Result")
 Prepare = Callable[[Case], Callable[[], Result]]
@@ -16,6 +18,7 @@ Prepare = Callable[[Case], Callable[[], Result]]
 def _serve(parent: Connection, prepare: Prepare) -> None:
     """Prepares each case when it is first sent, and times it when it is sent again."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    build_processes.MAX_CHILDREN = 0  # The other workers keep the cores busy.
     ready: dict[Hashable, Callable[[], Any]] = {}
     while case := _answer(parent):
         try:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,12 @@ from texelc.runtime.execute.workspace import Workspace
 from texelc.runtime.format import general
 from texelc.runtime.format.growth import CACHE_ROWS, HEADROOM
 from texelc.runtime.format.layouts import Shape
-from texelc.runtime.format.plan import Batch, Input, Output, Plan, Port
+from texelc.runtime.format.plan import Input, Output, Plan, Port
 from texelc.runtime.format.signature import Carried
 from texelc.runtime.plan_set import PlanSet
 from texelc.runtime.pool import Need, Pool
 from texelc.runtime.sizes.dim import at, symbols_in
+from texelc.runtime.sizes.formulas import evaluator
 from texelc.runtime.state import Journals, State, check_next_shape
 
 PROMPT_ROWS = 32
@@ -48,8 +49,41 @@ class _Alike:
     slots: list[int]
     carried: Carried
     kind: int
-    before: Shape
     after: Port
+    shape_after: Callable[[general.Sizes], Shape]
+
+
+class _Layout:
+    """What all runs of one batched plan have in common."""
+
+    def __init__(self, single: Plan, plan: Plan, state: Sequence[Carried]) -> None:
+        assert plan.batch is not None
+        self.plan, self.state, self.kinds = plan, state, state_layout.kinds(state)
+        self.ragged, self.serves = [each.name for each in symbols_in(plan.batch.ragged)], general.serving(plan)
+        self.rows, self.common = evaluator(plan.batch.rows), evaluator(plan.batch.common)
+        inputs, outputs = ({port.name: port for port in side} for side in (single.inputs, single.outputs))
+        found = dict[Hashable, _Alike]()
+        for slot, (carried, kind) in enumerate(zip(state, self.kinds, strict=True)):
+            before, after = inputs[carried.input].shape, outputs[carried.output]
+            if (key := (kind, before, after.shape, after.unchanged)) not in found:
+                found[key] = _Alike([], carried, kind, after, evaluator(before if after.unchanged else after.shape))
+            found[key].slots.append(slot)
+        self.alike = list(found.values())
+        self.output_shapes = {name: evaluator(port.shape) for name, port in outputs.items()}
+        own = [{port.name: n for n, port in enumerate(side)} for side in (plan.inputs, plan.outputs)]
+        self.places = [(Input(own[0][each.input]), Output(own[1][each.output])) for each in state]
+        pools = [plan.inputs[place.index] for place, _ in self.places]
+        self.dtypes, self.widths = [port.dtype for port in pools], evaluator(port.shape[1] for port in pools)
+
+
+_layouts = weakref.WeakKeyDictionary[Entry, _Layout]()
+
+
+def _layout_of(entry: Entry, plans: PlanSet) -> _Layout:
+    plan = plans.batched(entry).plan
+    if (layout := _layouts.get(entry)) is None or layout.plan is not plan:
+        layout = _layouts[entry] = _Layout(entry.program.plan, plan, plans.signature.state)
+    return layout
 
 
 def _shape_at(formulas: Shape, sizes: general.Sizes) -> Shape:
@@ -79,34 +113,22 @@ class _Stacked(dict[str, np.ndarray]):
 class Group:
     """These members can share one run of a batched plan."""
 
-    def __init__(self, members: Sequence[Member], plan: Plan, state: Sequence[Carried]) -> None:
-        assert plan.batch is not None
-        self.members, self.entry, self._plan, self._state = members, members[0].entry, plan, state
-        self._ragged, self._kinds = [each.name for each in symbols_in(plan.batch.ragged)], state_layout.kinds(state)
+    def __init__(self, members: Sequence[Member], layout: _Layout) -> None:
+        self.members, self.entry, self._layout = members, members[0].entry, layout
+        self._ragged, self._kinds = layout.ragged, layout.kinds
         self.sizes = {**members[0].sizes, state_layout.COUNT: len(members)}
         self.sizes |= {name: max(member.sizes[name] for member in members) for name in self._ragged}
         self.sizes |= {state_layout.lines_symbol(kind): 1 for kind in self._kinds}
 
     def is_served(self) -> bool:
         """Tells whether the run keeps to the plan's limits on memory."""
-        return len(self.members) <= state_layout.MAX_STATES and general.is_served(self._plan, self.sizes)
+        return len(self.members) <= state_layout.MAX_STATES and self._layout.serves(self.sizes)
 
-    def _alike(self) -> list[_Alike]:
-        single, found = self.entry.program.plan, dict[Hashable, _Alike]()
-        inputs, outputs = ({port.name: port for port in side} for side in (single.inputs, single.outputs))
-        for slot, (carried, kind) in enumerate(zip(self._state, self._kinds, strict=True)):
-            before, after = inputs[carried.input].shape, outputs[carried.output]
-            if (key := (kind, before, after.shape, after.unchanged)) not in found:
-                found[key] = _Alike([], carried, kind, before, after)
-            found[key].slots.append(slot)
-        return list(found.values())
-
-    def _changes(self, member: Member, alike: Sequence[_Alike]) -> tuple[list[Need], list[tuple[list[int], Shape]]]:
+    def _changes(self, member: Member) -> tuple[list[Need], list[tuple[list[int], Shape]]]:
         """Returns what a member needs of its seat, and the shapes of its tensors after the run."""
         needs, shapes = [Need()] * (max(self._kinds) + 1), []
-        for each in alike:
-            before = member.shapes[each.carried.input]
-            after = before if each.after.unchanged else _shape_at(each.after.shape, member.sizes)
+        for each in self._layout.alike:
+            before, after = member.shapes[each.carried.input], each.shape_after(member.sizes)
             check_next_shape(each.carried, before, after)
             lines = max(math.prod(before), math.prod(after)) // max(1, state_layout.line_width(each.carried, after))
             rows = after[each.carried.axis or 0] if each.carried.has_rows else 0
@@ -116,17 +138,15 @@ class Group:
         return needs, shapes
 
     def _pool(self, workspace: Workspace, pools: Pools) -> Pool:
-        ports = {port.name: port for port in self._plan.inputs}
-        lines = tuple((ports[each.input].dtype, at(ports[each.input].shape[1], self.sizes)) for each in self._state)
+        lines = tuple(zip(self._layout.dtypes, self._layout.widths(self.sizes), strict=True))
         if (pool := pools.get(lines)) is None:
             pool = pools[lines] = Pool(workspace, self._kinds, [np.dtype(dtype).itemsize * n for dtype, n in lines])
-        self._dtypes = [dtype for dtype, _ in lines]
         return pool
 
     def prepare(self, session: Session, workspace: Workspace, pools: Pools) -> None:
         """Gives each state a seat with room for the run, and points the session at the pool."""
-        alike, pool, room = self._alike(), self._pool(workspace, pools), None
-        self._planned = [self._changes(member, alike) for member in self.members]
+        pool, room = self._pool(workspace, pools), None
+        self._planned = list(map(self._changes, self.members))
         pairs = zip(self.members, self._planned, strict=True)
         moving = [(member.state, needs) for member, (needs, _) in pairs if not member.state._has_seat(pool, needs)]
         if workspace.budget is not None:
@@ -134,7 +154,7 @@ class Group:
             room = workspace.budget - session.activation_bytes
         if moving or (room is not None and pool.bytes_for(pool.lines) > room):
             for (state, _), seat in zip(moving, pool.new_seats([needs for _, needs in moving], room), strict=True):
-                state._take_seat(seat, self._dtypes)
+                state._take_seat(seat, self._layout.dtypes)
         self._table = np.array(
             [
                 [*map(member.sizes.__getitem__, self._ragged), *member.state._lines_for_run(needs)]
@@ -144,24 +164,18 @@ class Group:
         )
         self.sizes = self.sizes | {state_layout.lines_symbol(kind): lines for kind, lines in enumerate(pool.lines)}
         session.resize(self.sizes)
-        inputs, outputs = (
-            {port.name: n for n, port in enumerate(side)} for side in (self._plan.inputs, self._plan.outputs)
-        )
-        lent = list(zip(self._state, pool.memories, strict=True))
-        session.lend(
-            {Input(inputs[each.input]): memory for each, memory in lent}
-            | {Output(outputs[each.output]): memory for each, memory in lent}
-        )
+        lent = zip(self._layout.places, pool.memories, strict=True)
+        session.lend({place: memory for places, memory in lent for place in places})
 
     def run(self, session: Session) -> None:
         """Gives each member its results. The states do not advance until `commit`."""
-        feeds = _Stacked(self.members, {port.name: port.shape for port in self._plan.inputs}, self.sizes)
-        feeds[self._plan.inputs[-1].name] = self._table
+        feeds = _Stacked(self.members, {port.name: port.shape for port in self._layout.plan.inputs}, self.sizes)
+        feeds[self._layout.plan.inputs[-1].name] = self._table
         stacked = session.run(feeds)
-        shapes = {port.name: port.shape for port in self.entry.program.plan.outputs if port.name in stacked}
+        shapes = self._layout.output_shapes
         for number, member in enumerate(self.members):
             member.results = {
-                name: _corner(array, number, _shape_at(shapes[name], member.sizes)) for name, array in stacked.items()
+                name: _corner(array, number, shapes[name](member.sizes)) for name, array in stacked.items()
             }
 
     def commit(self) -> None:
@@ -177,15 +191,15 @@ def grouped(members: Sequence[Member], plans: PlanSet) -> Iterator[Group | Membe
     """Yields the groups, and the members that run alone. A state stays in its pool unless it has to leave."""
     alike: dict[Hashable, list[Member]] = {}
     for member in members:
-        batch: Batch = plans.batched(member.entry).plan.batch  # type: ignore[assignment]
-        if max(_shape_at(batch.rows, member.sizes), default=0) > PROMPT_ROWS:
+        layout = _layout_of(member.entry, plans)
+        if max(layout.rows(member.sizes), default=0) > PROMPT_ROWS:
             yield member
         else:
-            alike.setdefault((member.entry, _shape_at(batch.common, member.sizes)), []).append(member)
+            alike.setdefault((member.entry, layout.common(member.sizes)), []).append(member)
     waiting = list(alike.values())
     while waiting:
         first, *others = some = waiting.pop()
-        group = Group(some, plans.batched(first.entry).plan, plans.signature.state)
+        group = Group(some, _layout_of(first.entry, plans))
         if (others or first.state._seat is not None) and group.is_served():
             yield group
         elif others:

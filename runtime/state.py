@@ -83,8 +83,8 @@ def _size(memory: Memory) -> int:
 
 
 def check_next_shape(carried: Carried, before: Shape, after: Shape) -> None:
-    kept = [[n for axis, n in enumerate(shape) if axis != carried.axis] for shape in (before, after)]
-    if kept[0] != kept[1]:
+    axis = len(before) if carried.axis is None else carried.axis
+    if len(before) != len(after) or before[:axis] != after[:axis] or before[axis + 1 :] != after[axis + 1 :]:
         raise ModelError(
             f'"{carried.output}" is {list(after)}, so it cannot be the next value of "{carried.input}", '
             f"which is {list(before)}"

@@ -3,7 +3,7 @@
 The shapes of the inputs give each symbol its value. Those values choose a tier, and the tier's `stretches` follow.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
@@ -52,16 +52,33 @@ def meets_guards(plan: Plan, sizes: Sizes) -> bool:
     return min(_evaluator_of(plan.guards)(sizes), default=0) >= 0
 
 
-def guarded(plan: Plan) -> list[Plan]:
-    """Returns the plan and those of its tiers whose guards the inputs decide. A run tests those of any other leaf."""
-    tiers = [] if steps.is_leaf(plan) or steps.has_flow(plan) else steps.leaves_of(plan)
-    return [each for each in (plan, *tiers) if each.guards]
+def _serving_leaf(plan: Plan) -> Callable[[Sizes], bool]:
+    guards, needs = evaluator(plan.guards), [(name, evaluator((1, *each))) for name, each in plan.stretches.items()]
+    if not plan.guards:
+        return lambda sizes: True
+    return lambda sizes: min(guards({**sizes, **{name: max(each(sizes)) for name, each in needs}})) >= 0
 
 
-def is_served(plan: Plan, sizes: Sizes) -> bool:
-    """Tells whether some sizes meet the guards of a plan, and of the tier that it takes for them."""
-    tiers = [] if steps.is_leaf(plan) or steps.has_flow(plan) else [call.plan for call in calls_at(plan, sizes)]
-    return all(meets_guards(each, stretched(each, sizes)) for each in (plan, *tiers) if each.guards)
+def _serving_tiers(own: Sequence[Step]) -> Callable[[Sizes], bool]:
+    """Without a flow, the host's steps are one call or one choice of a tier."""
+    if len(own) != 1 or not isinstance(step := own[0], Call | Branch):
+        raise Invalid("its plan is invalid: a tier must be one call, or one choice of further tiers")
+    if isinstance(step, Call):
+        return _serving_leaf(step.plan)
+    condition, sides = evaluator([step.condition]), (_serving_tiers(step.otherwise), _serving_tiers(step.then))
+    return lambda sizes: sides[condition(sizes)[0] > 0](sizes)
+
+
+def serving(plan: Plan) -> Callable[[Sizes], bool]:
+    """Returns a quick test of whether some sizes meet the guards of a plan, and of the tier that it takes for them.
+
+    Where there is a flow, a run itself tests the guards of each leaf.
+    """
+    own = _serving_leaf(plan)
+    if steps.is_leaf(plan) or steps.has_flow(plan):
+        return own
+    tiers = _serving_tiers(steps.host_steps(plan))
+    return lambda sizes: own(sizes) and tiers(sizes)
 
 
 def block_bytes(leaf: Plan) -> Size:
@@ -122,14 +139,15 @@ class Fit:
     """Matches the shapes of inputs against a general plan."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._has_guards = plan, bool(guarded(plan))
+        self._plan, self._serves = plan, serving(plan)
         self._sources = sources_of(plan)
         self._last_served: Sizes | None = None
         if unknown := set(symbols_of(plan)) - self._sources.keys():
             raise Invalid(f"its plan is invalid: no input gives the size {unknown.pop().name}")
-        self._shapes: dict[Shape, list[str]] = {}
+        alike: dict[Shape, list[str]] = {}
         for port in plan.inputs:
-            self._shapes.setdefault(port.shape, []).append(port.name)
+            alike.setdefault(port.shape, []).append(port.name)
+        self._shapes = [(evaluator(formulas), names) for formulas, names in alike.items()]
 
     @cached_property
     def greatest(self) -> Sizes:
@@ -146,12 +164,11 @@ class Fit:
             sizes[each.name] = value = (shape[axis] - start) // step
             if not each.low <= value <= each.high:
                 return None
-        for formulas, names in self._shapes.items():
-            expected = tuple([at(size, sizes) for size in formulas])
-            if any(shapes.get(name) != expected for name in names):
+        for shape_at, names in self._shapes:
+            if [*map(shapes.get, names)].count(shape_at(sizes)) != len(names):
                 return None
-        if self._has_guards and sizes != self._last_served:  # A network of three open axes may have a hundred guards.
-            if not is_served(self._plan, sizes):
+        if sizes != self._last_served:  # A network of three open axes may have a hundred guards.
+            if not self._serves(sizes):
                 return None
             self._last_served = dict(sizes)
         return sizes
