@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,10 @@ class _Recipe:
         return [file for part in self.parts for file in part.files(store)] if own is None else [own]
 
     def evaluate(self, store: WeightStore) -> np.ndarray:
+        """The search for scales is slow, and the codes need them too."""
+        return store.twice(self, partial(self._made, store)) if self.kind == "int4 scales" else self._made(store)
+
+    def _made(self, store: WeightStore) -> np.ndarray:
         parts = [part.evaluate(store) for part in self.parts]
         stored, _, kind = self.kind.partition(" ")
         match self.kind, self.detail:

@@ -3,11 +3,12 @@
 import hashlib
 import weakref
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from texelc.runtime.common import forks
 from texelc.runtime.common.errors import ModelError
 from texelc.runtime.common.mapped import file_under
 from texelc.runtime.common.threads import in_threads
@@ -62,6 +63,17 @@ def fingerprint_all(arrays: Iterable[np.ndarray]) -> None:
 
 
 class WeightStore(dict[str, np.ndarray]):
+    def __init__(self, arrays: Mapping[str, np.ndarray] | None = None) -> None:
+        super().__init__(arrays or {})
+        self._first_halves: dict[Hashable, Callable[[], np.ndarray]] = {}
+
+    def twice(self, key: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
+        """Returns an array that two constants need. It is made for the first, and kept only until the second asks."""
+        first = self._first_halves.setdefault(key, own := forks.once(make))
+        if first is not own:
+            self._first_halves.pop(key, None)
+        return first()
+
     def __missing__(self, key: str) -> np.ndarray:
         raise ModelError(f'the weight "{key}" is not in the store: pass the file written at import as --weights')
 

@@ -5,13 +5,17 @@ It also copies locks that other threads held, and which nobody will release.
 """
 
 import ctypes
+import functools
 import os
 import sys
 import threading
 import weakref
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 from texelc.runtime.common.errors import DeviceError, UnsupportedError
+
+T = TypeVar("T")
 
 _driver_started = False
 _driver_inherited = False
@@ -45,6 +49,17 @@ def new_lock() -> threading.RLock:
     """Returns a re-entrant lock that is free in a forked child, whichever other thread held it at the fork."""
     _locks.add(lock := threading.RLock())
     return lock
+
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    """Does as `functools.cache`, but threads that ask at the same time share one call."""
+    lock, remembered = new_lock(), functools.cache(make)
+
+    def get() -> T:
+        with lock:
+            return remembered()
+
+    return get
 
 
 def never_free_in_child(owner: object) -> None:

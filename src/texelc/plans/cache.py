@@ -206,7 +206,7 @@ class CachingCompiler:
             raise NeedsValue(answer.needs)
         if answer.refusal:
             raise NotGeneral(answer.refusal)
-        return _programs(key, answer, _once(compile))
+        return _programs(key, answer, forks.once(compile))
 
     def _answer(
         self, key: str, compile: Callable[[], list[Program]], notes: Sequence[str] = (), may_draft: bool = False
@@ -265,17 +265,6 @@ class _Overflows:
 @dataclass(frozen=True)
 class _History:
     requests: tuple[_Asked, ...] = ()
-
-
-def _once(make: Callable[[], T]) -> Callable[[], T]:
-    """Does as `functools.cache`, but threads that ask at the same time share one call."""
-    lock, remembered = forks.new_lock(), functools.cache(make)
-
-    def get() -> T:
-        with lock:
-            return remembered()
-
-    return get
 
 
 def _weight(key: str, is_kept: bool, compiled: Callable[[], Program]) -> np.ndarray:
