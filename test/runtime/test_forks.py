@@ -78,3 +78,19 @@ def test_pickling_says_what_to_do(saved, duplicate):
     for each in (session, session.model, session.model.bind({"x": plans.sample(SHAPE)}, {})):
         with pytest.raises(texelc.Error, match=r"cannot be pickled.*texelc\.load"):
             duplicate(each)
+
+
+def test_a_process_ends_cleanly_while_a_daemon_thread_runs_a_model(saved, each_device):
+    """An exit handler may still wait for that thread's results."""
+    script = """
+import atexit
+served = threading.Semaphore(0)
+model = texelc.load(*sys.argv[1:])
+def serve():
+    while model.run(x):
+        served.release()
+threading.Thread(target=serve, daemon=True).start()
+served.acquire()
+atexit.register(lambda: print(all(served.acquire(timeout=20) for _ in range(served._value + 3))))
+"""
+    assert output_of(script, saved, each_device.platform.name) == ["True"]
