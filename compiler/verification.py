@@ -60,7 +60,6 @@ class _Rule:
 class _Estimate:
     registers: int
     pace: tuple[int, ...]
-    weights: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,9 +132,6 @@ def _switches(op: ir.OpView, names: Sequence[str]) -> Complaints:
 def _estimate(op: ir.OpView, estimate: _Estimate) -> Complaints:
     if len(estimate.pace) != 2 or min(estimate.registers, *estimate.pace) < 0:
         yield "must give registers and two times, none of them negative"
-    memories = [number for number, each in enumerate(body_of(op).arguments) if isinstance(each.type, ir.MemRefType)]
-    if not set(estimate.weights) <= set(memories):
-        yield "must give the numbers of memrefs among its arguments as weights"
 
 
 def _slots(op: ir.OpView, slots: Sequence[int]) -> Complaints:

@@ -167,14 +167,6 @@ class PrefetchOp(Dialect.Operation, name="prefetch"):
     offset: Address
 
 
-class PrefetchBytesOp(Dialect.Operation, name="prefetch_bytes"):
-    """Starts to bring `count` bytes from byte `start` into the GPU's shared cache. Any range is safe at any time."""
-
-    memory: Memory
-    start: Address
-    count: Address
-
-
 class ReadImageOp(Dialect.Operation, name="read_image"):
     """One texel. With the attribute `ocl.bordered`, the image is zero outside. An image of f16 may be read as f16."""
 

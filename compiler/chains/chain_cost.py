@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product, starmap
+from itertools import pairwise, product
 
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.kernels.base.occupancy import Needs, Pace, greatest, registers_within
@@ -111,8 +111,14 @@ class Planner:
 
     def best(self) -> list[Family]:
         worths = [share * self._target.launch_us for share in (0.25, 0.5, 1, 2)]
+
+        def best_in(order: Sequence[str]) -> list[Family]:
+            return min((self._families(*each, order) for each in product(worths, FAMILY_SIZES)), key=self._time)
+
         # Where the commonest kernels choose first, those of a block that repeats end in one family.
-        orders = dict.fromkeys(
-            map(tuple, (self._members, sorted(self._members, key=lambda name: -self._launches[name])))
+        in_turn, by_count = (
+            best_in(list(self._members)),
+            best_in(sorted(self._members, key=lambda name: -self._launches[name])),
         )
-        return min(starmap(self._families, product(worths, FAMILY_SIZES, orders)), key=self._time)
+        has_fewer = len(by_count) <= len(in_turn) and sum(map(self._saved, by_count)) > sum(map(self._saved, in_turn))
+        return min(in_turn, by_count, key=self._time) if has_fewer else in_turn

@@ -20,7 +20,7 @@ from texelc.compiler.builder.index import variable
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, as_val, building, create, minimum
 from texelc.compiler.chains.members import add_member
-from texelc.compiler.ir.launches import ESTIMATE, MAX_REGISTERS, MEMBERS, declare_kernel
+from texelc.compiler.ir.launches import MAX_REGISTERS, MEMBERS, declare_kernel
 from texelc.compiler.ir.module import body_of, create_call
 from texelc.compiler.kernels.views.arrays import Array, allocate, array_type, local_offsets
 from texelc.dialects import mem, ocl
@@ -34,10 +34,6 @@ BUFFERS = 256
 HEAD = 3
 """So many entries of a row come before the arguments."""
 _ADDRESS_BYTES = 8
-PREFETCHED_BYTES = 16 << 20
-"""A stage brings at most so much of a weight into the cache ahead of its turn."""
-LEAST_PREFETCHED = 16 << 10
-_LINE = 128
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,6 @@ class _Stage(NamedTuple):
 
     counter: ir.Value
     start: Val
-    end: Val
     groups: Val
     entries: Sequence[Val]
     number: Val
@@ -90,18 +85,6 @@ def _find_row(table: Array, width: int, stages: int, group: Val) -> list[Val]:
     return found
 
 
-def _prefetch(weight: ir.Value, stage: _Stage, items: int) -> None:
-    """Has each work-group of a stage start to bring its share of a weight, while the stages before it still run."""
-    if not LEAST_PREFETCHED <= mem.size_of(weight) < 1 << 30:
-        return
-    lines = ceil_div(mem.size_of(weight), _LINE)
-    groups, item = stage.end - stage.start, variable(_position("gpu.thread_id"), 0, 1 << 16)
-    share, taken = ((groups + (count - 1)) / groups for count in (lines, min(lines, PREFETCHED_BYTES // _LINE)))
-    own, first = (taken + (items - 1)) / items, stage.number * share
-    start, end = first + as_val(item) * own, minimum(first + taken, lines)
-    ocl.PrefetchBytesOp(weight, (start * _LINE).value, (minimum(own, end - start) * _LINE).value)
-
-
 def _run_member(member: Callee, name: str, stage: _Stage, pool: Array) -> None:
     arguments = []
     for argument, entry in zip(body_of(member.kernel).arguments, stage.entries, strict=False):
@@ -115,8 +98,6 @@ def _run_member(member: Callee, name: str, stage: _Stage, pool: Array) -> None:
         first, wide = group * member.together, variable(item, 0, 1 << 16)
         group, item = first + as_val(wide // member.items), as_val(wide % member.items)
         items *= minimum(stage.groups - first, member.together)
-    for number in get(member.kernel, ESTIMATE, {}).get("weights", ()):
-        _prefetch(arguments[number], stage, member.items)
     ocl.EnterStageOp(items.value)
     create_call(name, [stage.counter, stage.start.value, pool.memory, group.value, item.value, *arguments])
 
@@ -144,8 +125,8 @@ def build_dispatcher(name: str, members: Mapping[str, Callee], capacity: Capacit
             pool[capacity.buffers] = Val(ocl.TakeTicketOp(counter, value_type("index")).output, "index").cast("uint64")
         ir.Operation.create("gpu.barrier")
         group = pool[capacity.buffers].cast("index")
-        start, chosen, end, groups, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
-        stage, numbered = _Stage(counter, start, end, groups, entries, group - start), list(enumerate(members.values()))
+        start, chosen, _, groups, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
+        stage, numbered = _Stage(counter, start, groups, entries, group - start), list(enumerate(members.values()))
         switch(chosen, [partial(_run_member, member, f"member{number}", stage, pool) for number, member in numbered])
         ocl.LeaveStageOp(counter)
         ir.Operation.create("gpu.return")

@@ -15,7 +15,7 @@ from texelc.dialects.attributes import get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import value_type
 
-_PURE = ("arith.", "math.", "vector.", "memref.alloca", "ocl.view", "ocl.prefetch_bytes")
+_PURE = ("arith.", "math.", "vector.", "memref.alloca", "ocl.view")
 _LOADS = ("ocl.load", "ocl.load_words")
 _IN_ORDER = ("scf.for", "gpu.barrier", "ocl.await_copies", "ocl.exit_unless", "func.return")
 """Nothing moves ahead of these. Past a loop, that would only take registers."""
@@ -46,7 +46,6 @@ def _add_wait(
         wait = ocl.AwaitStageOp(counter, start)
         for memory in others:
             uses = [(use.owner, use.operand_number) for use in memory.uses]
-            uses = [use for use in uses if ops.name_of(use[0]) != "ocl.prefetch_bytes"]  # The cache is coherent.
             late.add(awaited := ocl.AwaitedOp(memory, memory.type).output)
             for user, position in uses:
                 user.operands[position] = awaited

@@ -40,15 +40,7 @@ _GROUPS = f"""\
 #endif"""
 _IDS = {"gpu.block_id": lambda *_: "(int)GROUP_ID", "gpu.thread_id": lambda *_: "(int)LOCAL_ID"}
 
-_ONLY_READ = (
-    "ocl.load",
-    "ocl.load_words",
-    "ocl.read_image",
-    "ocl.read_words",
-    "ocl.prefetch",
-    "ocl.prefetch_bytes",
-    "ocl.copy_async",
-)
+_ONLY_READ = ("ocl.load", "ocl.load_words", "ocl.read_image", "ocl.read_words", "ocl.prefetch", "ocl.copy_async")
 
 
 @dataclass(frozen=True)

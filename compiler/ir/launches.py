@@ -10,7 +10,7 @@ from texelc.dialects.bindings import ir
 GRID_OPERANDS = 6
 """Of a launch, before its arguments."""
 ESTIMATE = "texelc.estimate"
-"""On a kernel: its schedule's estimates of the `registers` and the `pace`, and which arguments are `weights`."""
+"""On a kernel: its schedule's estimates of the `registers` and the `pace`."""
 MEMBERS = "ocl.members"
 """On the kernel that runs a family's chains: its `kernels`, how many work-groups of each lie `together` in one of its
 own, and the length of a `row` of its table."""

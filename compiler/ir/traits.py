@@ -39,8 +39,6 @@ class Traits:
     """Its result is a few numbers that stand for many, so it is no texture and is not rounded to half."""
     compares: bool = False
     """The least change in an operand may change its result by much, so those are not rounded to half."""
-    reads_constants: bool = False
-    """A run reads its constants whole, and never just some rows of a table."""
     rescales: bool = False
     """The size of its result says nothing of the size of its operands."""
     pairs: bool = False
@@ -72,7 +70,6 @@ BY_NAME = {
         terms=lambda op: prod(shape_of(op.weight)[2:]),
         stripes="space",
         can_overwrite=True,
-        reads_constants=True,
         rescales=True,
     ),
     "nn.matmul": Traits(
@@ -83,7 +80,6 @@ BY_NAME = {
         terms=lambda op: shape_of(op.lhs)[-1],
         stripes="rows",
         can_overwrite=True,
-        reads_constants=True,
         rescales=True,
     ),
     "nn.expert_matmul": Traits(

@@ -21,7 +21,7 @@ from texelc.runtime.format.plan import Input, Launch, Output, Port, Program, Str
 from texelc.runtime.format.signature import Carried
 from texelc.runtime.opencl import images
 from texelc.runtime.opencl.buffers import allocate
-from texelc.runtime.opencl.host_memory import as_bytes
+from texelc.runtime.opencl.host_memory import Stages, as_bytes
 from texelc.runtime.sizes.dim import at, symbols_in
 
 
@@ -71,6 +71,7 @@ class Session:
         plan, self._queue, self.workspace = program.plan, workspace.queue, workspace
         self._largest = workspace.target.max_allocation
         self.status = StatusBuffer(self._queue, plan.checks)
+        self._stages = Stages(self._queue)
         self._runner = Runner(program, workspace, self.status, progress)
         read = ((call, each) for call in steps.calls(plan) for each in steps.arguments(call.plan))
         used = {Input(call.inputs[each.index]) for call, each in read if isinstance(each, Input)}
@@ -153,7 +154,7 @@ class Session:
         queue = self._queue
         # Dropping the event of a transfer waits for it, so all are kept until the end.
         transfers = [
-            (copies and copies.fill(port, memory)) or _write(queue, port, memory, feeds[port.name])
+            (copies and copies.fill(port, memory)) or self._write(port, memory, feeds[port.name])
             for port, memory in self._inputs
         ]
         self._clear_journals()
@@ -161,7 +162,7 @@ class Session:
             self._runner.enqueue()
         else:
             self._runner.trace(queue, observer)
-        reads, results = self.status.fetch(queue), {}
+        reads, results, staged = self.status.fetch(queue), {}, []
         for port, memory in self._results():
             if port.name in self._journals:
                 continue
@@ -170,7 +171,10 @@ class Session:
             elif port.layout is None:
                 results[port.name] = array = np.empty(port.shape, port.dtype)
                 if array.size:
-                    reads.append(cl.enqueue_copy(queue, as_bytes(array), memory, is_blocking=False))
+                    data = as_bytes(array)
+                    if (stage := self._stages.of(port.name, data.size, is_output=True)) is not None:
+                        staged.append((data, stage))
+                    reads.append(cl.enqueue_copy(queue, data if stage is None else stage, memory, is_blocking=False))
             else:
                 results[port.name] = _read_laid_out(queue, port, memory)
         if reads:
@@ -178,9 +182,20 @@ class Session:
         else:
             queue.finish()
         del transfers
+        for data, stage in staged:
+            data[...] = stage
         with suppress(Overflow) if observer else nullcontext():  # An observer wants to see what became of it.
             self.status.check()
         return results
+
+    def _write(self, port: Port, memory: Memory, array: np.ndarray) -> cl.Event:
+        data = as_stored(port, array)
+        if isinstance(port.layout, Texture):
+            region = data.shape[1::-1]
+            return cl.enqueue_copy(self._queue, memory, data, origin=(0, 0), region=region, is_blocking=False)
+        if (stage := self._stages.of(port.name, data.size, is_output=False)) is not None:
+            stage[...] = data
+        return cl.enqueue_copy(self._queue, memory, data if stage is None else stage, is_blocking=False)
 
     def enqueue_on(self, memories: Mapping[Input | Output, Memory]) -> cl.Event | None:
         """Starts one run in which some ports lie in the caller's memory. `status` then tells how it went."""
@@ -260,13 +275,6 @@ def as_stored(port: Port, array: np.ndarray) -> np.ndarray:
     data = np.zeros(byte_range(port)[1], np.uint8)
     _elements(port, port.layout, data)[...] = array
     return data
-
-
-def _write(queue: cl.CommandQueue, port: Port, memory: Memory, array: np.ndarray) -> cl.Event:
-    data = as_stored(port, array)
-    if isinstance(port.layout, Texture):
-        return cl.enqueue_copy(queue, memory, data, origin=(0, 0), region=data.shape[1::-1], is_blocking=False)
-    return cl.enqueue_copy(queue, memory, data, is_blocking=False)
 
 
 def _read_laid_out(queue: cl.CommandQueue, port: Port, memory: Memory) -> np.ndarray:

@@ -12,6 +12,7 @@ from texelc.runtime.opencl import devices, imports, vendors
 from texelc.runtime.opencl.buffers import allocate, allocate_on_host
 
 _PAGE, _CACHE_LINE = mmap.PAGESIZE, 64
+MOST_STAGED = 8 << 20
 
 
 def address(array: np.ndarray) -> int:
@@ -44,6 +45,26 @@ def quick_to_upload(queue: cl.CommandQueue, data: np.ndarray) -> np.ndarray:
             pinned[...] = data
             return pinned
     return data
+
+
+class Stages:
+    """Pinned memory for each of a model's small ports. A transfer of pageable memory takes the driver far longer."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue, self._can_pin = queue, True
+        self._held: dict[tuple[str, bool], np.ndarray] = {}
+
+    def of(self, name: str, size: int, is_output: bool) -> np.ndarray | None:
+        """Returns so many bytes, unless they are too many or the driver pins none. They last until the next call."""
+        if not self._can_pin or size > MOST_STAGED:
+            return None
+        if (held := self._held.get((name, is_output))) is None or held.size < size:
+            if (buffer := allocate_on_host(self._queue, max(_PAGE, 1 << (size - 1).bit_length()))) is None:
+                self._can_pin = False
+                return None
+            mapper = cl.CommandQueue(self._queue.context, self._queue.device)  # The model's may be waiting.
+            held = self._held[name, is_output] = _mapped(mapper, buffer)
+        return held[:size]
 
 
 def _imports_pages(device: cl.Device) -> bool:

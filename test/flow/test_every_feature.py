@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pyopencl as cl
 import pytest
 from support.counting import counting
 from support.exported import Exported, Failure, build
@@ -182,7 +183,8 @@ def compare(kind, device):
 
 
 def tuning(kind, device):
-    texelc.tune(kind.source, "model.tuning", 1.5, device=device, shapes=kind.shapes, **kind.options)
+    seconds = 1.5 if device.type & cl.device_type.CPU else 12  # A GPU's driver takes seconds to open in each child.
+    texelc.tune(kind.source, "model.tuning", seconds, device=device, shapes=kind.shapes, **kind.options)
     families = {
         json.loads(line)["problem"]["family"].split()[0] for line in Path("model.tuning").read_text().splitlines()[1:]
     }

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import drivers
 from support.memory import dirty_memory
 from support.onnx_graphs import graph, parsed, random, reference
 
@@ -38,6 +39,6 @@ HEADS = """
 def test_the_heads_of_long_attention_are_set_apart(device, queries, launches):
     feeds = {"x": random(1, 261, 32), "q": random(1, 2, queries, 8)}
     source = graph(HEADS, feeds, split=[1, 261, 4, 8])
-    with texelc.compile(source, device, "cpu") as model:
+    with texelc.compile(source, device, drivers.aligned("cpu", device)) as model:
         np.testing.assert_allclose(model.run(feeds)["y"], reference(source, feeds)[0], atol=1e-5)
         assert model.stats()["launches"] == launches

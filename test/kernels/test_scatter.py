@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import drivers
 from support.onnx_graphs import graph, random, single
 from support.shaped import run_shaped
 
@@ -66,7 +67,7 @@ def test_any_number_of_updates(device, target):
     for port in model.graph.input[1:]:
         port.type.tensor_type.shape.dim[0].dim_param = "count"
     shapes = {"x1": (range(1500), 1), "x2": (range(1500), 3)}
-    with texelc.compile(model, device, target, shapes=shapes) as compiled:
+    with texelc.compile(model, device, target and drivers.aligned(target, device), shapes=shapes) as compiled:
         for count in 1499, 0, 1, 513:
             chosen, updates = indices(11, count, 1), random(count, 3)
             actual = compiled.run({"x0": data, "x1": chosen, "x2": updates})["y0"]

@@ -2,8 +2,13 @@
 
 import numpy as np
 import pytest
+from support import drivers
+from support.configs import with_config
 from support.onnx_graphs import check, graph, random, reference, single
+from support.plans import fixed_model
 from support.shaped import run_shaped
+
+from texelc.runtime.opencl import description
 
 EXPORTED = """
     scores = MatMul(q, k)
@@ -113,3 +118,20 @@ def test_a_mask_is_read_as_one_row_only_if_all_its_rows_are_the_same(device, las
     model = graph(PADDED, feeds, stored=stored, hidden=np.float32(-1e38), zero=np.float32(0))
     (actual,) = run_shaped(device, model, feeds, "desktop")
     np.testing.assert_allclose(actual, reference(model, feeds)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("depth", [32, 64, 128])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_on_wgmma_with_as_many_keys_in_a_step_as_a_head_is_deep(device, depth, overlap):
+    """NVIDIA's assembler gave the weights the registers of the queries, if those were in equally many."""
+    drivers.needs(device, "ptx_wgmma")
+    feeds = {name: random(1, 2, 300, depth, seed=ord(name), dtype="float16") for name in "qkv"}
+    config = {"team": 128, "teams": 1, "queries": 64, "keys": depth, "buffers": 2, "overlap": overlap}
+    source, shapes = graph("y = Attention(q, k, v)", feeds, opset=23), {name: x.shape for name, x in feeds.items()}
+    program = with_config(
+        source, shapes, -1, config | {"schedule": "attention-tiled-wgmma"}, description.describe(device)
+    )
+    q, k, v = (x.astype(np.float32) for x in feeds.values())
+    weights = np.exp(q @ k.mT / depth**0.5)
+    expected = weights / weights.sum(-1, keepdims=True) @ v
+    np.testing.assert_allclose(fixed_model(device, program).run(feeds)["y"], expected, rtol=0, atol=2e-3)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pyopencl as cl
 import pytest
 
+from texelc.compiler.settings import targets
 from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
@@ -35,3 +36,8 @@ def unchained(device: cl.Device) -> Target:
     """The device's target without chains, for a test that counts a launch for each kernel."""
     target = description.describe(device)
     return replace(target, features=tuple(feature for feature in target.features if feature != "ptx_chains"))
+
+
+def aligned(name: str, device: cl.Device) -> Target:
+    """A built-in target whose sub-buffers start where the device allows."""
+    return replace(targets.resolve(name), alignment=description.describe(device).alignment)

@@ -161,7 +161,6 @@ def _portable(source):
     row = matrix_units.ROWS["mma"]
     source = source.replace(row.halves, "#define matrix_mad(a, b, c) mma(pooled, a, b, c)")
     source = source.replace(row.bytes, "#define matrix_mad_bytes(a, b, c) mma_bytes(pooled, a, b, c)")
-    source = source.replace(preludes.PREFETCH_BYTES.source, "#define ptx_prefetch(memory, start, count)")
     source = source.replace(preludes.QUICK.source, _QUICK)
     source = source.replace(preludes.WARPGROUPS.source, _WARPGROUPS)
     macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"

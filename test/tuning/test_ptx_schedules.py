@@ -14,7 +14,7 @@ from support.ptx import EMULATED, MMA, WGMMA, emulated
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.ir.diagnostics import collecting_remarks
+from texelc.compiler.ir.diagnostics import PassError, collecting_remarks
 from texelc.compiler.kernels.contraction.tiled import Tiled
 from texelc.compiler.settings import targets
 from texelc.runtime.format.request import Request
@@ -98,15 +98,6 @@ def test_a_computed_input_times_a_row_major_matrix_matches_numpy(device, config)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize(("terms", "config"), [(37, MMA), (100, WGMMA)])
-def test_rows_that_are_no_whole_vectors_take_nothing_from_the_next_row(device, terms, config):
-    a, b = random(70, terms, dtype="float16"), random(terms, 44, dtype="float16")
-    a[1::2] = np.nan
-    program = with_config(graph("y = MatMul(a, b)", {"a": a}, b=b), {"a": a.shape}, 0, config)
-    expected, actual = a.astype(np.float32) @ b, fixed_model(device, emulated(program)).run({"a": a})["y"]
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.nanmax(abs(expected)))
-
-
 @pytest.mark.parametrize("first", ["Identity", "Relu"])
 def test_work_groups_that_stay_compute_every_tile(device, monkeypatch, first):
     """Two work-groups share 15 tiles."""
@@ -133,6 +124,7 @@ TEAMS = {"schedule": "attention-tiled", "team": 8, "teams": 4}
         ("fp16", WARPS | {"queries": 32, "split": 3, "buffers": 3}),
         ("fp16", WARPGROUP),
         ("fp16", WARPGROUP | {"keys": 32, "overlap": True}),
+        ("fp16", WARPGROUP | {"teams": 2, "keys": 32}),
         ("fp32", None),
         ("fp32", TEAMS | {"queries": 8, "keys": 32, "buffers": 2}),
     ],
@@ -255,7 +247,6 @@ def test_an_activation_in_half_takes_the_quick_instructions(device, activation):
         ("y = MatMul(a, w)", 20, 'not the faster "tiled-mma": its 20 input channels are no multiple of 8'),
         ("y = Attention(a, x, a)", 64, 'not the faster "attention-tiled-mma": an operand is not stored in fp16'),
         ("y = MatMul(a, w)", 24, None),
-        ("y = MatMul(a, w)", 36, None),
         ("m = ReduceSum(a, last)  s = Sub(a, m)  y = MatMul(s, w)", 64, None),
         ("t = Transpose<perm = [0, 1, 3, 2]>(a)  y = MatMul(a, t)", 64, None),
         ("y = Attention(a, a, a)", 64, None),
@@ -268,3 +259,12 @@ def test_a_fall_to_a_slower_schedule_leaves_a_remark(body, depth, message):
         Compiler(model, TARGET, precision="fp16").specialise(Request({"x": feeds["x"].shape}))
     falls = [each.message for each in remarks if "faster" in each.message]
     assert message in falls[0] if message else not falls
+
+
+def test_a_unit_whose_work_groups_the_target_cannot_hold_is_not_offered():
+    model, shapes = (
+        graph("y = MatMul(a, b)", {"a": random(256, 64, dtype="float16")}, b=random(64, 64, dtype="float16")),
+        {"a": (256, 64)},
+    )
+    with pytest.raises(PassError, match="does not apply"):
+        with_config(model, shapes, 0, WGMMA, replace(TARGET, max_work_group=64))

@@ -116,7 +116,6 @@ STATEMENTS: dict[str, Form] = {
     "func.call": lambda op, *arguments: f"{get(op, 'callee')}({', '.join(map(str, arguments))});",
     "ocl.exit_unless": lambda op, condition: f"if (!{condition}) return;",
     "ocl.prefetch": lambda op, memory, offset: f"PREFETCH({memory} + {offset});",
-    "ocl.prefetch_bytes": lambda op, memory, start, count: f"ptx_prefetch({memory}, {start}, {count});",
     "ocl.store": _store,
     "ocl.write_image": lambda op, value, image, x, y: f"write_imagef({image}, (int2)({x}, {y}), {value});",
 }

@@ -33,12 +33,6 @@ void ptx_copy(__local void* to, __global const void* from, uint valid) {
 #define ptx_commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
 #define ptx_await_copies(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")"""
 
-_PREFETCH_BYTES = """\
-void ptx_prefetch(__global const void* memory, long start, int count) {
-  for (int at = 0; at < count; at += 128)
-    asm volatile("prefetch.global.L2 [%0];" :: "l"((__global const char*)memory + start + at));
-}"""
-
 _MATRICES = """\
 #define LOAD_MATRICES(name, modifier) \\
   uint4 name(__local const void* row) { \\
@@ -116,7 +110,6 @@ class Prelude:
 
 DOUBLES = Prelude("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", "fp64")
 COPIES = Prelude(_COPY, "ptx_async_copy")
-PREFETCH_BYTES = Prelude(_PREFETCH_BYTES, "ptx_async_copy")
 CHAINS = Prelude(_CHAIN, "ptx_chains")
 MATRICES = Prelude(_MATRICES, "ptx_mma")
 QUICK = Prelude(_QUICK, "ptx_mma")
@@ -167,7 +160,6 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.mma": _matrix_unit,
     "ocl.pack_halves": lambda op: Prelude(halves.PACK.format(n=ops.elements(op.input), words=ops.elements(op.result))),
     "ocl.prefetch": Prelude(_PREFETCH),
-    "ocl.prefetch_bytes": PREFETCH_BYTES,
     "ocl.quick_exp2": QUICK,
     "ocl.quick_maximum": QUICK,
     "ocl.quick_minimum": QUICK,

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from math import inf, prod
 
 from texelc.compiler.builder.control import clamp, holds, repeat
@@ -19,8 +18,6 @@ from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import (
     Val,
     across_lanes,
-    as_address,
-    as_val,
     constant,
     larger,
     maximum,
@@ -32,15 +29,10 @@ from texelc.compiler.ir import ops
 from texelc.compiler.kernels.attention.common import Attention, exp, merge_states
 from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, shares, sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.views.producers import origin
-from texelc.compiler.kernels.views.storage import Stored
-from texelc.dialects import ocl
 from texelc.dialects.nn_decoding import RaggedAttentionOp
-from texelc.dialects.types import dtype_of, itemsize
+from texelc.dialects.types import dtype_of
 from texelc.dialects.typical import estimating
-from texelc.runtime.sizes.dim import divide, divides, is_open, upper
-
-PREFETCHED_KEYS = 1024
+from texelc.runtime.sizes.dim import divide, divides, is_open
 
 
 @dataclass(frozen=True)
@@ -153,23 +145,11 @@ class AttentionByQuery(Attention[DecodeConfig]):
         smaller = (DecodeConfig(vector, count, own, max(1, slices >> shift), members) for shift in range(7))
         return next(filter(self.is_valid, smaller), DecodeConfig())
 
-    def _prefetch(self, kernel: Kernel, head: Index, item: Index, items: int) -> None:
-        """Starts to bring the first keys and values, which the weights have pushed out of the cache since last time."""
-        for tensor, first in product((self.anchor.key, self.anchor.value), range(0, PREFETCHED_KEYS, items)):
-            view, row = kernel.view(tensor), clamp(first + item, 0, self.sizes[2] - 1)
-            stored, coords = origin(view, self.coords(view, head, row, Index()))
-            if first < upper(self.sizes[2]) and isinstance(stored, Stored) and not stored.layout.is_texture:
-                size = itemsize(dtype_of(stored.memory))
-                start, count = as_address(stored.offset(coords) * size), as_val(view.shape[-1] * size)
-                ocl.PrefetchBytesOp(stored.memory, start.value, count.value)
-
     def build(self, kernel: Kernel, config: DecodeConfig) -> None:
         (heads, queries, keys, depth, _), items, vector = self.sizes, self.work_group(config), config.vector
         group, item = kernel.launch(heads // config.heads * queries, items)
         first_head, query = unflatten(group, [heads // config.heads, queries])
         own = [first_head * config.heads + offset for offset in range(config.heads)]
-        if self.target.has("ptx_async_copy") and not self._is_ragged:
-            self._prefetch(kernel, own[0], item, items)
         length = self._length(kernel, own[0])
         part, member = unflatten(item, [config.slices, config.members])
         columns = [(at * config.members + member) * vector + lane(vector) for at in range(self._columns(config))]

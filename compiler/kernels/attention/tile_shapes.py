@@ -245,7 +245,13 @@ class OnUnit(Shapes):
         """It has no instruction that loads a transposed fragment."""
         return self.unit.source not in ("ldmatrix", "panels")
 
+    def query_layout(self, config: AttentionConfig) -> Layout:
+        """A unit that reads local memory by itself finds the queries there, after the buffers."""
+        return layout_for(self.unit, config.span * (self.unit.source == "panels"), self.depths()[0], False)
+
     def _query_words(self, config: AttentionConfig) -> int:
+        if self.unit.source == "panels":
+            return 0
         return config.queries // self.unit.rows * (self.depths()[0] // TERMS) * self.unit.lhs.size // 2
 
     def parked_words(self, config: AttentionConfig) -> int:
@@ -258,7 +264,8 @@ class OnUnit(Shapes):
 
     def local_elements(self, config: AttentionConfig) -> int:
         joined = config.split * config.span * (self.depths()[1] + HALVES) * self.joins_in_memory(config)
-        return max(self.streamed_elements(config) + config.items * self.parked_words(config), joined)
+        queries = self.query_layout(config).size + config.items * self.parked_words(config)
+        return max(self.streamed_elements(config) + queries, joined)
 
     def registers(self, config: AttentionConfig) -> int:
         unit, (depth, width) = self.unit, self.depths()

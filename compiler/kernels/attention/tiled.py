@@ -41,6 +41,8 @@ from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 
 MAX_DEPTH = 192
 """A matrix unit takes no deeper heads."""
+PANELS_MARGIN = 0.85
+"""A unit that reads local memory itself starts slowly, so it must promise this share of the next best's time."""
 UNROLLED_TERMS, UNROLLED_KEYS = 16, 8
 """On plain lanes, the code for this many terms of each product is written out, unless registers are few."""
 
@@ -100,7 +102,7 @@ class TiledAttention(Attention[AttentionConfig]):
         if not self._reads_panels:
             return True
         rival, own = ON_UNITS[units_of(self.target)[-1].name](self.dispatch, self.target), self.promising()
-        return bool(own) and self.estimate(own[0]) < rival.estimate(rival.default())
+        return bool(own) and self.estimate(own[0]) < PANELS_MARGIN * rival.estimate(rival.default())
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return self._shapes.choices()
@@ -208,7 +210,10 @@ class TiledAttention(Attention[AttentionConfig]):
         given, parking = (self.target, self.unit, member), None
         if shapes.parked_words(config):
             parking = Parking(shared, shapes.streamed_elements(config) + item * VECTOR, config.items * VECTOR)
-        unit = Warpgroup(*given, kernel.private) if self._reads_panels else SubGroup(*given, parking=parking)
+        unit = SubGroup(*given, parking=parking)
+        if self._reads_panels:
+            held = LocalTile(shared, as_index(shapes.streamed_elements(config)), shapes.query_layout(config), False)
+            unit = Warpgroup(*given, kernel.private, held=(held, item))
         keys, columns = Share(part, config.split, config.keys), Share(Index(), 1, width)
         return _Product(unit, unit.distribute(rows, keys)), _Product(unit, unit.distribute(rows, columns))
 

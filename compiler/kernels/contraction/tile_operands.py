@@ -19,10 +19,6 @@ from texelc.compiler.kernels.tiles.units import HALVES, MatrixUnit
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects import mem
 from texelc.dialects.types import dtype_of, shape_of
-from texelc.runtime.sizes.dim import upper
-
-LEAST_RAGGED_CHANNELS = 32
-"""Rows that are no whole vectors pass through registers in pieces, which pays only for so many channels."""
 
 
 class Feeding:
@@ -48,10 +44,6 @@ class Feeding:
         size = shape_of(value)[axis] if operand else product.channels
         return size % VECTOR == 0 and bool((operand and self._is_packed) or self._dispatch.is_contiguous(value, axis))
 
-    @property
-    def _is_ragged(self) -> bool:
-        return self._unit is not None and not self._schedule.in_words and bool(self._schedule.product.channels % HALVES)
-
     @cached_property
     def operands(self) -> Operands:
         schedule, is_plain = self._schedule, self._unit is None
@@ -59,7 +51,7 @@ class Feeding:
         return Operands(
             terms=schedule.product.k * (2 if schedule.in_words and not is_plain else 1),
             can_copy=can_copy and all(map(self._lies_in_vectors, (0, 1))) if is_plain else can_copy,
-            computes_lhs=self._dispatch.moved_from(self._lhs) is None or self._is_ragged,
+            computes_lhs=self._dispatch.moved_from(self._lhs) is None,
             rhs_by_terms=is_plain or not (self._rhs_lies_along_sum or self._is_packed),
         )
 
@@ -75,9 +67,7 @@ class Feeding:
             return None if is_whole else "its input channels do not lie in runs of 16 bytes"
         if not self._dispatch.is_in_halves(self._rhs) or not self._dispatch.is_in_halves(self._lhs):
             return "an operand is not stored in fp16"
-        has_room = self._unit is not None and self._unit.source in ("ldmatrix", "panels")  # for pieces in registers
-        takes_ragged = has_room and product.taps == 1 and upper(product.channels) >= LEAST_RAGGED_CHANNELS
-        if product.channels % HALVES and not takes_ragged:
+        if product.channels % HALVES:
             return f"its {product.channels} input channels are no multiple of {HALVES}"
         if not schedule.lhs_is_contiguous:
             return "its input channels are not neighbours in memory"

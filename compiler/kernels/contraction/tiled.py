@@ -76,7 +76,8 @@ class Tiled(Contraction[TiledConfig]):
 
     def _is_offered(self) -> bool:
         has_unit = self.target.has(*self.unit.features) if self.unit else self.target.kind == "desktop"
-        return has_unit and self.target.max_work_group >= 64 and self.target.local_memory >= 16384 and super().applies()
+        has_items = self.target.max_work_group >= max(64, self.unit.lanes if self.unit else 0)
+        return has_unit and has_items and self.target.local_memory >= 16384 and super().applies()
 
     def obstacle(self) -> str | None:
         if self.unit is None:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from texelc.compiler.builder.control import fold
-from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.builder.values import Val, as_val, join
+from texelc.compiler.kernels.base.cooperate import bits_as, shares
 from texelc.compiler.kernels.tiles.fragments import Fragments, SubGroup
-from texelc.compiler.kernels.tiles.local import LocalTile
-from texelc.compiler.kernels.tiles.pipeline import Rest
+from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
+from texelc.compiler.kernels.tiles.pipeline import Rest, to_halves
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
-from texelc.compiler.kernels.tiles.units import TERMS, MatrixUnit
+from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
@@ -89,6 +90,23 @@ class Warpgroup(SubGroup):
     private: Callable[[int, str], Array]
     overlap: bool = False
     """In `sum_steps`, one step's products are still running when the next are started."""
+    held: tuple[LocalTile, Index] | None = None
+    """`hold` fills this tile, with the work-group of this work-item."""
+
+    def hold(self, read: Callable[[Index, Index], Val], result: Distribution, terms: int) -> Any:
+        """It must not be in registers: NVIDIA's assembler may give those of a fragment that outlives a turn of a loop
+        to another fragment, if both have as many.
+        """
+        assert self.held is not None
+        (tile, item), vectors = self.held, terms // HALVES
+
+        def put(number: Index) -> None:
+            row, term = number // vectors, number % vectors * HALVES
+            words = to_halves(read(row, term + lane(HALVES)).spread(HALVES))
+            tile.array[tile.offset(row, term) + lane(VECTOR)] = bits_as(tile.array.dtype, words)
+
+        shares(tile.layout.rows * vectors, item, put)
+        return tile
 
     def _allocated(self, result: Distribution, dtype: str) -> Totals:
         arrays = [self.private(len(result.lefts) * self.unit.result.size, dtype) for _ in result.tops]

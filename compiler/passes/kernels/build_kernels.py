@@ -53,15 +53,7 @@ _SOLITARY = frozenset(
     (
         *("gpu.block_id", "gpu.thread_id", "gpu.return", "ocl.exit_unless", "ocl.dot", "ocl.pack_halves"),
         *("ocl.load", "ocl.load_words", "ocl.store", "ocl.read_image", "ocl.read_words", "ocl.write_image"),
-        *(
-            "ocl.prefetch",
-            "ocl.prefetch_bytes",
-            "ocl.address",
-            "ocl.memory_at",
-            "ocl.view",
-            "ocl.dot_pairs",
-            "ocl.add_halves",
-        ),
+        *("ocl.prefetch", "ocl.address", "ocl.memory_at", "ocl.view", "ocl.dot_pairs", "ocl.add_halves"),
     )
 )
 """Of the ops of these two dialects, only these are known to involve no other work-item."""
@@ -138,12 +130,6 @@ def _shares_nothing(function: ir.OpView) -> bool:
     return True
 
 
-def _weights(dispatch: Dispatch) -> list[int]:
-    """Returns the numbers of the constants that a run reads whole. A fused Gather takes only some rows of its table."""
-    tables = {dispatch.reads.get(each) for op in dispatch.ops for each in ops.gathered(op)}
-    return sorted(set(dispatch.constants) - tables) if dispatch.traits.reads_constants else []
-
-
 def _build_choice(choice: Choice, name: str, may_guard: bool, reserved: Sequence[_Word]) -> _Built:
     schedule, config = choice
     dispatch, target = schedule.dispatch, schedule.target
@@ -168,8 +154,7 @@ def _build_choice(choice: Choice, name: str, may_guard: bool, reserved: Sequence
     if "ptx_chains" in target.features:
         with schedule.at_typical_sizes() as usual:
             pace = [round(nanoseconds) for nanoseconds in usual.pace(config, max(1, typical(kernel.groups)))]
-            estimate = {"registers": usual.registers(config), "pace": pace}
-        put(function, ESTIMATE, estimate | {"weights": _weights(dispatch) if target.has("ptx_async_copy") else []})
+            put(function, ESTIMATE, {"registers": usual.registers(config), "pace": pace})
     with schedule.at_typical_sizes() as usual:
         if target.has("ptx_wgmma") and (registers := usual.max_registers(config)):
             put(function, MAX_REGISTERS, registers)

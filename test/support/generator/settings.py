@@ -16,7 +16,7 @@ from texelc.compiler.pipeline import between, run_passes
 from texelc.dialects.attributes import put
 from texelc.dialects.typical import assuming
 from texelc.runtime.format.target import MALI_UNIT
-from texelc.runtime.opencl import description
+from texelc.runtime.opencl import description, devices
 
 DEVICE_SHAPES = {
     "cpu8": {"kind": "cpu", "vector_width": 8, "work_group_multiple": 1},
@@ -65,7 +65,8 @@ class Settings:
             return replace(matrix_units.target(self.unit), launch_us=1)
         features = set(own.features) - (set() if self.image_from_buffer else {"image_from_buffer"})
         features |= {"arena_offsets"} if self.arena_offsets else set()
-        features |= {"fp16"} if self.shape == "mali" else set()
+        # Oclgrind claims arithmetic in half, but cannot convert its vectors.
+        features |= {"fp16"} if self.shape == "mali" and not devices.is_simulator(device) else set()
         features |= {"ptx_chains"} if self.chains else set()
         return replace(
             own,

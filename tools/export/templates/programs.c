@@ -192,9 +192,10 @@ static cl_handle try_choice(model *m, const char *folder, const choice_spec *cho
            program_specs[spec->self_test].name);
   }
   if (!(kernel = new_kernel(m, folder, choice->program))) return NULL;
-  if (has_extension(m, "cl_nv_device_attribute_query")) return kernel; /* That driver answers less than it allows. */
   check(m, m->cl.GetKernelWorkGroupInfo(kernel, m->device, CL_KERNEL_WORK_GROUP, sizeof items, &items, NULL), "describe a kernel");
   m->cl.GetKernelWorkGroupInfo(kernel, m->device, CL_KERNEL_LOCAL_MEMORY, sizeof local, &local, NULL);
+  /* NVIDIA's driver answers less than it allows. */
+  if (has_extension(m, "cl_nv_device_attribute_query")) items = (size_t)limit(m, CL_DEVICE_WORK_GROUP), local = 0;
   if (choice->items > items)
     fail(m, NAME_UNSUPPORTED, "the kernel \"%s\" runs in work-groups of %d items, but the device allows it %d", spec->name,
          (int)choice->items, (int)items);
