@@ -47,7 +47,8 @@ def opened(file: Path, device: devices.DeviceChoice, variant: str, tuning: str |
     target = description.describe(devices.select(device).device)
     if variant.endswith("portable"):
         target = replace(target, features=tuple(each for each in target.features if not each.startswith("ptx")))
-    options = {"quantize": "int4" if variant.startswith("int4") else None, "tuning": tuning, "precision": "fp16"}
+    options = {"tuning": tuning, "precision": "fp16"}
+    file = model_file(Llama(is_packed=True), "llama-packed") if variant.startswith("int4") else file
     return texelc.compile(file, device, target=target, state="auto", last_position=["logits"], **options)
 
 

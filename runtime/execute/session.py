@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 import pyopencl as cl
 
+from texelc.runtime.common import forks
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.execute.arguments import Memory
 from texelc.runtime.execute.executable import Observer
@@ -72,6 +73,7 @@ class Session:
         self._largest = workspace.target.max_allocation
         self.status = StatusBuffer(self._queue, plan.checks)
         self._stages = Stages(self._queue)
+        forks.never_free_in_child(self)  # A better plan may replace it there.
         self._runner = Runner(program, workspace, self.status, progress)
         read = ((call, each) for call in steps.calls(plan) for each in steps.arguments(call.plan))
         used = {Input(call.inputs[each.index]) for call, each in read if isinstance(each, Input)}

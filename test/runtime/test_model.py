@@ -201,6 +201,7 @@ def test_running_out_of_memory_leaves_the_model_usable(device, monkeypatch):
         """Not every driver refuses a buffer that is too large before it is used, but each refuses an empty one."""
         return create(context, flags, 0 if size == 1024 + 4000 else size, **rest)
 
+    refuse_the_arena.from_int_ptr = create.from_int_ptr
     monkeypatch.setattr(cl, "Buffer", refuse_the_arena)
     with pytest.raises(texelc.DeviceError, match=r"out of memory.*memory_budget"):
         check(model, (1, 1, 10, 100))
