@@ -91,7 +91,10 @@ def check(case: Case, results: list[list[Any]], others: list[list[Any]] | None) 
         is_decoder = "state" in case.options
         expected = others if is_decoder else [checks.reference(Path(case.file), feeds) for feeds in case.inputs]
         allowed = checks.TOLERANCES[case.options.get("precision", "fp32")] * (10 if case.opener == "session" else 1)
-        is_right = all(checks.relative_error(*pair) <= allowed for pair in zip(results, expected or (), strict=False))
+        error = checks.relative_error
+        if "quantize" in case.options:  # Two versions may choose other scales, and other weights to keep in 8 bits.
+            error, allowed = checks.cosine_distance, checks.COSINE_TOLERANCE
+        is_right = all(error(*pair) <= allowed for pair in zip(results, expected or (), strict=False))
     if not is_right:
         sys.exit(f"error: a result of {case.file or case.opener} is wrong")
 

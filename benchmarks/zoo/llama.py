@@ -1,7 +1,7 @@
 """Decoders with seeded weights, as onnxruntime-genai's builder writes them. The default shape is Llama-3.2-1B's.
 
-Each weight is a 4-bit code times a scale for each 32 terms. So `quantize="int4"` loses nothing, and one reference
-serves both precisions.
+Each weight is a 4-bit code times a scale for each 32 terms. So one reference serves a file in fp16 and one in
+4 bits.
 """
 
 from collections.abc import Iterator
