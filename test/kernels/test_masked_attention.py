@@ -62,3 +62,14 @@ def test_hidden_blocks_are_never_read_at_any_size(device):
             v[:, :, 768:] = np.nan
             actual = model.run({"q": q, "k": k, "v": v})["y"]
             np.testing.assert_allclose(actual[:, :, :512], expected[:, :, :512], rtol=0, atol=2e-5)
+
+
+def test_a_mask_of_positions_takes_no_memory_and_is_searched_once_for_all_layers():
+    feeds = {"x": random(1, 2, 1024, 16)}
+
+    def stats(body):
+        return texelc.compile(graph(body, feeds, opset=23), target="desktop-gpu").stats()
+
+    one = stats("y = Attention<is_causal = 1>(x, x, x)")
+    two = stats("h = Attention<is_causal = 1>(x, x, x)  y = Attention<is_causal = 1>(h, h, h)")
+    assert two["activation_bytes"] < 1024 * 1024 and two["launches"] == one["launches"] + 1

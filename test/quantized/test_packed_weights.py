@@ -7,6 +7,7 @@ from support.onnx_graphs import check, graph, random, reference, run, single
 from support.shaped import SHAPES, run_shaped
 
 import texelc
+from texelc.compiler.emit import codes
 
 
 def levels(*shape, dtype="uint8"):
@@ -196,3 +197,11 @@ def test_a_bad_node_is_named():
     operands = random(1, 64), levels(8, 2, 15), random(8, 2)
     with pytest.raises(texelc.ModelError, match=r"B has the shape \[8, 2, 15\], but needs \[8, 32\] bytes"):
         run(*single("com.microsoft.MatMulNBits", *operands, K=64, N=8, block_size=32))
+
+
+def test_the_scales_of_a_weight_are_searched_once(device, monkeypatch):
+    searches, search = [], codes.scales_for
+    monkeypatch.setattr(codes, "scales_for", lambda *given: searches.append(given[2]) or search(*given))
+    feeds = {"x": random(2, 256)}
+    texelc.compile(graph("y = MatMul(x, w)", feeds, w=random(256, 256)), device, quantize="int4").run(feeds)
+    assert len(list(filter(None, searches))) == 1
