@@ -15,16 +15,7 @@ from texelc.compiler.builder.control import clamp, holds, repeat
 from texelc.compiler.builder.index import Index, as_index, lane, unflatten, variable, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import (
-    Val,
-    across_lanes,
-    constant,
-    larger,
-    maximum,
-    minimum,
-    multiply_add,
-    select,
-)
+from texelc.compiler.builder.values import Val, across_lanes, constant, larger, maximum, minimum, multiply_add, select
 from texelc.compiler.ir import ops
 from texelc.compiler.kernels.attention.common import Attention, exp, merge_states
 from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, shares, sum_slices
