@@ -58,7 +58,7 @@ class _Layout:
 
     def __init__(self, single: Plan, plan: Plan, state: Sequence[Carried]) -> None:
         assert plan.batch is not None
-        self.plan, self.state, self.kinds = plan, state, state_layout.kinds(state)
+        self.plan, self.kinds = plan, state_layout.kinds(state)
         self.ragged, self.serves = [each.name for each in symbols_in(plan.batch.ragged)], general.serving(plan)
         self.rows, self.common = evaluator(plan.batch.rows), evaluator(plan.batch.common)
         inputs, outputs = ({port.name: port for port in side} for side in (single.inputs, single.outputs))
@@ -115,10 +115,9 @@ class Group:
 
     def __init__(self, members: Sequence[Member], layout: _Layout) -> None:
         self.members, self.entry, self._layout = members, members[0].entry, layout
-        self._ragged, self._kinds = layout.ragged, layout.kinds
         self.sizes = {**members[0].sizes, state_layout.COUNT: len(members)}
-        self.sizes |= {name: max(member.sizes[name] for member in members) for name in self._ragged}
-        self.sizes |= {state_layout.lines_symbol(kind): 1 for kind in self._kinds}
+        self.sizes |= {name: max(member.sizes[name] for member in members) for name in layout.ragged}
+        self.sizes |= {state_layout.lines_symbol(kind): 1 for kind in layout.kinds}
 
     def is_served(self) -> bool:
         """Tells whether the run keeps to the plan's limits on memory."""
@@ -126,7 +125,7 @@ class Group:
 
     def _changes(self, member: Member) -> tuple[list[Need], list[tuple[list[int], Shape]]]:
         """Returns what a member needs of its seat, and the shapes of its tensors after the run."""
-        needs, shapes = [Need()] * (max(self._kinds) + 1), []
+        needs, shapes = [Need()] * (max(self._layout.kinds) + 1), []
         for each in self._layout.alike:
             before, after = member.shapes[each.carried.input], each.shape_after(member.sizes)
             check_next_shape(each.carried, before, after)
@@ -140,7 +139,8 @@ class Group:
     def _pool(self, workspace: Workspace, pools: Pools) -> Pool:
         lines = tuple(zip(self._layout.dtypes, self._layout.widths(self.sizes), strict=True))
         if (pool := pools.get(lines)) is None:
-            pool = pools[lines] = Pool(workspace, self._kinds, [np.dtype(dtype).itemsize * n for dtype, n in lines])
+            line_bytes = [np.dtype(dtype).itemsize * n for dtype, n in lines]
+            pool = pools[lines] = Pool(workspace, self._layout.kinds, line_bytes)
         return pool
 
     def prepare(self, session: Session, workspace: Workspace, pools: Pools) -> None:
@@ -157,7 +157,7 @@ class Group:
                 state._take_seat(seat, self._layout.dtypes)
         self._table = np.array(
             [
-                [*map(member.sizes.__getitem__, self._ragged), *member.state._lines_for_run(needs)]
+                [*map(member.sizes.__getitem__, self._layout.ragged), *member.state._lines_for_run(needs)]
                 for member, (needs, _) in zip(self.members, self._planned, strict=True)
             ],
             np.int32,

@@ -205,10 +205,7 @@ def _merged(batched: Tensor, axis: int) -> Tensor:
 
 def _read_in_place(value: ir.Value) -> None:
     """Has attention read keys or values where they lie in their pool, however often it takes each."""
-    while ops.only_moves(op := value.owner) or (
-        ops.name_of(op) == ops.GENERIC and ops.body_names(op) == ["arith.extf"]
-    ):
-        value = op.operands[0]
+    op = ops.origin(value).owner
     sources = ops.gathered(op) if ops.name_of(op) == ops.GENERIC and len(op.operands) == 1 else []
     if sources and all(ops.name_of(each.owner) in ("", "nn.write_lines") for each in sources):
         put(op, ops.RECOMPUTE, True)

@@ -26,6 +26,7 @@ TIED = "texelc.tied"
 CONSTANTS = "texelc.constants"
 """This attribute lists the arguments that a schedule may pack as it likes."""
 SPREAD = 16
+"""An input with so many times fewer elements than another counts as spread over it."""
 WIDE_OPERANDS = "texelc.wide_operands"
 """A dispatch with this attribute must not round its anchor's operands to half."""
 LIMIT = "texelc.limit"
@@ -232,9 +233,7 @@ class Dispatch:
 
     def moved_from(self, value: ir.Value) -> ir.Value | None:
         """Returns the argument that holds the elements of `value`, in any arrangement."""
-        while ops.only_moves(value.owner) or ops.only_widens(value.owner):
-            value = value.owner.operands[0]
-        return self.argument_of(value)
+        return self.argument_of(ops.origin(value))
 
     def is_in_halves(self, value: ir.Value) -> bool:
         """Tells whether `value` is made from tensors that are stored in half.

@@ -138,6 +138,13 @@ def only_widens(op: ir.OpView | ir.Block) -> bool:
     return cast is not None and cast.operands[0] == body_of(op).arguments[0]
 
 
+def origin(value: ir.Value) -> ir.Value:
+    """Returns the tensor whose elements `value` holds, perhaps moved or widened."""
+    while only_moves(value.owner) or only_widens(value.owner):
+        value = value.owner.operands[0]
+    return value
+
+
 def elements(value: ir.Value) -> int:
     return prod(shape_of(value))
 

@@ -42,7 +42,7 @@ def _recorded(module: ir.Module, records: Sequence[StoredRecord]) -> tuple[str, 
     records = [record for record in records if record.config["schedule"] == "model"]
     problem = problem_of(module) if records else None
     config = next((each.config for each in records if Problem(each.family, each.sizes) == problem), None)
-    return config and tuple(name for name in SWITCHES if not config.get(name, True))  # type: ignore[return-value]
+    return None if config is None else tuple(name for name in SWITCHES if not config.get(name, True))
 
 
 def follow(module: ir.Module, records: Records, without: tuple[str, ...] | None) -> None:

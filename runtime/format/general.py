@@ -53,9 +53,10 @@ def meets_guards(plan: Plan, sizes: Sizes) -> bool:
 
 
 def _serving_leaf(plan: Plan) -> Callable[[Sizes], bool]:
-    guards, needs = evaluator(plan.guards), [(name, evaluator((1, *each))) for name, each in plan.stretches.items()]
+    """Does as `meets_guards` does with `stretched` sizes, but compiles the formulas once."""
     if not plan.guards:
         return lambda sizes: True
+    guards, needs = evaluator(plan.guards), [(name, evaluator((1, *each))) for name, each in plan.stretches.items()]
     return lambda sizes: min(guards({**sizes, **{name: max(each(sizes)) for name, each in needs}})) >= 0
 
 

@@ -81,9 +81,7 @@ class AttentionByQuery(Attention[DecodeConfig]):
     @property
     def _reads_halves(self) -> bool:
         """Tells whether the keys lie in half, as they are or in the lines of a pool."""
-        source = self.anchor.key
-        while ops.only_moves(source.owner) or ops.only_widens(source.owner):
-            source = source.owner.operands[0]
+        source = ops.origin(self.anchor.key)
         memories = map(self.dispatch.argument_of, [source, *(ops.gathered(source.owner) if self._is_ragged else ())])
         return any(each is not None and dtype_of(each) == "float16" for each in memories)
 

@@ -205,14 +205,12 @@ class OnUnit(Shapes):
         unit, can_copy = self.unit, self.target.has("ptx_async_copy")
         return {
             "team": [unit.lanes],
-            "teams": [1, 2, 3, 4]
-            if unit.source == "panels"
-            else [1, 2, 3, 4, 5, 6, 7, 8, 12, *[16] * (unit.lanes < WARP)],
+            "teams": [1, 2, 3, 4] if unit.reads_panels else [1, 2, 3, 4, 5, 6, 7, 8, 12, *[16] * (unit.lanes < WARP)],
             "queries": [unit.rows, 2 * unit.rows],
             "keys": list(range(TERMS, 129, TERMS)),
             "split": [1, 2, 3, 4, 8],
             "buffers": [2, 3, 4] if can_copy else [1],
-            "overlap": [False, True] if unit.source == "panels" else [False],
+            "overlap": [False, True] if unit.reads_panels else [False],
         }
 
     def candidates(self) -> Iterator[AttentionConfig]:
@@ -227,7 +225,7 @@ class OnUnit(Shapes):
 
     def depths(self, config: Any = None) -> tuple[int, int]:
         def padded(depth: int) -> int:
-            roomy = (each for each in PANEL_DEPTHS if each >= upper(depth) and self.unit.source == "panels")
+            roomy = (each for each in PANEL_DEPTHS if each >= upper(depth) and self.unit.reads_panels)
             return next(roomy, aligned(depth, TERMS))
 
         return padded(self.depth), padded(self.width)
@@ -247,10 +245,10 @@ class OnUnit(Shapes):
 
     def query_layout(self, config: AttentionConfig) -> Layout:
         """A unit that reads local memory by itself finds the queries there, after the buffers."""
-        return layout_for(self.unit, config.span * (self.unit.source == "panels"), self.depths()[0], False)
+        return layout_for(self.unit, config.span * (self.unit.reads_panels), self.depths()[0], False)
 
     def _query_words(self, config: AttentionConfig) -> int:
-        if self.unit.source == "panels":
+        if self.unit.reads_panels:
             return 0
         return config.queries // self.unit.rows * (self.depths()[0] // TERMS) * self.unit.lhs.size // 2
 
@@ -271,11 +269,11 @@ class OnUnit(Shapes):
         unit, (depth, width) = self.unit, self.depths()
         own_rows = config.queries // unit.rows * unit.result.size // unit.result.run(1)
         held = self._query_words(config) - self.parked_words(config) + 2 * own_rows
-        is_holding = config.overlap or (self.holds_bias and unit.source == "panels")
+        is_holding = config.overlap or (self.holds_bias and unit.reads_panels)
         held += is_holding * config.queries * config.keys // (2 * unit.lanes)
         in_flight = config.block * (depth + width) // (2 * config.items) if config.buffers == 1 else 0
         # Beside products that run by themselves, a compiler keeps both forms of some weights, or else no fragment.
-        spare = _EXPONENTIAL_REGISTERS * (2 * config.overlap if unit.source == "panels" else 1)
+        spare = _EXPONENTIAL_REGISTERS * (2 * config.overlap if unit.reads_panels else 1)
         return config.queries * (config.keys + width) // unit.lanes + held + in_flight + spare
 
     def may_spill(self, config: AttentionConfig) -> bool:
@@ -299,7 +297,7 @@ class OnUnit(Shapes):
         softmax = queries * (config.keys * costs.score + costs.row)
         products = config.keys * terms * (queries * costs.multiply + costs.read)
         copies, latency = costs.copy * config.block * terms, costs.latency / max(1, config.buffers - 1)
-        if self.unit.source == "panels":  # Its products run beside other warps' softmax, or with `overlap`, their own.
+        if self.unit.reads_panels:  # Its products run beside other warps' softmax, or with `overlap`, their own.
             busy = hypot(softmax * warps, products * warps, copies)
             alone = hypot(softmax, products) if config.overlap else softmax + products
             alone = max(busy, alone * _SCHEDULERS) + latency

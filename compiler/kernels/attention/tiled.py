@@ -68,7 +68,7 @@ class TiledAttention(Attention[AttentionConfig]):
 
     @property
     def _reads_panels(self) -> bool:
-        return self.unit is not None and self.unit.source == "panels"
+        return self.unit is not None and self.unit.reads_panels
 
     @property
     def _in_halves(self) -> list[bool]:
@@ -210,10 +210,11 @@ class TiledAttention(Attention[AttentionConfig]):
         given, parking = (self.target, self.unit, member), None
         if shapes.parked_words(config):
             parking = Parking(shared, shapes.streamed_elements(config) + item * VECTOR, config.items * VECTOR)
-        unit = SubGroup(*given, parking=parking)
         if self._reads_panels:
             held = LocalTile(shared, as_index(shapes.streamed_elements(config)), shapes.query_layout(config), False)
-            unit = Warpgroup(*given, kernel.private, held=(held, item))
+            unit: SubGroup = Warpgroup(*given, kernel.private, held=(held, item))
+        else:
+            unit = SubGroup(*given, parking=parking)
         keys, columns = Share(part, config.split, config.keys), Share(Index(), 1, width)
         return _Product(unit, unit.distribute(rows, keys)), _Product(unit, unit.distribute(rows, columns))
 

@@ -66,7 +66,7 @@ class Tiled(Contraction[TiledConfig]):
 
     @property
     def _reads_panels(self) -> bool:
-        return self.unit is not None and self.unit.source == "panels"
+        return self.unit is not None and self.unit.reads_panels
 
     @cached_property
     def _shapes(self) -> Shapes:

@@ -49,7 +49,7 @@ def in_registers(words: Val) -> Callable[[], Val]:
 def layout_for(unit: MatrixUnit, lines: int, terms: int, by_terms: bool) -> Layout:
     """Returns how an operand of a unit lies in local memory."""
     shape = (terms, lines) if by_terms else (lines, terms)
-    if unit.source == "panels":
+    if unit.reads_panels:
         return HalfPanels(*shape)
     if unit.source == "blocks" and not by_terms:
         return HalfBlocks(*shape)

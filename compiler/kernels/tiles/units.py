@@ -87,6 +87,10 @@ class MatrixUnit:
                 raise ValueError(f'a fragment of the matrix unit "{self.name}" does not cover its matrix')
 
     @property
+    def reads_panels(self) -> bool:
+        return self.source == "panels"
+
+    @property
     def span(self) -> int:
         """The columns in which each work-item has one vector to store."""
         return self.columns * self.stored // self.result.run(1)
