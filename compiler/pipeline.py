@@ -9,7 +9,7 @@ from texelc.compiler.ir.forms import DISPATCHES, LAUNCHES, MEMORY, PLACED, TENSO
 from texelc.compiler.ir.module import body_of, generality_of, is_general, main_of
 from texelc.compiler.ir.program import leaves_of
 from texelc.compiler.ir.rewriting import erase_unused
-from texelc.compiler.passes.fuse import fuse, pack_operands
+from texelc.compiler.passes.fuse import fuse, pack_operands, store_operands
 from texelc.compiler.passes.kernels import build_kernels, chain_launches
 from texelc.compiler.passes.lifetimes import audit_memory, plan_arenas, pool_textures, reuse_in_place
 from texelc.compiler.passes.regions import form_regions, fuse_layers, inline_regions
@@ -26,6 +26,7 @@ from texelc.compiler.passes.simplify import (
     fold_batch_norm,
     fold_movement,
     fold_pads,
+    fold_upsampling,
     merge_matmuls,
     plan_scatters,
     plan_tiers,
@@ -156,11 +157,12 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         plan_scatters,
         split_sums,
         split_rows,
+        fold_upsampling,
         unfold_stems,
         stage_inputs,
         gives=TENSORS,
     ),
-    "fuse": _phase(TENSORS, pack_operands, fuse, gives=DISPATCHES),
+    "fuse": _phase(TENSORS, pack_operands, store_operands, fuse, gives=DISPATCHES),
     "regions": _phase(DISPATCHES, form_regions, fuse_layers, inline_regions, gives=DISPATCHES),
     "spaces": _phase(
         DISPATCHES,

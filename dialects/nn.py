@@ -65,6 +65,7 @@ class WeightOp(Dialect.Operation, name="weight", traits=[ext.Pure]):
 
 _DERIVATIONS = {
     "number": 0,
+    "phases": 1,
     **dict.fromkeys(("reshape", "transpose", "broadcast", "cast", "sum", "unpack", "int4 scales", "int8 scales"), 1),
     **dict.fromkeys(("concat", "add", "mul", "div", "int4 codes", "int8 codes"), 2),
 }
@@ -75,7 +76,8 @@ class DeriveOp(Dialect.Operation, name="derive", traits=[ext.Pure]):
     """A constant made from up to two others. It is evaluated on the host, when the artifact is written.
 
     `axes` holds what the kind needs: axes, the value of a "number", the bits of each code that "unpack" finds in its
-    bytes, or the levels that "int4 scales" tries. "cast" and "sum" take integers as signed.
+    bytes, the levels that "int4 scales" tries, or how often the pixels repeat for which "phases" makes filters. "cast"
+    and "sum" take integers as signed.
     """
 
     lhs: Operand | None

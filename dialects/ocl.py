@@ -269,8 +269,9 @@ class MmaOp(Dialect.Operation, name="mma"):
 class MultiplyTilesOp(Dialect.Operation, name="multiply_tiles"):
     """PTX `wgmma.m64nNk16`: 128 work-items start to add a product of f16 tiles to their f32 `totals`.
 
-    `lhs` is a fragment, or the offset of a tile with rows of `lhs_row` bytes. The tile at `rhs` has rows of `rhs_row`
-    bytes: one for each column, or one for each term if it comes in panels that are `panel` bytes apart.
+    `lhs` is a fragment, or the offset of a tile with rows of `lhs_row` bytes, each eight of which begin
+    `lhs_pitch` rows after the last eight. The tile at `rhs` has rows of `rhs_row` bytes: one for each column, or one
+    for each term if it comes in panels that are `panel` bytes apart.
     With i32 totals it is `m64nNk32`, on bytes as for `ocl.dot`.
     """
 
@@ -279,6 +280,7 @@ class MultiplyTilesOp(Dialect.Operation, name="multiply_tiles"):
     lhs: ext.Operand[Any]
     rhs: Address
     lhs_row: ir.IntegerAttr
+    lhs_pitch: ir.IntegerAttr
     rhs_row: ir.IntegerAttr
     panel: ir.IntegerAttr
     adds: ir.IntegerAttr

@@ -33,6 +33,15 @@ def _host_type(dtype: str) -> str:
     return "int8" if dtype == "int4" else dtype
 
 
+def _phases(weight: np.ndarray, factors: tuple[int, ...]) -> np.ndarray:
+    """Returns the filter for each phase of a picture whose pixels repeat. Taps that meet one pixel are added."""
+    filters = [weight.astype(np.result_type(weight, np.float32))]
+    for axis, factor in enumerate(factors, -len(factors)):
+        starts = [np.maximum(0, np.arange(-phase, weight.shape[axis], factor)) for phase in range(factor)]
+        filters = [np.add.reduceat(each, own, axis) for each in filters for own in starts]
+    return np.stack(filters)
+
+
 @dataclass(frozen=True)
 class _Recipe:
     """How to make a constant. It holds no IR, so it can run after the module is gone."""
@@ -79,6 +88,8 @@ class _Recipe:
                 return _signed(parts[0]).astype(_host_type(self.dtype), copy=False)
             case "sum", tuple(axes):
                 return _signed(parts[0]).sum(axes, self.dtype).reshape(self.shape)
+            case "phases", tuple(factors):
+                return _phases(parts[0], factors).astype(self.dtype).reshape(self.shape)
             case "unpack", (bits,):
                 return codes.unpacked(parts[0], bits, self.shape[-1])
             case _, levels if kind == "scales":

@@ -200,10 +200,12 @@ class Dispatch:
         return None if self.traits.channel_axis is None else self.traits.channel_axis % len(self.shape)
 
     def output_axis(self, axis: int, whole: int = 1) -> int | None:
-        """The axis of the result that advances with `axis` of the computed tensor."""
+        """The axis of the result that advances with `axis` of the computed tensor, and is not cropped."""
         axes: dict[ir.Value, int | None] = {self.computed: axis}
         for op, operand in self.epilogue:
             known = axes[operand]
+            if known is not None and ops.is_crop(op) and shape_of(op.result)[known] != shape_of(operand)[known]:
+                known = None
             axes[op.result] = None if known is None else ops.follow_axis(op, operand, op.result, known, whole)
         return axes[self.result]
 

@@ -25,6 +25,8 @@ RECOMPUTE = "texelc.recompute"
 """Marks an op that is worth computing again wherever it is read, whatever it costs. Such a norm is no anchor."""
 PACKED = "texelc.packed"
 """Marks an op whose matrices are stored in panels of so many columns. With 1, they are stored row by row."""
+STORED = "texelc.stored"
+"""Marks an op that is not to be computed where it is read, however little it costs."""
 MAX_RECOMPUTE_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 
@@ -128,6 +130,11 @@ def only_moves(op: ir.OpView | ir.Block) -> bool:
     if name_of(op) != GENERIC:
         return name_of(op) in ("nn.reshape", "tensor.extract_slice")
     return len(op.operands) == 2 and not is_reduction(op) and yielded(op) == body_of(op).arguments[0]
+
+
+def is_crop(op: ir.OpView | ir.Block) -> bool:
+    """Tells whether an op is a slice that skips no element between its ends."""
+    return name_of(op) == "tensor.extract_slice" and set(get(op, "static_strides")) == {1}
 
 
 def only_widens(op: ir.OpView | ir.Block) -> bool:

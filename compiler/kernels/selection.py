@@ -10,6 +10,7 @@ from texelc.compiler.kernels.attention import tiled as attentions
 from texelc.compiler.kernels.attention.decode import AttentionByQuery
 from texelc.compiler.kernels.attention.lanes import AttentionInLanes
 from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.compiler.kernels.contraction import halo
 from texelc.compiler.kernels.contraction import tiled as products
 from texelc.compiler.kernels.contraction.direct import Direct
 from texelc.compiler.kernels.contraction.experts import FloatExperts, PackedExperts, RoundedExperts
@@ -40,6 +41,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     RoundedExperts,
     PackedExperts,
     FloatExperts,
+    *halo.ON_UNITS,
     *products.ON_UNITS.values(),
     products.Tiled,
     Direct,

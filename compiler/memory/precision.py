@@ -4,17 +4,22 @@ Half has 11 bits. That is plenty for an activation, whose errors a product avera
 3,000 radians, for a position, or for a value that is compared with another.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.module import body_of
+from texelc.compiler.ir.quantized import number_in
 from texelc.compiler.ir.rewriting import operands_of, same
-from texelc.dialects import mem
+from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects import mem, nn
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, dtype_of, is_float
 from texelc.runtime.sizes.dim import upper
 
+HALF_MAX = 65504.0
 FEW_TERMS = 8
 """A product of no more terms, such as positions times frequencies, passes its operands' errors on undiminished."""
 
@@ -30,6 +35,23 @@ _POSITIONS = "it derives from integers"
 _SQUARES = "it holds squares"
 _SMALL = "it feeds a logarithm or a divisor, and may be too small for fp16"
 _BITS = "its bits are those of another type, such as bfloat16"
+
+
+def bound_of(constant: ir.Value) -> float:
+    """Returns a magnitude that no finite element of a constant exceeds."""
+    op = constant.owner
+    if isinstance(op, nn.WeightOp):
+        return get(op, "bound")
+    if (number := number_in(Tensor.of(constant))) is not None:
+        return abs(number) if math.isfinite(number) else 0
+    if not op.operands:  # It is a size that is known only at run time.
+        return math.inf
+    if get(op, "kind") == "div" and (divisor := number_in(Tensor.of(op.operands[1]))):
+        return bound_of(op.operands[0]) / abs(divisor)
+    if get(op, "kind") == "phases":
+        return bound_of(op.operands[0]) * math.prod(get(op, "axes"))
+    bounds = [bound_of(operand) for operand in op.operands]
+    return {"mul": math.prod, "add": sum}.get(get(op, "kind"), max)(bounds)  # type: ignore[operator]
 
 
 def averages(op: ir.OpView) -> bool:

@@ -89,18 +89,18 @@ uint4 mma_bytes(__local uint* all, uint4 a, uint2 b, uint4 c) {
 
 # The swizzle works on the bits of an address, as on the device, and knows nothing of how the compiler lays tiles out.
 _WARPGROUPS = """
-typedef struct { int corner, row, panel; } Tile;
+typedef struct { int corner, row, pitch, panel; } Tile;
 #define ptx_publish_tiles()
 #define ptx_commit_products()
 #define ptx_offer_fragment(a)
 #define ptx_await_products(pending)
 #define ptx_large_array(type, name, bytes) \\
   __local type name[bytes / sizeof(type)] __attribute__((aligned(128))); __local char* large = (__local char*)name
-#define ptx_tile(corner, row, panel) (Tile){(__local char*)(corner) - large, row, panel}
+#define ptx_tile(corner, row, pitch, panel) (Tile){(__local char*)(corner) - large, row, pitch, panel}
 __local const void* place(__local char* large, Tile tile, int line, int k) {
   const int width = tile.row / 2;
   const int at = tile.corner + (tile.panel ? line / width * tile.panel + k * tile.row + line % width * 2
-                                           : line * tile.row + k * 2);
+                                           : (line / 8 * tile.pitch + line % 8) * tile.row + k * 2);
   return large + (at ^ (at >> 7 & (tile.row / 16 - 1)) << 4);
 }
 #define in_tile(large, tile, line, k) vload_half(0, (__local const half*)place(large, tile, line, k))

@@ -37,6 +37,8 @@ def _pool(x: Value, kind: str, geometry: Window) -> Value:
     shape = checked_shape((*x.shape[:2], *geometry.output))
     if not (size_of(x) and prod(shape)):
         return values.full(shape, 0, dtype_of(x))
+    if {*geometry.kernel, *geometry.strides} == {1} and not any(geometry.before) and shape == x.shape:
+        return x
     attributes = {"kind": kind, "kernel": geometry.kernel, **geometry.attributes}
     return tensors.build("nn.pool", shape, dtype_of(x), [values.tensor(x)], **attributes)
 

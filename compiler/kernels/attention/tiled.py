@@ -304,7 +304,7 @@ class TiledAttention(Attention[AttentionConfig]):
                 return lambda: with_values(*empty.holding(carried).weighed(running(0)), buffer)
 
             def start_values(results: Totals, weights: Fragments, buffer: Index) -> None:
-                results.start(weights, values.in_buffer(buffer), config.keys, part * config.keys)
+                results.start([(weights, values.in_buffer(buffer))], config.keys, part * config.keys)
 
             if config.overlap:
                 softmax = overlapped(pipeline, empty, unit, scoring.result, start_scores, start_values)

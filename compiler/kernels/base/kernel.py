@@ -19,6 +19,7 @@ from texelc.compiler.kernels.views.storage import Stored, Texture
 from texelc.compiler.kernels.views.view import View
 from texelc.compiler.kernels.views.words import InWords
 from texelc.dialects import mem
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 from texelc.runtime.format.target import Target
@@ -165,11 +166,17 @@ class Kernel:
         if self._dispatch.stripe:
             self.exit_unless([self._end - 1 - coords[self._dispatch.stripe.axis]])
 
-    def preload(self, coords: Coords) -> None:
-        """Loads what the epilogue reads at placed coordinates. A later `store` at the same ones uses that."""
+    def _places(self, coords: Coords) -> dict[ir.Value, Coords]:
+        """Returns where an element at placed coordinates lands in each step of the epilogue."""
         places = {self._dispatch.computed: coords}
         for op, operand in self._dispatch.epilogue:
             places[op.result] = _moved(places[operand], operand, op)
+        return places
+
+    def preload(self, coords: Coords) -> None:
+        """Loads what the epilogue reads at placed coordinates. A later `store` at the same ones uses that."""
+        places = self._places(coords)
+        for op, _ in self._dispatch.epilogue:
             *inputs, output = ops.axis_maps(op) if ops.name_of(op) == ops.GENERIC else [()]
             for value, axes in zip(op.operands, inputs, strict=False):
                 if value not in places:
@@ -177,23 +184,25 @@ class Kernel:
 
     def store(self, coords: Coords, value: Val | None = None, bounds: Bounds = ()) -> None:
         """Runs the epilogue on the anchor's `value` at placed coordinates, and writes the lanes that are inside."""
-        bounds = [*bounds, *self.inside(coords)]
+        places, bounds = self._places(coords), [*bounds, *self.inside(coords)]
+        for crop in (op.result for op, _ in self._dispatch.epilogue if ops.is_crop(op)):
+            bounds += within(places[crop], shape_of(crop))
         if any(bound.high < 0 for bound in bounds):
             return
         tensor = self._dispatch.computed
-        places = {tensor: coords}
         with when([bound for bound in bounds if bound.lanes == 1]):
             self._known[tensor].value = value = self.view(tensor).load(coords) if value is None else value
             self.status.note_result(value, bounds)
-            for (op, operand), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
+            for (op, _), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
                 tensor = op.result
-                places[tensor] = _moved(places[operand], operand, op)
                 self._known[tensor].value = value = step.load(places[tensor])
             self.output.store(places[tensor], value, bounds)
 
 
 def _moved(coords: Coords, operand: ir.Value, op: ir.OpView) -> list[Index]:
     """Where an element of an operand lands in an op's result."""
+    if ops.is_crop(op):
+        return list(map(operator.sub, coords, get(op, "static_offsets")))
     if ops.name_of(op) != ops.GENERIC:
         return reshape(coords, shape_of(operand), shape_of(op.result))
     maps = ops.axis_maps(op)

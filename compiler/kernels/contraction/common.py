@@ -60,6 +60,10 @@ class Product(ABC):
     @abstractmethod
     def output(self, batch: Index, m: Index, n: Index) -> list[Index]: ...
 
+    def outside_gaps(self, m: Index) -> list[Index]:
+        """Returns the bounds under which a row stands for a result, where some are only there to fill a tile."""
+        return []
+
     @abstractmethod
     def lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Access: ...
 
@@ -67,7 +71,7 @@ class Product(ABC):
     def rhs(self, batch: Index, tap: Index, c: Index, n: Index) -> list[Index]: ...
 
 
-class _Convolution(Product):
+class Convolution(Product):
     lhs_axis = 1
 
     def __init__(self, op: ir.OpView, shape: Shape) -> None:
@@ -137,7 +141,10 @@ class Contraction(Schedule[C]):
 
     @cached_property
     def product(self) -> Product:
-        return (_Convolution if isinstance(self.anchor, nn.ConvOp) else _Matmul)(self.anchor, self.shape)
+        return self._lay_out()
+
+    def _lay_out(self) -> Product:
+        return (Convolution if isinstance(self.anchor, nn.ConvOp) else _Matmul)(self.anchor, self.shape)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -146,7 +153,7 @@ class Contraction(Schedule[C]):
 
     @property
     def flops(self) -> int:
-        return 2 * prod(self.sizes) * _channels_per_term(self.anchor)
+        return 2 * prod(self.shape) * self.product.k * _channels_per_term(self.anchor)
 
     @cached_property
     def lhs_is_contiguous(self) -> bool:
@@ -198,7 +205,7 @@ class Contraction(Schedule[C]):
         return self.operand(kernel, 1).masked(*self.rhs_access(batch, tap, c, n)).cast(self.factor_dtype)
 
     def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
-        inside = within([m, n], [self.product.m, self.product.n])
+        inside = [*within([m, n], [self.product.m, self.product.n]), *self.product.outside_gaps(m)]
         kernel.store(kernel.place(self.product.output(batch, m, n)), value.cast(self._result_dtype), [*bounds, *inside])
 
     def exit_past_stripe(self, kernel: Kernel, batch: Index, top: Index) -> None:

@@ -11,7 +11,7 @@ from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
 from texelc.compiler.kernels.contraction.tile_results import Place
-from texelc.compiler.kernels.contraction.tile_shapes import Operands, TiledConfig
+from texelc.compiler.kernels.contraction.tile_shapes import Halo, Operands, TiledConfig
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.pipeline import Stream
@@ -24,8 +24,8 @@ from texelc.dialects.types import dtype_of, shape_of
 class Feeding:
     """It feeds one product to a matrix unit, or without one, to plain lanes."""
 
-    def __init__(self, schedule: Contraction, unit: MatrixUnit | None) -> None:
-        self._schedule, self._unit, self._dispatch = schedule, unit, schedule.dispatch
+    def __init__(self, schedule: Contraction, unit: MatrixUnit | None, halo: Halo | None = None) -> None:
+        self._schedule, self._unit, self._dispatch, self._halo = schedule, unit, schedule.dispatch, halo
         self._lhs, self._rhs = list(schedule.anchor.operands)[:2]
         self._is_packed = packable_weight(self._dispatch) is not None
         self._sum_axis, self._column_axis = weight_axes(schedule.anchor)[0][-1], weight_axes(schedule.anchor)[1]
@@ -48,11 +48,13 @@ class Feeding:
     def operands(self) -> Operands:
         schedule, is_plain = self._schedule, self._unit is None
         can_copy = schedule.target.has("ptx_async_copy")
+        terms = schedule.product.channels if self._halo else schedule.product.k
         return Operands(
-            terms=schedule.product.k * (2 if schedule.in_words and not is_plain else 1),
+            terms=terms * (2 if schedule.in_words and not is_plain else 1),
             can_copy=can_copy and all(map(self._lies_in_vectors, (0, 1))) if is_plain else can_copy,
             computes_lhs=self._dispatch.moved_from(self._lhs) is None,
             rhs_by_terms=is_plain or not (self._rhs_lies_along_sum or self._is_packed),
+            halo=self._halo,
         )
 
     def is_narrow(self) -> bool:

@@ -3,14 +3,15 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 from typing import NamedTuple
 
-from texelc.compiler.builder.rounding import aligned, powers
+from texelc.compiler.builder.rounding import aligned, ceil_div, powers
 from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.tiles.costs import MULTIPLY_ADDS
 from texelc.compiler.kernels.tiles.fragments import layout_for
-from texelc.compiler.kernels.tiles.local import PANEL, VECTOR, FloatRows, Layout
+from texelc.compiler.kernels.tiles.local import PANEL, STRIP, VECTOR, FloatRows, HalfRows, Layout
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
 
 
@@ -52,12 +53,38 @@ class TiledConfig:
 
 
 class Work(NamedTuple):
-    """Of one step: a warp's arithmetic and local reads, and the bytes copied for each row and column of the tile."""
+    """Of one step: a warp's arithmetic and local reads, and the lines that are copied, with the bytes of each."""
 
     multiplies: float
     reads: float
+    lines: int
     row_bytes: int
     through_registers: bool
+
+
+class Halo(NamedTuple):
+    """The patch of the input that a filter reads for a strip of results. It has a line for each pixel, row by row."""
+
+    kernel: Sequence[int]
+    dilations: Sequence[int]
+
+    @property
+    def rows(self) -> int:
+        """The patch is so much higher than the strip."""
+        return (self.kernel[0] - 1) * self.dilations[0]
+
+    @property
+    def pitch(self) -> int:
+        return STRIP + (self.kernel[1] - 1) * self.dilations[1]
+
+    @property
+    def shifts(self) -> list[int]:
+        """Each tap reads from this line on."""
+        down, across = ([tap * step for tap in range(size)] for size, step in zip(*self, strict=True))
+        return [y * self.pitch + x for y in down for x in across]
+
+    def lines(self, results: int) -> int:
+        return (results // STRIP + self.rows) * self.pitch
 
 
 class Operands(NamedTuple):
@@ -67,6 +94,17 @@ class Operands(NamedTuple):
     """The target can copy them asynchronously."""
     computes_lhs: bool
     rhs_by_terms: bool
+    halo: Halo | None = None
+    """With one, a step takes its terms for each tap."""
+
+    @property
+    def taps(self) -> int:
+        return prod(self.halo.kernel) if self.halo else 1
+
+    def lines(self, config: TiledConfig) -> tuple[int, int]:
+        """Returns the lines of each operand that a step copies."""
+        m, n, _ = config.tile
+        return self.halo.lines(m) if self.halo else m, n * self.taps
 
 
 @dataclass(frozen=True)
@@ -148,7 +186,8 @@ class OnLanes(Shapes):
 
     def work(self, config: TiledConfig) -> Work:
         reads = (config.rows + config.columns) * config.depth / 2
-        return Work(config.rows * config.columns * config.depth, reads, config.tile[2] * 4, not config.asynchronous)
+        multiplies, (m, n, k) = config.rows * config.columns * config.depth, config.tile
+        return Work(multiplies, reads, m + n, k * 4, not config.asynchronous)
 
 
 _MMA_TILES = [(64, 64, 2, 2), (32, 64, 4, 1), (32, 32, 4, 2), (32, 32, 2, 2), (32, 32, 4, 1), (16, 32, 4, 1)]
@@ -187,20 +226,29 @@ class OnSubGroups(Shapes):
         tiles = _MMA_TILES if self.unit.source == "ldmatrix" else [(m, n, *groups) for m, n, groups in every]
         buffers = self._buffers[:3] if can_copy else self._buffers[-1:]
         for tile, split, depth, count in itertools.product(tiles, choices["split"], (16, 32, 64), buffers):
-            if (32 if count else 16) <= split * depth < 2 * max(32, self.operands.terms):
+            if self._is_sensible(split * depth, bool(count)):
                 yield TiledConfig(*tile, split, depth, count, can_copy)
+
+    def _is_sensible(self, terms: int, has_barrier: bool = True) -> bool:
+        """Tells whether a step of so many terms is worth its barrier, and not mostly padding."""
+        least = 32 if has_barrier and not self.operands.halo else TERMS
+        return least <= terms < 2 * max(32, self.operands.terms)
 
     def _copied(self, config: TiledConfig) -> int:
         """Returns the halves that each work-item copies in a step."""
-        return -(-sum(config.tile[:2]) * config.tile[2] // (config.sub_groups * self.unit.lanes)) * bool(config.buffers)
+        halves = sum(self.operands.lines(config)) * config.tile[2] * bool(config.buffers)
+        return ceil_div(halves, config.sub_groups * self.unit.lanes)
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
         if self._copied(config) > 16 * HALVES:
             yield _COPIES_TOO_MUCH
 
     def layouts(self, config: TiledConfig) -> tuple[Layout, Layout]:
-        m, n, k = config.tile
-        return layout_for(self.unit, m, k, False), layout_for(self.unit, n, k, self.operands.rhs_by_terms)
+        (m, n), k = self.operands.lines(config), config.tile[2]
+        lhs = layout_for(self.unit, aligned(m, 32) if self.operands.halo else m, k, False)
+        if self.operands.halo and isinstance(lhs, HalfRows):  # Under a swizzle, each tap would need an address.
+            lhs = replace(lhs, may_swizzle=False)
+        return lhs, layout_for(self.unit, n, k, self.operands.rhs_by_terms)
 
     def _fragment_words(self, config: TiledConfig) -> int:
         """Returns the words that a work-item loads for each 16 terms."""
@@ -210,7 +258,8 @@ class OnSubGroups(Shapes):
     def _in_flight(self, config: TiledConfig) -> int:
         """Returns the registers in which the next step's operands wait. A computed one waits as floats."""
         items = config.sub_groups * self.unit.lanes
-        computed = config.tile[0] * config.tile[2] // items if self.operands.computes_lhs and config.buffers else 0
+        elements = self.operands.lines(config)[0] * config.tile[2]
+        computed = elements // items if self.operands.computes_lhs and config.buffers else 0
         return computed if config.asynchronous else (self._copied(config) + computed) // 2
 
     def registers(self, config: TiledConfig) -> int:
@@ -218,9 +267,10 @@ class OnSubGroups(Shapes):
         return config.rows * config.columns // self.unit.lanes + fragments + self._in_flight(config)
 
     def work(self, config: TiledConfig) -> Work:
-        multiplies = config.rows * config.columns * config.depth * WARP / (self.unit.lanes * MULTIPLY_ADDS)
-        in_registers = self.operands.computes_lhs or not config.asynchronous
-        return Work(multiplies, self._fragment_words(config) * config.depth // TERMS, config.tile[2] * 2, in_registers)
+        terms, in_registers = config.depth * self.operands.taps, self.operands.computes_lhs or not config.asynchronous
+        multiplies = config.rows * config.columns * terms * WARP / (self.unit.lanes * MULTIPLY_ADDS)
+        reads = self._fragment_words(config) * terms // TERMS
+        return Work(multiplies, reads, sum(self.operands.lines(config)), config.tile[2] * 2, in_registers)
 
 
 class OnWarpgroups(OnSubGroups):
@@ -234,7 +284,7 @@ class OnWarpgroups(OnSubGroups):
             "group_rows": [1, 2, 3, 4],
             "group_columns": [1],
             "split": [1],
-            "depth": [32, 64, 128],
+            "depth": [16, 32, 64] if self.operands.halo else [32, 64, 128],
             "buffers": [2, 3, 4, 5, 6, 8],
             "overlap": [False, True],
             "persistent": [False, True],
@@ -243,9 +293,9 @@ class OnWarpgroups(OnSubGroups):
     def candidates(self) -> Iterator[TiledConfig]:
         tiles = itertools.product([(64, 1), (64, 2), (64, 3), (64, 4), (128, 1), (128, 2)], (32, 64, 96, 128, 192, 256))
         streams = [(2, False), (3, False), (4, False), (4, True), (5, True), (6, True), (8, True)]
-        for ((rows, groups), columns), depth, (buffers, overlap) in itertools.product(tiles, (32, 64, 128), streams):
-            if depth < 2 * max(32, self.operands.terms):
-                yield TiledConfig(rows, columns, groups, 1, 1, depth, buffers, asynchronous=True, overlap=overlap)
+        depths = list(filter(self._is_sensible, self.choices()["depth"]))
+        for ((rows, groups), columns), depth, (buffers, overlap) in itertools.product(tiles, depths, streams):
+            yield TiledConfig(rows, columns, groups, 1, 1, depth, buffers, asynchronous=True, overlap=overlap)
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
         if config.overlap and config.buffers < 3:
@@ -259,5 +309,5 @@ class OnWarpgroups(OnSubGroups):
         return config.rows * config.columns // self.unit.lanes + 12 + self._in_flight(config)
 
     def work(self, config: TiledConfig) -> Work:
-        products = config.rows // self.unit.rows * config.depth // TERMS
+        products = config.rows // self.unit.rows * config.depth // TERMS * self.operands.taps
         return super().work(config)._replace(reads=products * (2 + config.columns // 32))

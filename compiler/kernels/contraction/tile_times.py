@@ -34,13 +34,13 @@ class Timing:
     load: Load
 
     def _step(self) -> Pace:
-        costs, (m, n, _), work, warps = self.costs, self.config.tile, self.load.work, ceil_div(self.load.items, WARP)
+        costs, work, warps = self.costs, self.load.work, ceil_div(self.load.items, WARP)
         per_byte = (
             costs.byte + costs.byte_in_registers * work.through_registers + costs.byte_of_taps * self.load.has_taps
         )
         per_byte *= 1 + costs.partial_sector * (SECTOR / min(SECTOR, work.row_bytes) - 1)
         busy = warps * (costs.multiply * work.multiplies + costs.read * work.reads + costs.barrier)
-        busy += (m + n) * work.row_bytes * per_byte
+        busy += work.lines * work.row_bytes * per_byte
         return Pace(busy, busy * max(1, costs.warps_to_fill / warps) + costs.latency / max(1, self.config.buffers - 1))
 
     def _stores(self) -> float:

@@ -27,8 +27,8 @@ from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import GlobalTile, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
-from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share
-from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Unstaged
+from texelc.compiler.kernels.tiles.multiplier import Factors, Multiplier, Share
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Stream, Unstaged
 from texelc.compiler.kernels.tiles.units import TERMS, UNITS, MatrixUnit, limits_for, units_of
 from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
@@ -180,7 +180,8 @@ class Tiled(Contraction[TiledConfig]):
         items = self.work_group(config)
         waits = ceil_div(config.tile[0] * config.tile[1] // items, BATCH_OF_RESULTS) if self._has_residual else 0
         sizes = items, self._steps(config), self._groups(config), self.resident(config)
-        return Timing(self.costs, config, Load(self._shapes.work(config), *sizes, self.product.taps > 1, waits))
+        has_taps = self.product.taps > self._feeding.operands.taps
+        return Timing(self.costs, config, Load(self._shapes.work(config), *sizes, has_taps, waits))
 
     @cached_property
     def costs(self) -> ProductCosts:
@@ -216,8 +217,15 @@ class Tiled(Contraction[TiledConfig]):
         by_terms = self._feeding.operands.rhs_by_terms
         return LocalTile(shared, Index(), lhs, config.transpose), LocalTile(shared, as_index(lhs.size), rhs, by_terms)
 
+    def _streams(self, kernel: Kernel, config: TiledConfig, place: Place, tiles: Sequence[LocalTile]) -> list[Stream]:
+        return self._feeding.streams(kernel, config, place, *tiles)
+
+    def _factors(self, config: TiledConfig, lhs: Any, rhs: Any) -> Factors:
+        """Returns the products of one step, given its tiles."""
+        return [(lhs, rhs)]
+
     def _pipeline(self, kernel: Kernel, config: TiledConfig, place: Place) -> Pipeline:
-        streams = self._feeding.streams(kernel, config, place, *self._tiles(config, place.shared))
+        streams = self._streams(kernel, config, place, self._tiles(config, place.shared))
         sizes = config.buffers, self._buffer_size(config), self._steps(config)
         return Pipeline(kernel, place.item, streams, place.shared, *sizes, self._reads_panels)
 
@@ -247,7 +255,7 @@ class Tiled(Contraction[TiledConfig]):
         results = Results(self, kernel, config, place, multiplier.spots(own))
         results.preload()
         terms = config.depth, part * config.depth, config.depth if self.unit else UNROLLED_TERMS
-        totals = multiplier.sum_steps(steps, operands[0], operands[1], own.filled(0, self.dtype), *terms)
+        totals = multiplier.sum_steps(steps, self._factors(config, *operands), own.filled(0, self.dtype), *terms)
         after_sum()
         results.store(part, multiplier.in_vectors(totals, operands[1]))
 
@@ -285,7 +293,7 @@ class Tiled(Contraction[TiledConfig]):
         place, tiles = self._place(config, group, item, shared), self._tiles(config, shared)
         self.exit_past_stripe(kernel, place.batch, place.top)
         if not config.buffers:
-            operands = [GlobalTile(each, Index()) for each in self._feeding.streams(kernel, config, place, *tiles)]
+            operands = [GlobalTile(each, Index()) for each in self._streams(kernel, config, place, tiles)]
             return self._compute_tile(kernel, config, place, Unstaged(self._steps(config)), operands)
         pipeline = self._pipeline(kernel, config, place)
         pipeline.start(config.ahead)

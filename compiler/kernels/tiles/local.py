@@ -16,6 +16,8 @@ from texelc.compiler.kernels.views.arrays import Array
 VECTOR = 4
 """The words in 16 bytes."""
 PANEL = 64
+STRIP = 8
+"""A matrix unit takes so many lines from neighbouring rows of memory. The next so many may lie anywhere."""
 
 
 def _swizzled(vector: Index, row: Index, vectors: int) -> Index:
@@ -126,11 +128,22 @@ class LocalTile:
     layout: Layout
     by_terms: bool
     """Memory has a row for each term, and not for each line."""
+    first: int = 0
+    pitch: int = STRIP
+    """Its lines begin at number `first` of those in memory, and each `STRIP` of them begins `pitch` further on."""
+
+    def from_line(self, first: int, pitch: int = STRIP) -> Self:
+        return replace(self, first=first, pitch=pitch)
 
     def in_buffer(self, start: Index) -> Self:
         """Returns the same tile in the buffer of a pipeline that begins at `start`."""
         return replace(self, start=self.start + start)
 
+    def place(self, line: Indexish, term: Indexish) -> tuple[Index, Index]:
+        """Returns an element's row of memory, and its position there."""
+        line, term = as_index(line), as_index(term)
+        line = (line if self.pitch == STRIP else line // STRIP * self.pitch + line % STRIP) + self.first
+        return (term, line) if self.by_terms else (line, term)
+
     def offset(self, line: Indexish, term: Indexish) -> Index:
-        row, at = (term, line) if self.by_terms else (line, term)
-        return self.start + self.layout.offset(as_index(row), as_index(at))
+        return self.start + self.layout.offset(*self.place(line, term))

@@ -1,7 +1,7 @@
 """What a schedule asks of whatever multiplies its tiles: plain lanes, or a matrix unit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from texelc.compiler.builder.index import Index
@@ -11,6 +11,8 @@ from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 
 Spot = tuple[Index, Index]
 """A row of a tile, and a vector of its columns."""
+Factors = Sequence[tuple[Any, Any]]
+"""The `lhs` and the `rhs` of each of some products that add to one result."""
 
 
 class Share(NamedTuple):
@@ -41,14 +43,16 @@ class Multiplier(ABC):
     def product(self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int, unroll: int) -> Tile:
         return self.dot(lhs, rhs, result.filled(0, dtype), terms, Index(), unroll)
 
-    def sum_steps(self, steps: Steps, lhs: Any, rhs: Any, zeros: Tile, terms: int, first: Index, unroll: int) -> Tile:
-        """Returns the sum of `dot` over the tiles of all steps."""
+    def sum_steps(self, steps: Steps, factors: Factors, zeros: Tile, terms: int, first: Index, unroll: int) -> Tile:
+        """Returns the sum of `dot` over the factors of all steps."""
 
         def add_step(buffer: Index, totals: list[Val]) -> list[Val]:
-            operands = lhs.in_buffer(buffer), rhs.in_buffer(buffer)
-            return list(self.dot(*operands, zeros.holding(totals), terms, first, unroll).values)
+            sums = zeros.holding(totals)
+            for lhs, rhs in factors:
+                sums = self.dot(lhs.in_buffer(buffer), rhs.in_buffer(buffer), sums, terms, first, unroll)
+            return list(sums.values)
 
-        return zeros.holding(steps.add_up(list(zeros.values), add_step, terms // self.terms_at_once))
+        return zeros.holding(steps.add_up(list(zeros.values), add_step, len(factors) * terms // self.terms_at_once))
 
     @abstractmethod
     def hold(self, read: Callable[[Index, Index], Val], result: Distribution, terms: int) -> Any:

@@ -6,6 +6,7 @@ touch their totals, which lie in private arrays meanwhile.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from texelc.compiler.builder.control import fold
@@ -13,7 +14,8 @@ from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.builder.values import Val, as_val, join
 from texelc.compiler.kernels.base.cooperate import bits_as, shares
 from texelc.compiler.kernels.tiles.fragments import Fragments, SubGroup
-from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
+from texelc.compiler.kernels.tiles.local import STRIP, VECTOR, LocalTile
+from texelc.compiler.kernels.tiles.multiplier import Factors
 from texelc.compiler.kernels.tiles.pipeline import Rest, to_halves
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
@@ -30,7 +32,7 @@ def _statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) 
 
 
 def _corner(tile: Any, line: Index, term: Index) -> ir.Value:
-    return as_val(tile.start + tile.layout.corner(*((term, line) if tile.by_terms else (line, term)))).value
+    return as_val(tile.start + tile.layout.corner(*tile.place(line, term))).value
 
 
 def offered(lhs: Fragments) -> list[Val]:
@@ -56,23 +58,25 @@ class Totals:
             for one in range(size):
                 self.arrays[top][left * size + one] = value[one]
 
-    def start(self, lhs: LocalTile | Fragments, rhs: Any, terms: int, first: Index, replaces: bool = False) -> None:
-        """Starts to add a product to the totals, or to put it in their place."""
-        if not isinstance(lhs, LocalTile):
-            offered(lhs)
+    def start(self, factors: Factors, terms: int, first: Index, replaces: bool = False) -> None:
+        """Starts to add some products to the totals, or to put them in their place. An `lhs` may be `Fragments`."""
+        for lhs, _ in factors:
+            if not isinstance(lhs, LocalTile):
+                offered(lhs)
         for array in self.arrays:
             _statement("ocl.begin_products", [array.memory])
-        for term in range(0, terms, TERMS):
+        for turn, ((lhs, rhs), term) in enumerate(product(factors, range(0, terms, TERMS))):
             for number, (top, array) in enumerate(zip(self.distribution.tops, self.arrays, strict=True)):
                 tile: Any = lhs if isinstance(lhs, LocalTile) else None
-                source = _corner(tile, top, first + term) if tile else lhs[number][term // TERMS]().value  # type: ignore[index]
+                source = _corner(tile, top, first + term) if tile else lhs[number][term // TERMS]().value
                 _statement(
                     "ocl.multiply_tiles",
                     [array.memory, rhs.array.memory, source, _corner(rhs, self.distribution.lefts[0], first + term)],
                     lhs_row=2 * tile.layout.width if tile else 0,
+                    lhs_pitch=tile.pitch if tile else STRIP,
                     rhs_row=2 * rhs.layout.width,
                     panel=2 * rhs.layout.width * rhs.layout.rows if rhs.by_terms else 0,
-                    adds=int(term > 0 or not replaces),
+                    adds=int(turn > 0 or not replaces),
                 )
         _statement("ocl.commit_products")
 
@@ -117,21 +121,21 @@ class Warpgroup(SubGroup):
         return totals
 
     def start_product(self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int) -> Totals:
-        (totals := self._allocated(result, dtype)).start(lhs, rhs, terms, Index(), replaces=True)
+        (totals := self._allocated(result, dtype)).start([(lhs, rhs)], terms, Index(), replaces=True)
         return totals
 
     def dot(self, lhs: Any, rhs: Any, totals: Tile, terms: int, first: Index, unroll: int) -> Tile:
-        (running := self.totals(totals)).start(lhs, rhs, terms, first)
+        (running := self.totals(totals)).start([(lhs, rhs)], terms, first)
         return running.finish()
 
     def product(self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int, unroll: int) -> Tile:
         return self.start_product(lhs, rhs, result, dtype, terms).finish()
 
-    def sum_steps(self, steps: Any, lhs: Any, rhs: Any, zeros: Tile, terms: int, first: Index, unroll: int) -> Tile:
+    def sum_steps(self, steps: Any, factors: Factors, zeros: Tile, terms: int, first: Index, unroll: int) -> Tile:
         totals = self.totals(zeros)
 
         def start(step: Index, buffer: Index, nothing: list[Val]) -> Rest:
-            totals.start(lhs.in_buffer(buffer), rhs.in_buffer(buffer), terms, first)
+            totals.start([(lhs.in_buffer(buffer), rhs.in_buffer(buffer)) for lhs, rhs in factors], terms, first)
             return settle
 
         def settle() -> list[Val]:

@@ -27,6 +27,7 @@ from texelc.compiler.ir.module import (
 )
 from texelc.compiler.ir.rewriting import copy_op, erase_unused
 from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.ir.traits import Traits
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -156,14 +157,20 @@ def _continues(node: _Node, inside: set[ir.Value], is_only_live: bool) -> bool:
     if node.groups or ops.is_anchor(node.op) or "scf.for" in node.body:
         return False
     if node.name != ops.GENERIC:
-        return node.name == "nn.reshape"
+        return node.name == "nn.reshape" or ops.is_crop(node.op)
     *maps, output = ops.axis_maps(node.op)
     used = {axes for value, axes in zip(node.op.operands, maps, strict=False) if value in inside}
     once = all(node.reads_once(value) for value in node.inputs if value in inside)
     return once and len(used) == 1 and (used == {output} or is_only_live)
 
 
-def _with_epilogue(anchor: _Node) -> list[_Node]:
+def _keeps_channels(crop: _Node, anchor: Traits) -> bool:
+    """Tells whether a crop leaves the vectors of a product whole."""
+    before, after, axis = shape_of(crop.inputs[0]), shape_of(crop.op.result), anchor.channel_axis or 0
+    return anchor.is_product and len(after) > 1 and before[axis] == after[axis]
+
+
+def _with_epilogue(anchor: _Node, may_crop: bool) -> list[_Node]:
     """The longest run of consumers, in order, after which only the last one's result is still needed."""
     run, length = [anchor], 1
     inside, inputs = {anchor.op.result}, set(anchor.inputs)
@@ -173,8 +180,10 @@ def _with_epilogue(anchor: _Node) -> list[_Node]:
         _, node = heapq.heappop(waiting)
         inputs |= set(node.inputs) - inside
         is_only_live = length == len(run) and not waiting
-        moves = node.name == "nn.reshape"
-        if not traits.takes_epilogue and not (moves and traits.takes_reshape):
+        moves = node.name != ops.GENERIC
+        if not traits.takes_epilogue and not (node.name == "nn.reshape" and traits.takes_reshape):
+            break
+        if ops.is_crop(node.op) and not (may_crop and _keeps_channels(node, traits)):
             break
         if len(inputs) > MAX_INPUTS or (moves and not is_only_live) or not _continues(node, inside, is_only_live):
             break
@@ -218,6 +227,8 @@ def _obstacle(node: _Node, readers: list[_Group], nodes: dict[ir.Value, _Node]) 
         return "its result is an output of the model"
     if ops.PACKED in node.op.attributes:
         return "its reader wants it packed"
+    if ops.STORED in node.op.attributes:
+        return "its reader is a large product, which copies its operands"
     if "scf.for" in node.body:
         return "it has a loop"
     if not all(group.has_room(node) for group in readers):
@@ -244,8 +255,9 @@ def _partition(nodes: dict[ir.Value, _Node], is_short: Callable[[int], bool]) ->
     backwards = list(nodes.values())[::-1]
     for anchor in backwards:  # of two anchors that meet in one op, the later takes it
         if ops.is_anchor(anchor.op):
-            run = _with_epilogue(anchor)
-            run = _keeping_rows(run) if is_short(4 * ops.elements(anchor.op.result)) else run
+            may_need_stripes = is_short(4 * ops.elements(anchor.op.result))
+            run = _with_epilogue(anchor, may_crop=not may_need_stripes)
+            run = _keeping_rows(run) if may_need_stripes else run
             groups.append(_Group(run[-1]))
             groups[-1].further = _further_results(anchor)
             for node in run + groups[-1].further:

@@ -16,15 +16,12 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import node_names, remark
 from texelc.compiler.ir.dispatch import LIMIT, WIDE_OPERANDS, Dispatch
 from texelc.compiler.ir.module import options_of
-from texelc.compiler.ir.quantized import number_in
-from texelc.compiler.ir.tensors import Tensor
-from texelc.compiler.memory.precision import WideTensors
-from texelc.dialects import mem, nn
+from texelc.compiler.memory.precision import HALF_MAX, WideTensors, bound_of
+from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
-HALF_MAX = 65504.0
 HALF_NORMAL = 2.0**-14
 """Below this, half has fewer bits the smaller a number is."""
 SURVEY_LIMIT = HALF_MAX / 4
@@ -40,20 +37,6 @@ class Reach(IntEnum):
     SUM = 1
     """It adds up usual ones, so its mean is usual again."""
     LARGE = 2
-
-
-def _bound(constant: ir.Value) -> float:
-    op = constant.owner
-    if isinstance(op, nn.WeightOp):
-        return get(op, "bound")
-    if (number := number_in(Tensor.of(constant))) is not None:
-        return abs(number) if math.isfinite(number) else 0
-    if not op.operands:  # It is a size that is known only at run time.
-        return math.inf
-    if get(op, "kind") == "div" and (divisor := number_in(Tensor.of(op.operands[1]))):
-        return _bound(op.operands[0]) / abs(divisor)
-    bounds = [_bound(operand) for operand in op.operands]
-    return {"mul": math.prod, "add": sum}.get(get(op, "kind"), max)(bounds)  # type: ignore[operator]
 
 
 def _has_large_constant(op: ir.OpView) -> bool:
@@ -106,7 +89,7 @@ def run(module: ir.Module) -> None:
             if not isinstance(memory.owner, mem.PackOp) or dtype_of(memory) != "float32":
                 continue
             is_worth_it = tensor in products or ops.elements(memory) >= SMALL_WEIGHT
-            if (bound := _bound(memory.owner.input)) > HALF_MAX:
+            if (bound := bound_of(memory.owner.input)) > HALF_MAX:
                 reach[memory] = Reach.LARGE
                 remark(call, "a constant stays in fp32: it may not fit in fp16")
             elif is_worth_it and 0 < bound < HALF_NORMAL:
