@@ -371,6 +371,19 @@ class PackHalvesOp(Dialect.Operation, name="pack_halves"):
             yield "takes a vector of f32 to one of half as many i32"
 
 
+class UnpackHalvesOp(Dialect.Operation, name="unpack_halves"):
+    """The floats that some words hold as halves. It undoes `ocl.pack_halves`."""
+
+    input: ext.Operand[ir.VectorType]
+    output: ext.Result[ir.VectorType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        ((words,), dtype) = describe(self.input.type)
+        if (describe(self.output.type), dtype) != (((2 * words,), "float32"), "int32"):
+            yield "takes a vector of i32 to one of twice as many f32"
+
+
 EXCHANGE_WIDTHS = {"ptx_shuffle": 32, "amd_swizzle": 32, "intel_shuffle": 8, "khr_shuffle": 8}
 """Each of these features gives `ocl.exchange` a form, the best first, for masks below the width. Intel's compilers pick
 a sub-group of 8, 16 or 32 for each kernel, under Khronos's extension too."""

@@ -56,6 +56,8 @@ def _add_wait(
         if _may_precede_wait(op, constants) and late.isdisjoint(op.operands) and total <= EARLY_ELEMENTS:
             op.move_before(wait)
             loaded = total
+            if ops.name_of(op) == "ocl.load_words":  # Unpacked, they would take more registers.
+                late.update(op.results)
         else:
             late.update(op.results)
 

@@ -36,6 +36,7 @@ COALESCED_LENGTH = 128
 """From this length, rows that lie across memory are bound by its bandwidth, and no longer by its latency."""
 
 Combine = Callable[[Val, Val], Val]
+Update = Callable[[list[Index], list[Val]], list[Val]]
 
 
 @dataclass(frozen=True)
@@ -79,33 +80,49 @@ class Row:
             loops[loop] = index
         return loops, within([position], [self._schedule.length])
 
-    def scan(self, initial: Val, update: Callable[[list[Index], Val], Val], is_sum: bool = False) -> Val:
-        """Runs `update(loops, total)` over this work-item's positions. A long sum of floats is taken in blocks."""
+    @property
+    def head(self) -> int:
+        """The team reads so many elements in its first few steps."""
+        return UNROLLED_STEPS * self._config.team * self._width
+
+    def scan(self, initial: Sequence[Val], update: Update, is_sum: bool = False, in_head: bool = False) -> list[Val]:
+        """Runs `update(loops, totals)` over this work-item's positions. A long sum of floats is taken in blocks."""
 
         def turn(step: Index, totals: list[Val]) -> list[Val]:
             loops, inside = self._at(step)
-            updated = update(loops, totals[0]).spread(totals[0].lanes)
-            return [select(holds(inside), updated, totals[0]) if inside else updated]
+            updated = [each.spread(self._config.vector) for each in update(loops, totals)]
+            return [select(holds(inside), *pair) for pair in zip(updated, totals, strict=True)] if inside else updated
 
-        totals = [initial.spread(self._config.vector)]
-        if self._is_rolled:
-            summation = Summation(is_sum and is_float(initial.dtype))
+        totals = [each.spread(self._config.vector) for each in initial]
+        if self._is_rolled and not in_head:
+            summation = Summation(is_sum and is_float(totals[0].dtype))
             unroll = 0 if self._schedule.on_cpu else 1 if self._schedule.target.unit.is_small else UNROLLED_STEPS
-            return summation.fold(self._steps, totals, turn, unroll=unroll)[0]
-        for step in range(self._steps):
+            return summation.fold(self._steps, totals, turn, unroll=unroll)
+        for step in range(UNROLLED_STEPS if in_head else self._steps):
             totals = turn(Index((), step), totals)
-        return totals[0]
+        return totals
+
+    def _across_team(self, combine: Combine, own: Val) -> Val:
+        own, stride = (across_lanes(combine, own), 1) if self._schedule.along else (own, self._config.teams)
+        return all_reduce(self._kernel, own, combine, self._team, self._member, self._config.team, stride)
 
     def total(self, identity: float, combine: Combine, update: Callable[[list[Index], Val], Val]) -> Val:
         """Runs `update` over the whole row, and gives each member of the team the total."""
-        partial_total = self.scan(constant(identity, self._schedule.dtype), update, is_sum=combine is operator.add)
-        if self._schedule.along:
-            partial_total = across_lanes(combine, partial_total)
-        stride = 1 if self._schedule.along else self._config.teams
-        return all_reduce(self._kernel, partial_total, combine, self._team, self._member, self._config.team, stride)
+        initial = [constant(identity, self._schedule.dtype)]
+        (own,) = self.scan(initial, lambda at, totals: [update(at, totals[0])], is_sum=combine is operator.add)
+        return self._across_team(combine, own)
+
+    def sums(self, terms: Sequence[Callable[[list[Index]], Val]], in_head: bool = False) -> list[Val]:
+        """Takes several sums in one reading of the row, or of its `head`."""
+
+        def update(at: list[Index], totals: list[Val]) -> list[Val]:
+            return [total + term(at) for total, term in zip(totals, terms, strict=True)]
+
+        own = self.scan([constant(0, self._schedule.dtype)] * len(terms), update, True, in_head)
+        return [self._across_team(operator.add, each) for each in own]
 
     def sum(self, term: Callable[[list[Index]], Val]) -> Val:
-        return self.total(0, operator.add, lambda loops, total: total + term(loops))
+        return self.sums([term])[0]
 
     def store(self, element: Callable[[list[Index]], Val]) -> None:
         def turn(step: Index) -> None:
@@ -290,7 +307,7 @@ class Reduce(RowWise):
         row.loops = loops_at(coords, kept, len(row.loops))
         initial = kernel.view(self.anchor.operands[-1]).load(coords)
         if self._combiner is None:
-            total = row.scan(initial, body.at)
+            (total,) = row.scan([initial], lambda at, totals: [body.at(at, totals[0])])
         else:
             combine: Combine = operator.add if self._combiner == "arith.addf" else partial(apply, self._combiner)
             total = combine(initial, row.total(identities(bits(self.dtype))[self._combiner], combine, body.at))

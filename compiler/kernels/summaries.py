@@ -1,8 +1,8 @@
 """The two stages that find the statistics of long rows, for a norm or a softmax that is then a pointwise step.
 
 The first summarises each part of a row in two numbers, and the second merges a row's summaries. Either reads its
-input twice, first for the mean or the peak and then for the distances from it, so nothing cancels. A part is small
-enough for the second reading to find it in a cache.
+input twice, first for the mean or the peak and then for the distances from it, so nothing cancels. A CPU finds
+the part in its cache for the second reading. A GPU does not, so it takes a norm's distances from the mean of a sample.
 """
 
 import math
@@ -13,13 +13,16 @@ import numpy as np
 
 from texelc.compiler.builder.control import holds
 from texelc.compiler.builder.index import Coords, Index, within
-from texelc.compiler.builder.rounding import ceil_div
+from texelc.compiler.builder.rounding import ceil_div, powers
 from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.rows import Row, RowsConfig, RowWise
 from texelc.dialects.attributes import get
 from texelc.dialects.types import shape_of
-from texelc.runtime.sizes.dim import is_long
+from texelc.runtime.sizes.dim import is_long, is_open
+
+LEAST_SAMPLE = 1 / 32
+"""The mean of this share of a part lies within six deviations of the whole's, so at most five bits cancel."""
 
 Term = Callable[[list[Index]], Val]
 
@@ -66,6 +69,11 @@ class Summarise(_Stage):
         axis = get(self.anchor, "axis")
         return (*self.shape[:axis], self.shape[axis] // 2, get(self.anchor, "span"), *self.shape[axis + 1 :])
 
+    def vectors(self) -> list[int]:
+        """A desktop GPU reads eight halves at once."""
+        is_narrow = self.target.kind == "desktop" and self.dispatch.is_in_halves(self.anchor.input)
+        return powers(1, 8) if is_narrow else super().vectors()
+
     @cached_property
     def reduced(self) -> list[int]:  # type: ignore[override]
         return [get(self.anchor, "axis") + 1]
@@ -95,8 +103,13 @@ class Summarise(_Stage):
             summary = _peak_and_rest(row, self.dtype, each(lambda x: x, -math.inf), lambda at: zero)
         else:
             count = _part_length(part, span, length, self.dtype)
-            mean = row.sum(each(lambda x: x, 0)) / count if kind == "norm" else zero
-            summary = mean, row.sum(each(lambda x: _square(x - mean), 0))
+            if kind == "norm" and not self.on_cpu and not is_open(span) and LEAST_SAMPLE * span <= row.head < span:
+                guess = row.sums([each(lambda x: x, 0)], in_head=True)[0] / minimum(count, row.head)
+                rest, squares = row.sums([each(lambda x: x - guess, 0), each(lambda x: _square(x - guess), 0)])
+                summary = guess + rest / count, squares - rest * (rest / count)
+            else:
+                mean = row.sum(each(lambda x: x, 0)) / count if kind == "norm" else zero
+                summary = mean, row.sum(each(lambda x: _square(x - mean), 0))
         for position, value in zip((part, part + self.sizes[axis]), summary, strict=True):
             kernel.store(coords(row.loops, position), value, [*row.exists, *row.is_leader])
 

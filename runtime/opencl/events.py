@@ -2,12 +2,11 @@
 
 import ctypes
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import pyopencl as cl
 
 from texelc.runtime.opencl import drivers
-
-_WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
 def enqueue_wait(queue: cl.CommandQueue, events: Iterable[cl.Event]) -> None:
@@ -18,22 +17,27 @@ def enqueue_wait(queue: cl.CommandQueue, events: Iterable[cl.Event]) -> None:
         cl.enqueue_barrier(queue, wait_for=foreign)
 
 
-class CheckedEvent(cl.UserEvent):
+def _words(address: int, count: int) -> Any:
+    return (ctypes.c_size_t * count).from_address(address)
+
+
+_CONSTRUCTED = _words(id(_example := cl.LocalMemory(1)) + object.__basicsize__, 1)[0]
+
+
+class CheckedEvent(cl.Event):
     """It is another event, but its `wait` then calls a check, which may raise.
 
-    pyopencl lets Python construct no event but a user event, and completing one of those from a callback would cost
-    each run a thread's wake-up. So this one lets go of its own handle at once, and holds the other's in its place.
+    pyopencl lets Python construct only user events, and those make NVIDIA's launches a third slower. So this fills
+    itself in as a constructor would. After Python's header comes a word of flags, and then the C++ object: a table of
+    methods and the driver's handle. An event that pyopencl returns has the address of its object there.
     """
 
     def __init__(self, event: cl.Event, check: Callable[[], None]) -> None:
-        super().__init__(event.context)
-        self.set_status(cl.command_execution_status.COMPLETE)
-        self._check, own = check, self.int_ptr
-        words = (ctypes.c_size_t * (cl.UserEvent.__basicsize__ // _WORD)).from_address(id(self))
-        at = words[:].index(own)
-        drivers.function("clRetainEvent")(ctypes.c_void_p(event.int_ptr))
-        words[at] = event.int_ptr
-        drivers.function("clReleaseEvent")(ctypes.c_void_p(own))
+        methods, handle = _words(_words(id(event) + object.__basicsize__, 2)[1], 2)
+        assert handle == event.int_ptr
+        drivers.function("clRetainEvent")(ctypes.c_void_p(handle))
+        _words(id(self) + object.__basicsize__, 3)[:] = _CONSTRUCTED, methods, handle
+        self._check = check
 
     def wait(self) -> None:
         cl.Event.wait(self)

@@ -91,6 +91,7 @@ LOADS: dict[str, Form] = {
         f"ptx_load_{'transposed' if get(op, 'transpose') else 'matrices'}({memory} + {offset})"
     ),
     "ocl.pack_halves": lambda op, result, values: f"pack_halves{values.lanes}({values})",
+    "ocl.unpack_halves": lambda op, result, words: f"unpack_halves{2 * words.lanes}({words})",
     "ocl.mma": lambda op, result, lhs, rhs, addend: (
         f"matrix_mad{'_bytes' * (result.dtype == 'int32')}({lhs}, {rhs}, {addend})"
     ),

@@ -58,6 +58,8 @@ uint{words} pack_halves{n}(float{n} x) {{
 }}
 #endif"""
 
+UNPACK = "float{n} unpack_halves{n}(uint{words} h) {{ return vload_half{n}(0, (const half*)&h); }}"
+
 READ_TEXEL = """\
 #ifdef NATIVE_HALF
 #define read_image_reals read_imageh

@@ -167,6 +167,9 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.read_image": IMAGES,
     "ocl.read_words": IMAGES,
     "ocl.take_ticket": CHAINS,
+    "ocl.unpack_halves": lambda op: Prelude(
+        halves.UNPACK.format(n=ops.elements(op.result), words=ops.elements(op.input))
+    ),
     "ocl.store": lambda op: _moving(halves.STORE_ALIGNED, op, op.operands[0]),
 }
 """For each op whose OpenCL form calls a helper, this holds the helper, or a function that picks it."""

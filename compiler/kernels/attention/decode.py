@@ -1,24 +1,36 @@
 """Attention for a query or two, as when a language model decodes. It is bound by the reading of keys and values.
 
-A work-group takes one query of the heads that share their keys. For each block of keys, its work-items first score a
-few keys each. Then they split into slices of the block, and the members of a slice each sum some columns of the values.
+A work-group takes one query of the heads that share their keys. It splits each block of keys into slices, and the
+members of a slice each sum some columns of its values. If they lie in one sub-group, they also score its keys together,
+with no barrier. Otherwise the scores pass through local memory.
 """
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
+from typing import NamedTuple
 
 from texelc.compiler.builder.control import clamp, holds, repeat
 from texelc.compiler.builder.index import Index, as_index, lane, unflatten, variable, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, across_lanes, constant, larger, maximum, minimum, multiply_add, select
+from texelc.compiler.builder.values import (
+    Val,
+    across_lanes,
+    constant,
+    join,
+    larger,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
 from texelc.compiler.ir import ops
 from texelc.compiler.kernels.attention.common import Attention, exp, merge_states
-from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, shares, sum_slices
+from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, exchange_width, shares, sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.dialects.nn_decoding import RaggedAttentionOp
 from texelc.dialects.types import dtype_of
@@ -39,6 +51,20 @@ class DecodeConfig:
     @property
     def block(self) -> int:
         return self.slices * self.keys
+
+
+class _Own(NamedTuple):
+    """A work-item's heads and query, the number of their keys, its slice, and its number in that."""
+
+    heads: list[Index]
+    query: Index
+    length: Index
+    part: Index
+    member: Index
+
+
+Scorer = Callable[[Index], Iterator[Val]]
+"""It takes the first key of a block. For each head, it yields the scores of the work-item's slice."""
 
 
 class AttentionByQuery(Attention[DecodeConfig]):
@@ -106,12 +132,18 @@ class AttentionByQuery(Attention[DecodeConfig]):
     def work_group(self, config: DecodeConfig) -> int:
         return config.slices * config.members
 
+    def _scores_together(self, config: DecodeConfig) -> bool:
+        width = exchange_width(self.target)
+        return 1 < config.members <= width and self.work_group(config) % width == 0 and self.dtype == "float32"
+
     def local_elements(self, config: DecodeConfig) -> int:
         if self.work_group(config) == 1:
             return 0
         queries = ceil_div(self.sizes[3], config.vector) * config.vector
         results = self.work_group(config) * self._columns(config) * config.vector
         exchanged = 2 * all_reduce_elements(config.members, config.slices, 1)
+        if self._scores_together(config):
+            return config.heads * (results * config.members // exchange_width(self.target) + exchanged)
         return config.heads * (queries + config.block + results + exchanged)
 
     def registers(self, config: DecodeConfig) -> int:
@@ -134,59 +166,98 @@ class AttentionByQuery(Attention[DecodeConfig]):
         smaller = (DecodeConfig(vector, count, own, max(1, slices >> shift), members) for shift in range(7))
         return next(filter(self.is_valid, smaller), DecodeConfig())
 
-    def build(self, kernel: Kernel, config: DecodeConfig) -> None:
-        (heads, queries, keys, depth, _), items, vector = self.sizes, self.work_group(config), config.vector
-        group, item = kernel.launch(heads // config.heads * queries, items)
-        first_head, query = unflatten(group, [heads // config.heads, queries])
-        own = [first_head * config.heads + offset for offset in range(config.heads)]
-        length = self._length(kernel, own[0])
-        part, member = unflatten(item, [config.slices, config.members])
-        columns = [(at * config.members + member) * vector + lane(vector) for at in range(self._columns(config))]
-        pieces, zero = ceil_div(depth, vector), constant(0, self.dtype, vector)
+    def _in_sub_groups(self, kernel: Kernel, config: DecodeConfig, own: _Own) -> Scorer:
+        """Each member multiplies some terms of all the slice's keys."""
+        (_, _, keys, depth, _), vector, anchor = self.sizes, config.vector, self.anchor
+        count = ceil_div(depth, vector * config.members)
+        terms = [(at * config.members + own.member) * vector + lane(vector) for at in range(count)]
+        queries = [[self.read(kernel, anchor.query, head, own.query, at) for at in terms] for head in own.heads]
+
+        def dot(head: Index, query: list[Val], key: Index) -> Val:
+            total, row = constant(0, self.dtype), clamp(key, 0, keys - 1)
+            for part, at in zip(query, terms, strict=True):
+                piece = self.read(kernel, anchor.key, head, row, at)
+                for one in range(vector):
+                    total = multiply_add(part[one], piece[one], total)
+            return total
+
+        def scores(first: Index) -> Iterator[Val]:
+            rows = [first + own.part * config.keys + offset for offset in range(config.keys)]
+            for head, query in zip(own.heads, queries, strict=True):
+                dots = join([dot(head, query, key) for key in rows])
+                dots = all_reduce(kernel, dots, operator.add, own.part, own.member, config.members, stride=1)
+                yield join([self._score(kernel, own, dots[at], head, key) for at, key in enumerate(rows)])
+
+        return scores
+
+    def _through_memory(self, kernel: Kernel, config: DecodeConfig, own: _Own) -> Scorer:
+        """Each work-item scores whole keys of the block, for whichever slice."""
+        (_, _, keys, depth, _), items, vector = self.sizes, self.work_group(config), config.vector
+        pieces, item = ceil_div(depth, vector), own.part * config.members + own.member
         array, wait = (kernel.private, lambda: None) if items == 1 else (kernel.local, kernel.barrier)
-        held, scores = (array(config.heads * size, self.dtype) for size in (pieces * vector, config.block))
-        for number, head in enumerate(own):
+        held, block = (array(config.heads * size, self.dtype) for size in (pieces * vector, config.block))
+        for number, head in enumerate(own.heads):
 
             def hold(piece: Index, number: int = number, head: Index = head) -> None:
                 at = piece * vector + lane(vector)
-                held[number * pieces * vector + at] = self.read(kernel, self.anchor.query, head, query, at)
+                held[number * pieces * vector + at] = self.read(kernel, self.anchor.query, head, own.query, at)
 
             shares(pieces, item, hold)
 
         def score(first: Index, offset: Index) -> None:
-            row, dots = clamp(first + offset, 0, keys - 1), [zero] * config.heads
+            row, dots = clamp(first + offset, 0, keys - 1), [constant(0, self.dtype, vector)] * config.heads
             for at in (piece * vector + lane(vector) for piece in range(pieces)):
-                for number, head in enumerate(own):
+                for number, head in enumerate(own.heads):
                     key = self.read(kernel, self.anchor.key, head, row, at)
                     dots[number] = multiply_add(held[number * pieces * vector + at], key, dots[number])
-            for number, (head, dot) in enumerate(zip(own, dots, strict=True)):
+            for number, (head, dot) in enumerate(zip(own.heads, dots, strict=True)):
                 total = across_lanes(operator.add, dot)
-                total = self.score(kernel, total, head, query, first + offset)
-                is_padding = holds([first + offset - length]) if self._is_ragged else None
-                scores[number * config.block + offset] = (
-                    total if is_padding is None else select(is_padding, -inf, total)
-                )
+                block[number * config.block + offset] = self._score(kernel, own, total, head, first + offset)
 
-        per_head = 2 + len(columns)
-
-        def add_block(step: Index, carried: list[Val]) -> list[Val]:
-            first, updated = step * config.block, []
+        def scores(first: Index) -> Iterator[Val]:
             wait()
             if items == 1:
                 repeat(config.block, functools.partial(score, first), unroll=2)
             else:
                 shares(config.block, item, functools.partial(score, first))
             wait()
-            for number, head in enumerate(own):
+            for number in range(config.heads):
+                yield block[number * config.block + own.part * config.keys + lane(config.keys)]
+
+        return scores
+
+    def _score(self, kernel: Kernel, own: _Own, product: Val, head: Index, key: Index) -> Val:
+        score = self.score(kernel, product, head, own.query, key)
+        return select(holds([key - own.length]), -inf, score) if self._is_ragged else score
+
+    def _value(self, kernel: Kernel, own: _Own, head: Index, key: Index, at: Index) -> Val:
+        """Returns zeros past the last key. A GPU loads all the same, since loads in branches wait in turn."""
+        inside = [own.length - 1 - key] if self._is_ragged else within([key], self.sizes[2:3])
+        if self.on_cpu or not inside:
+            return self.read(kernel, self.anchor.value, head, key, at, inside)
+        nearest = clamp(key, 0, self.sizes[2] - 1)
+        return select(holds(inside), self.read(kernel, self.anchor.value, head, nearest, at), 0)
+
+    def build(self, kernel: Kernel, config: DecodeConfig) -> None:
+        (heads, queries, keys, *_), vector = self.sizes, config.vector
+        group, item = kernel.launch(heads // config.heads * queries, self.work_group(config))
+        first_head, query = unflatten(group, [heads // config.heads, queries])
+        part, member = unflatten(item, [config.slices, config.members])
+        own_heads = [first_head * config.heads + offset for offset in range(config.heads)]
+        own = _Own(own_heads, query, length := self._length(kernel, own_heads[0]), part, member)
+        columns = [(at * config.members + member) * vector + lane(vector) for at in range(self._columns(config))]
+        scores = (self._in_sub_groups if self._scores_together(config) else self._through_memory)(kernel, config, own)
+        per_head, zero = 2 + len(columns), constant(0, self.dtype, vector)
+
+        def add_block(step: Index, carried: list[Val]) -> list[Val]:
+            first, updated = step * config.block, []
+            for number, (head, mine) in enumerate(zip(own.heads, scores(first), strict=True)):
                 old_peak, total, *results = carried[number * per_head : (number + 1) * per_head]
-                mine = scores[number * config.block + part * config.keys + lane(config.keys)]
                 peak = larger(old_peak, across_lanes(larger, mine))
                 fade, weights = exp(old_peak - peak), exp(mine - peak)
                 results = [result * fade for result in results]
                 for offset in range(config.keys):
-                    key = first + part * config.keys + offset
-                    inside = [length - 1 - key] if self._is_ragged else within([key], [keys])
-                    values = (self.read(kernel, self.anchor.value, head, key, at, inside) for at in columns)
+                    values = (self._value(kernel, own, head, first + part * config.keys + offset, at) for at in columns)
                     results = [multiply_add(weights[offset], *pair) for pair in zip(values, results, strict=True)]
                 updated += [peak, total * fade + across_lanes(operator.add, weights), *results]
             return updated
@@ -205,12 +276,13 @@ class AttentionByQuery(Attention[DecodeConfig]):
             ]
 
         def finish(number: Index, column: Index, value: Val) -> None:
-            self.store(kernel, own[0] + number, query, column, value)
+            self.store(kernel, own.heads[0] + number, query, column, value)
 
         if config.slices == 1:
             for each in partials:
                 finish(*each)
         else:
             shape = config.heads, len(columns) * config.members * vector
-            shared = kernel.local(config.slices * shape[0] * shape[1], self.dtype)
+            near = exchange_width(self.target) // config.members if self._scores_together(config) else 1
+            shared = kernel.local(config.slices // near * shape[0] * shape[1], self.dtype)
             sum_slices(kernel, shared, partials, shape, part, item, finish, config.members)

@@ -224,14 +224,14 @@ class OnUnit(Shapes):
             yield "it needs too many registers"
 
     def depths(self, config: Any = None) -> tuple[int, int]:
-        def padded(depth: int) -> int:
-            roomy = (each for each in PANEL_DEPTHS if each >= upper(depth) and self.unit.reads_panels)
-            return next(roomy, aligned(depth, TERMS))
+        return aligned(self.depth, TERMS), aligned(self.width, TERMS)
 
-        return padded(self.depth), padded(self.width)
+    def _row(self, depth: int) -> int:
+        """Returns the halves in a row of local memory. The products leave out those that only fill a panel."""
+        return next((each for each in PANEL_DEPTHS if each >= upper(depth) and self.unit.reads_panels), depth)
 
     def layouts(self, config: AttentionConfig) -> tuple[Layout, Layout]:
-        depth, width = self.depths()
+        depth, width = map(self._row, self.depths())
         return layout_for(self.unit, config.block, depth, False), layout_for(self.unit, width, config.block, True)
 
     def joins_in_memory(self, config: AttentionConfig) -> bool:
@@ -245,7 +245,7 @@ class OnUnit(Shapes):
 
     def query_layout(self, config: AttentionConfig) -> Layout:
         """A unit that reads local memory by itself finds the queries there, after the buffers."""
-        return layout_for(self.unit, config.span * (self.unit.reads_panels), self.depths()[0], False)
+        return layout_for(self.unit, config.span * self.unit.reads_panels, self._row(self.depths()[0]), False)
 
     def _query_words(self, config: AttentionConfig) -> int:
         if self.unit.reads_panels:

@@ -175,7 +175,7 @@ class TiledAttention(Attention[AttentionConfig]):
         return next(self.ranked())
 
     def _stream(
-        self, kernel: Kernel, tensor: ir.Value, head: Index, first: Index, tile: LocalTile, late: int = 0
+        self, kernel: Kernel, tensor: ir.Value, head: Index, first: Index, tile: LocalTile, depth: int, late: int = 0
     ) -> Stream:
         """Returns the keys or the values as tiles, with zeros outside. Block `first` comes in step `late`."""
         view, layout = kernel.view(tensor), tile.layout
@@ -189,7 +189,7 @@ class TiledAttention(Attention[AttentionConfig]):
             return tile.start + layout.offset(row, column)
 
         lanes = HALVES if self.unit else VECTOR
-        return Stream(view, layout.rows, layout.length, lanes, access, offset, in_halves=self.unit is not None)
+        return Stream(view, layout.rows, depth, lanes, access, offset, in_halves=self.unit is not None)
 
     def _products(
         self, kernel: Kernel, config: AttentionConfig, item: Index, shared: Array
@@ -248,9 +248,10 @@ class TiledAttention(Attention[AttentionConfig]):
             LocalTile(shared, Index(), layouts[0], False),
             LocalTile(shared, as_index(layouts[0].size), layouts[1], True),
         )
+        depth, width = shapes.depths(config)
         streams = [
-            self._stream(kernel, self.anchor.key, head, blocks.first, keys),
-            self._stream(kernel, self.anchor.value, head, blocks.first, values, config.overlap),
+            self._stream(kernel, self.anchor.key, head, blocks.first, keys, depth),
+            self._stream(kernel, self.anchor.value, head, blocks.first, values, width, config.overlap),
         ]
         sizes = config.buffers, shapes.buffer_size(config), blocks.count + config.overlap
         pipeline = Pipeline(kernel, item, streams, shared, *sizes, self._reads_panels)
@@ -259,7 +260,7 @@ class TiledAttention(Attention[AttentionConfig]):
         def query_at(row: Index) -> Index:
             return clamp(top + row, 0, queries - 1)
 
-        (scoring, weighing), depth = self._products(kernel, config, item, shared), shapes.depths(config)[0]
+        scoring, weighing = self._products(kernel, config, item, shared)
         query = scoring.multiplier.hold(
             lambda row, at: self.read(kernel, self.anchor.query, head, query_at(row), at), scoring.result, depth
         )

@@ -18,6 +18,7 @@ from texelc.compiler.kernels.contraction.common import Convolution, packable_wei
 from texelc.compiler.kernels.contraction.tile_operands import Feeding
 from texelc.compiler.kernels.contraction.tile_results import Place
 from texelc.compiler.kernels.contraction.tile_shapes import Halo, TiledConfig
+from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import STRIP, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Factors
@@ -28,6 +29,7 @@ from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import Shape
+from texelc.runtime.format.costs import ProductCosts
 from texelc.runtime.sizes.dim import upper
 
 MARGIN = 0.9
@@ -85,6 +87,10 @@ class WithHalo(tiled.Tiled):
         slides = get(self.anchor, "strides") == (1, 1) and not is_depthwise(self.anchor)
         is_plain = not self.in_words and not self.dispatch.stripe and packable_weight(self.dispatch) is not None
         return slides and is_plain and super().applies() and self.product.taps > 1 and any(self.ranked())
+
+    @cached_property
+    def costs(self) -> ProductCosts:
+        return product_costs(self.target, self.unit, "halo-")
 
     def excuse(self) -> str | None:
         return None

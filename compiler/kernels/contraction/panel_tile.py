@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from texelc.compiler.builder.control import branch, clamp, holds, narrow, repeat, when
-from texelc.compiler.builder.index import Index, lane, unflatten, within
+from texelc.compiler.builder.index import Index, Indexish, lane, unflatten, within
 from texelc.compiler.builder.rounding import aligned, ceil_div, power_above
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, select
@@ -18,6 +18,7 @@ from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.producers import Normalised
 from texelc.dialects.attributes import get
 from texelc.dialects.layout import TEXEL
+from texelc.runtime.sizes.dim import lower
 
 STAGED_ELEMENTS = 1 << 16
 """A work-item of a CPU copies at most so many elements of its input."""
@@ -82,6 +83,7 @@ class PanelTile:
             _lanes(self.schedule, self.depth),
         )
         self._staged: Array | None = None
+        self._fetched = 0
 
     def _access(self, row: Index, tap: Index, c: Index, lanes: int) -> tuple[list[Index], list[Index]]:
         m = clamp(self.top + row, 0, self.schedule.product.m - 1)
@@ -166,14 +168,27 @@ class PanelTile:
 
         return Step(self.kernel, self.config, weights, inputs)
 
+    def _columns(self, vectors: list[Index]) -> list[Index]:
+        width, last = self.config.vector, ceil_div(self.schedule.product.n, self.config.vector) - 1
+        return [clamp(vector, 0, last) * width + lane(width) for vector in vectors]
+
+    def _shared_step(self, columns: list[Index], number: Index) -> Step:
+        """Returns one of the steps of all taps, which several work-items share out."""
+        counts = [self.schedule.product.taps, self._steps]
+        return self._step(columns, *unflatten(narrow(number, 0, counts[0] * counts[1] - 1), counts))
+
+    def fetch(self, vectors: list[Index], part: Index, most: int, load: Callable[[Step], None]) -> None:
+        """Has the weights of this work-item's first steps loaded, ahead of `stage` and `totals`."""
+        self._fetched = min(most, lower(self.schedule.product.taps * self._steps) // self.config.split)
+        for turn in range(self._fetched):
+            load(self._shared_step(self._columns(vectors), part + turn * self.config.split))
+
     def totals(
         self, vectors: list[Index], part: Index, add_step: Callable[[Step, list[Val]], list[Val]]
     ) -> tuple[Step, list[Val]]:
         """Returns the first step, and this work-item's part of the sums for some vectors of columns, row by row."""
         schedule, config, taps = self.schedule, self.config, self.schedule.product.taps
-        last = ceil_div(schedule.product.n, config.vector) - 1
-        columns = [clamp(vector, 0, last) * config.vector + lane(config.vector) for vector in vectors]
-
+        columns = self._columns(vectors)
         fold = Summation.of_products(schedule.product.k // config.split, schedule.dtype).fold
 
         def add(tap: Index, number: Index, sums: list[Val]) -> list[Val]:
@@ -182,21 +197,18 @@ class PanelTile:
         def add_tap(tap: Index, sums: list[Val]) -> list[Val]:
             return fold(self._steps, sums, lambda number, carried: add(tap, number, carried), config.unroll, self.depth)
 
-        def add_share(step: Index, sums: list[Val]) -> list[Val]:
-            tap, number = unflatten(narrow(step, 0, taps * self._steps - 1), [taps, self._steps])
-            return add(tap, number, sums)
+        def add_share(turn: Indexish, sums: list[Val]) -> list[Val]:
+            return add_step(self._shared_step(columns, part + turn * config.split), sums)
 
         totals = [constant(0, schedule.dtype, config.vector)] * (config.rows * config.columns)
         if config.split == 1:
             totals = fold(taps, totals, add_tap, 1, schedule.product.channels)
         else:
             turns, rest = divmod(taps * self._steps, config.split)
+            for turn in range(early := self._fetched):
+                totals = add_share(turn, totals)
             sums = fold(
-                turns,
-                totals,
-                lambda turn, sums: add_share(turn * config.split + part, sums),
-                config.unroll,
-                self.depth,
+                turns - early, totals, lambda turn, sums: add_share(turn + early, sums), config.unroll, self.depth
             )
-            totals = branch([rest - 1 - part], sums, lambda: add_share(part + turns * config.split, sums))
+            totals = branch([rest - 1 - part], sums, lambda: add_share(turns, sums))
         return self._step(columns, Index(), Index()), totals

@@ -22,6 +22,7 @@ from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.contraction.panel_tile import STAGED_ELEMENTS, PanelConfig, PanelTile, Step, staged_pitch
 from texelc.runtime.format.target import Target
 
+EARLY_WORDS = 32
 LARGE_WEIGHT = 1 << 22
 """With so many floats, work-groups get as narrow as one sector of memory, so that each unit of a GPU has one."""
 
@@ -57,6 +58,14 @@ class PanelProduct(Contraction[PanelConfig]):
 
     @abstractmethod
     def add_step(self, step: Step, totals: list[Val]) -> list[Val]: ...
+
+    def fetch(self, step: Step) -> None:
+        """Starts the loads of a step's weights. A later `add_step` uses those."""
+
+    def early_steps(self, config: PanelConfig) -> int:
+        """A work-item loads the weights of so many steps before its input, which in a chain it must wait for."""
+        words = config.columns * config.vector * ceil_div(self.depth(config) * self.weight_bits, 32)
+        return EARLY_WORDS // words if self.target.kind == "desktop" and config.split > 1 else 0
 
     def cpu_tile(self) -> tuple[int, int]:
         """Returns the most rows, and the columns, that suit a core's registers."""
@@ -193,11 +202,15 @@ class PanelProduct(Contraction[PanelConfig]):
         places = [
             (row, vector * config.vector + lane(config.vector)) for row in range(config.rows) for vector in vectors
         ]
+
+        def columns(panel: Index) -> list[Index]:
+            return [panel * (width // config.vector) + vector for vector in vectors]
+
+        tile.fetch(columns(group_n), part, self.early_steps(config), self.fetch)
         tile.stage(item, self.computes_input)
 
         def compute(panel: Index) -> None:
-            columns = [panel * (width // config.vector) + vector for vector in vectors]
-            totals = self.finish(*tile.totals(columns, part, self.add_step))
+            totals = self.finish(*tile.totals(columns(panel), part, self.add_step))
 
             def store(row: Index, column: Index, value: Val) -> None:
                 self.store(kernel, batch, group_m * height + row, panel * width + column, value)

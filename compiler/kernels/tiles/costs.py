@@ -4,6 +4,8 @@ A target's profile may hold costs that `benchmarks/fit_costs.py` has fitted on i
 those below, which were fitted on an H200. Any other GPU takes nominal ones, which follow from its own peak rates.
 """
 
+from dataclasses import replace
+
 from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.tiles.units import TERMS, MatrixUnit
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
@@ -54,6 +56,32 @@ _PRODUCTS_ON_H200 = (
         byte_of_taps=0.001,
         warps_to_fill=4.58,
     ),
+    ProductCosts(
+        "halo-mma",
+        multiply=0.0157,
+        read=0.682,
+        byte=0.000665,
+        barrier=1.62,
+        latency=953.0,
+        result=0.0942,
+        byte_in_registers=0.0,
+        partial_sector=0.3,
+        byte_of_taps=0.0,
+        warps_to_fill=3.6,
+    ),
+    ProductCosts(
+        "halo-wgmma",
+        multiply=0.000167,
+        read=0.678,
+        byte=0.00747,
+        barrier=0.223,
+        latency=512.0,
+        result=0.107,
+        byte_in_registers=0.0163,
+        partial_sector=0.3,
+        byte_of_taps=0.0,
+        warps_to_fill=4.66,
+    ),
 )
 _ATTENTION_ON_H200 = (
     AttentionCosts(
@@ -97,10 +125,13 @@ def _nominal_product(target: Target, unit: MatrixUnit | None) -> ProductCosts:
     )
 
 
-def product_costs(target: Target, unit: MatrixUnit | None) -> ProductCosts:
+def product_costs(target: Target, unit: MatrixUnit | None, prefix: str = "") -> ProductCosts:
+    """A schedule with costs of its own gives a `prefix` for their name. Without such, it takes the unit's."""
     known = *target.product_costs, *(_PRODUCTS_ON_H200 if target.has("ptx_shuffle") else ())
-    name = unit.name if unit else PLAIN
-    return next((each for each in known if each.unit == name), None) or _nominal_product(target, unit)
+    name = prefix + (unit.name if unit else PLAIN)
+    if found := next((each for each in known if each.unit == name), None):
+        return found
+    return replace(product_costs(target, unit), unit=name) if prefix else _nominal_product(target, unit)
 
 
 def attention_costs(target: Target, unit: MatrixUnit) -> AttentionCosts:

@@ -14,6 +14,7 @@ from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.status import Status
 from texelc.compiler.kernels.views.view import View, lanes_of, split_bounds
 from texelc.dialects import mem
+from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import dtype_of
@@ -93,6 +94,18 @@ class Stored(View):
 
     def _load(self, coords: Coords) -> Val:
         return self._load_at(self.offset(coords), self.bounds(coords))
+
+    def words(self, coords: Coords) -> Val | None:
+        """Loads four halves or more as they lie, two to a word, if that is one access that needs no test."""
+        offset = self.offset(coords)
+        is_whole = offset.lanes >= TEXEL and offset.lane_step == 1 and offset.at_lane(0).is_multiple(offset.lanes)
+        if not is_whole or dtype_of(self.memory) != "float16" or self.layout.is_texture or self.bounds(coords):
+            return None
+        operands, aligned = [Val(self.memory, "int32"), as_address(offset.at_lane(0) // 2)], to_attribute(True)
+        return once(
+            (self, "words", offset.key),
+            lambda: create("ocl.load_words", "int32", offset.lanes // 2, operands, aligned=aligned),
+        )
 
     def _load_at(self, offset: Index, bounds: Bounds) -> Val:
         uniform, varying = split_bounds(bounds)

@@ -32,7 +32,7 @@ LONG_ROW = 16384
 """A norm or a softmax along shorter rows, such as a language model's hidden states, is quicker in one launch."""
 LONG_SUM = 4096
 """The same for a plain reduction, and for a norm over groups of channels, which one launch reads out of order."""
-SHORTEST_SPAN = 128
+SHORTEST_SPAN, LONGEST_SPAN = 128, 1024
 ROWS_PER_UNIT = 64
 """So many rows keep a compute unit busy, even where one work-group takes many of them."""
 ELEMENTS_PER_MICROSECOND = 16384
@@ -41,8 +41,8 @@ ELEMENTS_PER_MICROSECOND = 16384
 
 def _span(target: Target, elements: int, length: int) -> int:
     """Returns the length of a part: near what fills the device, and a divisor of the row if there is one."""
-    elements, longest = typical(elements), 1024 if target.kind == "cpu" else 4096
-    wanted = min(max(SHORTEST_SPAN, power_above(elements // (2 * ROWS_PER_UNIT * target.compute_units))), longest)
+    filling = power_above(typical(elements) // (2 * ROWS_PER_UNIT * target.compute_units))
+    wanted = min(max(SHORTEST_SPAN, filling), LONGEST_SPAN)
     if is_open(length):
         return wanted
     dividing = [span for span in range(wanted // 2, 2 * wanted, 16) if length % span == 0]
