@@ -272,7 +272,7 @@ class MultiplyTilesOp(Dialect.Operation, name="multiply_tiles"):
     `lhs` is a fragment, or the offset of a tile with rows of `lhs_row` bytes, each eight of which begin
     `lhs_pitch` rows after the last eight. The tile at `rhs` has rows of `rhs_row` bytes: one for each column, or one
     for each term if it comes in panels that are `panel` bytes apart.
-    With i32 totals it is `m64nNk32`, on bytes as for `ocl.dot`.
+    Offsets count vectors of 16 bytes. With i32 totals it is `m64nNk32`, on bytes as for `ocl.dot`.
     """
 
     totals: Memory

@@ -97,8 +97,15 @@ def _delicate_inputs(op: ir.OpView) -> Iterator[tuple[ir.Value, str]]:
             yield from ((tensor, DELICATE[name]) for tensor in feeders(op, scalar.operands)[1])
 
 
+def _is_rectified(value: ir.Value) -> bool:
+    floors = (floor for terms in operands_of(value, "arith.maximumf") for floor in terms)
+    return any(isinstance(floor, float) and floor == 0 for floor in floors)
+
+
 def _is_square(op: ir.OpView) -> bool:
-    return any(same(*factors) for factors in operands_of(op.result, "arith.mulf"))
+    """The square of a ReLU does not count: it is an activation like any other."""
+    factors = next(iter(operands_of(op.result, "arith.mulf")), None)
+    return factors is not None and same(*factors) and not _is_rectified(factors[0])
 
 
 def _must_not_vanish(op: ir.OpView) -> Iterator[ir.Value]:

@@ -96,7 +96,7 @@ typedef struct { int corner, row, pitch, panel; } Tile;
 #define ptx_await_products(pending)
 #define ptx_large_array(type, name, bytes) \\
   __local type name[bytes / sizeof(type)] __attribute__((aligned(128))); __local char* large = (__local char*)name
-#define ptx_tile(corner, row, pitch, panel) (Tile){(__local char*)(corner) - large, row, pitch, panel}
+#define ptx_tile(memory, at, row, pitch, panel) (Tile){(__local char*)(memory) - large + (at) * 16, row, pitch, panel}
 __local const void* place(__local char* large, Tile tile, int line, int k) {
   const int width = tile.row / 2;
   const int at = tile.corner + (tile.panel ? line / width * tile.panel + k * tile.row + line % width * 2

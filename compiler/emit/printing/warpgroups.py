@@ -25,10 +25,10 @@ COMMON = f"""\
   asm volatile("{DEFERRED}{{ .shared .align 128 .b8 " #name "[" #bytes "]; mov.u32 %0, " #name "; }}" \\
                : "=r"(name##_start)); \\
   __local type* name = (__local type*)(size_t)((name##_start + {LARGE_ALIGNMENT - 1}) & ~{LARGE_ALIGNMENT - 1}u)
-ulong ptx_tile(__local const void* corner, uint row, uint pitch, uint panel) {{
+ulong ptx_tile(__local const void* memory, uint offset, uint row, uint pitch, uint panel) {{
   const uint swizzle = row == 128 ? 1 : row == 64 ? 2 : 3;
-  const uint start = (uint)(size_t)corner >> 4 & 0x3fff;
-  return upsample(row * pitch / 16 | swizzle << 30, start | (panel ? panel / 16 : 1) << 16);
+  const uint start = ((uint)(size_t)memory >> 4 & 0x3fff) + (panel ? panel / 16 : 1) * 0x10000;
+  return upsample(row * pitch / 16 | swizzle << 30, start + offset);
 }}"""
 
 
@@ -78,8 +78,8 @@ def _fence(name: str, parameters: str, instruction: str) -> Callable[[ir.OpView]
 
 def _multiply(op: ir.OpView, totals: Expr, memory: Expr, lhs: Expr, rhs: Expr) -> str:
     row = get(op, "lhs_row")
-    first = f"ptx_tile({memory} + {lhs}, {row}, {get(op, 'lhs_pitch')}, 0)" if row else lhs
-    second = f"ptx_tile({memory} + {rhs}, {get(op, 'rhs_row')}, 8, {get(op, 'panel')})"
+    first = f"ptx_tile({memory}, {lhs}, {row}, {get(op, 'lhs_pitch')}, 0)" if row else lhs
+    second = f"ptx_tile({memory}, {rhs}, {get(op, 'rhs_row')}, 8, {get(op, 'panel')})"
     return f"{_product_name(op)}({totals}, {first}, {second});"
 
 

@@ -151,8 +151,8 @@ class AttentionByQuery(Attention[DecodeConfig]):
 
     def default(self) -> DecodeConfig:
         heads, queries, keys, depth, width = self.sizes
-        groups, units = heads * queries, self.target.compute_units
-        shared = [n for n in self.choices()["heads"] if self._sharing % n == 0 and groups // n >= 3 * units]
+        groups, least = heads * queries, self.target.compute_units * (1.5 if self.target.kind == "desktop" else 3)
+        shared = [n for n in self.choices()["heads"] if self._sharing % n == 0 and groups // n >= least]
         if self.on_cpu:
             vector = max(2, self.narrowest, min(self.widest, power_above(min(depth, width))))
             count = max([1, *(n for n in shared if n * ceil_div(width, vector) <= 16)])

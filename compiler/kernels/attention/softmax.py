@@ -1,11 +1,10 @@
 """The running softmax of a tile of queries, which takes their scores a block of keys at a time."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from texelc.compiler.builder.control import branch_on, fold
+from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index
 from texelc.compiler.builder.values import Val, larger
 from texelc.compiler.kernels.tiles.fragments import Fragments, in_registers
@@ -29,14 +28,6 @@ class RunningSoftmax:
         peaks = scores.reduce(larger, self.peaks)
         old = self.rescaled(peaks)
         weights = scores.map_rows(lambda score, peak: self.exp(score - peak), peaks)
-        return replace(old, sums=list(map(operator.add, old.sums, weights.own_totals(operator.add)))), weights
-
-    def weighed_lazily(self, scores: Tile, slack: float) -> tuple["RunningSoftmax", Tile]:
-        """Works as `weighed` does, but keeps the peaks until a score exceeds one by `slack`."""
-        peaks = scores.reduce(larger, self.peaks)
-        excess = functools.reduce(larger, map(operator.sub, peaks, self.peaks))
-        old = self.holding(branch_on(~(excess <= slack), self.values, lambda: self.rescaled(peaks).values))
-        weights = scores.map_rows(lambda score, peak: self.exp(score - peak), old.peaks)
         return replace(old, sums=list(map(operator.add, old.sums, weights.own_totals(operator.add)))), weights
 
     def merge(self, other: "RunningSoftmax") -> "RunningSoftmax":

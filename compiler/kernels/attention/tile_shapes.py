@@ -187,10 +187,10 @@ class OnLanes(Shapes):
 
 _SCHEDULERS = 4
 """A compute unit runs this many warps side by side."""
-PANEL_DEPTHS = 32, 64, 128, 192
+PANEL_DEPTHS = 32, 64, 128, 192, 256
 """A unit that reads local memory by itself takes rows of these lengths."""
 _MOST_KEPT = 96
-"""With so many registers of queries and results, the queries move to local memory."""
+"""With so many registers of queries and results, queries move to local memory. With `ldmatrix` it takes twice that."""
 
 
 @dataclass(frozen=True)
@@ -255,7 +255,7 @@ class OnUnit(Shapes):
     def parked_words(self, config: AttentionConfig) -> int:
         """Returns the words of its queries that a work-item keeps in local memory, since its results leave no room."""
         words, results = self._query_words(config), config.queries * self.depths()[1] // self.unit.lanes
-        return words if self._gathers and words + results >= _MOST_KEPT else 0
+        return words if words + results >= _MOST_KEPT * (1 if self._gathers else 2) else 0
 
     def streamed_elements(self, config: AttentionConfig) -> int:
         return min(config.buffers, upper(self.steps(config)) + config.overlap) * self.buffer_size(config)

@@ -39,7 +39,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import itemsize
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 
-MAX_DEPTH = 192
+MAX_DEPTH = 256
 """A matrix unit takes no deeper heads."""
 PANELS_MARGIN = 0.85
 """A unit that reads local memory itself starts slowly, so it must promise this share of the next best's time."""
@@ -102,7 +102,8 @@ class TiledAttention(Attention[AttentionConfig]):
         if not self._reads_panels:
             return True
         rival, own = ON_UNITS[units_of(self.target)[-1].name](self.dispatch, self.target), self.promising()
-        return bool(own) and self.estimate(own[0]) < PANELS_MARGIN * rival.estimate(rival.default())
+        to_beat = PANELS_MARGIN * rival.estimate(rival.default()) if rival.applies() else math.inf
+        return bool(own) and self.estimate(own[0]) < to_beat
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         return self._shapes.choices()

@@ -11,7 +11,7 @@ from math import gcd
 from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import HALF_TERMS
-from texelc.compiler.builder.values import Val, as_address, create, multiply_add, once
+from texelc.compiler.builder.values import Val, as_address, create, multiply_add
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.common import packable_weight
@@ -23,10 +23,11 @@ from texelc.compiler.kernels.views.storage import Stored
 from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
-from texelc.dialects.types import bits, dtype_of, is_float
+from texelc.dialects.types import bits, dtype_of
 from texelc.dialects.typical import typical
 
 LOAD_BITS = 128
+EARLY_WORDS = 32
 FEW_ROWS = 4
 """With more rows than this, the other schedules suit a float weight better."""
 LEAST_TERMS = 128
@@ -84,38 +85,27 @@ class FloatMatvec(PanelProduct):
     def depth(self, config: PanelConfig) -> int:
         return LOAD_BITS // self.weight_bits if self.is_along_sum else TEXEL
 
-    def _runs_along_sum(self, config: PanelConfig) -> bool:
-        return self.is_along_sum and config.vector == 1
+    def early_steps(self, config: PanelConfig) -> int:
+        is_plain = self.is_along_sum and config.vector == 1 and config.split > 1 and self.target.kind == "desktop"
+        return EARLY_WORDS // (config.columns * LOAD_BITS // WORD) if is_plain else 0
 
-    def _loads(self, step: Step) -> list[list[Index]]:
-        """Returns the vectors of the weight that a step reads: one for each column, or else for each channel too."""
-        depth = self.depth(step.config)
-        if self._runs_along_sum(step.config):
-            return [[*at[:-2], at[-2] + lane(depth), at[-1]] for at in step.weights(0)]
-        return [at for channel in range(depth) for at in step.weights(channel)]
+    def _runs(self, step: Step) -> list[list[Index]]:
+        """Returns the coordinates of each column's terms in a step."""
+        return [[*at[:-2], at[-2] + lane(self.depth(step.config)), at[-1]] for at in step.weights(0)]
 
-    def _raw(self, step: Step, coords: list[Index]) -> Val:
+    def fetch(self, step: Step) -> list[Val | None]:
         """Halves stay in their words, which take fewer registers, and whose loads nothing waits for yet."""
         view = step.kernel.view(self.anchor.rhs)
-        words = view.words(coords) if isinstance(view, Stored) and self.early_steps(step.config) else None
-        return view.load(coords) if words is None else words
-
-    def fetch(self, step: Step) -> None:
-        for coords in self._loads(step):
-            self._raw(step, coords)
+        is_early = isinstance(view, Stored) and self.early_steps(step.config)
+        return [view.words(at) if is_early else None for at in self._runs(step)]  # type: ignore[attr-defined]
 
     def add_step(self, step: Step, totals: list[Val]) -> list[Val]:
-        def load(coords: list[Index]) -> Val:
-            if is_float((raw := self._raw(step, coords)).dtype):
-                return raw
-            return once((raw, "floats"), lambda: create("ocl.unpack_halves", "float32", 2 * raw.lanes, [raw]))
-
-        loads, columns = self._loads(step), step.config.columns
-        for channel in range(self.depth(step.config)):
-            if self._runs_along_sum(step.config):
-                weights = [load(at)[channel] for at in loads]
-            else:
-                weights = list(map(load, loads[channel * columns : (channel + 1) * columns]))
+        view, depth, runs = step.kernel.view(self.anchor.rhs), self.depth(step.config), []
+        if self.is_along_sum and step.config.vector == 1:
+            for at, words in zip(self._runs(step), self.fetch(step), strict=True):
+                runs.append(view.load(at) if words is None else create("ocl.unpack_halves", "float32", depth, [words]))
+        for channel in range(depth):
+            weights = [run[channel] for run in runs] or [view.load(at) for at in step.weights(channel)]
             totals = _accumulate(step, channel, weights, totals)
         return totals
 
@@ -203,14 +193,6 @@ class PackedProduct(PanelProduct):
                 sums = _accumulate(step, channel, [view.centred(at) for at in step.weights(channel)], sums)
             totals = list(map(multiply_add, sums, self._scales(step, first), totals))
         return totals
-
-    def fetch(self, step: Step) -> None:
-        if isinstance(codes := step.kernel.view(self._weight.codes.value), Packed):
-            for channel in range(0, self.depth(step.config), WORD // self.weight_bits):
-                for coords in step.weights(channel):
-                    codes.locate(coords)
-        if self._block:
-            self._scales(step, 0)
 
     def _prefetch(self, step: Step, terms: int) -> None:
         """Fetches the words that lie so many terms of a panel after this step's."""

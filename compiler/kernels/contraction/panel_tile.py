@@ -177,7 +177,7 @@ class PanelTile:
         counts = [self.schedule.product.taps, self._steps]
         return self._step(columns, *unflatten(narrow(number, 0, counts[0] * counts[1] - 1), counts))
 
-    def fetch(self, vectors: list[Index], part: Index, most: int, load: Callable[[Step], None]) -> None:
+    def fetch(self, vectors: list[Index], part: Index, most: int, load: Callable[[Step], object]) -> None:
         """Has the weights of this work-item's first steps loaded, ahead of `stage` and `totals`."""
         self._fetched = min(most, lower(self.schedule.product.taps * self._steps) // self.config.split)
         for turn in range(self._fetched):

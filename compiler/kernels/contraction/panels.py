@@ -18,13 +18,15 @@ from texelc.compiler.builder.values import Val
 from texelc.compiler.ir import ops
 from texelc.compiler.kernels.base.cooperate import sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.contraction.panel_tile import STAGED_ELEMENTS, PanelConfig, PanelTile, Step, staged_pitch
 from texelc.runtime.format.target import Target
 
-EARLY_WORDS = 32
+RESIDENT_GROUPS = 2
+"""A unit holds so many work-groups of a chain that decodes. Any more could not load their weights early."""
 LARGE_WEIGHT = 1 << 22
-"""With so many floats, work-groups get as narrow as one sector of memory, so that each unit of a GPU has one."""
+"""With so many weights, work-groups get as narrow as one sector of memory, so that each unit of a GPU has one."""
 
 
 def staged_limit(target: Target) -> int:
@@ -59,13 +61,13 @@ class PanelProduct(Contraction[PanelConfig]):
     @abstractmethod
     def add_step(self, step: Step, totals: list[Val]) -> list[Val]: ...
 
-    def fetch(self, step: Step) -> None:
+    def fetch(self, step: Step) -> object:
         """Starts the loads of a step's weights. A later `add_step` uses those."""
+        return None
 
     def early_steps(self, config: PanelConfig) -> int:
         """A work-item loads the weights of so many steps before its input, which in a chain it must wait for."""
-        words = config.columns * config.vector * ceil_div(self.depth(config) * self.weight_bits, 32)
-        return EARLY_WORDS // words if self.target.kind == "desktop" and config.split > 1 else 0
+        return 0
 
     def cpu_tile(self) -> tuple[int, int]:
         """Returns the most rows, and the columns, that suit a core's registers."""
@@ -165,10 +167,13 @@ class PanelProduct(Contraction[PanelConfig]):
         across = ceil_div(product.n, config.vector * config.columns)
         items = min(self.target.max_work_group, 256 if is_desktop else max(64, self.target.work_group_multiple))
         fewest = 1 if self.is_along_sum else min(8, power_above(across), items)
-        if is_desktop and product.k * product.n >= LARGE_WEIGHT and self.weight_bits >= 16:
+        if is_desktop and product.k * product.n >= LARGE_WEIGHT:
             fewest = min(fewest, powers(2, max(2, tiles * across // self.target.compute_units))[-1])
         split = max(power_above(wanted // (tiles * across)), 32 if self.is_along_sum else 1)
         split = min(split, powers(1, steps)[-1], items // fewest)
+        if self.is_along_sum and self.target.has("ptx_chains"):
+            columns_at_once = ceil_div(tiles * across, RESIDENT_GROUPS * self.target.compute_units)
+            split = min(split, max(WARP, items // power_above(columns_at_once)))
         group_columns = min(power_above(across), items // split, 128 if product.m == rows else 16)
         group_rows = min(power_above(ceil_div(product.m, rows)), items // split // group_columns, 128)
         group_rows = 1 if self.computes_input else group_rows

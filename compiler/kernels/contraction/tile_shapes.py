@@ -293,6 +293,7 @@ class OnWarpgroups(OnSubGroups):
     def candidates(self) -> Iterator[TiledConfig]:
         tiles = itertools.product([(64, 1), (64, 2), (64, 3), (64, 4), (128, 1), (128, 2)], (32, 64, 96, 128, 192, 256))
         streams = [(2, False), (3, False), (4, False), (4, True), (5, True), (6, True), (8, True)]
+        streams = streams[:3] if self.operands.halo else streams  # Its steps are long.
         depths = list(filter(self._is_sensible, self.choices()["depth"]))
         for ((rows, groups), columns), depth, (buffers, overlap) in itertools.product(tiles, depths, streams):
             yield TiledConfig(rows, columns, groups, 1, 1, depth, buffers, asynchronous=True, overlap=overlap)

@@ -32,7 +32,7 @@ def _statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) 
 
 
 def _corner(tile: Any, line: Index, term: Index) -> ir.Value:
-    return as_val(tile.start + tile.layout.corner(*tile.place(line, term))).value
+    return as_val((tile.start + tile.layout.corner(*tile.place(line, term))) // VECTOR).value
 
 
 def offered(lhs: Fragments) -> list[Val]:

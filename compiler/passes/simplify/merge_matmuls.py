@@ -21,7 +21,7 @@ from texelc.dialects.typical import typical
 MAX_SIBLINGS = 4
 """The merged result lives until its last slice is read, so merging many would cost memory."""
 MANY_ROWS = 512
-"""With so many, the two products of a gated MLP each fill a device."""
+"""With so many, each product fills a device."""
 _STEPS_TO_MEET = 6
 
 
@@ -72,10 +72,13 @@ def _pointwise_after(matmul: ir.OpView) -> set[ir.OpView]:
     return found
 
 
-def _is_large_gate(module: ir.Module, matmuls: list[ir.OpView]) -> bool:
-    """Tells whether two large products are combined element by element. A decoder's must also suit a single token."""
-    is_large = typical(prod(shape_of(matmuls[0].lhs)[:-1])) >= MANY_ROWS and not state_of(main_of(module))
-    return len(matmuls) == 2 and is_large and bool(set.intersection(*map(_pointwise_after, matmuls)))
+def _keeps_epilogue(module: ir.Module, matmul: ir.OpView, siblings: list[ir.OpView]) -> bool:
+    """Tells whether a large product has an activation, or meets a sibling in a gate. A decoder's is not large."""
+    if typical(prod(shape_of(matmul.lhs)[:-1])) < MANY_ROWS or state_of(main_of(module)):
+        return False
+    after = _pointwise_after(matmul)
+    has_activation = any(name.startswith("math.") for op in after for name in ops.body_names(op))
+    return has_activation or any(after & _pointwise_after(each) for each in siblings if each != matmul)
 
 
 def run(module: ir.Module) -> None:
@@ -91,10 +94,12 @@ def run(module: ir.Module) -> None:
             continue
         if (quantized := Quantized.weight(op.rhs)) or nn.is_constant(op.rhs):
             siblings[op.lhs, dtype_of(op.rhs), dtype_of(op.result), quantized and quantized.format].append(op)
-    for matmuls in siblings.values():
-        if _is_large_gate(module, matmuls):
-            remark(matmuls[0], "not merged with its sibling: one will take the other's result in its epilogue")
-        elif 1 < len(matmuls) <= MAX_SIBLINGS:
+    for every in siblings.values():
+        apart = [each for each in every if 1 < len(every) <= MAX_SIBLINGS and _keeps_epilogue(module, each, every)]
+        for each in apart:
+            remark(each, "not merged with its siblings: it is large, and would lose its epilogue")
+        matmuls = [each for each in every if each not in apart]
+        if 1 < len(matmuls) <= MAX_SIBLINGS:
             _merge(matmuls)
         elif len(matmuls) > MAX_SIBLINGS:
             remark(

@@ -29,7 +29,8 @@ from texelc.dialects.typical import typical
 
 LEAST_PRODUCTS = 100_000_000
 """With fewer, the launch that writes the copy costs more than the matrix units save."""
-LEAST_FILTERS = 32
+LEAST_FILTERS, LEAST_WEIGHTS = 32, 1024
+"""With fewer of both, a pixel takes less time to compute than to copy."""
 MOST_CHANNELS = 256
 STEP = 64
 """Up to so many channels are padded to a power of two, so that a step of the product takes whole taps."""
@@ -64,7 +65,8 @@ def _unfold(in_halves: bool, op: ir.OpView) -> Tensor | None:
     if inputs >= multiple and not (is_input and taps <= MOST_CHANNELS):
         return None
     products = typical(prod(shape)) * prod(weight.shape[2:])
-    if not nn.is_constant(op.weight) or filters < LEAST_FILTERS or products < LEAST_PRODUCTS:
+    is_light = filters < LEAST_FILTERS and typical(prod(weight.shape)) < LEAST_WEIGHTS
+    if not nn.is_constant(op.weight) or is_light or products < LEAST_PRODUCTS:
         remark(op, "its few channels are not unfolded for the matrix units: it is small, or its weight is computed")
         return None
 
