@@ -7,6 +7,7 @@ Each cell and checkout has a process of its own, which uses only texelc's public
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -22,6 +23,7 @@ ROUNDS, ROUND_SECONDS = 7, 0.03
 def serve(parent: Connection, checkout: Path, file: Path, feeds: dict[str, np.ndarray], precision: str) -> None:
     """Sends the outputs, and then the median seconds of a round whenever it is asked."""
     sys.path.insert(0, str(checkout / "src"))
+    from pyopencl import device_type
     from pyopencl.array import to_device
 
     import texelc
@@ -30,6 +32,8 @@ def serve(parent: Connection, checkout: Path, file: Path, feeds: dict[str, np.nd
     outputs = model.run(feeds)
     binding = model.bind(*({name: to_device(model.queue, x) for name, x in side.items()} for side in (feeds, outputs)))
     parent.send(list(outputs.values()))
+    if not model.queue.device.type & device_type.CPU:  # A launch takes longer from some cores than from others.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     while parent.recv():
         times: list[float] = []
         while sum(times) < ROUND_SECONDS:

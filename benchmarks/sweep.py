@@ -4,7 +4,7 @@
     python benchmarks/sweep.py timm/convnext --exporters traced --sizes small
 
 The peers are those of cells.py. Of a family that is set aside, only the verdict and the ratio are shown. A case that
-its exporter cannot export, or whose file onnxruntime cannot run, is skipped. The exit status is 1 if any other fails.
+its exporter cannot export, or whose file onnxruntime cannot open, is skipped. The exit status is 1 if any other fails.
 """
 
 import argparse
@@ -133,10 +133,10 @@ def prepare(settings: Settings, case: Case) -> Callable[[], Row]:
         try:
             file, feeds = case.exported()
             checks.session(file, 1)
-            peers = cells.peers_on_cpu(file, feeds) if on_cpu else cells.peers_on_gpu(*case.module(), precision)
         except Exception as failure:
             return partial(Row, skipped=f"{type(failure).__name__}: {' '.join(str(failure).split()):.200}")
-        expected, entries = peers
+        # A fault of PyTorch's on a GPU spoils its process, so it must not pass for a case that is skipped.
+        expected, entries = cells.peers_on_cpu(file, feeds) if on_cpu else cells.peers_on_gpu(*case.module(), precision)
         entries = {name: each for name, each in entries.items() if name != "torch-compile" or settings.compiles_peer}
         work = contenders.Workload(case.name, file, feeds, cl.CommandQueue(choice.context))
         entry = contenders.Entry("texelc", precision, "transfers" if on_cpu else "resident", "auto")

@@ -64,6 +64,7 @@ _SMALL = {
 }
 """A transformers model gets each of these settings that its configuration has."""
 _SETTINGS: dict[str, dict[str, Any]] = {
+    "blenderbot": {"max_position_embeddings": 512},
     "esm": {"position_embedding_type": "rotary"},
     "longformer": {"attention_window": 16},
     "opt": {"word_embed_proj_dim": WIDTH},

@@ -18,6 +18,9 @@ from texelc.dialects.types import shape_of
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import is_open, upper
 
+MANY_GROUPS = 64
+"""With so many for each unit, a GPU moves halves faster than it can start work-groups."""
+
 
 @dataclass(frozen=True)
 class MapConfig:
@@ -40,8 +43,11 @@ class Map(Schedule[MapConfig]):
         vector = min(self.choices()["vector"][-1], self.vector_for(prod(self.shape)))
         if self.shape and not self._is_flat(vector):
             vector = min(vector, self.vector_for(self.shape[self._axes()[-1]]))
-        turns = prod(self.shape) // vector // (self.target.compute_units * 8)
-        return MapConfig(vector, powers(1, max(1, min(turns, 64)))[-1] if self.on_cpu else 1, self.default_work_group())
+        each, items = prod(self.shape) // vector // self.target.compute_units, self.default_work_group()
+        if self.on_cpu:
+            return MapConfig(vector, powers(1, max(1, min(each // 8, 64)))[-1], items)
+        is_narrow = self.target.kind == "desktop" and self.vectors()[-1] > vector
+        return MapConfig(vector, 2 if is_narrow and each >= MANY_GROUPS * items else 1, items)
 
     def _axes(self) -> list[int]:
         """In the order of the output, so that stores are contiguous."""

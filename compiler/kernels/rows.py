@@ -26,7 +26,7 @@ from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, is_float, shape_of
-from texelc.runtime.sizes.dim import is_open
+from texelc.runtime.sizes.dim import divides, is_open
 
 UNROLLED_STEPS = 4
 """A work-item with no more steps than this keeps its part of the row in registers."""
@@ -34,6 +34,8 @@ STEPS_IN_SUB_GROUP = 8
 """So it does with this many, if that lets one warp take the row, which then needs no barrier."""
 COALESCED_LENGTH = 128
 """From this length, rows that lie across memory are bound by its bandwidth, and no longer by its latency."""
+LONG_LENGTH = 8192
+"""From this length, a row takes a work-group so many steps that the widest vectors pay."""
 
 Combine = Callable[[Val, Val], Val]
 Update = Callable[[list[Index], list[Val]], list[Val]]
@@ -187,6 +189,8 @@ class RowWise(Schedule[RowsConfig]):
         vector = min(self.choices()["vector"][-1], self.vector_for(size))
         if self.on_cpu:
             return RowsConfig(vector)
+        if self.along and self.length >= LONG_LENGTH and divides(2 * vector, self.length):
+            vector = min(self.choices()["vector"][-1], 2 * vector)
         steps = ceil_div(self.length, vector) if self.along else self.length
         rows = max(1, math.prod(self.sizes) // (steps * vector))
         largest = min(self.target.max_work_group, 256 if self.target.kind == "desktop" else 64)

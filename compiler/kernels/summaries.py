@@ -7,6 +7,7 @@ the part in its cache for the second reading. A GPU does not, so it takes a norm
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -16,10 +17,10 @@ from texelc.compiler.builder.index import Coords, Index, within
 from texelc.compiler.builder.rounding import ceil_div, powers
 from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.rows import Row, RowsConfig, RowWise
+from texelc.compiler.kernels.rows import UNROLLED_STEPS, Row, RowsConfig, RowWise
 from texelc.dialects.attributes import get
 from texelc.dialects.types import shape_of
-from texelc.runtime.sizes.dim import is_long, is_open
+from texelc.runtime.sizes.dim import is_long, is_open, upper
 
 LEAST_SAMPLE = 1 / 32
 """The mean of this share of a part lies within six deviations of the whole's, so at most five bits cancel."""
@@ -68,6 +69,13 @@ class Summarise(_Stage):
     def sizes(self) -> tuple[int, ...]:
         axis = get(self.anchor, "axis")
         return (*self.shape[:axis], self.shape[axis] // 2, get(self.anchor, "span"), *self.shape[axis + 1 :])
+
+    def default(self) -> RowsConfig:
+        """A GPU's team is large enough for its first reads to be a sample of the part."""
+        config, least = super().default(), LEAST_SAMPLE * upper(self.length) / UNROLLED_STEPS
+        while not self.on_cpu and not self.along and config.team < least and config.teams > 1:
+            config = replace(config, team=2 * config.team, teams=config.teams // 2)
+        return config if self.is_valid(config) else super().default()
 
     def vectors(self) -> list[int]:
         """A desktop GPU reads eight halves at once."""

@@ -81,7 +81,9 @@ def all_reduce(
         shared = kernel.local((team.high + 1) * members * value.lanes, value.dtype)
 
         def slot(number: Index) -> Index:
-            return (team * members + number) * value.lanes + lane(value.lanes)
+            """Neighbouring work-items meet in no bank: those of other teams lie side by side too."""
+            at = team * members + number if (stride or 1) == 1 else number * (team.high + 1) + team
+            return at * value.lanes + lane(value.lanes)
 
         with when(within([member], [members])):
             shared[slot(member)] = value

@@ -86,7 +86,8 @@ class WithHalo(tiled.Tiled):
     def applies(self) -> bool:
         slides = get(self.anchor, "strides") == (1, 1) and not is_depthwise(self.anchor)
         is_plain = not self.in_words and not self.dispatch.stripe and packable_weight(self.dispatch) is not None
-        return slides and is_plain and super().applies() and self.product.taps > 1 and any(self.ranked())
+        is_able = slides and is_plain and super().applies() and self.product.taps > 1
+        return is_able and any(map(self.is_valid, self.candidates()))
 
     @cached_property
     def costs(self) -> ProductCosts:

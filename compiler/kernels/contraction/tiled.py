@@ -5,8 +5,8 @@ device, as at batch 1, a work-group also splits the sum among its sub-groups, wh
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, ClassVar
 
@@ -46,6 +46,12 @@ UNROLLED_TERMS = 16
 PANELS_MARGIN = 0.92
 """A unit that reads local memory itself must promise this share of the time of the next best. Its kernels take longer
 to build, and seldom join a chain."""
+
+
+@lru_cache(maxsize=8)
+def _ranking(*problem: Hashable) -> list[TiledConfig]:
+    """Returns the list that holds a problem's ranking, empty at first. Rival schedules ask for each other's."""
+    return []
 
 
 class Tiled(Contraction[TiledConfig]):
@@ -194,8 +200,13 @@ class Tiled(Contraction[TiledConfig]):
         tiles = ceil_div(prod(self._grid(config)), groups) if config.persistent else 1
         return Pace(*(tiles * each for each in self.timing(config).of_tile()))
 
+    def candidates(self) -> Iterator[TiledConfig]:
+        return self._shapes.candidates()
+
     def ranked(self) -> Iterator[TiledConfig]:
-        return filter(self.is_valid, sorted(self._shapes.candidates(), key=self.estimate))
+        if not (ranking := _ranking(type(self), self.target, self._feeding.operands, self.sizes, self._has_residual)):
+            ranking += sorted(self.candidates(), key=self.estimate)
+        return filter(self.is_valid, ranking)
 
     def default(self) -> TiledConfig:
         return next(self.ranked())

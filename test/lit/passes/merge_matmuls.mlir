@@ -22,7 +22,8 @@ func.func @main(%x: !t) -> (!t, !t, !t, !t, !t) {
 func.func @main(%x: !t) -> !t {
   %v = "nn.weight"() {key = "v", bound = 1.0} : () -> tensor<4x4xf32>
   %w = "nn.weight"() {key = "w", bound = 1.0} : () -> tensor<4x4xf32>
-  // expected-remark @below {{one will take the other's result in its epilogue}}
+  // expected-remark @+2 {{would lose its epilogue}}
+  // expected-remark @+2 {{would lose its epilogue}}
   %a = "nn.matmul"(%x, %v) : (!t, tensor<4x4xf32>) -> !t
   %b = "nn.matmul"(%x, %w) : (!t, tensor<4x4xf32>) -> !t
   %e = tensor.empty() : !t
