@@ -23,10 +23,7 @@ from texelc.compiler.passes.schedule import (
     stream_weights,
 )
 from texelc.compiler.passes.simplify import (
-    fold_batch_norm,
     fold_movement,
-    fold_pads,
-    fold_upsampling,
     merge_matmuls,
     plan_scatters,
     plan_tiers,
@@ -37,10 +34,10 @@ from texelc.compiler.passes.simplify import (
     split_rows,
     split_sums,
     stage_inputs,
-    unfold_stems,
     widen_sums,
 )
 from texelc.compiler.passes.simplify.attention import find_key_spans, narrow_masks, recognise_attention
+from texelc.compiler.passes.simplify.convolution import fold_batch_norm, fold_pads, fold_upsampling, unfold_stems
 from texelc.compiler.passes.simplify.decoding import batch_states, link_experts
 from texelc.compiler.passes.simplify.quantised import fold_dequantize, multiply_bytes, quantize_weights, spell_out_codes
 from texelc.compiler.passes.spaces import (

@@ -10,12 +10,12 @@ from texelc.compiler.kernels.attention import tiled as attentions
 from texelc.compiler.kernels.attention.decode import AttentionByQuery
 from texelc.compiler.kernels.attention.lanes import AttentionInLanes
 from texelc.compiler.kernels.base.schedule import Schedule
-from texelc.compiler.kernels.contraction import halo
-from texelc.compiler.kernels.contraction import tiled as products
 from texelc.compiler.kernels.contraction.direct import Direct
 from texelc.compiler.kernels.contraction.experts import FloatExperts, PackedExperts, RoundedExperts
 from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduct
 from texelc.compiler.kernels.contraction.rounded import RoundedProduct
+from texelc.compiler.kernels.contraction.tiled import halo
+from texelc.compiler.kernels.contraction.tiled import product as products
 from texelc.compiler.kernels.contraction.winograd import Winograd
 from texelc.compiler.kernels.layers.schedule import Layers
 from texelc.compiler.kernels.layers.window import Window

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.onnx_graphs import graph, random, reference
+from support.onnx_graphs import graph, parsed, random, reference
 
 import texelc
 
@@ -46,3 +46,16 @@ def test_a_crop_along_the_transposed_columns_of_a_product(device):
     body = "p = MatMul(x, w)  t = Transpose<perm = [0, 2, 1]>(p)  s = Slice(t, a, b, c)  y = Tanh(s)"
     ends = {"a": np.int64([1, 3]), "b": np.int64([3, 18]), "c": np.int64([0, 1])}
     assert run(device, graph(body, feeds, w=random(20, 21), **ends), feeds)["launches"] == 1
+
+
+def test_one_plan_serves_enlarged_pictures_of_any_size(device):
+    source = parsed(
+        'g (float[1, 3, h, w] x) => (y) { u = Resize(x, "", s)  c = Conv<pads = [1, 1, 1, 1]>(u, k)  y = Relu(c) }',
+        s=np.float32([1, 1, 2, 2]),
+        k=random(8, 3, 3, 3),
+    )
+    model = texelc.compile(source, device, shapes={"x": (1, 3, range(1, 400), range(1, 400))})
+    for height, width in (1, 1), (5, 18), (33, 2):
+        feeds = {"x": random(1, 3, height, width)}
+        np.testing.assert_allclose(model.run(feeds)["y"], reference(source, feeds)[0], atol=1e-5)
+    assert sum(each.flops for each in model.profile(feeds)[0]) == 2 * (34 * 3) * (4 * 8) * (2 * 2 * 3)

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 from support import matrix_units, ptx
 from support.configs import with_config
-from support.onnx_graphs import graph, random, reference
+from support.onnx_graphs import graph, parsed, random, reference
 from support.plans import fixed_model
 
+import texelc
+from texelc.compiler.kernels.contraction.tiled.halo import WithHalo
 from texelc.compiler.kernels.tiles.units import UNITS
 from texelc.compiler.settings import targets
+from texelc.runtime.model import contents_of
 
 NVIDIA = replace(targets.resolve("desktop-gpu"), features=ptx.EMULATED, local_memory=49152, max_work_group=1024)
 WGMMA = ptx.WGMMA | {"schedule": "halo-wgmma", "depth": 16}
@@ -54,3 +57,15 @@ def test_on_other_makers_units(unit):
     config, target = {"schedule": f"halo-{unit.name}", **sizes}, matrix_units.target(unit.name)
     program = with_config(source, {"x": feeds["x"].shape}, 1, config, target, precision="fp16")
     check(fixed_model(matrix_units.device(), matrix_units.emulated(program, unit.name)).run(feeds)["y"], source, feeds)
+
+
+def test_one_plan_serves_pictures_of_any_size(monkeypatch):
+    monkeypatch.setattr(WithHalo, "is_suited", lambda _: True)
+    body = f"g (float[n, 3, h, w] x) => (y) {{ t = Conv(x, v)  y = Conv<{SAME}>(t, k) }}"
+    source, shapes = parsed(body, v=random(24, 3, 1, 1), k=random(20, 24, 3, 3)), (range(1, 4), 3, *[range(1, 30)] * 2)
+    compiled = texelc.compile(source, target=matrix_units.target("wmma12"), precision="fp16", shapes={"x": shapes})
+    (program,) = contents_of(compiled).programs
+    model = fixed_model(matrix_units.device(), matrix_units.emulated(program, "wmma12"))
+    for images, height, width in (1, 1, 1), (3, 5, 17), (2, 29, 8):
+        feeds = {"x": random(images, 3, height, width)}
+        check(model.run(feeds)["y"], source, feeds)

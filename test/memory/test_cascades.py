@@ -10,7 +10,7 @@ from support.onnx_graphs import graph, random, reference
 
 import texelc
 from texelc.compiler.driver import Compiler
-from texelc.compiler.kernels.contraction.tiled import Tiled, TiledConfig
+from texelc.compiler.kernels.contraction.tiled.product import Tiled, TiledConfig
 from texelc.compiler.settings import targets
 from texelc.runtime.format.request import Request
 from texelc.runtime.opencl import description

@@ -120,13 +120,13 @@ def test_a_mask_is_read_as_one_row_only_if_all_its_rows_are_the_same(device, las
     np.testing.assert_allclose(actual, reference(model, feeds)[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("depth", [32, 64, 128])
+@pytest.mark.parametrize(("depth", "keys"), [(32, 32), (40, 48), (64, 64), (80, 80), (128, 128), (256, 32)])
 @pytest.mark.parametrize("overlap", [False, True])
-def test_on_wgmma_with_as_many_keys_in_a_step_as_a_head_is_deep(device, depth, overlap):
-    """NVIDIA's assembler gave the weights the registers of the queries, if those were in equally many."""
+def test_on_wgmma_with_heads_of_any_depth(device, depth, keys, overlap):
+    """NVIDIA's assembler gave the weights the registers of the queries, where keys and depth were equal."""
     drivers.needs(device, "ptx_wgmma")
     feeds = {name: random(1, 2, 300, depth, seed=ord(name), dtype="float16") for name in "qkv"}
-    config = {"team": 128, "teams": 1, "queries": 64, "keys": depth, "buffers": 2, "overlap": overlap}
+    config = {"team": 128, "teams": 1, "queries": 64, "keys": keys, "buffers": 2, "overlap": overlap}
     source, shapes = graph("y = Attention(q, k, v)", feeds, opset=23), {name: x.shape for name, x in feeds.items()}
     program = with_config(
         source, shapes, -1, config | {"schedule": "attention-tiled-wgmma"}, description.describe(device)

@@ -50,6 +50,13 @@ def test_a_mean_of_large_squares():
     check(graph(body, feeds, axis=[1]), feeds, tolerance=1e-3, precision="fp16")
 
 
+@pytest.mark.parametrize(("activation", "size"), [("Relu", 2), ("Identity", 4)])
+def test_only_the_square_of_a_relu_is_stored_in_half(layers_apart, activation, size):
+    feeds = {"x": random(64, 64)}
+    model = graph(f"a = MatMul(x, w)  r = {activation}(a)  s = Mul(r, r)  y = MatMul(s, w)", feeds, w=random(64, 64))
+    assert texelc.compile(model, target="cpu", precision="fp16").stats()["activation_bytes"] == 64 * 64 * size
+
+
 def test_the_layers_before_the_last_product_of_a_classifier_are_still_halved(layers_apart):
     feeds = {"x": random(64, 64)}
     body = "a = MatMul(x, w)  b = LeakyRelu(a)  c = MatMul(b, w)  y = ArgMax<axis = 1>(c)"

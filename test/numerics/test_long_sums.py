@@ -5,6 +5,8 @@ import pytest
 from support.onnx_graphs import graph, random, single
 from support.shaped import SHAPES, run_shaped
 
+import texelc
+
 TERMS = 200_003
 TOLERANCE = 4e-6
 
@@ -93,6 +95,16 @@ def test_a_group_norm_of_a_large_image(device, shape, memory):
     model, feeds = single("GroupNormalization", x, ones, 0 * ones, num_groups=3)
     (y,) = run_shaped(device, model, feeds, shape, memory=memory, schedule="merge-summaries")
     np.testing.assert_allclose(y, normalised("norm", x.reshape(2, 3, -1), 2).reshape(x.shape), atol=2e-5)
+
+
+def test_a_norm_is_right_where_the_first_pixels_are_unlike_the_rest(device):
+    """A GPU takes distances from the mean of those."""
+    x, ones = random(1, 32, 500, 501) + 100, np.ones(32, np.float32)
+    x.reshape(1, 32, -1)[..., np.arange(500 * 501) % 1024 < 32] += 30
+    model, feeds = single("InstanceNormalization", x, ones, 0 * ones)
+    actual = texelc.compile(model, device, target="desktop-gpu").run(feeds)
+    expected = normalised("norm", x.reshape(1, 32, -1), 2).reshape(x.shape)
+    np.testing.assert_allclose(*actual.values(), expected, atol=2e-5)
 
 
 def test_a_part_that_is_all_masked_adds_nothing_to_a_softmax(device):

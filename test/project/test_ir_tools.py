@@ -117,8 +117,8 @@ def test_passes_run_in_the_order_given_and_mix_with_upstream_ones(call):
     flags = ("--symbol-dce", pipeline, "--regions", "--mlir-timing", "--mlir-print-ir-after-all")
     status, output, errors = call(opt, *flags, given=SOFTMAX)
     dumps = [line.split()[5] for line in errors.splitlines() if "IR Dump After" in line]
-    names = ["symbol-dce", "func.func(cse)", "canonicalize{max-iterations=2}", "pack-operands", "fuse"]
-    names += ["form-regions", "fuse-layers", "inline-regions"]
+    names = ["symbol-dce", "func.func(cse)", "canonicalize{max-iterations=2}", "pack-operands", "store-operands"]
+    names += ["fuse", "form-regions", "fuse-layers", "inline-regions"]
     assert status == 0 and "texelc.region = 0" in output and "loc(" in output
     assert dumps == names
     assert [line.split()[-1] for line in errors.splitlines()[-len(names) - 1 :]] == [*names, "Total"]

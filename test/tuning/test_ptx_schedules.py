@@ -15,7 +15,7 @@ from support.ptx import EMULATED, MMA, WGMMA, emulated
 import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.diagnostics import PassError, collecting_remarks
-from texelc.compiler.kernels.contraction.tiled import Tiled
+from texelc.compiler.kernels.contraction.tiled.product import Tiled
 from texelc.compiler.settings import targets
 from texelc.runtime.format.request import Request
 from texelc.runtime.format.steps import leaves_of
@@ -199,6 +199,36 @@ def test_attention_over_many_keys_merges_its_blocks_and_keeps_an_infinity(device
     weights = np.exp(q @ k)
     actual = fixed_model(device, emulated(program)).run(feeds)["out"]
     np.testing.assert_allclose(actual, weights / weights.sum(1, keepdims=True) @ v, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "config"),
+    [
+        ((1, 2, 75, 24), {"schedule": "attention-decode", "vector": 4, "keys": 2, "slices": 16, "members": 4}),
+        ((2, 1, 37, 64), {"schedule": "attention-decode", "vector": 8, "heads": 2, "slices": 4, "members": 8}),
+        ((20, 1, 40, 80), WARPGROUP),
+        ((20, 1, 40, 256), WARPGROUP | {"keys": 16}),
+        ((20, 1, 40, 256), WARPS),
+    ],
+)
+def test_attention_within_warps_and_with_heads_that_fill_no_panel_or_many(device, shapes, config):
+    queries, sharing, keys, depth = shapes
+    sizes = {"q": (1, 2, queries, depth), "k": (1, sharing, keys, depth), "v": (1, sharing, keys, depth)}
+    feeds = {name: random(*shape, dtype="float16", seed=ord(name)) for name, shape in sizes.items()}
+    program = with_config(graph("y = Attention(q, k, v)", feeds, opset=23), sizes, -1, config)
+    q, k, v = (x.astype(np.float32) for x in feeds.values())
+    weights = np.exp(q @ k.mT / depth**0.5)
+    expected = weights / weights.sum(-1, keepdims=True) @ v
+    np.testing.assert_allclose(fixed_model(device, emulated(program)).run(feeds)["y"], expected, rtol=0, atol=2e-3)
+
+
+def test_a_product_with_one_row_loads_its_first_weights_before_its_input(device):
+    feeds, weight = {"x": random(1, 1336, dtype="float16")}, random(1336, 7, dtype="float16")
+    config = {"schedule": "matvec", "columns": 4, "group_columns": 2, "split": 32}
+    program = with_config(graph("y = MatMul(x, w)", feeds, w=weight), {"x": (1, 1336)}, 0, config)
+    assert "unpack_halves8(v" in program.plan.kernels[0].source
+    expected = feeds["x"].astype(np.float32) @ weight
+    np.testing.assert_allclose(fixed_model(device, emulated(program)).run(feeds)["y"], expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("config", [{"team": 8, "teams": 4}, {"team": 32, "teams": 2}, {"team": 128}])

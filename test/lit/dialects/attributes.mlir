@@ -289,6 +289,12 @@ module attributes {texelc.packed = 16} {
 
 // -----
 
+// expected-error @below {{texelc.stored belongs on 'linalg.generic'}}
+module attributes {texelc.stored = true} {
+}
+
+// -----
+
 // expected-error @below {{texelc.not_finite belongs on 'nn.weight'}}
 module attributes {texelc.not_finite = true} {
 }

@@ -7,7 +7,7 @@ from texelc.compiler.builder.index import Index, lane, within
 from texelc.compiler.builder.values import Val, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
-from texelc.compiler.kernels.contraction.tile_shapes import TiledConfig
+from texelc.compiler.kernels.contraction.tiled.shapes import TiledConfig
 from texelc.compiler.kernels.tiles.multiplier import Spot
 from texelc.compiler.kernels.views.arrays import Array
 

@@ -13,11 +13,12 @@ from texelc.compiler.builder.index import Index, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.ir.geometry import is_depthwise
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.contraction import tiled
 from texelc.compiler.kernels.contraction.common import Convolution, packable_weight
-from texelc.compiler.kernels.contraction.tile_operands import Feeding
-from texelc.compiler.kernels.contraction.tile_results import Place
-from texelc.compiler.kernels.contraction.tile_shapes import Halo, TiledConfig
+from texelc.compiler.kernels.contraction.tiled.operands import Feeding
+from texelc.compiler.kernels.contraction.tiled.product import ON_UNITS as TILED
+from texelc.compiler.kernels.contraction.tiled.product import Tiled
+from texelc.compiler.kernels.contraction.tiled.results import Place
+from texelc.compiler.kernels.contraction.tiled.shapes import Halo, TiledConfig
 from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import STRIP, LocalTile
@@ -70,7 +71,7 @@ class Strips(Convolution):
         return [image, batch * self.channels + c, *place], inside
 
 
-class WithHalo(tiled.Tiled):
+class WithHalo(Tiled):
     """There is a subclass for each unit that reads local memory. The `depth` of a config counts channels."""
 
     kinds = ("conv",)
@@ -97,7 +98,7 @@ class WithHalo(tiled.Tiled):
         return None
 
     def is_suited(self) -> bool:
-        rivals = (tiled.ON_UNITS[unit.name](self.dispatch, self.target) for unit in units_of(self.target))
+        rivals = (TILED[unit.name](self.dispatch, self.target) for unit in units_of(self.target))
         best = min(each.estimate(each.default()) for each in rivals if each.applies())
         return self.estimate(self.default()) < MARGIN * best
 

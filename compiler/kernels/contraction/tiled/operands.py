@@ -10,8 +10,8 @@ from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
-from texelc.compiler.kernels.contraction.tile_results import Place
-from texelc.compiler.kernels.contraction.tile_shapes import Halo, Operands, TiledConfig
+from texelc.compiler.kernels.contraction.tiled.results import Place
+from texelc.compiler.kernels.contraction.tiled.shapes import Halo, Operands, TiledConfig
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.pipeline import Stream

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.kernels.base.occupancy import WARP, Pace
 from texelc.compiler.kernels.base.schedule import LATENCY_NS
-from texelc.compiler.kernels.contraction.tile_shapes import TiledConfig, Work
+from texelc.compiler.kernels.contraction.tiled.shapes import TiledConfig, Work
 from texelc.runtime.format.costs import ProductCosts
 
 SECTOR = 32

@@ -19,10 +19,10 @@ from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
-from texelc.compiler.kernels.contraction.tile_operands import Feeding
-from texelc.compiler.kernels.contraction.tile_results import BATCH_OF_RESULTS, Place, Results
-from texelc.compiler.kernels.contraction.tile_shapes import OnLanes, OnSubGroups, OnWarpgroups, Shapes, TiledConfig
-from texelc.compiler.kernels.contraction.tile_times import Load, Timing
+from texelc.compiler.kernels.contraction.tiled.operands import Feeding
+from texelc.compiler.kernels.contraction.tiled.results import BATCH_OF_RESULTS, Place, Results
+from texelc.compiler.kernels.contraction.tiled.shapes import OnLanes, OnSubGroups, OnWarpgroups, Shapes, TiledConfig
+from texelc.compiler.kernels.contraction.tiled.times import Load, Timing
 from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import GlobalTile, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes

@@ -1,0 +1,1 @@
+"""Products whose operands pass through local memory a tile at a time."""

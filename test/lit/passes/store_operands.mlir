@@ -1,0 +1,24 @@
+// RUN: %opt --store-operands | FileCheck %s
+
+// CHECK-LABEL: func.func @main
+// CHECK: tensor.pad %arg0
+// CHECK: } {texelc.stored}
+// With few columns, the product would gain less than the copy costs.
+// CHECK: tensor.pad %arg0
+// CHECK-NOT: texelc.stored
+!x = tensor<4000x512xf16>
+!padded = tensor<4096x512xf16>
+module attributes {
+  texelc.target = {name = "gpu", kind = "desktop", gflops = 40000.0, bandwidth_gbs = 3000.0, launch_us = 6.0,
+                   features = ["ptx_async_copy", "ptx_mma", "ptx_shuffle"]}
+} {
+  func.func @main(%x: !x, %wide: tensor<512x2048xf16>, %narrow: tensor<512x32xf16>)
+      -> (tensor<4096x2048xf16>, tensor<4096x32xf16>) {
+    %zero = arith.constant 0.0 : f16
+    %a = tensor.pad %x low[0, 0] high[96, 0] { ^bb0(%i: index, %j: index): tensor.yield %zero : f16 } : !x to !padded
+    %y = "nn.matmul"(%a, %wide) : (!padded, tensor<512x2048xf16>) -> tensor<4096x2048xf16>
+    %b = tensor.pad %x low[96, 0] high[0, 0] { ^bb0(%i: index, %j: index): tensor.yield %zero : f16 } : !x to !padded
+    %z = "nn.matmul"(%b, %narrow) : (!padded, tensor<512x32xf16>) -> tensor<4096x32xf16>
+    return %y, %z : tensor<4096x2048xf16>, tensor<4096x32xf16>
+  }
+}
