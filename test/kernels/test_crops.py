@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import drivers
 from support.onnx_graphs import graph, parsed, random, reference
 
 import texelc
@@ -9,7 +10,7 @@ import texelc
 
 def run(device, source, feeds, **options):
     """Checks the model, and returns its statistics."""
-    model = texelc.compile(source, device, **options)
+    model = texelc.compile(source, device, drivers.unchained(device), **options)
     expected = reference(source, feeds)[0]
     np.testing.assert_allclose(model.run(feeds)["y"], expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     return model.stats()
