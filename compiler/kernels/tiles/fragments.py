@@ -91,6 +91,10 @@ class SubGroup(Multiplier):
 
     terms_at_once = TERMS
 
+    @property
+    def writes_out_products(self) -> bool:
+        return self.unit.source == "ldmatrix"
+
     def distribute(self, rows: Share, columns: Share) -> Distribution:
         unit, run = self.unit, self.unit.result.run(1)
         tops = [rows.number * rows.size + at for at in range(0, rows.size, unit.rows)]

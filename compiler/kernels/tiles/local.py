@@ -128,11 +128,11 @@ class LocalTile:
     layout: Layout
     by_terms: bool
     """Memory has a row for each term, and not for each line."""
-    first: int = 0
+    first: Indexish = 0
     pitch: int = STRIP
     """Its lines begin at number `first` of those in memory, and each `STRIP` of them begins `pitch` further on."""
 
-    def from_line(self, first: int, pitch: int = STRIP) -> Self:
+    def from_line(self, first: Indexish, pitch: int = STRIP) -> Self:
         return replace(self, first=first, pitch=pitch)
 
     def in_buffer(self, start: Index) -> Self:

@@ -1,18 +1,29 @@
 """What a schedule asks of whatever multiplies its tiles: plain lanes, or a matrix unit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.control import fold
+from texelc.compiler.builder.index import Index, Indexish, as_index
 from texelc.compiler.builder.values import Val
 from texelc.compiler.kernels.tiles.pipeline import Steps
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 
 Spot = tuple[Index, Index]
 """A row of a tile, and a vector of its columns."""
-Factors = Sequence[tuple[Any, Any]]
-"""The `lhs` and the `rhs` of each of some products that add to one result."""
+
+
+class Factors(NamedTuple):
+    """Some products that add to one result. `at` gives the `lhs` and the `rhs` of each."""
+
+    products: int
+    at: Callable[[Index], tuple[Any, Any]]
+
+    def in_buffer(self, buffer: Index, number: Indexish) -> tuple[Any, Any]:
+        lhs, rhs = self.at(as_index(number))
+        return lhs.in_buffer(buffer), rhs.in_buffer(buffer)
 
 
 class Share(NamedTuple):
@@ -28,6 +39,11 @@ class Multiplier(ABC):
 
     terms_at_once = 1
     """One addition to a result takes this many terms."""
+
+    @property
+    def writes_out_products(self) -> bool:
+        """Otherwise those of a step are a loop, lest a compiler load the operands of them all at once, and spill."""
+        return False
 
     @abstractmethod
     def distribute(self, rows: Share, columns: Share) -> Distribution:
@@ -46,13 +62,17 @@ class Multiplier(ABC):
     def sum_steps(self, steps: Steps, factors: Factors, zeros: Tile, terms: int, first: Index, unroll: int) -> Tile:
         """Returns the sum of `dot` over the factors of all steps."""
 
-        def add_step(buffer: Index, totals: list[Val]) -> list[Val]:
-            sums = zeros.holding(totals)
-            for lhs, rhs in factors:
-                sums = self.dot(lhs.in_buffer(buffer), rhs.in_buffer(buffer), sums, terms, first, unroll)
-            return list(sums.values)
+        def add(buffer: Index, number: Indexish, totals: list[Val]) -> list[Val]:
+            return list(
+                self.dot(*factors.in_buffer(buffer, number), zeros.holding(totals), terms, first, unroll).values
+            )
 
-        return zeros.holding(steps.add_up(list(zeros.values), add_step, len(factors) * terms // self.terms_at_once))
+        def add_step(buffer: Index, totals: list[Val]) -> list[Val]:
+            if not self.writes_out_products:
+                return fold(factors.products, totals, partial(add, buffer), unroll=1)
+            return reduce(lambda sums, number: add(buffer, number, sums), range(factors.products), totals)
+
+        return zeros.holding(steps.add_up(list(zeros.values), add_step, factors.products * terms // self.terms_at_once))
 
     @abstractmethod
     def hold(self, read: Callable[[Index, Index], Val], result: Distribution, terms: int) -> Any:

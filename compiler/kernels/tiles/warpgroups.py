@@ -58,7 +58,7 @@ class Totals:
             for one in range(size):
                 self.arrays[top][left * size + one] = value[one]
 
-    def start(self, factors: Factors, terms: int, first: Index, replaces: bool = False) -> None:
+    def start(self, factors: Sequence[tuple[Any, Any]], terms: int, first: Index, replaces: bool = False) -> None:
         """Starts to add some products to the totals, or to put them in their place. An `lhs` may be `Fragments`."""
         for lhs, _ in factors:
             if not isinstance(lhs, LocalTile):
@@ -135,7 +135,7 @@ class Warpgroup(SubGroup):
         totals = self.totals(zeros)
 
         def start(step: Index, buffer: Index, nothing: list[Val]) -> Rest:
-            totals.start([(lhs.in_buffer(buffer), rhs.in_buffer(buffer)) for lhs, rhs in factors], terms, first)
+            totals.start([factors.in_buffer(buffer, number) for number in range(factors.products)], terms, first)
             return settle
 
         def settle() -> list[Val]:

@@ -123,10 +123,8 @@ class WithHalo(Tiled):
         ]
 
     def _factors(self, config: TiledConfig, lhs: Any, rhs: Any) -> Factors:
-        halo = self.product.halo
-        return [
-            (lhs.from_line(at, halo.pitch), rhs.from_line(tap * config.tile[1])) for tap, at in enumerate(halo.shifts)
-        ]
+        halo, taps, columns = self.product.halo, self.product.taps, config.tile[1]
+        return Factors(taps, lambda tap: (lhs.from_line(halo.shift(tap), halo.pitch), rhs.from_line(tap * columns)))
 
 
 ON_UNITS: list[type[WithHalo]] = [

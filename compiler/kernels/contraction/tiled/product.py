@@ -233,7 +233,7 @@ class Tiled(Contraction[TiledConfig]):
 
     def _factors(self, config: TiledConfig, lhs: Any, rhs: Any) -> Factors:
         """Returns the products of one step, given its tiles."""
-        return [(lhs, rhs)]
+        return Factors(1, lambda _: (lhs, rhs))
 
     def _pipeline(self, kernel: Kernel, config: TiledConfig, place: Place) -> Pipeline:
         streams = self._streams(kernel, config, place, self._tiles(config, place.shared))

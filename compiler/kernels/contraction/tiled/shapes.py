@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
+from texelc.compiler.builder.index import Index, unflatten
 from texelc.compiler.builder.rounding import aligned, ceil_div, powers
 from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.tiles.costs import MULTIPLY_ADDS
@@ -77,11 +78,10 @@ class Halo(NamedTuple):
     def pitch(self) -> int:
         return STRIP + (self.kernel[1] - 1) * self.dilations[1]
 
-    @property
-    def shifts(self) -> list[int]:
-        """Each tap reads from this line on."""
-        down, across = ([tap * step for tap in range(size)] for size, step in zip(*self, strict=True))
-        return [y * self.pitch + x for y in down for x in across]
+    def shift(self, tap: Index) -> Index:
+        """Returns the line from which a tap reads."""
+        y, x = unflatten(tap, self.kernel)
+        return y * (self.dilations[0] * self.pitch) + x * self.dilations[1]
 
     def lines(self, results: int) -> int:
         return (results // STRIP + self.rows) * self.pitch
@@ -240,7 +240,8 @@ class OnSubGroups(Shapes):
         return ceil_div(halves, config.sub_groups * self.unit.lanes)
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
-        if self._copied(config) > 16 * HALVES:
+        is_bounded = self.operands.halo and not config.asynchronous  # Each load of a patch keeps an address and a test.
+        if self._copied(config) > (10 if is_bounded else 16) * HALVES:
             yield _COPIES_TOO_MUCH
 
     def layouts(self, config: TiledConfig) -> tuple[Layout, Layout]:
