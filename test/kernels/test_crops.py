@@ -27,7 +27,7 @@ def run(device, source, feeds, **options):
     ],
 )
 def test_a_picture_is_convolved_before_its_pixels_are_repeated(device, scales, kernel, pads, memory):
-    feeds = {"x": random(2, 5, *(13, 11) if len(kernel) == 2 else (143,))}
+    feeds = {"x": random(2, 5, *(35, 31) if len(kernel) == 2 else (143,))}
     body = f'u = Resize(x, "", s)  c = Conv<pads = {pads}>(u, w, b)  r = Relu(c)  y = Conv(r, v)'
     weights = {"w": random(8, 5, *kernel), "b": random(8), "v": random(3, 8, *[1] * len(kernel))}
     source = graph(body, feeds, s=np.float32([1, 1, *scales]), **weights)
@@ -55,7 +55,7 @@ def test_one_plan_serves_enlarged_pictures_of_any_size(device):
         s=np.float32([1, 1, 2, 2]),
         k=random(8, 3, 3, 3),
     )
-    model = texelc.compile(source, device, shapes={"x": (1, 3, range(1, 400), range(1, 400))})
+    model = texelc.compile(source, device, shapes={"x": (1, 3, range(1, 4000), range(1, 4000))})
     for height, width in (1, 1), (5, 18), (33, 2):
         feeds = {"x": random(1, 3, height, width)}
         np.testing.assert_allclose(model.run(feeds)["y"], reference(source, feeds)[0], atol=1e-5)

@@ -53,7 +53,13 @@ def test_on_nvidias_units(device, config, window, kernel, groups):
 @pytest.mark.parametrize("unit", [each for each in UNITS[2:] if each.source != "global"], ids=lambda unit: unit.name)
 def test_on_other_makers_units(unit):
     source, feeds = convolution(SAME)
-    sizes = {"rows": 2 * unit.rows, "columns": 16, "group_rows": 4, "group_columns": 2, "buffers": 1}
+    sizes = {
+        "rows": 2 * unit.rows,
+        "columns": 16,
+        "group_rows": 8 if unit.lanes < 16 else 4,
+        "group_columns": 2,
+        "buffers": 1,
+    }
     config, target = {"schedule": f"halo-{unit.name}", **sizes}, matrix_units.target(unit.name)
     program = with_config(source, {"x": feeds["x"].shape}, 1, config, target, precision="fp16")
     check(fixed_model(matrix_units.device(), matrix_units.emulated(program, unit.name)).run(feeds)["y"], source, feeds)

@@ -25,6 +25,8 @@ from texelc.dialects.typical import typical
 
 LEAST_PIXELS = 256
 """With fewer, the reading of the weights takes the time, and those grow."""
+LEAST_BESIDE_WINOGRAD = 2048
+"""Winograd saves as many products, and has no border to crop."""
 
 
 def _divisor(index: ir.Value, axis: int, size: int) -> int | None:
@@ -63,7 +65,9 @@ def _obstacle(module: ir.Module, op: ir.OpView, x: Tensor, factors: list[int]) -
         return "the sums of its weights may not fit in fp16"
     if options.weight_budget is not None or is_short_of_memory(module, 4 * ops.elements(op.result)):
         return "memory is short"
-    return "it has few pixels" if typical(x.shape[0] * prod(x.shape[2:])) < LEAST_PIXELS else None
+    suits_winograd = geometry.kernel == (3, 3) and options.precision == "fp32" and x.dtype == "float32"
+    least = LEAST_BESIDE_WINOGRAD if suits_winograd else LEAST_PIXELS
+    return "it has few pixels" if typical(x.shape[0] * prod(x.shape[2:])) < least else None
 
 
 def _interleaved(phases: Tensor, factors: list[int]) -> Tensor:
