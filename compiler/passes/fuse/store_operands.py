@@ -2,7 +2,7 @@
 
     matmul(pad(x), w)    ->    matmul(pad(x) {texelc.stored}, w)
 
-An operand that is computed as it is read makes a product on a matrix unit take about twice as long.
+An operand that is computed as it is read makes a product on a matrix unit take about twice as long, by its estimates.
 """
 
 from texelc.compiler.chains.eligibility import launch_nanoseconds
