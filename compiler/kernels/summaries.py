@@ -15,7 +15,7 @@ import numpy as np
 from texelc.compiler.builder.control import holds
 from texelc.compiler.builder.index import Coords, Index, within
 from texelc.compiler.builder.rounding import ceil_div, powers
-from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, minimum, select
+from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, maximum, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.rows import UNROLLED_STEPS, Row, RowsConfig, RowWise
 from texelc.dialects.attributes import get
@@ -114,7 +114,7 @@ class Summarise(_Stage):
             if kind == "norm" and not self.on_cpu and not is_open(span) and LEAST_SAMPLE * span <= row.head < span:
                 guess = row.sums([each(lambda x: x, 0)], in_head=True)[0] / minimum(count, row.head)
                 rest, squares = row.sums([each(lambda x: x - guess, 0), each(lambda x: _square(x - guess), 0)])
-                summary = guess + rest / count, squares - rest * (rest / count)
+                summary = guess + rest / count, maximum(squares - rest * (rest / count), 0)
             else:
                 mean = row.sum(each(lambda x: x, 0)) / count if kind == "norm" else zero
                 summary = mean, row.sum(each(lambda x: _square(x - mean), 0))
