@@ -72,10 +72,11 @@ class Summarise(_Stage):
 
     def default(self) -> RowsConfig:
         """A GPU's team is large enough for its first reads to be a sample of the part."""
-        config, least = super().default(), LEAST_SAMPLE * upper(self.length) / UNROLLED_STEPS
+        config = usual = super().default()
+        least = LEAST_SAMPLE * upper(self.length) / UNROLLED_STEPS
         while not self.on_cpu and not self.along and config.team < least and config.teams > 1:
             config = replace(config, team=2 * config.team, teams=config.teams // 2)
-        return config if self.is_valid(config) else super().default()
+        return config if self.is_valid(config) else usual
 
     def vectors(self) -> list[int]:
         """A desktop GPU reads eight halves at once."""

@@ -95,9 +95,10 @@ class FloatMatvec(PanelProduct):
 
     def fetch(self, step: Step) -> list[Val | None]:
         """Halves stay in their words, which take fewer registers, and whose loads nothing waits for yet."""
-        view = step.kernel.view(self.anchor.rhs)
-        is_early = isinstance(view, Stored) and self.early_steps(step.config)
-        return [view.words(at) if is_early else None for at in self._runs(step)]  # type: ignore[attr-defined]
+        view, runs = step.kernel.view(self.anchor.rhs), self._runs(step)
+        if isinstance(view, Stored) and self.early_steps(step.config):
+            return [view.words(at) for at in runs]
+        return [None] * len(runs)
 
     def add_step(self, step: Step, totals: list[Val]) -> list[Val]:
         view, depth, runs = step.kernel.view(self.anchor.rhs), self.depth(step.config), []

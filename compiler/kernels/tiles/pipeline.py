@@ -12,7 +12,7 @@ from texelc.compiler.builder.values import Val, as_address, as_val, constant, cr
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.producers import origin
-from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.storage import Stored, load_words
 from texelc.compiler.kernels.views.view import Access, View
 from texelc.compiler.kernels.views.words import BYTES, InWords
 from texelc.dialects.attributes import to_attribute
@@ -79,8 +79,7 @@ class Stream:
         (memory, offset, bounds), count = source, inner.lanes // 2
 
         def load() -> list[Val]:
-            operands = [Val(memory, "int32"), as_address(offset // 2)]
-            return [create("ocl.load_words", "int32", count, operands, aligned=to_attribute(True))]
+            return [load_words(memory, "int32", offset // 2, count, aligned=True)]
 
         return branch(bounds, [constant(0, "int32", count)], load)[0]
 

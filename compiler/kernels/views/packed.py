@@ -7,10 +7,10 @@ from typing import cast
 from texelc.compiler.builder.index import Coords, Index
 from texelc.compiler.builder.values import Val, as_address, as_val, create, once, select
 from texelc.compiler.kernels.views.arrays import Array
-from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.storage import Stored, load_words
 from texelc.compiler.kernels.views.view import View
 from texelc.dialects import mem
-from texelc.dialects.attributes import get, to_attribute
+from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import bits, dtype_of, is_float
@@ -37,12 +37,11 @@ class Words(Stored):
         return offset.lane_step == 1 and offset.lanes == TEXEL and offset.at_lane(0).is_multiple(TEXEL)
 
     def _consecutive(self, first: Index, lanes: int) -> Val:
-        memory = Val(self.memory, self.dtype)
         if self.layout.is_texture:
+            memory = Val(self.memory, self.dtype)
             x, y = first // TEXEL % self.layout.width, first // TEXEL // self.layout.width
             return create("ocl.read_words", self.dtype, TEXEL, [memory, as_address(x), as_address(y)])
-        aligned = to_attribute(first.is_multiple(lanes))
-        return create("ocl.load_words", self.dtype, lanes, [memory, as_address(first)], aligned=aligned)
+        return load_words(self.memory, self.dtype, first, lanes, aligned=first.is_multiple(lanes))
 
     def _read(self, offset: Index) -> Val:
         """A single word comes with its three neighbours if they are likely to be wanted too, or must."""

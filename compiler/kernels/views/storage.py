@@ -37,6 +37,12 @@ def _all_lanes(bounds: Bounds) -> list[Index] | None:
     return at_least_zero(*ends)
 
 
+def load_words(memory: ir.Value, dtype: str, first: Index, count: int, *, aligned: bool) -> Val:
+    """Reads a buffer as 32-bit words, whatever its elements. If `aligned`, `first` is a multiple of `count`."""
+    operands = [Val(memory, dtype), as_address(first)]
+    return create("ocl.load_words", dtype, count, operands, aligned=to_attribute(aligned))
+
+
 class Stored(View):
     """A tensor in a buffer."""
 
@@ -101,11 +107,8 @@ class Stored(View):
         is_whole = offset.lanes >= TEXEL and offset.lane_step == 1 and offset.at_lane(0).is_multiple(offset.lanes)
         if not is_whole or dtype_of(self.memory) != "float16" or self.layout.is_texture or self.bounds(coords):
             return None
-        operands, aligned = [Val(self.memory, "int32"), as_address(offset.at_lane(0) // 2)], to_attribute(True)
-        return once(
-            (self, "words", offset.key),
-            lambda: create("ocl.load_words", "int32", offset.lanes // 2, operands, aligned=aligned),
-        )
+        first, count = offset.at_lane(0) // 2, offset.lanes // 2
+        return once((self, "words", offset.key), lambda: load_words(self.memory, "int32", first, count, aligned=True))
 
     def _load_at(self, offset: Index, bounds: Bounds) -> Val:
         uniform, varying = split_bounds(bounds)

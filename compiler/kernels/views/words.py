@@ -4,12 +4,11 @@ import functools
 import operator
 
 from texelc.compiler.builder.index import Coords, Index, variable, within
-from texelc.compiler.builder.values import Val, as_address, create
+from texelc.compiler.builder.values import Val
 from texelc.compiler.kernels.views.packed import Packed
 from texelc.compiler.kernels.views.producers import Pad, origin
-from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.storage import Stored, load_words
 from texelc.compiler.kernels.views.view import View
-from texelc.dialects.attributes import to_attribute
 
 BYTES = 4
 
@@ -22,9 +21,7 @@ class _ByWord(Stored):
 
     def _read(self, offset: Index) -> Val:
         first = offset.at_lane(0)
-        operands = [Val(self.memory, self.dtype), as_address(first)]
-        aligned = to_attribute(first.is_multiple(offset.lanes))
-        return create("ocl.load_words", self.dtype, offset.lanes, operands, aligned=aligned)
+        return load_words(self.memory, self.dtype, first, offset.lanes, aligned=first.is_multiple(offset.lanes))
 
 
 class InWords(View):
