@@ -335,6 +335,13 @@ class QuickExp2Op(Dialect.Operation, name="quick_exp2"):
     output: ext.Result[ir.F32Type]
 
 
+class QuickTanhOp(Dialect.Operation, name="quick_tanh"):
+    """PTX `tanh.approx`: within the last place of a half."""
+
+    input: ext.Operand[ir.F32Type]
+    output: ext.Result[ir.F32Type]
+
+
 class QuickReciprocalOp(Dialect.Operation, name="quick_reciprocal"):
     """PTX `rcp.approx.ftz`: within one unit of the last place. A subnormal operand or result counts as zero."""
 

@@ -36,6 +36,7 @@ float element(__local const uint* warp, int line, int k, int word) {
 
 _QUICK = """
 #define ptx_exp2 exp2
+#define ptx_tanh tanh
 #define ptx_reciprocal(x) (1 / (x))
 #define ptx_maximum(x, y) ((x) < (y) ? (y) : (x))
 #define ptx_minimum(x, y) ((x) > (y) ? (y) : (x))

@@ -261,12 +261,25 @@ def test_attention_and_products_take_open_sizes_with_every_feature(width):
     assert {"ptx_mma", "ptx_wgmma"} <= {feature for tier in leaves_of(program.plan) for feature in tier.features}
 
 
-@pytest.mark.parametrize("activation", ["Sigmoid", "Gelu"])
-def test_an_activation_in_half_takes_the_quick_instructions(device, activation):
+@pytest.mark.parametrize(
+    ("body", "instruction"),
+    [
+        ("a = Gelu(x)", "tanh"),
+        ('a = Gelu<approximate = "tanh">(x)', "tanh"),
+        ("a = Tanh(x)", "tanh"),
+        ("s = Sigmoid(x)  a = Mul(s, x)", "tanh"),
+        # A sigmoid that does not scale its own input must keep its last place where it is tiny.
+        ("a = Sigmoid(x)", "reciprocal"),
+        ("s = Sigmoid(x)  c = Cos(x)  a = Mul(s, c)", "reciprocal"),
+        ("s = Sigmoid(x)  m = Mul(s, x)  a = Add(m, s)", "reciprocal"),
+    ],
+)
+def test_an_activation_in_half_takes_the_quick_instructions(device, body, instruction):
     x = np.float32([-6e4, -200, 200, 6e4, *np.linspace(-12, 12, 4092)]).reshape(64, 64)
-    model = graph(f"a = {activation}(x)  y = MatMul(a, eye)", {"x": x}, eye=np.eye(64, dtype=np.float32))
+    model = graph(f"{body}  y = MatMul(a, eye)", {"x": x}, eye=np.eye(64, dtype=np.float32))
     program = Compiler(model, TARGET, precision="fp16").specialise(Request({"x": x.shape}))
-    assert any("ptx_reciprocal(v" in kernel.source for kernel in program.plan.kernels)
+    sources = "".join(kernel.source for kernel in program.plan.kernels)
+    assert [name for name in ("tanh", "reciprocal") if f"ptx_{name}(v" in sources] == [instruction]
     actual = fixed_model(device, emulated(program)).run({"x": x})["y"]
     np.testing.assert_allclose(actual, reference(model, {"x": x})[0], rtol=2.0**-10, atol=1e-4)
 

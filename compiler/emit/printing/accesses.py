@@ -102,6 +102,7 @@ LOADS: dict[str, Form] = {
     "ocl.quick_maximum": lambda op, result, lhs, rhs: f"ptx_maximum({lhs}, {rhs})",
     "ocl.quick_minimum": lambda op, result, lhs, rhs: f"ptx_minimum({lhs}, {rhs})",
     "ocl.quick_reciprocal": lambda op, result, value: f"ptx_reciprocal({value})",
+    "ocl.quick_tanh": lambda op, result, value: f"ptx_tanh({value})",
     "ocl.read_image": _read_image,
     "ocl.take_ticket": lambda op, result, counter: f"ptx_ticket({counter})",
 }

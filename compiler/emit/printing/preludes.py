@@ -49,6 +49,10 @@ float ptx_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+float ptx_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 float ptx_maximum(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
@@ -164,6 +168,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.quick_maximum": QUICK,
     "ocl.quick_minimum": QUICK,
     "ocl.quick_reciprocal": QUICK,
+    "ocl.quick_tanh": QUICK,
     "ocl.read_image": IMAGES,
     "ocl.read_words": IMAGES,
     "ocl.take_ticket": CHAINS,

@@ -2,7 +2,8 @@
 
     erf(y)    ->    2 / (1 + exp2(-y · (a + b·y² + c·y⁴))) - 1
 
-A mobile GPU's library takes hundreds of instructions for each. docs/precision.md states the errors.
+A mobile GPU's library takes hundreds of instructions for each. NVIDIA's GPUs have one for tanh, which does the work of
+a power and a reciprocal in half the time. docs/precision.md states the errors.
 """
 
 import math
@@ -13,7 +14,9 @@ from texelc.compiler.builder.values import Val, apply, building, select
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.module import options_of, target_of
+from texelc.compiler.ir.module import body_of, options_of, target_of
+from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
+from texelc.compiler.memory.precision import feeders
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
@@ -38,9 +41,13 @@ _SMALL = 1 / 64
 """Below this, tanh is its argument to within a sixth of a half's last place."""
 
 
+def _exponent_of_erf(y: Val, factor: float = 1) -> Val:
+    square, (a, b, c) = apply("arith.minnumf", y * y, _LAST_SQUARE), (each * factor for each in _COEFFICIENTS)
+    return y * ((square * c + b) * square + a)
+
+
 def _erf_for_half(y: Val) -> Val:
-    square, (a, b, c) = apply("arith.minnumf", y * y, _LAST_SQUARE), _COEFFICIENTS
-    return 2 / (apply("math.exp2", y * ((square * c + b) * square + a)) + 1) - 1
+    return 2 / (apply("math.exp2", _exponent_of_erf(y)) + 1) - 1
 
 
 def _erf_for_gelu(y: Val) -> Val:
@@ -77,6 +84,45 @@ def _is_number(value: ir.Value) -> bool:
     return (number := ops.scalar_constant(value)) is not None and not math.isnan(number)
 
 
+def _negated_by_sigmoid(op: ir.OpView) -> ir.Value | None:
+    """Returns `u`, if an op is the division of `1 / (1 + exp(-u))`."""
+    if ops.name_of(op) != "arith.divf" or ops.scalar_constant(op.operands[0]) != 1:
+        return None
+    total = ops.producer(op.operands[1], "arith.addf")
+    for term in total.operands if total is not None else ():
+        if (power := ops.producer(term, "math.exp")) is not None and _meets_one(term):
+            return negation.operands[0] if (negation := ops.producer(power.operands[0], "arith.negf")) else None
+    return None
+
+
+def _gates_its_own_input(sigmoid: ir.OpView, argument: ir.Value) -> bool:
+    """Tells whether a sigmoid serves only to scale what it is computed from, as in SiLU.
+
+    As in GELU, its error then counts beside that input, and not beside its own size.
+    """
+    outer = sigmoid.parent.opview
+    if ops.name_of(outer) != ops.GENERIC:
+        return False
+    scalars, tensors = feeders(outer, [argument])
+    if ops.yielded(outer) != sigmoid.result:
+        terms = [argument, *(term for each in scalars for term in each.operands)]
+        own = {term for term in terms if ops.scalar_constant(term) is None}
+        users = ops.users(sigmoid.result)
+        return all(ops.name_of(user) == "arith.mulf" and not own.isdisjoint(user.operands) for user in users)
+    products = [operands_of(user.result, "arith.mulf") if user.results else [] for user in ops.users(outer.result)]
+    return all(any(same(factor, each) for factor, _ in orders for each in tensors) for orders in products)
+
+
+def _with_quick_tanh(op: ir.OpView) -> Formula | None:
+    if ops.name_of(op) == "math.tanh":
+        return partial(apply, "ocl.quick_tanh")
+    if ops.name_of(op) == "math.erf":
+        return lambda y: apply("ocl.quick_tanh", _exponent_of_erf(y, -math.log(2) / 2))
+    if (argument := _negated_by_sigmoid(op)) is not None and _gates_its_own_input(op, argument):
+        return lambda *_: apply("ocl.quick_tanh", Val.of(argument) * 0.5) * 0.5 + 0.5
+    return None
+
+
 def _in_ptx(op: ir.OpView) -> Formula | None:
     """Gives one instruction to each bound of a clip, and to each of the two steps of `x / (1 + 2ʸ)`.
 
@@ -98,6 +144,9 @@ def _replace(dispatch: Dispatch, choose: Callable[[ir.OpView], Formula | None]) 
             with building(op.operation.block, before=op), op.location:
                 op.result.replace_all_uses_with(formula(*map(Val.of, op.operands)).value)
             op.erase()
+    for outer in dispatch.ops:
+        if ops.name_of(outer) == ops.GENERIC:
+            erase_unused(body_of(outer))
 
 
 def run(module: ir.Module) -> None:
@@ -105,6 +154,8 @@ def run(module: ir.Module) -> None:
         return
     for dispatch in Dataflow(module).dispatches.values():
         in_halves = options_of(module).precision == "fp16" and dtype_of(dispatch.output) == "float16"
+        if has_ptx := in_halves and target.has("ptx_mma"):
+            _replace(dispatch, _with_quick_tanh)
         _replace(dispatch, partial(_portable, target.kind == "mobile", in_halves))
-        if in_halves and target.has("ptx_mma"):
+        if has_ptx:
             _replace(dispatch, _in_ptx)
