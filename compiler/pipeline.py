@@ -47,6 +47,7 @@ from texelc.compiler.passes.spaces import (
     bufferize,
     cheapen_erf,
     fit_custom_ops,
+    fold_norms,
     pack_codes,
     prove_ranges,
     round_exactly,
@@ -172,6 +173,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         assign_spaces,
         pack_codes,
         fit_custom_ops,
+        fold_norms,
         gives=MEMORY,
     ),
     "schedule": _phase(

@@ -176,6 +176,7 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
     "texelc.alternatives": (_Rule(_KERNEL, tuple[_Alternative, ...]),),
     "texelc.chain": (_Rule(_LAUNCH, int, _count),),
+    "texelc.joins_wave": (_Rule(_LAUNCH, bool),),
     "texelc.family": (_Rule(_LAUNCH, str),),
     GUARDED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),
     MASKED: (_Rule("nn.attention", bool), _Rule("nn.ragged_attention", bool)),

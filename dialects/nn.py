@@ -256,6 +256,26 @@ class NormOp(Dialect.Operation, name="norm", traits=[ext.Pure]):
     verify_invariants = verifier(_check_rows)
 
 
+class FoldedNormOp(Dialect.Operation, name="folded_norm", traits=[ext.Pure]):
+    """Does as `nn.norm` along the last axis, for the product in its dispatch.
+
+    If it is to `center`, then `sums` has the sum of each column of that product's weight, as the weight is stored.
+    """
+
+    input: Operand
+    sums: Operand | None
+    epsilon: ir.FloatAttr
+    center: ir.IntegerAttr
+    output: Result
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if self.input.type != self.output.type or dtype_of(self.input) != "float32":
+            yield "needs one type of f32 for input and result"
+        if bool(get(self, "center")) != (self.sums is not None and len(shape_of(self.sums)) == 1):
+            yield "needs a vector of sums if it is to center, and else none"
+
+
 def _check_summary(op: ir.OpView) -> Complaints:
     if get(op, "kind") not in ("norm", "rms", "softmax", "log_softmax"):
         yield f"has the unknown kind {get(op, 'kind')!r}"

@@ -1,13 +1,13 @@
 """Builds the kernel that runs any chain of one family's kernels.
 
 Work-groups are numbered through all the stages of a chain, and each takes its number from a counter as it starts.
-Another counter holds how many have finished: each waits until that reaches the first of its own stage. The last of all
+Another counter holds how many have finished: each waits until that reaches the first of its own wave. The last of all
 returns both to zero. This cannot deadlock in whatever order the device starts work-groups, since each waits only for
 those with lower numbers, which are running.
 
 The driver charges for each argument, so the kernel takes the counters, one table, and each buffer once. The table has a
-row for each stage: its member, the work-group at which it ends, the work-groups of the member's own launch, and its
-arguments.
+row for each stage: its member with the count that it waits for, the work-group at which it ends, the work-groups of the
+member's own launch, and its arguments.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -31,6 +31,8 @@ from texelc.dialects.types import value_type
 
 BUFFERS = 256
 """In the table, a pointer is its offset times this, plus the number of its buffer."""
+MAX_MEMBERS = 256
+"""In the table, a member is added to this times the count that its stage waits for."""
 HEAD = 3
 """So many entries of a row come before the arguments."""
 _ADDRESS_BYTES = 8
@@ -62,7 +64,7 @@ class _Stage(NamedTuple):
     """What a work-group knows of its stage, and its own number in it."""
 
     counter: ir.Value
-    start: Val
+    awaited: Val
     groups: Val
     entries: Sequence[Val]
     number: Val
@@ -77,7 +79,7 @@ def _find_row(table: Array, width: int, stages: int, group: Val) -> list[Val]:
 
     def row(stage: int) -> list[Val]:
         entries = [table[stage * width + column] for column in range(width)]
-        return [*(entry.cast("index") for entry in entries[:HEAD]), *entries[HEAD:]]
+        return [entries[0], *(entry.cast("index") for entry in entries[1:HEAD]), *entries[HEAD:]]
 
     found = [as_val(0), *row(0)]
     for stage in range(1, stages):
@@ -99,7 +101,7 @@ def _run_member(member: Callee, name: str, stage: _Stage, pool: Array) -> None:
         group, item = first + as_val(wide // member.items), as_val(wide % member.items)
         items *= minimum(stage.groups - first, member.together)
     ocl.EnterStageOp(items.value)
-    create_call(name, [stage.counter, stage.start.value, pool.memory, group.value, item.value, *arguments])
+    create_call(name, [stage.counter, stage.awaited.value, pool.memory, group.value, item.value, *arguments])
 
 
 def build_dispatcher(name: str, members: Mapping[str, Callee], capacity: Capacity, max_registers: int) -> None:
@@ -125,8 +127,9 @@ def build_dispatcher(name: str, members: Mapping[str, Callee], capacity: Capacit
             pool[capacity.buffers] = Val(ocl.TakeTicketOp(counter, value_type("index")).output, "index").cast("uint64")
         ir.Operation.create("gpu.barrier")
         group = pool[capacity.buffers].cast("index")
-        start, chosen, _, groups, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
-        stage, numbered = _Stage(counter, start, groups, entries, group - start), list(enumerate(members.values()))
+        start, both, _, groups, *entries = _find_row(Array(table, "uint64"), width, capacity.stages, group)
+        awaited, chosen = (each.cast("index") for each in (both / MAX_MEMBERS, both % MAX_MEMBERS))
+        stage, numbered = _Stage(counter, awaited, groups, entries, group - start), list(enumerate(members.values()))
         switch(chosen, [partial(_run_member, member, f"member{number}", stage, pool) for number, member in numbered])
         ocl.LeaveStageOp(counter)
         ir.Operation.create("gpu.return")

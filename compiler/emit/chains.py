@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.compiler.chains.dispatcher import BUFFERS
+from texelc.compiler.chains.dispatcher import BUFFERS, MAX_MEMBERS
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
-from texelc.compiler.ir.launches import FAMILY, GRID_OPERANDS, MEMBERS, grid_of, kernel_name
+from texelc.compiler.ir.launches import FAMILY, GRID_OPERANDS, JOINS_WAVE, MEMBERS, grid_of, kernel_name
 from texelc.compiler.ir.module import body_of
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -47,12 +47,13 @@ def chain_launch(
     _, table, *slots = body_of(functions[family]).arguments
     buffers: dict[plan.Argument, int] = {}
     entries: list[int] = []
-    end = 0
+    end = awaited = 0
     for op in launches:
         member, groups = members["kernels"].index(kernel_name(op)), grid_of(op)[0]
+        awaited = awaited if get(op, JOINS_WAVE) else end
         end += ceil_div(groups, members["together"][member])
         operands = (_entry(arguments[value], buffers) for value in list(op.operands)[GRID_OPERANDS:])
-        row = [member, end, groups, *operands]
+        row = [awaited * MAX_MEMBERS + member, end, groups, *operands]
         entries += row + [0] * (members["row"] - len(row))
     if len(entries) > ops.elements(table) or len(buffers) > len(slots):
         raise PassError(launches[0], "a chain has more stages or buffers than its kernel takes")

@@ -11,7 +11,7 @@ from texelc.compiler.emit.printing import custom, exact, warpgroups
 from texelc.compiler.emit.printing.accesses import LOADS, POINTERS, STATEMENTS, Pointer
 from texelc.compiler.emit.printing.expressions import FORMS, Expr, literal
 from texelc.compiler.emit.printing.preludes import DOUBLES, NATIVE_HALF, NEEDS, Prelude, real_type
-from texelc.compiler.ir import ops
+from texelc.compiler.ir import launches, ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.launches import ANY_GROUP
 from texelc.compiler.ir.module import body_of
@@ -39,8 +39,6 @@ _GROUPS = f"""\
 #define LOCAL_ID get_local_id(0)
 #endif"""
 _IDS = {"gpu.block_id": lambda *_: "(int)GROUP_ID", "gpu.thread_id": lambda *_: "(int)LOCAL_ID"}
-
-_ONLY_READ = ("ocl.load", "ocl.load_words", "ocl.read_image", "ocl.read_words", "ocl.prefetch", "ocl.copy_async")
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ class _Printer:
         if not isinstance(argument.type, ir.MemRefType):
             return f"int {self._variable(argument)}"
         pointer = self._pointer(argument, "p")
-        is_written = any(ops.name_of(use.owner) not in _ONLY_READ for use in argument.uses)
+        is_written = launches.is_written(argument)
         if mem.layout_of(argument).is_texture:
             return f"{'__write_only' if is_written else '__read_only'} image2d_t {pointer}"
         if ocl.is_local(argument):

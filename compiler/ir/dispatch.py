@@ -107,7 +107,8 @@ class Dispatch:
     @cached_property
     def norm(self) -> ir.OpView | None:
         """Gives the norm through which a product reads its input, if there is one."""
-        return next((op for op in self.ops if ops.name_of(op) == "nn.norm" and not ops.is_anchor(op)), None)
+        norms = (op for op in self.ops if ops.name_of(op) in ("nn.norm", "nn.folded_norm"))
+        return next((op for op in norms if not ops.is_anchor(op)), None)
 
     @cached_property
     def signature(self) -> Signature:

@@ -27,6 +27,14 @@ CHAIN = "texelc.chain"
 """On a launch, this gives the number of its chain."""
 FAMILY = "texelc.family"
 """On a launch in a chain, this names the kernel that runs the chain."""
+JOINS_WAVE = "texelc.joins_wave"
+"""A launch in a chain with this attribute waits only for what the launch before it waits for."""
+_ONLY_READ = ("ocl.load", "ocl.load_words", "ocl.read_image", "ocl.read_words", "ocl.prefetch", "ocl.copy_async")
+
+
+def is_written(argument: ir.Value) -> bool:
+    """Tells whether a kernel may write to the memory that it takes as an argument."""
+    return any(ops.name_of(use.owner) not in _ONLY_READ for use in argument.uses)
 
 
 def kernels_of(module: ir.Module) -> dict[str, ir.OpView]:

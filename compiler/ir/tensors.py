@@ -22,7 +22,10 @@ from texelc.runtime.sizes.dim import is_open, upper
 
 AxisMap = tuple[int | None, ...]
 """For each axis of an operand, the loop that indexes it. None stands for index 0."""
-_WITH_OPTIONAL_OPERANDS = ("nn.derive", "nn.dequantize", "nn.attention", "nn.ragged_attention", "nn.expert_matmul")
+_WITH_OPTIONAL_OPERANDS = (
+    *("nn.derive", "nn.dequantize", "nn.folded_norm"),
+    *("nn.attention", "nn.ragged_attention", "nn.expert_matmul"),
+)
 
 
 @dataclass(frozen=True, eq=False)

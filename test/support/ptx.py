@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
+from texelc.compiler.chains.dispatcher import MAX_MEMBERS
 from texelc.compiler.emit.printing import dots, matrix_units, preludes
 from texelc.runtime.format.plan import Chain, Kernel, Program, Scalar
 from texelc.runtime.format.steps import with_leaves
@@ -209,7 +210,8 @@ def _in_stages(plan):
         table, first = chain.launch.arguments[1].values, 0
         width = max(call.count(",") for call in re.findall(r"^ +member\d+\(.*", source, re.MULTILINE)) - 1
         for row, step in enumerate(chain.stages):
-            member, end, groups = table[row * width :][:3]  # Two members may print as one kernel.
+            both, end, groups = table[row * width :][:3]
+            member = both % MAX_MEMBERS  # Two members may print as one kernel.
             if member not in members:
                 members[member] = step.kernel, len(kernels)
                 kernels.append(_one_member(source, member))

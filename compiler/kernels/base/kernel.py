@@ -122,8 +122,8 @@ class Kernel:
         with when(within([number], [count])):
             yield narrow(number, 0, count - 1)
 
-    def private(self, size: int, dtype: str) -> Array:
-        return allocate(self._entry, size, dtype, "private")
+    def private(self, size: int, dtype: str, is_zeroed: bool = False) -> Array:
+        return allocate(self._entry, size, dtype, "private", is_zeroed=is_zeroed)
 
     def local(self, size: int, dtype: str, is_large: bool = False) -> Array:
         return allocate(self._entry, size, dtype, "workgroup", is_large)

@@ -123,8 +123,6 @@ class Contraction(Schedule[C]):
     """What the schedules for products share."""
 
     kinds: ClassVar[tuple[str, ...]] = ("conv", "matmul")
-    takes_norm: ClassVar[bool] = False
-    """It can read its input through a norm."""
 
     def __init__(self, dispatch: Dispatch, target: Target) -> None:
         super().__init__(dispatch, target)
@@ -132,9 +130,13 @@ class Contraction(Schedule[C]):
         if not is_float(self.dtype) and is_float(dtype_of(self.anchor.operands[0])):
             self.dtype = "float32"
 
+    def takes_norm(self) -> bool:
+        """Tells whether it can read its input through the dispatch's norm."""
+        return False
+
     def applies(self) -> bool:
         is_product = not isinstance(self.anchor, nn.ConvOp) or not is_depthwise(self.anchor)
-        return is_product and (self.dispatch.norm is None or self.takes_norm)
+        return is_product and (self.dispatch.norm is None or self.takes_norm())
 
     def gains_by_tier(self) -> bool:
         return not self.on_cpu or typical(self.product.m) < 48
@@ -173,10 +175,15 @@ class Contraction(Schedule[C]):
         """Packs the weight as a row-major `[k, n]` matrix, with rows padded to a multiple of `width`."""
         return self._packed(channels_last(*weight_axes(self.anchor)), width)
 
+    @property
+    def factors(self) -> list[ir.Value]:
+        """These are the two tensors that it multiplies."""
+        return list(self.anchor.operands)[:2]
+
     def operand(self, kernel: Kernel, number: int) -> View:
         """Returns the view that the coordinates of `product` address."""
         axis = weight_axes(self.anchor)[0][-1] if number else self.product.lhs_axis
-        view = kernel.view(self.anchor.operands[number], in_words_along=axis if self.in_words else None)
+        view = kernel.view(self.factors[number], in_words_along=axis if self.in_words else None)
         return view.in_halves if self.multiplies_halves else view
 
     @property

@@ -59,6 +59,8 @@ class FloatMatvec(PanelProduct):
         return self.dtype == "float32" and number in self.dispatch.constants and has_few_rows
 
     def is_suited(self) -> bool:
+        if self.dispatch.norm is not None:
+            return self.product.m <= FEW_ROWS
         return self.computes_input or (self.product.m <= FEW_ROWS and self.product.k >= LEAST_TERMS)
 
     @cached_property

@@ -37,18 +37,20 @@ def staged_limit(target: Target) -> int:
 class PanelProduct(Contraction[PanelConfig]):
     Config = PanelConfig
     Tile: ClassVar[type[PanelTile]] = PanelTile
-    takes_norm = True
     cached_weights: ClassVar[int] = 256 << 10
     """So many bytes of weights stay in a core's cache while the input streams past."""
     tasks_per_core: ClassVar[int] = 8
     """More tasks even out the cores' loads, but each copies its rows of the input anew."""
+
+    def takes_norm(self) -> bool:
+        return True
 
     @cached_property
     def computes_input(self) -> bool:
         """Tells whether its input takes so much work that a work-group must compute each element only once."""
         marked = (op for op in self.dispatch.ops if ops.RECOMPUTE in op.attributes and ops.elements(op.result) != 1)
         epilogue = {op for op, _ in self.dispatch.epilogue}
-        return any(op not in epilogue for op in marked)
+        return self.dispatch.norm is not None or any(op not in epilogue for op in marked)
 
     @property
     @abstractmethod

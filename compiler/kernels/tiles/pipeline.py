@@ -147,6 +147,8 @@ class Pipeline:
         self._copied: list[_Share] = []
         self._first: list[Val] = []
         self._ahead = 0
+        self.beside: Callable[[Index, Index], None] = lambda step, buffer: None
+        """Where copies run ahead, this reads each step's tiles while their products run."""
         for stream in streams:
             count, per_row = stream.outer * stream.inner // stream.lanes, stream.inner // stream.lanes
             for start in range(0, count, item.high + 1):
@@ -227,6 +229,7 @@ class Pipeline:
         self._kernel.barrier()
         rest = start(step, self._buffer(step), carried)
         self._issue(step + self._ahead)
+        self.beside(step, self._buffer(step))
 
         def put() -> None:
             if values:

@@ -162,6 +162,7 @@ def origin(view: View, coords: Coords) -> tuple[View, Coords]:
 PRODUCERS: dict[str, Callable[[ir.OpView, Views], View]] = {
     ops.GENERIC: Generic,
     "nn.dequantize": Dequantize,
+    "nn.folded_norm": Normalised,
     "nn.norm": Normalised,
     "nn.reshape": Reshape,
     "tensor.concat": Concat,

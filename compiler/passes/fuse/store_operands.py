@@ -3,26 +3,52 @@
     matmul(pad(x), w)    ->    matmul(pad(x) {texelc.stored}, w)
 
 An operand that is computed as it is read makes a product on a matrix unit take about twice as long, by its estimates.
+An input of the model in fp32 would keep its products off the units altogether, so it is copied to half.
 """
 
 from texelc.compiler.chains.eligibility import launch_nanoseconds
-from texelc.compiler.ir import ops
+from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.module import body_of, generality_of, is_short_of_memory, main_of, options_of, target_of
-from texelc.compiler.kernels.tiles.units import units_of
+from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.kernels.tiles.units import HALVES, units_of
 from texelc.dialects import nn
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import dtype_of
+from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.typical import assuming, typical
+from texelc.runtime.sizes.dim import divides
 
 _BYTES_MOVED = 4
 """A stored half is written once and read once more."""
+_LEAST_ROWS = 16
+"""With fewer, a product waits for its weights, whatever multiplies them."""
+
+
+def _cost_of_storing(module: ir.Module, tensor: ir.Value) -> float:
+    return launch_nanoseconds(module) + _BYTES_MOVED * typical(ops.elements(tensor)) / target_of(module).bandwidth_gbs
 
 
 def _gains(module: ir.Module, product: ir.OpView, terms: int, operand: ir.Value) -> bool:
     target = target_of(module)
     lost = 2 * typical(ops.elements(product.result) * terms) / (target.gflops * units_of(target)[0].speedup)
-    return lost > launch_nanoseconds(module) + _BYTES_MOVED * typical(ops.elements(operand)) / target.bandwidth_gbs
+    return lost > _cost_of_storing(module, operand)
+
+
+def _halve_input(module: ir.Module, argument: ir.BlockArgument) -> None:
+    target = target_of(module)
+    uses = [use for use in argument.uses if isinstance(use.owner, nn.MatmulOp) and use.operand_number == 0]
+    products = [use.owner for use in uses if nn.is_constant(use.owner.rhs) and len(shape_of(use.owner.rhs)) == 2]
+    if not products or dtype_of(argument) != "float32" or is_short_of_memory(module, 4 * ops.elements(argument)):
+        return
+    terms = shape_of(argument)[-1]
+    lost = 2 * sum(typical(ops.elements(each.result) * terms) for each in products) / target.gflops
+    has_rows = typical(ops.elements(argument)) >= _LEAST_ROWS * typical(terms)
+    if has_rows and divides(HALVES, terms) and lost > _cost_of_storing(module, argument):
+        with ir.InsertionPoint.at_block_begin(body_of(main_of(module))), products[0].location:
+            copy = tensors.pointwise(lambda element: element, Tensor.of(argument)).value
+        put(copy.owner, ops.STORED, ir.UnitAttr.get())
+        for product in products:
+            product.operands[0] = copy
 
 
 def run(module: ir.Module) -> None:
@@ -39,3 +65,5 @@ def run(module: ir.Module) -> None:
                 has_room = is_computed and not is_short_of_memory(module, 4 * ops.elements(source))
                 if has_room and _gains(module, op, terms(op), source):
                     put(source.owner, ops.STORED, ir.UnitAttr.get())
+        for argument in body_of(main_of(module)).arguments if "float32" in halves else ():
+            _halve_input(module, argument)

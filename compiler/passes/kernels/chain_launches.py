@@ -14,9 +14,19 @@ from texelc.compiler.chains import eligibility
 from texelc.compiler.chains.chain_cost import MAX_STAGES, Family, Member, Planner
 from texelc.compiler.chains.dispatcher import Callee, Capacity, build_dispatcher
 from texelc.compiler.chains.members import can_share_group
+from texelc.compiler.chains.waves import joining_waves
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import remark
-from texelc.compiler.ir.launches import CHAIN, ESTIMATE, FAMILY, GRID_OPERANDS, grid_of, kernel_name, kernels_of
+from texelc.compiler.ir.launches import (
+    CHAIN,
+    ESTIMATE,
+    FAMILY,
+    GRID_OPERANDS,
+    JOINS_WAVE,
+    grid_of,
+    kernel_name,
+    kernels_of,
+)
 from texelc.compiler.ir.module import body_of, main_of, target_of
 from texelc.compiler.kernels.base.occupancy import Needs, Pace
 from texelc.compiler.kernels.views.arrays import local_offsets
@@ -75,6 +85,8 @@ def _chain(launches: list[ir.OpView], functions: dict[str, ir.OpView], planner: 
         for launch in chain:
             put(launch, CHAIN, number)
             put(launch, FAMILY, f"family_{family}")
+        for launch in joining_waves(chain, functions):
+            put(launch, JOINS_WAVE, True)
     for family, chains in by_family.items():
         constants = _constants(chains)
         names = list(constants)  # A kernel of the planned family may be in none of its chains, and then sizes nothing.

@@ -17,8 +17,7 @@ from texelc.compiler.kernels.contraction.common import Convolution, packable_wei
 from texelc.compiler.kernels.contraction.tiled.operands import Feeding
 from texelc.compiler.kernels.contraction.tiled.product import ON_UNITS as TILED
 from texelc.compiler.kernels.contraction.tiled.product import Tiled
-from texelc.compiler.kernels.contraction.tiled.results import Place
-from texelc.compiler.kernels.contraction.tiled.shapes import Halo, TiledConfig
+from texelc.compiler.kernels.contraction.tiled.shapes import Halo, Place, TiledConfig
 from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import STRIP, LocalTile

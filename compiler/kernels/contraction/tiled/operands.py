@@ -10,8 +10,7 @@ from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
-from texelc.compiler.kernels.contraction.tiled.results import Place
-from texelc.compiler.kernels.contraction.tiled.shapes import Halo, Operands, TiledConfig
+from texelc.compiler.kernels.contraction.tiled.shapes import Halo, Operands, Place, TiledConfig
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.pipeline import Stream
@@ -26,7 +25,7 @@ class Feeding:
 
     def __init__(self, schedule: Contraction, unit: MatrixUnit | None, halo: Halo | None = None) -> None:
         self._schedule, self._unit, self._dispatch, self._halo = schedule, unit, schedule.dispatch, halo
-        self._lhs, self._rhs = list(schedule.anchor.operands)[:2]
+        self._lhs, self._rhs = schedule.factors
         self._is_packed = packable_weight(self._dispatch) is not None
         self._sum_axis, self._column_axis = weight_axes(schedule.anchor)[0][-1], weight_axes(schedule.anchor)[1]
 

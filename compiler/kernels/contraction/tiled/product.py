@@ -19,9 +19,17 @@ from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
+from texelc.compiler.kernels.contraction.tiled import norms
 from texelc.compiler.kernels.contraction.tiled.operands import Feeding
-from texelc.compiler.kernels.contraction.tiled.results import BATCH_OF_RESULTS, Place, Results
-from texelc.compiler.kernels.contraction.tiled.shapes import OnLanes, OnSubGroups, OnWarpgroups, Shapes, TiledConfig
+from texelc.compiler.kernels.contraction.tiled.results import BATCH_OF_RESULTS, Results
+from texelc.compiler.kernels.contraction.tiled.shapes import (
+    OnLanes,
+    OnSubGroups,
+    OnWarpgroups,
+    Place,
+    Shapes,
+    TiledConfig,
+)
 from texelc.compiler.kernels.contraction.tiled.times import Load, Timing
 from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import GlobalTile, SubGroup
@@ -32,6 +40,8 @@ from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Stream, Unst
 from texelc.compiler.kernels.tiles.units import TERMS, UNITS, MatrixUnit, limits_for, units_of
 from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
+from texelc.dialects import nn
+from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.runtime.format.costs import ProductCosts
 from texelc.runtime.sizes.dim import is_open, upper
@@ -65,6 +75,17 @@ class Tiled(Contraction[TiledConfig]):
     def multiplies_halves(self) -> bool:
         """A unit takes halves as they are stored, and sums in fp32."""
         return False
+
+    def takes_norm(self) -> bool:
+        norm = self.dispatch.norm
+        if self.unit is None or not isinstance(norm, nn.FoldedNormOp) or not self.target.has("ptx_async_copy"):
+            return False
+        return norm.result == self.anchor.operands[0] and self.dispatch.moved_from(norm.input) is not None
+
+    @property
+    def factors(self) -> list[ir.Value]:
+        lhs, rhs = super().factors
+        return [lhs if self.dispatch.norm is None else self.dispatch.norm.input, rhs]
 
     @cached_property
     def _feeding(self) -> Feeding:
@@ -125,13 +146,15 @@ class Tiled(Contraction[TiledConfig]):
             yield "it needs too many registers"
         if self.work_group(config) > limits.items:
             yield "the work-group is too large"
+        if self.dispatch.norm is not None and self.work_group(config) < config.tile[0]:
+            yield "a norm needs a work-item for each row"
         yield from self._shapes.complaints(config)
 
     def work_group(self, config: TiledConfig) -> int:
         return config.sub_groups * (self.unit.lanes if self.unit else 1)
 
     def registers(self, config: TiledConfig) -> int:
-        return self._shapes.registers(config)
+        return self._shapes.registers(config) + norms.REGISTERS * (self.dispatch.norm is not None)
 
     def max_registers(self, config: TiledConfig) -> int | None:
         if not self._reads_panels:
@@ -263,10 +286,15 @@ class Tiled(Contraction[TiledConfig]):
         own = multiplier.distribute(
             Share(down, config.group_rows, config.rows), Share(across, config.group_columns, config.columns)
         )
-        results = Results(self, kernel, config, place, multiplier.spots(own))
+        statistics = None
+        if self.dispatch.norm is not None and isinstance(steps, Pipeline) and isinstance(operands[0], LocalTile):
+            statistics = norms.RowStatistics(self, kernel, config, place, operands[0])
+            steps.beside = statistics.add_step
+        results = Results(self, kernel, config, place, multiplier.spots(own), statistics)
         results.preload()
         terms = config.depth, part * config.depth, config.depth if self.unit else UNROLLED_TERMS
         totals = multiplier.sum_steps(steps, self._factors(config, *operands), own.filled(0, self.dtype), *terms)
+        results.finish_statistics()
         after_sum()
         results.store(part, multiplier.in_vectors(totals, operands[1]))
 

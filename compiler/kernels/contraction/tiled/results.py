@@ -1,15 +1,13 @@
 """Stores a work-group's tile of a product. The parts of a split sum are first added up in local memory."""
 
-from dataclasses import dataclass
-
 from texelc.compiler.builder.control import clamp, fold
 from texelc.compiler.builder.index import Index, lane, within
 from texelc.compiler.builder.values import Val, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
-from texelc.compiler.kernels.contraction.tiled.shapes import TiledConfig
+from texelc.compiler.kernels.contraction.tiled.norms import RowStatistics
+from texelc.compiler.kernels.contraction.tiled.shapes import Place, TiledConfig
 from texelc.compiler.kernels.tiles.multiplier import Spot
-from texelc.compiler.kernels.views.arrays import Array
 
 EARLY_RESULTS = 16
 """A work-item that stores no more results than this loads what its epilogue needs before the sum."""
@@ -17,23 +15,20 @@ BATCH_OF_RESULTS = 32
 """Otherwise it loads that for so many at once, since a load after a store may have to wait for it."""
 
 
-@dataclass(frozen=True)
-class Place:
-    """A work-item, its group's tile of the output, and their local memory."""
-
-    item: Index
-    batch: Index
-    top: Index
-    left: Index
-    shared: Array
-
-
 class Results:
     """`spots` are where this work-item's sums lie in the tile."""
 
-    def __init__(self, schedule: Contraction, kernel: Kernel, config: TiledConfig, place: Place, spots: list[Spot]):
+    def __init__(
+        self,
+        schedule: Contraction,
+        kernel: Kernel,
+        config: TiledConfig,
+        place: Place,
+        spots: list[Spot],
+        statistics: RowStatistics | None,
+    ) -> None:
         self._schedule, self._kernel, self._config, self._place, self._spots = schedule, kernel, config, place, spots
-        self._lanes = spots[0][1].lanes
+        self._lanes, self._statistics = spots[0][1].lanes, statistics
 
     def _stored(self) -> list[tuple[Spot, list[Index]]]:
         """Returns what this work-item stores, each with its bounds. The totals of a split sum are dealt out anew."""
@@ -56,6 +51,8 @@ class Results:
         for spot, _ in stored:
             coords = self._schedule.product.output(self._place.batch, *self._nearest(spot))
             self._kernel.preload(self._kernel.place(coords))
+            if self._statistics:
+                self._statistics.column_sums(self._nearest(spot)[1])
 
     def preload(self) -> None:
         """Starts the loads of a short epilogue, whose latency the sum then hides.
@@ -64,6 +61,11 @@ class Results:
         """
         if len(stored := self._stored()) * self._lanes <= EARLY_RESULTS and self._kernel.target.has("ptx_async_copy"):
             self._preload(stored)
+
+    def finish_statistics(self) -> None:
+        """It needs the local memory, once the sum is done with that."""
+        if self._statistics:
+            self._statistics.finish(row for (row, _), _ in self._stored())
 
     def store(self, part: Index, values: list[Val]) -> None:
         """Stores the sums at their spots, once all parts are added. This work-item's are of the given `part`."""
@@ -87,4 +89,6 @@ class Results:
                 self._preload(stored[number : number + batch])
             inside = within([place.top + spot[0], place.left + spot[1]], [product.m, product.n])
             value = total(*spot) if split > 1 else values[number]
+            if self._statistics:
+                value = self._statistics.corrected(spot[0], self._nearest(spot)[1], value)
             self._schedule.store(kernel, place.batch, *self._nearest(spot), value, [*bounds, *inside])

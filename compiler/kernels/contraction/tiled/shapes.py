@@ -14,6 +14,7 @@ from texelc.compiler.kernels.tiles.costs import MULTIPLY_ADDS
 from texelc.compiler.kernels.tiles.fragments import layout_for
 from texelc.compiler.kernels.tiles.local import PANEL, STRIP, VECTOR, FloatRows, HalfRows, Layout
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
+from texelc.compiler.kernels.views.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,17 @@ class TiledConfig:
     def ahead(self) -> int:
         """The copies are this many steps ahead of the products."""
         return self.buffers - 1 - self.overlap if self.asynchronous else 0
+
+
+@dataclass(frozen=True)
+class Place:
+    """A work-item, its group's tile of the output, and their local memory."""
+
+    item: Index
+    batch: Index
+    top: Index
+    left: Index
+    shared: Array
 
 
 class Work(NamedTuple):

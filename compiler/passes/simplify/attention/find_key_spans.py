@@ -25,7 +25,7 @@ from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 from texelc.dialects.typical import assuming, typical
-from texelc.runtime.sizes.dim import upper
+from texelc.runtime.sizes.dim import divides, upper
 
 LEAST_QUERIES, LEAST_KEYS = 256, 512
 """With fewer, attention has too few blocks to pay for three more launches."""
@@ -47,18 +47,17 @@ def _of_each_run(bias: Tensor) -> Tensor:
     """Returns the flags of each run of keys of each query. This alone reads the whole bias."""
     *outer, keys = bias.shape
 
-    def flags(coords: Sequence[Index]) -> Val:
-        *row, run, member = coords
-        own = bias.at(*row, clamp(run * RUN + member, 0, keys - 1)).cast("float32")
-        return select(
-            own <= nn.HIDING,
-            constant(_BIASED, "int32"),
-            select(own.eq(0), constant(_VISIBLE, "int32"), _VISIBLE | _BIASED),
-        )
+    def flags(element: Val) -> Val:
+        shown = select((own := element.cast("float32")).eq(0), constant(_VISIBLE, "int32"), _VISIBLE | _BIASED)
+        return select(own <= nn.HIDING, constant(_BIASED, "int32"), shown)
 
-    return tensors.reduce(
-        tensors.indexed((*outer, ceil_div(keys, RUN), RUN), "int32", flags), [len(outer) + 1], 0, operator.or_
-    )
+    def padded(coords: Sequence[Index]) -> Val:
+        *row, run, member = coords
+        return bias.at(*row, clamp(run * RUN + member, 0, keys - 1))
+
+    shape = *outer, ceil_div(keys, RUN), RUN
+    runs = tensors.reshape(bias, shape) if divides(RUN, keys) else tensors.indexed(shape, bias.dtype, padded)
+    return tensors.reduce(tensors.pointwise(flags, runs, dtype="int32"), [len(outer) + 1], 0, operator.or_)
 
 
 def _of_each_query(bias: Tensor) -> Tensor:

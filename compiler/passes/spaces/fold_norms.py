@@ -1,0 +1,285 @@
+"""Has the products that read a norm take its statistics themselves, from the rows that pass through their tiles.
+
+    call @norm(%x, %g, %b, %y)    ->    call @matmul(%x, g·w, sums(g·w), b·w, %z)
+    call @matmul(%y, %w, %z)
+
+The scale goes into the weight, and the shift into a bias. The matrix unit multiplies the rows as they are, and each
+result is then corrected by its row's mean and deviation. A norm that has other readers stays, and runs beside the
+product in a chain.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from texelc.compiler.chains import eligibility
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.dataflow import Dataflow
+from texelc.compiler.ir.diagnostics import fused_location, remark
+from texelc.compiler.ir.dispatch import WIDE_OPERANDS, Dispatch
+from texelc.compiler.ir.module import (
+    body_of,
+    create_call,
+    generality_of,
+    is_short_of_memory,
+    options_of,
+    state_of,
+    target_of,
+    update_signature,
+)
+from texelc.compiler.ir.quantized import number
+from texelc.compiler.ir.rewriting import erase_unused, has_one_user, operands_of, permutation, same, uncast
+from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.kernels.contraction.matvec import FEW_ROWS
+from texelc.compiler.kernels.contraction.panels import staged_limit
+from texelc.compiler.kernels.tiles.units import HALVES, units_of
+from texelc.compiler.memory.value_ranges import of_constant
+from texelc.dialects import mem, nn
+from texelc.dialects.attributes import get
+from texelc.dialects.bindings import ir
+from texelc.dialects.layout import Layout
+from texelc.dialects.types import dtype_of, shape_of, tensor_type
+from texelc.dialects.typical import assuming, typical
+from texelc.runtime.sizes.dim import is_open
+
+SLOWDOWN = 0.12
+"""A product takes this share of its time on the unit once more, for the statistics."""
+LARGEST_WEIGHT = 2.0**14
+"""A scaled weight is brought near this by a power of two, so that half holds it with all its bits."""
+_HALF_BYTES = 2
+
+
+def _moves_rows(op: ir.OpView | ir.Block) -> bool:
+    """Tells whether an op is a reshape or a transpose that leaves each row whole."""
+    if ops.name_of(op) == "nn.reshape":
+        return shape_of(op.input)[-1:] == shape_of(op.result)[-1:]
+    moved = permutation(op.result) if ops.name_of(op) == ops.GENERIC else None
+    return moved is not None and moved[1][-1] == len(moved[1]) - 1
+
+
+def _moved(rows: Tensor, op: ir.OpView) -> Tensor:
+    transposed = permutation(op.result)
+    return tensors.transpose(rows, transposed[1]) if transposed else tensors.reshape(rows, shape_of(op.result))
+
+
+def _floats(constant: ir.Value) -> Tensor:
+    own = Tensor.of(constant)
+    return own if own.dtype == "float32" else _cast(own, "float32")
+
+
+def _cast(constant: Tensor, dtype: str) -> Tensor:
+    return tensors.build("nn.derive", constant.shape, dtype, [constant, None], kind="cast", axes=())
+
+
+def _by_row(kind: str, matrix: Tensor, vector: ir.Value) -> Tensor:
+    return tensors.derive(kind, matrix.shape, matrix, tensors.reshape(_floats(vector), (matrix.shape[0], 1)))
+
+
+def _column_sums(matrix: Tensor) -> Tensor:
+    return tensors.derive("sum", matrix.shape[1:], matrix, axes=(0,))
+
+
+@dataclass
+class _Call:
+    op: ir.OpView
+    dispatch: Dispatch
+
+    def memory(self, tensor: object) -> ir.Value | None:
+        """Returns what a tensor of the dispatch is read from."""
+        is_read = isinstance(tensor, ir.Value) and tensor in self.dispatch.reads
+        return self.op.operands[self.dispatch.reads[tensor]] if is_read else None
+
+    def constant(self, tensor: object) -> ir.Value | None:
+        """Returns the constant that a tensor holds, if it is finite."""
+        memory = self.memory(tensor)
+        if memory is None or not isinstance(memory.owner, mem.PackOp):
+            return None
+        return memory.owner.input if math.isfinite(of_constant(memory.owner.input).magnitude) else None
+
+    def with_row(self, value: ir.Value, name: str) -> tuple[ir.Value, ir.Value] | None:
+        """Returns a tensor and a constant with an element for each of its columns, if `value` is this op of them."""
+        for rows, row in operands_of(value, name):
+            constant = self.constant(uncast(row))
+            if constant is None or not isinstance(rows, ir.Value) or shape_of(rows) != shape_of(value):
+                continue
+            if shape_of(constant)[-1:] == (ops.elements(constant),) == shape_of(value)[-1:]:
+                return rows, constant
+        return None
+
+
+@dataclass
+class _Norm:
+    """A dispatch that gives `norm(source) · scale + shift`, with its rows moved about."""
+
+    call: _Call
+    source: ir.Value
+    scale: ir.Value | None
+    shift: ir.Value | None
+    moves: list[ir.OpView]
+
+    @staticmethod
+    def of(call: _Call) -> "_Norm | None":
+        norm, value, moves = call.dispatch.anchor, call.dispatch.result, []
+        if not isinstance(norm, nn.NormOp) or get(norm, "axis") != len(shape_of(norm.input)) - 1:
+            return None
+        constants: list[ir.Value | None] = []
+        for name in "arith.addf", "arith.mulf":
+            value, constant = call.with_row(value := _before_moves(value, moves), name) or (value, None)
+            constants.append(constant)
+        if not same(_before_moves(value, moves), norm.result):
+            return None
+        memory = call.memory(_before_moves(norm.input, moves, may_round=False))
+        return None if memory is None else _Norm(call, memory, constants[1], constants[0], moves[::-1])
+
+
+def _before_moves(value: ir.Value, moves: list[ir.OpView], may_round: bool = True) -> ir.Value:
+    """Looks back through casts, and through ops that move rows. It adds those to `moves`."""
+    while True:
+        if _moves_rows(value.owner):
+            moves.append(value.owner)
+        elif not ops.only_widens(value.owner) and (not may_round or same(uncast(value), value)):
+            return value
+        value = value.owner.operands[0]
+
+
+@dataclass
+class _Product:
+    """A dispatch that multiplies the rows of one tensor by a weight in half."""
+
+    call: _Call
+    rows: ir.Value
+    weight: ir.Value
+    moves: list[ir.OpView] = field(default_factory=list)
+
+    @staticmethod
+    def of(call: _Call, memory: ir.Value) -> "_Product | None":
+        dispatch, matmul, moves = call.dispatch, call.dispatch.anchor, []
+        if not isinstance(matmul, nn.MatmulOp) or len(dispatch.layers) > 1 or get(dispatch.function, WIDE_OPERANDS):
+            return None
+        rows, weight = _before_moves(matmul.lhs, moves), call.constant(matmul.rhs)
+        packed, read = call.memory(matmul.rhs), call.memory(rows)
+        if weight is None or packed is None or len(shape_of(weight)) != 2 or not _holds_rows_of_halves(packed):
+            return None
+        is_only_lhs = all(has_one_user(each) for each in (rows, *(op.result for op in moves)))
+        is_plain = is_only_lhs and same(read, memory) and typical(ops.elements(rows)) > FEW_ROWS * shape_of(rows)[-1]
+        return _Product(call, rows, weight, moves[::-1]) if is_plain else None
+
+    @cached_property
+    def flops(self) -> int:
+        return 2 * typical(ops.elements(self.rows)) * shape_of(self.weight)[1]
+
+
+def _holds_rows_of_halves(memory: ir.Value) -> bool:
+    layout, shape = mem.layout_of(memory), shape_of(memory)
+    return dtype_of(memory) == "float16" and layout == Layout() and not is_open(shape[-1])
+
+
+def _argument(product: _Product, operands: list[ir.Value], memory: ir.Value) -> Tensor:
+    """Gives a dispatch one more input, and returns it as floats. `operands` are those of its next call."""
+    body = body_of(product.call.dispatch.function)
+    argument = body.add_argument(memory.type, product.call.op.location)
+    operands.append(memory)
+    return Tensor.of(mem.ReadOp(argument, tensor_type(shape_of(memory), "float32")).output)
+
+
+def _put_in_order(function: ir.OpView, operands: list[ir.Value]) -> list[ir.Value]:
+    """Drops the arguments that a dispatch no longer uses, and puts its results last. Returns its call's operands."""
+    body = body_of(function)
+    erase_unused(body)
+    old = list(body.arguments)
+    used = [(each, operand) for each, operand in zip(old, operands, strict=True) if ops.users(each)]
+    used.sort(key=lambda pair: isinstance(ops.users(pair[0])[0], mem.WriteOp))
+    for argument, _ in used:
+        argument.replace_all_uses_with(body.add_argument(argument.type, function.location))
+    for _ in old:
+        body.erase_argument(0)
+    update_signature(function)
+    return [operand for _, operand in used]
+
+
+def _fold(norm: _Norm, product: _Product) -> None:
+    call, matmul, anchor = product.call, product.call.dispatch.anchor, norm.call.dispatch.anchor
+    assert matmul is not None and anchor is not None
+    operands, location = list(call.op.operands), fused_location([call.op, norm.call.op])
+    user = ops.users(matmul.result)[0]
+    biased = call.with_row(user.result, "arith.addf") if has_one_user(matmul.result) and user.results else None
+    end = user.result if biased else matmul.result
+
+    def argument(constant: Tensor, dtype: str = "float32") -> Tensor:
+        with ir.InsertionPoint(call.op):
+            packed = mem.PackOp(constant.value, mem.memref_type(constant.shape, dtype, Layout())).output
+        return _argument(product, operands, packed)
+
+    with ir.InsertionPoint(call.op), location:
+        weight = scaled = _floats(product.weight)
+        biases, factor = [tensors.reshape(_floats(biased[1]), weight.shape[1:])] if biased else [], 1.0
+        if norm.shift is not None:
+            biases.append(_column_sums(_by_row("mul", weight, norm.shift)))
+        if norm.scale is not None:
+            bound = of_constant(product.weight).magnitude * of_constant(norm.scale).magnitude
+            factor = 2.0 ** max(-64, math.frexp(bound / LARGEST_WEIGHT)[1])
+            scale = _floats(norm.scale)
+            scaled = _by_row("mul", weight, tensors.derive("mul", scale.shape, scale, number(1 / factor, 0)).value)
+        sums = _column_sums(_cast(_cast(scaled, "float16"), "float32")) if get(anchor, "center") else None
+        bias = tensors.derive("add", biases[0].shape, *biases) if len(biases) > 1 else next(iter(biases), None)
+    with ir.InsertionPoint(matmul), location:
+        rows = _argument(product, operands, norm.source)
+        for op in *norm.moves, *product.moves:
+            rows = _moved(rows, op)
+        kept = {name: get(anchor, name) for name in ("epsilon", "center")}
+        rows = tensors.build("nn.folded_norm", rows.shape, rows.dtype, [rows, sums and argument(sums)], **kept)
+        result = tensors.build("nn.matmul", shape_of(end), "float32", [rows, argument(scaled, "float16")])
+        if bias is None:
+            result = tensors.pointwise(lambda each: each * factor, result, dtype=dtype_of(end))
+        else:
+            parts = result, argument(bias)
+            result = tensors.pointwise(lambda each, b: each * factor + b, *parts, dtype=dtype_of(end))
+    end.replace_all_uses_with(result.value)
+    with ir.InsertionPoint(call.op), location:
+        replacement = create_call(get(call.op, "callee"), _put_in_order(call.dispatch.function, operands))
+    for name in call.op.attributes:
+        replacement.attributes[name] = call.op.attributes[name]
+    call.op.erase()
+
+
+def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product], stays: bool) -> str | None:
+    target, (*_, length) = target_of(module), shape_of(norm.source)
+    if not _holds_rows_of_halves(norm.source) or length % HALVES or length > staged_limit(target):
+        return f"its input is not stored in fp16, in rows of a multiple of {HALVES} up to {staged_limit(target)}"
+    if is_short_of_memory(module, 2 * mem.size_of(norm.source)) or state_of(norm.call.op.parent.opview):
+        return "the model is short of memory, or has a state"
+    if stays and (not target.has("ptx_chains") or eligibility.plan_obstacle(module)):
+        return "other ops read it too"
+    lost = SLOWDOWN * sum(each.flops for each in products) / (target.gflops * units_of(target)[0].speedup)
+    traffic = 0 if stays else 2 * _HALF_BYTES * typical(ops.elements(norm.source))
+    saved = eligibility.launch_nanoseconds(module) + traffic / target.bandwidth_gbs
+    return "they would lose more time than it takes" if lost > saved else None
+
+
+def _fold_all(module: ir.Module) -> None:
+    flow, unused = Dataflow(module), []
+    norms = [norm for call in flow.calls if (norm := _Norm.of(_Call(call, flow.dispatch(call))))]
+    plans = []
+    for norm in norms:
+        memory = flow.written(norm.call.op)
+        readers = [_Product.of(_Call(call, flow.dispatch(call)), memory) for call, _ in flow.readers[memory]]
+        products = [each for each in readers if each is not None and norm.source not in list(each.call.op.operands)]
+        stays = len(products) < len(readers) or not isinstance(memory.owner, mem.AllocOp)
+        if products and (obstacle := _obstacle(module, norm, products, stays)):
+            remark(norm.call.op, f"not folded into the products that read it: {obstacle}")
+        elif products:
+            plans += [(norm, product) for product in products]
+            unused += [] if stays else [norm.call]
+    for norm, product in plans:
+        _fold(norm, product)
+    for call in unused:
+        call.op.erase()
+        call.dispatch.function.erase()
+    erase_unused(body_of(flow.main))
+
+
+def run(module: ir.Module) -> None:
+    target = target_of(module)
+    if units_of(target) and target.has("ptx_async_copy") and options_of(module).weight_budget is None:
+        with assuming(generality_of(module).largest):
+            _fold_all(module)

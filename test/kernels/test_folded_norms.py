@@ -1,0 +1,130 @@
+"""Products on NVIDIA's matrix units that take the statistics of a norm themselves. Elsewhere the PTX is emulated."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.configs import with_config
+from support.onnx_graphs import graph, parsed, random, reference
+from support.plans import fixed_model
+from support.ptx import EMULATED, MMA, WGMMA, emulated
+
+import texelc
+from texelc.compiler.ir.diagnostics import collecting_remarks
+from texelc.compiler.settings import targets
+from texelc.runtime.format import steps
+from texelc.runtime.model import Model, contents_of
+from texelc.runtime.opencl import description
+from texelc.runtime.plan_set import PlanSet
+
+TARGET = replace(targets.resolve("desktop-gpu"), features=EMULATED, local_memory=49152, max_work_group=1024)
+ROWS, CHANNELS, COLUMNS = 70, 104, 44
+
+
+def weights(dtype="float32", **changed):
+    shapes = {"g": [CHANNELS], "b": [CHANNELS], "w": [CHANNELS, COLUMNS], "c": [COLUMNS]}
+    return {name: random(*shape, seed=ord(name), dtype=dtype) for name, shape in shapes.items()} | changed
+
+
+def run(device, source, feeds, config=None, target=TARGET, **options):
+    """Returns the names of the kernels, and the result."""
+    program = with_config(source, {name: x.shape for name, x in feeds.items()}, -1, config, target, **options)
+    names = [program.plan.kernels[each.kernel].name for each in steps.launches(program.plan)]
+    is_native = description.describe(device).has(*EMULATED)
+    return names, fixed_model(device, program if is_native else emulated(program)).run(feeds)["y"]
+
+
+def in_float64(x, g, b, w, c, epsilon):
+    centred = x.astype(float) - x.astype(float).mean(-1, keepdims=True)
+    return (centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon) * g + b) @ w.astype(float) + c
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3 * np.nanmax(np.abs(expected)))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        WGMMA,
+        WGMMA | {"depth": 32, "group_rows": 2, "persistent": True, "overlap": True},
+        MMA | {"depth": 32},
+        MMA | {"group_columns": 3, "split": 2},
+        {"schedule": "matvec", "vector": 1, "rows": 2, "split": 16, "group_columns": 4},
+    ],
+)
+def test_rows_with_large_means_constant_rows_and_nans_are_normalised_as_alone(device, config):
+    x, constants = random(ROWS, CHANNELS, dtype="float16"), weights("float16")
+    x[1] += 300
+    x[2], x[3], x[4, 0], x[5, 50], x[6, 9] = 77, 0, 6e4, np.nan, np.inf
+    x[7] /= 1000
+    body = "n = LayerNormalization<epsilon = 1e-12>(x, g, b)  p = MatMul(n, w)  y = Add(p, c)"
+    names, actual = run(device, graph(body, {"x": x}, **constants), {"x": x}, config)
+    assert names == ["matmul"]
+    with np.errstate(invalid="ignore"):
+        assert_close(actual, in_float64(x, **constants, epsilon=1e-12))
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_a_scaled_weight_neither_vanishes_nor_overflows(device, scale):
+    feeds, constants = {"x": random(ROWS, 8)}, weights()
+    constants |= {"g": constants["g"] * scale, "b": constants["b"] * scale, "w": constants["w"] * scale**0.5}
+    body = "t = MatMul(x, v)  n = LayerNormalization(t, g, b)  y = MatMul(n, w)"
+    source = graph(body, feeds, v=random(8, CHANNELS), **constants)
+    names, actual = run(device, source, feeds, precision="fp16")
+    assert names == ["matmul"] * 2
+    assert_close(actual, reference(source, feeds)[0])
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "n = LayerNormalization(t, g)",
+        "s = Mul(t, t)  m = ReduceMean(s, last)  e = Add(m, eps)  r = Sqrt(e)  d = Div(t, r)  n = Mul(g, d)",
+    ],
+)
+def test_rows_may_be_moved_between_the_norm_and_two_products(device, norm):
+    feeds = {"x": random(2, 5, 7, 8)}
+    body = f"""t = MatMul(x, v)  {norm}  u = Transpose<perm = [0, 2, 1, 3]>(n)  f = Reshape(u, shape)
+        p = Gemm<transB = 1>(f, k, c)  q = MatMul(u, w)  z = Reshape(p, back)  y = Mul(z, q)"""
+    shapes = {"shape": np.int64([-1, CHANNELS]), "back": np.int64([2, 7, 5, -1]), "last": np.int64([-1])}
+    others = {"v": random(8, CHANNELS), "k": random(COLUMNS, CHANNELS), "eps": np.float32(1e-3)}
+    source = graph(body, feeds, **shapes, **others, **weights())
+    names, actual = run(device, source, feeds, precision="fp16")
+    assert names == ["matmul"] * 3
+    assert_close(actual, reference(source, feeds)[0])
+
+
+def test_a_general_plan_folds_its_norm_for_one_row_and_for_many(device):
+    body = "t = MatMul(x, v)  n = LayerNormalization(t, g, b)  y = MatMul(n, w)"
+    constants = weights(w=random(128, COLUMNS), g=random(128), b=random(128, seed=1))
+    source = parsed(f"g (float[rows, 8] x) => (y) {{ {body} }}", v=random(8, 128), **constants)
+    model = texelc.compile(source, target=TARGET, precision="fp16", shapes={"x": (range(1, 90), 8)})
+    (program,) = contents_of(model).programs
+    assert {kernel.name for leaf in steps.leaves_of(program.plan) for kernel in leaf.kernels} == {"matmul"}
+    plan = steps.with_leaves(program.plan, lambda leaf: emulated(replace(program, plan=leaf)).plan)
+    runnable = Model(PlanSet(contents_of(model).signature, [replace(program, plan=plan)]), device)
+    for rows in 1, 5, 89:
+        feeds = {"x": random(rows, 8)}
+        assert_close(runnable.run(feeds)["y"], reference(source, feeds)[0])
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "reason"),
+    [
+        ("n = LayerNormalization(x, g, b)  y = MatMul(n, w)", {}, "not stored in fp16"),
+        (
+            "t = MatMul(x, v)  n = LayerNormalization(t, g, b)  p = MatMul(n, v)  y = Gemm<transB = 1>(p, n)",
+            {},
+            "other ops read",
+        ),
+        ("t = MatMul(x, v)  n = LayerNormalization(t, g, b)  y = MatMul(n, w)", {"optimize": "size"}, "short of"),
+    ],
+)
+def test_a_norm_that_cannot_be_folded_keeps_its_kernel(device, body, options, reason):
+    feeds = {"x": random(ROWS, CHANNELS)}
+    source = graph(body, feeds, v=random(CHANNELS, CHANNELS) / 10, **weights())
+    with collecting_remarks() as remarks:
+        names, actual = run(device, source, feeds, precision="fp16", **options)
+    assert "norm" in names and any(reason in each.message for each in remarks)
+    assert_close(actual, reference(source, feeds)[0])
