@@ -193,13 +193,14 @@ class WriteImageOp(Dialect.Operation, name="write_image"):
 
 
 class CopyAsyncOp(Dialect.Operation, name="copy_async"):
-    """Starts to copy 16 aligned bytes from global to local memory; zeros unless `valid`."""
+    """If it is `wanted`, starts to copy 16 aligned bytes from global to local memory: zeros unless `valid`."""
 
     to: Memory
     to_offset: Address
     source: Memory
     source_offset: Address
     valid: ext.Operand[ir.IntegerType]
+    wanted: ext.Operand[ir.IntegerType]
 
     @verifier
     def verify_invariants(self) -> Complaints:

@@ -6,6 +6,7 @@ import numpy as np
 
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.chains.dispatcher import BUFFERS, MAX_MEMBERS
+from texelc.compiler.emit.arguments import Places
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.ir.launches import FAMILY, GRID_OPERANDS, JOINS_WAVE, MEMBERS, grid_of, kernel_name
@@ -13,6 +14,7 @@ from texelc.compiler.ir.module import body_of
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.runtime.format import plan
+from texelc.runtime.sizes.dim import Size
 
 _COUNTER = plan.Weight("counters", 260, writable=True)
 _NULL = plan.Weight("null", 0)
@@ -23,19 +25,14 @@ WEIGHTS: dict[str, Callable[[], np.ndarray]] = {
 """The launches of chains add these to a plan."""
 
 
-def _entry(argument: plan.Argument, buffers: dict[plan.Argument, int]) -> int:
+def _entry(whole: plan.Argument, offset: Size, buffers: dict[plan.Argument, int]) -> int:
     """Returns what the table holds for an argument, and adds the buffer that it points into to `buffers`."""
-    if isinstance(argument, plan.Scalar):
-        return argument.value
-    whole, offset = argument, 0
-    if isinstance(argument, plan.Slice):
-        whole, offset = plan.WholeArena(argument.arena), argument.offset
-    return offset * BUFFERS + buffers.setdefault(whole, len(buffers))
+    return whole.value if isinstance(whole, plan.Scalar) else offset * BUFFERS + buffers.setdefault(whole, len(buffers))
 
 
 def chain_launch(
     launches: Sequence[ir.OpView],
-    arguments: Mapping[ir.Value, plan.Argument],
+    places: Places,
     functions: Mapping[str, ir.OpView],
     numbers: Mapping[str, int],
 ) -> plan.Launch:
@@ -52,7 +49,7 @@ def chain_launch(
         member, groups = members["kernels"].index(kernel_name(op)), grid_of(op)[0]
         awaited = awaited if get(op, JOINS_WAVE) else end
         end += ceil_div(groups, members["together"][member])
-        operands = (_entry(arguments[value], buffers) for value in list(op.operands)[GRID_OPERANDS:])
+        operands = (_entry(*places.in_whole(value), buffers) for value in list(op.operands)[GRID_OPERANDS:])
         row = [awaited * MAX_MEMBERS + member, end, groups, *operands]
         entries += row + [0] * (members["row"] - len(row))
     if len(entries) > ops.elements(table) or len(buffers) > len(slots):

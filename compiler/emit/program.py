@@ -41,11 +41,11 @@ from texelc.runtime.sizes.dim import size_of, symbols_in
 from texelc.runtime.sizes.formulas import dims_in
 
 
-def _with_offsets(op: ir.OpView, arguments: Sequence[plan.Argument]) -> tuple[plan.Argument, ...]:
-    """Returns the arguments of a kernel with `ocl.offsets`: whole arenas, and last the offset into each buffer."""
-    wholes = (plan.WholeArena(each.arena) if isinstance(each, plan.Slice) else each for each in arguments)
-    buffers = compress(arguments, map(mem.is_buffer, list(op.operands)[GRID_OPERANDS:]))
-    return (*wholes, *(plan.Scalar(each.offset if isinstance(each, plan.Slice) else 0, "uint64") for each in buffers))
+def _with_offsets(op: ir.OpView, places: Places) -> tuple[plan.Argument, ...]:
+    """Returns the arguments of a kernel with `ocl.offsets`: whole buffers, and last the offset into each."""
+    operands = list(op.operands)[GRID_OPERANDS:]
+    wholes, offsets = zip(*map(places.in_whole, operands), strict=True)
+    return (*wholes, *(plan.Scalar(each, "uint64") for each in compress(offsets, map(mem.is_buffer, operands))))
 
 
 def _awaited(op: ir.OpView, pending: dict[ir.Value, int]) -> tuple[int, ...]:
@@ -66,7 +66,7 @@ def _launch(
             return _host_call(op, function, arguments)
         sizes = definition.global_size, definition.local_size or None
     elif "ocl.offsets" in function.attributes:
-        arguments = _with_offsets(op, arguments)
+        arguments = _with_offsets(op, places)
     work = get(op, "texelc.flops", 0), get(op, "texelc.traffic", 0)
     return plan.Launch(numbers[kernel_name(op)], arguments, *sizes, node_names(op.location), *work)
 
@@ -100,9 +100,7 @@ def _steps(
             yield from map(step, group)
         else:
             stages = list(group)
-            yield plan.Chain(
-                chains.chain_launch(stages, places.arguments, functions, numbers), tuple(map(step, stages))
-            )
+            yield plan.Chain(chains.chain_launch(stages, places, functions, numbers), tuple(map(step, stages)))
 
 
 def _host_call(op: ir.OpView, function: ir.OpView, arguments: tuple[plan.Argument, ...]) -> plan.HostCall:
@@ -164,7 +162,7 @@ def _emit_leaf(module: ir.Module, store: WeightStore) -> plan.Program:
     main, target, functions = main_of(module), target_of(module), kernels_of(module)
     types = [describe(argument.type) for argument in body_of(main).arguments]
     inputs = len(get(main, "texelc.inputs", ()))
-    places, generality = Places(main, store), generality_of(module)
+    places, generality = Places(main, store, functions), generality_of(module)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
     twins = {each["kernel"] for function in functions.values() for each in get(function, ALTERNATIVES, ())}
     tests = {get(function, SELF_TEST, None) for function in functions.values()}

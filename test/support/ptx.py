@@ -44,7 +44,7 @@ _QUICK = """
 """
 
 _COPY = """
-#define ptx_copy(t, f, valid) { \\
+#define ptx_copy(t, f, valid, wanted) if (wanted) { \\
   pending[tail % MAX_PENDING].to = (t); pending[tail % MAX_PENDING].group = groups; \\
   pending[tail++ % MAX_PENDING].data = (valid) ? *(__global const uint4*)(f) : (uint4)(0); }
 #define ptx_commit_copies() groups++

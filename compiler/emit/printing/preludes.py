@@ -26,9 +26,9 @@ uchar8 load_bytes8(__global const uchar* p) {
 void store_bytes8(uchar8 x, __global uchar* p) { *(__global ulong*)p = upsample(as_uint(x.hi), as_uint(x.lo)); }"""
 
 _COPY = """\
-void ptx_copy(__local void* to, __global const void* from, uint valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"((uint)(size_t)to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+void ptx_copy(__local void* to, __global const void* from, uint valid, uint wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+               :: "r"((uint)(size_t)to), "l"(from), "r"(valid ? 16 : 0), "r"(wanted) : "memory");
 }
 #define ptx_commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
 #define ptx_await_copies(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")"""

@@ -298,7 +298,8 @@ class TiledAttention(Attention[AttentionConfig]):
 
             def start_scores(step: Index, buffer: Index) -> Running:
                 finish = finisher(step)
-                products = unit.start_product(query, keys.in_buffer(buffer), scoring.result, self.dtype, depth)
+                operands = query, keys.in_buffer(buffer), scoring.result
+                products = unit.start_product(*operands, self.dtype, depth, pipeline.advance)
                 return lambda later: finish(products.finish(later))
 
             def start_block(step: Index, buffer: Index, carried: list[Val]) -> Rest:

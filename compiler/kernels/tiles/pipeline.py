@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from texelc.compiler.builder.control import branch, clamp, holds, when
 from texelc.compiler.builder.index import Index, Indexish, as_index, at_least_zero, lane, variable, within
@@ -19,6 +19,7 @@ from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
+T = TypeVar("T")
 Turn = Callable[[Index, list[Val]], list[Val]]
 """It takes an index and the values that a loop carries, and returns those of the next turn."""
 Rest = Callable[[], list[Val]]
@@ -121,6 +122,12 @@ def _await_copies(pending: int) -> None:
     ir.Operation.create("ocl.await_copies", attributes={"pending": to_attribute(pending)})
 
 
+def _interleaved(*lists: Sequence[T]) -> list[T]:
+    """Merges lists, so that the items of each are spread evenly."""
+    placed = [(number / len(each), item) for each in lists for number, item in enumerate(each)]
+    return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+
+
 class Pipeline:
     """Streams `steps` sets of tiles through `buffers` stretches of `size` elements of local memory.
 
@@ -147,8 +154,10 @@ class Pipeline:
         self._copied: list[_Share] = []
         self._first: list[Val] = []
         self._ahead = 0
-        self.beside: Callable[[Index, Index], None] = lambda step, buffer: None
-        """Where copies run ahead, this reads each step's tiles while their products run."""
+        self.readers: Sequence[Callable[[Index, Index], None]] = ()
+        """Where copies run ahead, each of these reads a part of the tiles, given a step and its buffer."""
+        self._chores: list[Callable[[], None]] = []
+        self._done = 0
         for stream in streams:
             count, per_row = stream.outer * stream.inner // stream.lanes, stream.inner // stream.lanes
             for start in range(0, count, item.high + 1):
@@ -175,20 +184,24 @@ class Pipeline:
     def _exists(self, step: Index) -> list[Index]:
         return at_least_zero(self._steps - 1 - step)
 
-    def _issue(self, step: Index) -> None:
-        if step.low < self._steps.high:
-            with when(self._exists(step)):
-                for share in self._copied:
-                    with when(share.bounds):
-                        self._copy(share, step)
-        ir.Operation.create("ocl.commit_copies")
+    def _copies(self, step: Index) -> list[Callable[[], None]]:
+        return [partial(self._copy, share, step) for share in self._copied] if step.low < self._steps.high else []
 
     def _copy(self, share: _Share, step: Index) -> None:
         memory, offset, bounds = share.source(step)  # type: ignore[misc]
         to = as_val(self._buffer(step) + share.stream.offset(share.outer, share.inner.at_lane(0)).at_lane(0))
-        valid = holds(bounds) if bounds else constant(1, "bool")
-        operands = [self._shared.memory, to.value, memory, as_address(offset).value, valid.value]
+        tests = (holds(each) if each else constant(1, "bool") for each in (bounds, self._exists(step) + share.bounds))
+        operands = [self._shared.memory, to.value, memory, as_address(offset).value, *(each.value for each in tests)]
         ir.Operation.create("ocl.copy_async", operands=operands)
+
+    def advance(self, share: float) -> None:
+        """Does this turn's copies and readings, until so large a share of them is done.
+
+        A work-item may stall as it starts a product, and again as it starts a copy. Taken in turns, those overlap.
+        """
+        while self._done < share * len(self._chores):
+            self._done += 1
+            self._chores[self._done - 1]()
 
     def _sort_shares(self, ahead: int) -> None:
         self._ahead, any_step = ahead, variable(None, 0, self._steps.most + ahead)
@@ -209,7 +222,9 @@ class Pipeline:
         """Does the part of `start` that passes through no registers."""
         self._sort_shares(ahead)
         for step in range(ahead):
-            self._issue(as_index(step))
+            for copy in self._copies(as_index(step)):
+                copy()
+            ir.Operation.create("ocl.commit_copies")
 
     def resume(self, ahead: int) -> None:
         """Does the rest of `start`, once another pipeline of the same tiles has done `copy_first`."""
@@ -227,9 +242,11 @@ class Pipeline:
         if self._is_read_by_unit:
             ir.Operation.create("ocl.publish_tiles")
         self._kernel.barrier()
+        readings = [partial(read, step, self._buffer(step)) for read in self.readers]
+        self._chores, self._done = _interleaved(readings, self._copies(step + self._ahead)), 0
         rest = start(step, self._buffer(step), carried)
-        self._issue(step + self._ahead)
-        self.beside(step, self._buffer(step))
+        self.advance(1)
+        ir.Operation.create("ocl.commit_copies")
 
         def put() -> None:
             if values:

@@ -25,6 +25,8 @@ from texelc.dialects.bindings import ir
 
 Running = Callable[[int], Tile]
 """A product that has been started. Given how many were started after it, it waits and returns the result."""
+Between = Callable[[float], None]
+"""It does other work after each instruction of a product, given the share of those that have been started."""
 
 
 def _statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) -> None:
@@ -58,7 +60,14 @@ class Totals:
             for one in range(size):
                 self.arrays[top][left * size + one] = value[one]
 
-    def start(self, factors: Sequence[tuple[Any, Any]], terms: int, first: Index, replaces: bool = False) -> None:
+    def start(
+        self,
+        factors: Sequence[tuple[Any, Any]],
+        terms: int,
+        first: Index,
+        replaces: bool = False,
+        between: Between | None = None,
+    ) -> None:
         """Starts to add some products to the totals, or to put them in their place. An `lhs` may be `Fragments`."""
         for lhs, _ in factors:
             if not isinstance(lhs, LocalTile):
@@ -78,6 +87,8 @@ class Totals:
                     panel=2 * rhs.layout.width * rhs.layout.rows if rhs.by_terms else 0,
                     adds=int(turn > 0 or not replaces),
                 )
+                if between:
+                    between((turn * len(self.arrays) + number + 1) / (len(factors) * terms // TERMS * len(self.arrays)))
         _statement("ocl.commit_products")
 
     def finish(self, later: int = 0) -> Tile:
@@ -120,8 +131,10 @@ class Warpgroup(SubGroup):
         (totals := self._allocated(initial.distribution, initial.values[0].dtype)).put(initial)
         return totals
 
-    def start_product(self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int) -> Totals:
-        (totals := self._allocated(result, dtype)).start([(lhs, rhs)], terms, Index(), replaces=True)
+    def start_product(
+        self, lhs: Any, rhs: Any, result: Distribution, dtype: str, terms: int, between: Between | None = None
+    ) -> Totals:
+        (totals := self._allocated(result, dtype)).start([(lhs, rhs)], terms, Index(), True, between)
         return totals
 
     def dot(self, lhs: Any, rhs: Any, totals: Tile, terms: int, first: Index, unroll: int) -> Tile:
@@ -135,7 +148,8 @@ class Warpgroup(SubGroup):
         totals = self.totals(zeros)
 
         def start(step: Index, buffer: Index, nothing: list[Val]) -> Rest:
-            totals.start([factors.in_buffer(buffer, number) for number in range(factors.products)], terms, first)
+            operands = [factors.in_buffer(buffer, number) for number in range(factors.products)]
+            totals.start(operands, terms, first, between=steps.advance)
             return settle
 
         def settle() -> list[Val]:

@@ -4,8 +4,7 @@
     call @matmul(%y, %w, %z)
 
 The scale goes into the weight, and the shift into a bias. The matrix unit multiplies the rows as they are, and each
-result is then corrected by its row's mean and deviation. A norm that has other readers stays, and runs beside the
-product in a chain.
+result is then corrected by its row's mean and deviation.
 """
 
 import math
@@ -42,11 +41,10 @@ from texelc.dialects.types import dtype_of, shape_of, tensor_type
 from texelc.dialects.typical import assuming, typical
 from texelc.runtime.sizes.dim import is_open
 
-SLOWDOWN = 0.12
+SLOWDOWN = 0.5
 """A product takes this share of its time on the unit once more, for the statistics."""
 LARGEST_WEIGHT = 2.0**14
 """A scaled weight is brought near this by a power of two, so that half holds it with all its bits."""
-_HALF_BYTES = 2
 
 
 def _moves_rows(op: ir.OpView | ir.Block) -> bool:
@@ -242,39 +240,35 @@ def _fold(norm: _Norm, product: _Product) -> None:
     call.op.erase()
 
 
-def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product], stays: bool) -> str | None:
+def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product]) -> str | None:
     target, (*_, length) = target_of(module), shape_of(norm.source)
     if not _holds_rows_of_halves(norm.source) or length % HALVES or length > staged_limit(target):
         return f"its input is not stored in fp16, in rows of a multiple of {HALVES} up to {staged_limit(target)}"
     if is_short_of_memory(module, 2 * mem.size_of(norm.source)) or state_of(norm.call.op.parent.opview):
         return "the model is short of memory, or has a state"
-    if stays and (not target.has("ptx_chains") or eligibility.plan_obstacle(module)):
-        return "other ops read it too"
     lost = SLOWDOWN * sum(each.flops for each in products) / (target.gflops * units_of(target)[0].speedup)
-    traffic = 0 if stays else 2 * _HALF_BYTES * typical(ops.elements(norm.source))
-    saved = eligibility.launch_nanoseconds(module) + traffic / target.bandwidth_gbs
+    saved = eligibility.launch_nanoseconds(module)
     return "they would lose more time than it takes" if lost > saved else None
 
 
 def _fold_all(module: ir.Module) -> None:
-    flow, unused = Dataflow(module), []
-    norms = [norm for call in flow.calls if (norm := _Norm.of(_Call(call, flow.dispatch(call))))]
-    plans = []
-    for norm in norms:
-        memory = flow.written(norm.call.op)
-        readers = [_Product.of(_Call(call, flow.dispatch(call)), memory) for call, _ in flow.readers[memory]]
-        products = [each for each in readers if each is not None and norm.source not in list(each.call.op.operands)]
-        stays = len(products) < len(readers) or not isinstance(memory.owner, mem.AllocOp)
-        if products and (obstacle := _obstacle(module, norm, products, stays)):
-            remark(norm.call.op, f"not folded into the products that read it: {obstacle}")
-        elif products:
-            plans += [(norm, product) for product in products]
-            unused += [] if stays else [norm.call]
-    for norm, product in plans:
-        _fold(norm, product)
-    for call in unused:
-        call.op.erase()
-        call.dispatch.function.erase()
+    flow = Dataflow(module)
+    folded: list[tuple[_Norm, list[_Product]]] = []
+    for call, memory in flow.temporaries():
+        if (norm := _Norm.of(_Call(call, flow.dispatch(call)))) is None:
+            continue
+        readers = [_Product.of(_Call(each, flow.dispatch(each)), memory) for each, _ in flow.readers[memory]]
+        if not (products := [each for each in readers if each and norm.source not in list(each.call.op.operands)]):
+            continue
+        if obstacle := "other ops read it too" if len(products) < len(readers) else _obstacle(module, norm, products):
+            remark(call, f"not folded into the products that read it: {obstacle}")
+        else:
+            folded.append((norm, products))
+    for norm, products in folded:
+        for product in products:
+            _fold(norm, product)
+        norm.call.op.erase()
+        norm.call.dispatch.function.erase()
     erase_unused(body_of(flow.main))
 
 

@@ -7,9 +7,10 @@ The work-items take the statistics from the tiles in local memory, while the uni
 
 import math
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 
-from texelc.compiler.builder.control import clamp, holds
+from texelc.compiler.builder.control import holds
 from texelc.compiler.builder.index import Index, lane, within
 from texelc.compiler.builder.values import Val, across_lanes, apply, create, join, multiply_add, select
 from texelc.compiler.kernels.base.cooperate import bits_as
@@ -20,7 +21,9 @@ from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.units import HALVES
 from texelc.dialects.attributes import get
 
-REGISTERS = 2 * VECTOR + 1
+_SUMS, _SQUARES, _FIRST = 0, VECTOR, 2 * VECTOR
+"""A work-item keeps a vector of sums, a vector of squares, and its row's first element."""
+REGISTERS = _FIRST + 1
 
 
 class RowStatistics:
@@ -36,23 +39,28 @@ class RowStatistics:
         self._members = math.gcd((place.item.high + 1) // self._rows, self._terms // HALVES)
         self._row, self._member = place.item % self._rows, place.item // self._rows % self._members
         self._is_centred = bool(get(self._norm, "center"))
-        self._totals = kernel.private(2 * VECTOR, "float32", is_zeroed=True)
+        self._totals = kernel.private(4 * VECTOR, "float32", is_zeroed=True)
         self._kept: dict[Hashable, tuple[Val, Val]] = {}
-        row = clamp(place.top + self._row, 0, schedule.product.m - 1)
-        self._origin = schedule.load_lhs(kernel, place.batch, row, Index(), Index()) if self._is_centred else None
 
-    def add_step(self, step: Index, buffer: Index) -> None:
-        tile, share = self._tile.in_buffer(buffer), self._terms // self._members
-        sums, squares = (self._totals[at + lane(VECTOR)] for at in (0, VECTOR))
-        for term in (self._member * share + at for at in range(0, share, HALVES)):
-            words = bits_as("int32", tile.array[tile.offset(self._row, term) + lane(VECTOR)])
-            elements = create("ocl.unpack_halves", "float32", HALVES, [words])
-            if self._origin is not None:
-                inside = within([step * self._terms + term], [self._schedule.product.channels])
-                elements -= select(holds(inside), self._origin, 0) if inside else self._origin
-            for part in (elements.part(at, VECTOR) for at in range(0, HALVES, VECTOR)):
-                sums, squares = sums + part, multiply_add(part, part, squares)
-        self._totals[lane(VECTOR)], self._totals[VECTOR + lane(VECTOR)] = sums, squares
+    @property
+    def readers(self) -> list[Callable[[Index, Index], None]]:
+        return [partial(self._add_vector, at) for at in range(0, self._terms // self._members, HALVES)]
+
+    def _vector(self, buffer: Index, term: Index) -> Val:
+        words = self._tile.array[self._tile.in_buffer(buffer).offset(self._row, term) + lane(VECTOR)]
+        return create("ocl.unpack_halves", "float32", HALVES, [bits_as("int32", words)])
+
+    def _add_vector(self, at: int, step: Index, buffer: Index) -> None:
+        term, totals = self._member * (self._terms // self._members) + at, self._totals
+        elements = self._vector(buffer, term)
+        if self._is_centred:
+            if at == 0:
+                totals[_FIRST] = select(holds([-1 * step]), self._vector(buffer, Index())[0], totals[_FIRST])
+            inside = within([step * self._terms + term], [self._schedule.product.channels])
+            elements -= select(holds(inside), totals[_FIRST], 0) if inside else totals[_FIRST]
+        for part in (elements.part(start, VECTOR) for start in range(0, HALVES, VECTOR)):
+            totals[_SUMS + lane(VECTOR)] += part
+            totals[_SQUARES + lane(VECTOR)] = multiply_add(part, part, totals[_SQUARES + lane(VECTOR)])
 
     def _slot(self, row: Index, member: Index | int) -> Index:
         return (row * self._members + member) * VECTOR + lane(VECTOR)
@@ -68,10 +76,9 @@ class RowStatistics:
 
     def finish(self, rows: Iterable[Index]) -> None:
         """Has the work-items share their totals, and keeps the statistics of some rows of the tile."""
-        own = [across_lanes(operator.add, self._totals[at + lane(VECTOR)]) for at in (0, VECTOR)]
-        origin = own[0] if self._origin is None else self._origin
+        own = [across_lanes(operator.add, self._totals[at + lane(VECTOR)]) for at in (_SUMS, _SQUARES)]
         self._kernel.barrier()
-        self._place.shared[self._slot(self._row, self._member)] = join([*own, origin, origin])
+        self._place.shared[self._slot(self._row, self._member)] = join([*own, *[self._totals[_FIRST]] * 2])
         self._kernel.barrier()
         distinct = {row.key: row for row in rows}
         self._kept = {key: self._of_row(row) for key, row in distinct.items()}

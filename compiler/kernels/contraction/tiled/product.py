@@ -21,7 +21,7 @@ from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
 from texelc.compiler.kernels.contraction.tiled import norms
 from texelc.compiler.kernels.contraction.tiled.operands import Feeding
-from texelc.compiler.kernels.contraction.tiled.results import BATCH_OF_RESULTS, Results
+from texelc.compiler.kernels.contraction.tiled.results import BATCH_OF_RESULTS, EARLY_WITH_NORM, Results
 from texelc.compiler.kernels.contraction.tiled.shapes import (
     OnLanes,
     OnSubGroups,
@@ -154,7 +154,8 @@ class Tiled(Contraction[TiledConfig]):
         return config.sub_groups * (self.unit.lanes if self.unit else 1)
 
     def registers(self, config: TiledConfig) -> int:
-        return self._shapes.registers(config) + norms.REGISTERS * (self.dispatch.norm is not None)
+        own, results = self._shapes.registers(config), prod(config.tile[:2]) // self.work_group(config)
+        return own if self.dispatch.norm is None else own + norms.REGISTERS + results * (results <= EARLY_WITH_NORM)
 
     def max_registers(self, config: TiledConfig) -> int | None:
         if not self._reads_panels:
@@ -289,7 +290,7 @@ class Tiled(Contraction[TiledConfig]):
         statistics = None
         if self.dispatch.norm is not None and isinstance(steps, Pipeline) and isinstance(operands[0], LocalTile):
             statistics = norms.RowStatistics(self, kernel, config, place, operands[0])
-            steps.beside = statistics.add_step
+            steps.readers = statistics.readers
         results = Results(self, kernel, config, place, multiplier.spots(own), statistics)
         results.preload()
         terms = config.depth, part * config.depth, config.depth if self.unit else UNROLLED_TERMS

@@ -11,6 +11,8 @@ from texelc.compiler.kernels.tiles.multiplier import Spot
 
 EARLY_RESULTS = 16
 """A work-item that stores no more results than this loads what its epilogue needs before the sum."""
+EARLY_WITH_NORM = 64
+"""So does one with this many, in a product that takes a norm. Those are short, and have registers to spare."""
 BATCH_OF_RESULTS = 32
 """Otherwise it loads that for so many at once, since a load after a store may have to wait for it."""
 
@@ -59,7 +61,8 @@ class Results:
 
         Only NVIDIA's kernels do so. Intel's CPU runtime, on which portable ones are tried, may lose such values.
         """
-        if len(stored := self._stored()) * self._lanes <= EARLY_RESULTS and self._kernel.target.has("ptx_async_copy"):
+        most = EARLY_WITH_NORM if self._statistics else EARLY_RESULTS
+        if len(stored := self._stored()) * self._lanes <= most and self._kernel.target.has("ptx_async_copy"):
             self._preload(stored)
 
     def finish_statistics(self) -> None:
