@@ -172,7 +172,6 @@ RULES: dict[str, tuple[_Rule, ...]] = {
     "texelc.cascade": (_Rule(_CALL, int, _count),),
     "texelc.recompute": tuple(_Rule(name, bool) for name in (ops.GENERIC, "nn.norm", "tensor.concat")),
     ops.STORED: tuple(_Rule(name, bool) for name in (ops.GENERIC, "tensor.pad")),
-    ops.PARTIAL: (_Rule("nn.conv", bool), _Rule("nn.matmul", bool)),
     ops.PACKED: (_Rule(ops.GENERIC, int, _count),),
     "texelc.estimate": (_Rule(_KERNEL, _Estimate, _estimate),),
     "texelc.alternatives": (_Rule(_KERNEL, tuple[_Alternative, ...]),),

@@ -8,7 +8,7 @@ import numpy as np
 from texelc.compiler.emit import pools
 from texelc.compiler.emit.constants import image_of, packed_weight
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.launches import CHAIN, kernel_name
+from texelc.compiler.ir.launches import kernel_name
 from texelc.compiler.ir.module import body_of
 from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects import mem
@@ -49,18 +49,18 @@ class Places:
                 self.arguments[op.output], self.weights[weight.key] = weight, evaluate
             elif ops.name_of(op) in ("arith.constant", "size.value"):
                 self.arguments[op.result] = plan.Scalar(get(op, "value"))
-        if any(CHAIN in op.attributes for op in body_of(main).operations):
-            self._pool(kernels)
+        self._pool(kernels)
 
     def _pool(self, kernels: Mapping[str, ir.OpView]) -> None:
-        """Puts the small constants of the kernels that take offsets in one buffer."""
+        """Puts the small constants of the kernels that take offsets in one buffer, which all tiers of a plan share."""
 
         def takes_offsets(op: ir.OpView) -> bool:
             return ops.name_of(op) == "gpu.launch_func" and "ocl.offsets" in kernels[kernel_name(op)].attributes
 
         weights = {value: each for value, each in self.arguments.items() if isinstance(each, plan.Weight)}
         small = {value: each for value, each in weights.items() if pools.is_small(each)}
-        if small := {value: each for value, each in small.items() if all(map(takes_offsets, ops.users(value)))}:
+        small = {value: each for value, each in small.items() if all(map(takes_offsets, ops.users(value)))}
+        if len(set(small.values())) > 1:
             pool, make, offsets = pools.pooled({each: self.weights[each.key] for each in small.values()})
             self._offsets = {value: offsets[each] for value, each in small.items()}
             self.arguments |= dict.fromkeys(small, pool)

@@ -27,8 +27,6 @@ PACKED = "texelc.packed"
 """Marks an op whose matrices are stored in panels of so many columns. With 1, they are stored row by row."""
 STORED = "texelc.stored"
 """Marks an op that is not to be computed where it is read, however little it costs."""
-PARTIAL = "texelc.partial"
-"""Marks a product whose results are parts of sums, and so are not to be rounded."""
 MAX_RECOMPUTE_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 

@@ -2,10 +2,9 @@
 
     %t = mem.alloc : memref<64xf32>    ->    %t = mem.alloc : memref<64xf16>
 
-These stay in fp32: sums and their parts, constants too large for half with all that is computed from them (an
-attention mask), small weights that feed no product, the nodes in `keep_fp32`, and what `WideTensors` finds unable to
-bear rounding. A survey keeps every temporary in fp32, and has each kernel report whether its result would have come
-near the limit of half.
+These stay in fp32: sums, constants too large for half with all that is computed from them (an attention mask), small
+weights that feed no product, the nodes in `keep_fp32`, and what `WideTensors` finds unable to bear rounding. A survey
+keeps every temporary in fp32, and has each kernel report whether its result would have come near the limit of half.
 """
 
 import math
@@ -70,11 +69,6 @@ def _reach(dispatch: Dispatch, arguments: Mapping[int, Reach]) -> Reach:
     return reach.get(dispatch.result, Reach.USUAL)
 
 
-def _may_round_result(dispatch: Dispatch) -> bool:
-    is_partial = any(ops.PARTIAL in product.attributes for product in dispatch.products)
-    return not (dispatch.traits.updates_result or dispatch.traits.gives_statistics or is_partial)
-
-
 def run(module: ir.Module) -> None:
     options = options_of(module)
     if options.precision != "fp16" and not options.keep_fp32:
@@ -109,7 +103,7 @@ def run(module: ir.Module) -> None:
             remark(call, "the result stays in fp32: it may not fit in fp16")
         elif output in wide:
             remark(call, f"the result stays in fp32: {wide[output]}")
-        elif call in kept or not _may_round_result(dispatch):
+        elif call in kept or dispatch.traits.updates_result or dispatch.traits.gives_statistics:
             continue
         elif options.is_survey:
             put(dispatch.function, LIMIT, SURVEY_LIMIT)

@@ -36,6 +36,8 @@ CAPACITY = 64
 GENERAL_ATTEMPTS = 12
 """A model tries so often to make a general plan unasked. One failure counts as `FAILURE` attempts."""
 FAILURE = 3
+FEW_WEIGHTS = 1 / 32
+"""An exact plan stays beside a general one if no more than this share of its weights' bytes are its own."""
 MAX_MISSES = 64
 """One run compiles at most so many plans for the numbers that it computes."""
 _LISTED = 8
@@ -303,10 +305,12 @@ class Catalogue(PlanSet):
         return None
 
     def _retire(self, earlier: Sequence[Entry], successor: Entry) -> None:
-        """Drops the plans that a general one replaces, unless they are exact and cost no weights of their own."""
+        """Drops the plans that a general one replaces, unless they are exact and have few weights of their own."""
         fit, weights = general.Fit(successor.program.plan), successor.program.weights.keys()
         for each in earlier:
-            is_free = not each.is_general and each.program.weights.keys() <= weights
+            sizes = {weight.key: weight.size for weight in steps.weights_of(each.program.plan)}
+            own = sum(size for key, size in sizes.items() if key not in weights)
+            is_free = not each.is_general and own <= FEW_WEIGHTS * sum(sizes.values())
             is_served = each.request.layouts.keys() == successor.request.layouts.keys() and all(
                 map(fit.sizes, each.seen)
             )
