@@ -159,7 +159,7 @@ def _layers(flow: Dataflow) -> list[Layer]:
     for number, step in enumerate(steps_of(flow.main)):
         if ops.name_of(step) == "func.call":
             calls.setdefault(flow.dispatch(step), {})[number] = step
-    places = Places(flow.main, WeightStore(), {})
+    places = Places(flow.main, WeightStore())
     return sorted((_layer(*entry, flow, places) for entry in calls.items()), key=lambda layer: max(layer.steps))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from texelc.compiler.ir.launches import GRID_OPERANDS, is_written, kernel_name
 from texelc.compiler.ir.module import body_of
+from texelc.compiler.ir.rewriting import same
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -36,7 +37,7 @@ def _may_overlap(first: ir.Value, second: ir.Value) -> bool:
     one, other = first.owner, second.owner
     if not isinstance(one, mem.ViewOp) or not isinstance(other, mem.ViewOp):
         return isinstance(one, mem.ViewOp) == isinstance(other, mem.ViewOp)
-    return one.arena == other.arena and not _ends_before(one, other) and not _ends_before(other, one)
+    return same(one.arena, other.arena) and not _ends_before(one, other) and not _ends_before(other, one)
 
 
 def joining_waves(chain: Sequence[ir.OpView], kernels: Mapping[str, ir.OpView]) -> Iterator[ir.OpView]:

@@ -21,7 +21,7 @@ from texelc.runtime.sizes.dim import Size, is_open
 class Places:
     """What the plan calls each value of `@main`."""
 
-    def __init__(self, main: ir.OpView, store: WeightStore, kernels: Mapping[str, ir.OpView]) -> None:
+    def __init__(self, main: ir.OpView, store: WeightStore) -> None:
         inputs = len(get(main, "texelc.inputs", ()))
         self.weights: dict[str, Callable[[], np.ndarray]] = {}
         self.arenas: dict[ir.Value, int] = {}
@@ -49,9 +49,8 @@ class Places:
                 self.arguments[op.output], self.weights[weight.key] = weight, evaluate
             elif ops.name_of(op) in ("arith.constant", "size.value"):
                 self.arguments[op.result] = plan.Scalar(get(op, "value"))
-        self._pool(kernels)
 
-    def _pool(self, kernels: Mapping[str, ir.OpView]) -> None:
+    def pool(self, kernels: Mapping[str, ir.OpView]) -> None:
         """Puts the small constants of the kernels that take offsets in one buffer, which all tiers of a plan share."""
 
         def takes_offsets(op: ir.OpView) -> bool:

@@ -162,7 +162,9 @@ def _emit_leaf(module: ir.Module, store: WeightStore) -> plan.Program:
     main, target, functions = main_of(module), target_of(module), kernels_of(module)
     types = [describe(argument.type) for argument in body_of(main).arguments]
     inputs = len(get(main, "texelc.inputs", ()))
-    places, generality = Places(main, store, functions), generality_of(module)
+    places, generality = Places(main, store), generality_of(module)
+    if target.has("ptx_chains") and options_of(module).weight_budget is None:
+        places.pool(functions)
     printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
     twins = {each["kernel"] for function in functions.values() for each in get(function, ALTERNATIVES, ())}
     tests = {get(function, SELF_TEST, None) for function in functions.values()}

@@ -16,6 +16,7 @@ from support.plans import fixed_model, signature_of
 from support.ptx import in_stages
 
 import texelc
+from texelc.compiler.chains.dispatcher import MAX_MEMBERS
 from texelc.compiler.driver import Compiler
 from texelc.compiler.kernels.base.occupancy import registers_within
 from texelc.compiler.kernels.map import Map, MapConfig
@@ -26,7 +27,7 @@ from texelc.plans.catalogue import Catalogue
 from texelc.runtime.build import programs
 from texelc.runtime.format import steps
 from texelc.runtime.format.files import artifact
-from texelc.runtime.format.plan import Chain, Table, WholeArena
+from texelc.runtime.format.plan import Chain, Scalar, Table, WholeArena
 from texelc.runtime.format.request import Request
 from texelc.runtime.format.target import UnitLimits
 from texelc.runtime.model import Model
@@ -129,6 +130,41 @@ def test_only_constants_are_read_ahead_of_the_wait():
         source, weight, *_, result = re.findall(r"p\d+", parameters)[2:]
         read = set(re.findall(r"\bp\d+", early))
         assert weight in read and not read & {source, result}
+
+
+def waves_of(program):
+    """Returns the count that each stage of the only chain waits for."""
+    (chain,) = steps.chains(program.plan)
+    table = chain.launch.arguments[1].values
+    return [each // MAX_MEMBERS for each in table[:: len(table) // len(chain.stages)]]
+
+
+def test_branches_wait_only_for_their_common_input(layers_apart, device):
+    feeds = {"x": random(1, 8, 6, 6)}
+    body = "t = Conv(x, w)  a = Conv(t, u)  b = Conv(t, v)  y = MatMul(a, b)"
+    source = graph(body, feeds, **{name: random(8, 8, 1, 1, seed=ord(name)) for name in "uvw"})
+    first, one, other, last = waves_of(program := compiled(source, feeds))
+    assert first < one == other < last
+    np.testing.assert_allclose(runnable(device, program).run(feeds)["y"], reference(source, feeds)[0], atol=2e-3)
+
+
+def test_a_stage_waits_for_the_last_reader_of_the_memory_that_it_takes_over(layers_apart, device):
+    """The second branch needs nothing from the first, but its result lies where the first one's input did."""
+    feeds = {"x": random(1, 8, 6, 6)}
+    body = "t = Conv(x, w)  a = Conv(t, u)  b = Conv(x, v)  y = MatMul(a, b)"
+    source = graph(body, feeds, **{name: random(8, 8, 1, 1, seed=ord(name)) for name in "uvw"})
+    stages = steps.launches((program := compiled(source, feeds)).plan)
+    offsets = [[each.value for each in stage.arguments if isinstance(each, Scalar)] for stage in stages]
+    assert offsets[1][0] == offsets[2][2] and len(set(waves_of(program))) == 4
+    np.testing.assert_allclose(runnable(device, program).run(feeds)["y"], reference(source, feeds)[0], atol=2e-3)
+
+
+def test_small_constants_share_one_argument(layers_apart, device):
+    model, feeds = tower(6)
+    pooled, apart = compiled(model, feeds), compiled(model, feeds, UNCHAINED)
+    assert len({each for each in steps.weights_of(pooled.plan) if each.size and not each.writable}) == 1
+    assert len(set(steps.weights_of(apart.plan))) == 12
+    np.testing.assert_equal(runnable(device, pooled).run(feeds), runnable(device, apart).run(feeds))
 
 
 def test_one_program_serves_every_chain_of_a_family():

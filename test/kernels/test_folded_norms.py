@@ -119,6 +119,7 @@ def test_a_general_plan_folds_its_norm_for_one_row_and_for_many(device):
             "other ops read",
         ),
         ("t = MatMul(x, v)  n = LayerNormalization(t, g, b)  y = MatMul(n, w)", {"optimize": "size"}, "short of"),
+        ("t = MatMul(x, v)  n = LayerNormalization(t, g, b)  y = Gemm<transB = 1>(n, v)", {}, "stored twice"),
     ],
 )
 def test_a_norm_that_cannot_be_folded_keeps_its_kernel(device, body, options, reason):

@@ -196,7 +196,10 @@ def _one_member(source, member):
 
 
 def in_stages(program):
-    """The same program for a device without the feature "ptx_chains": it launches a chain once for each stage."""
+    """The same program for a device without the feature "ptx_chains": it launches a chain once for each stage.
+
+    The stages of a wave go in reverse, since their order must not matter.
+    """
     return replace(program, plan=with_leaves(program.plan, _in_stages))
 
 
@@ -207,7 +210,7 @@ def _in_stages(plan):
             steps.append(chain)
             continue
         members, source = families[chain.launch.kernel], plan.kernels[chain.launch.kernel].source
-        table, first = chain.launch.arguments[1].values, 0
+        table, first, waves = chain.launch.arguments[1].values, 0, defaultdict(list)
         width = max(call.count(",") for call in re.findall(r"^ +member\d+\(.*", source, re.MULTILINE)) - 1
         for row, step in enumerate(chain.stages):
             both, end, groups = table[row * width :][:3]
@@ -219,7 +222,9 @@ def _in_stages(plan):
             assert (unchained, groups * items) == (step.kernel, step.global_size[0])
             items = items if end - first == groups else chain.launch.local_size[0]
             sizes = {"global_size": ((end - first) * items,), "local_size": (items,)}
-            steps.append(replace(step, kernel=kernel, arguments=(Scalar(first), *chain.launch.arguments), **sizes))
+            arguments = Scalar(first), *chain.launch.arguments
+            waves[both // MAX_MEMBERS].append(replace(step, kernel=kernel, arguments=arguments, **sizes))
             first = end
+        steps += (step for wave in waves.values() for step in reversed(wave))
         assert chain.launch.global_size[0] == first * chain.launch.local_size[0]
     return _changed(Program(plan, {}), ["ptx_chains"], kernels=tuple(kernels), steps=tuple(steps)).plan

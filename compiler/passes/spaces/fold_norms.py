@@ -8,10 +8,10 @@ result is then corrected by its row's mean and deviation.
 """
 
 import math
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
+from functools import partial, reduce
 
-from texelc.compiler.chains import eligibility
+from texelc.compiler.chains.eligibility import launch_nanoseconds
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import fused_location, remark
@@ -21,12 +21,13 @@ from texelc.compiler.ir.module import (
     create_call,
     generality_of,
     is_short_of_memory,
+    main_of,
     options_of,
     state_of,
     target_of,
     update_signature,
 )
-from texelc.compiler.ir.quantized import number
+from texelc.compiler.ir.quantized import number, untransposed
 from texelc.compiler.ir.rewriting import erase_unused, has_one_user, operands_of, permutation, same, uncast
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.kernels.contraction.matvec import FEW_ROWS
@@ -39,10 +40,11 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import dtype_of, shape_of, tensor_type
 from texelc.dialects.typical import assuming, typical
+from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import is_open
 
 SLOWDOWN = 0.5
-"""A product takes this share of its time on the unit once more, for the statistics."""
+"""A product takes longer by this share of its least time, as measured on an H200. So only short ones gain."""
 LARGEST_WEIGHT = 2.0**14
 """A scaled weight is brought near this by a power of two, so that half holds it with all its bits."""
 
@@ -117,7 +119,7 @@ class _Norm:
 
     @staticmethod
     def of(call: _Call) -> "_Norm | None":
-        norm, value, moves = call.dispatch.anchor, call.dispatch.result, []
+        norm, value, moves = call.dispatch.anchor, call.dispatch.result, list[ir.OpView]()
         if not isinstance(norm, nn.NormOp) or get(norm, "axis") != len(shape_of(norm.input)) - 1:
             return None
         constants: list[ir.Value | None] = []
@@ -147,11 +149,11 @@ class _Product:
     call: _Call
     rows: ir.Value
     weight: ir.Value
-    moves: list[ir.OpView] = field(default_factory=list)
+    moves: list[ir.OpView]
 
     @staticmethod
     def of(call: _Call, memory: ir.Value) -> "_Product | None":
-        dispatch, matmul, moves = call.dispatch, call.dispatch.anchor, []
+        dispatch, matmul, moves = call.dispatch, call.dispatch.anchor, list[ir.OpView]()
         if not isinstance(matmul, nn.MatmulOp) or len(dispatch.layers) > 1 or get(dispatch.function, WIDE_OPERANDS):
             return None
         rows, weight = _before_moves(matmul.lhs, moves), call.constant(matmul.rhs)
@@ -162,9 +164,16 @@ class _Product:
         is_plain = is_only_lhs and same(read, memory) and typical(ops.elements(rows)) > FEW_ROWS * shape_of(rows)[-1]
         return _Product(call, rows, weight, moves[::-1]) if is_plain else None
 
-    @cached_property
-    def flops(self) -> int:
-        return 2 * typical(ops.elements(self.rows)) * shape_of(self.weight)[1]
+    def nanoseconds(self, target: Target) -> float:
+        """Returns the least time that it takes on a matrix unit."""
+        flops = 2 * typical(ops.elements(self.rows)) * shape_of(self.weight)[1]
+        multiplying = flops / (target.gflops * units_of(target)[0].speedup)
+        return max(multiplying, 2 * ops.elements(self.weight) / target.bandwidth_gbs)
+
+    @property
+    def shares_weight(self) -> bool:
+        """Tells whether another op reads its weight, as a tied embedding does."""
+        return not all(map(has_one_user, (self.weight, untransposed(self.weight)[0])))
 
 
 def _holds_rows_of_halves(memory: ir.Value) -> bool:
@@ -219,7 +228,7 @@ def _fold(norm: _Norm, product: _Product) -> None:
             scale = _floats(norm.scale)
             scaled = _by_row("mul", weight, tensors.derive("mul", scale.shape, scale, number(1 / factor, 0)).value)
         sums = _column_sums(_cast(_cast(scaled, "float16"), "float32")) if get(anchor, "center") else None
-        bias = tensors.derive("add", biases[0].shape, *biases) if len(biases) > 1 else next(iter(biases), None)
+        bias = reduce(partial(tensors.derive, "add", weight.shape[1:]), biases) if biases else None
     with ir.InsertionPoint(matmul), location:
         rows = _argument(product, operands, norm.source)
         for op in *norm.moves, *product.moves:
@@ -244,11 +253,13 @@ def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product]) -> str |
     target, (*_, length) = target_of(module), shape_of(norm.source)
     if not _holds_rows_of_halves(norm.source) or length % HALVES or length > staged_limit(target):
         return f"its input is not stored in fp16, in rows of a multiple of {HALVES} up to {staged_limit(target)}"
-    if is_short_of_memory(module, 2 * mem.size_of(norm.source)) or state_of(norm.call.op.parent.opview):
-        return "the model is short of memory, or has a state"
-    lost = SLOWDOWN * sum(each.flops for each in products) / (target.gflops * units_of(target)[0].speedup)
-    saved = eligibility.launch_nanoseconds(module)
-    return "they would lose more time than it takes" if lost > saved else None
+    options, is_short = options_of(module), is_short_of_memory(module, 2 * mem.size_of(norm.source))
+    if is_short or options.memory_budget is not None or options.weight_budget is not None:
+        return "the model is short of memory"
+    if state_of(main_of(module)) or any(each.shares_weight for each in products):
+        return "a weight would be stored twice, once scaled and once as it is"
+    lost = SLOWDOWN * sum(each.nanoseconds(target) for each in products)
+    return "they would lose more time than it takes" if lost > launch_nanoseconds(module) else None
 
 
 def _fold_all(module: ir.Module) -> None:
@@ -274,6 +285,6 @@ def _fold_all(module: ir.Module) -> None:
 
 def run(module: ir.Module) -> None:
     target = target_of(module)
-    if units_of(target) and target.has("ptx_async_copy") and options_of(module).weight_budget is None:
+    if units_of(target) and target.has("ptx_async_copy"):
         with assuming(generality_of(module).largest):
             _fold_all(module)

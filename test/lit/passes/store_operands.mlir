@@ -22,3 +22,28 @@ module attributes {
     return %y, %z : tensor<4096x2048xf16>, tensor<4096x32xf16>
   }
 }
+
+// -----
+
+// One copy in half serves both products of %x. The product of %few waits for its weight, and reads the input itself.
+// CHECK-LABEL: func.func @main
+// CHECK: %[[COPY:.*]] = linalg.generic {{.*}} ins(%arg0 {{.*}}texelc.stored
+// CHECK-COUNT-2: "nn.matmul"(%[[COPY]],
+// CHECK: "nn.matmul"(%arg1,
+!x = tensor<160x768xf32>
+!few = tensor<8x768xf32>
+!w = tensor<768x768xf32>
+module attributes {
+  texelc.options = {precision = "fp16"},
+  texelc.target = {name = "gpu", kind = "desktop", gflops = 40000.0, bandwidth_gbs = 3000.0, launch_us = 6.0,
+                   features = ["ptx_async_copy", "ptx_mma", "ptx_shuffle"]}
+} {
+  func.func @main(%x: !x, %few: !few) -> (!x, !x, !few) {
+    %v = "nn.weight"() {key = "v", bound = 1.0} : () -> !w
+    %w = "nn.weight"() {key = "w", bound = 1.0} : () -> !w
+    %a = "nn.matmul"(%x, %v) : (!x, !w) -> !x
+    %b = "nn.matmul"(%x, %w) : (!x, !w) -> !x
+    %c = "nn.matmul"(%few, %w) : (!few, !w) -> !few
+    return %a, %b, %c : !x, !x, !few
+  }
+}
