@@ -38,7 +38,7 @@ FITTED = (
 HELD_OUT = ("regnet-y-1.6gf:1", "segformer-b0:1", "wav2vec2:1", "gpt2:1", "r3d-18:1")
 """No default or tuning record may be fitted on these."""
 HEAVY = ("esrgan:1", "vae-decoder:1", "sam-b:1", "vgg16:32", "llama-prompt:1", "diffusion-unet:2", "mobilevitv2:1")
-SLOW_TO_PREPARE = ("densenet121", "swin-t", "regnet", "efficientnet", "deeplabv3", "segformer")
+SLOW_TO_PREPARE = ("diffusion", "densenet121", "swin-t", "regnet", "efficientnet", "deeplabv3", "segformer")
 
 Results = dict[str, race.Result]
 
@@ -162,6 +162,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precisions", nargs="+", default=["fp16"], choices=list(checks.TOLERANCES))
     parser.add_argument("--tuning", nargs="+", default=["none"], metavar="FILE", help="`none`, records, or both")
     parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cells")
+    parser.add_argument("--patience", type=float, metavar="SECONDS", help="gives up on what is not prepared by then")
     return race.parse_arguments(parser)
 
 
@@ -174,7 +175,8 @@ def main() -> int:
     settings = Settings(arguments.device.name, tuple(arguments.tuning), arguments.seconds)
     cells.sort(key=lambda cell: not cell.model.startswith(SLOW_TO_PREPARE))
     rows, at_once = [], arguments.workers if race.is_cpu(arguments.device) else len(cells)
-    for cell, results in workers.results(cells, partial(prepare, settings), arguments.workers, at_once):
+    work = partial(prepare, settings)
+    for cell, results in workers.results(cells, work, arguments.workers, at_once, arguments.patience):
         rows.append(row_of(cell, results))
         print(describe(rows[-1]), flush=True)
         race.save(arguments.json, arguments.device, cells=rows)

@@ -198,6 +198,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cases")
     parser.add_argument("--top", type=int, default=30, help="how many kernels to list (default: 30)")
     parser.add_argument("--plain", action="store_true", help="leave out torch.compile, which takes most of the time")
+    parser.add_argument("--patience", type=float, metavar="SECONDS", help="gives up on what is not prepared by then")
     arguments = race.parse_arguments(parser)
     if unknown := [name for name in arguments.names if name not in FAMILIES]:
         parser.error(f"{unknown[0]} is no family")
@@ -213,7 +214,7 @@ def main() -> int:
     measured = measuring.measure(cl.CommandQueue(devices.select(arguments.device).context)).target
     given = arguments.device.name, precision, arguments.seconds, not arguments.plain
     work, rows = partial(prepare, Settings(*given, measured if arguments.top else None)), {}
-    for case, row in workers.results(cases, work, arguments.workers, at_once=5 * arguments.workers):
+    for case, row in workers.results(cases, work, arguments.workers, 5 * arguments.workers, arguments.patience):
         rows[case] = row or Row(failure="its process failed")
         print(f"{case}{' (set aside)' * case.family.is_set_aside}: {describe(rows[case])}", flush=True)
         race.save(arguments.json, arguments.device, cases=[asdict(case) | asdict(row) for case, row in rows.items()])

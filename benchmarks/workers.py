@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from texelc.runtime.build import build_processes
@@ -13,6 +15,8 @@ Case = TypeVar("Case", bound=Hashable)
 Result = TypeVar("Result")
 Prepare = Callable[[Case], Callable[[], Result]]
 """It does the slow work for a case, and returns the function that times it. It must be picklable."""
+
+_processes: dict[Connection, BaseProcess] = {}
 
 
 def _serve(parent: Connection, prepare: Prepare) -> None:
@@ -41,14 +45,18 @@ def _answer(worker: Connection, case: Hashable = None) -> Any:
 def _start(prepare: Prepare) -> Connection:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    context.Process(target=_serve, args=(theirs, prepare), daemon=True).start()
+    _processes[ours] = context.Process(target=_serve, args=(theirs, prepare), daemon=True)
+    _processes[ours].start()
     return ours
 
 
-def _prepare_all(cases: Sequence[Case], prepare: Prepare, idle: list[Connection]) -> dict[Case, Connection]:
+def _prepare_all(
+    cases: Sequence[Case], prepare: Prepare, idle: list[Connection], patience: float | None
+) -> dict[Case, Connection]:
     """Returns the worker that holds each case that could be prepared. A new worker replaces one that has ended."""
     waiting, holders = list(cases)[::-1], {}
     busy: dict[Any, Case] = {}
+    start = time.monotonic()
     while busy or waiting:
         while waiting and idle:
             busy[worker := idle.pop()] = waiting.pop()
@@ -57,7 +65,13 @@ def _prepare_all(cases: Sequence[Case], prepare: Prepare, idle: list[Connection]
             except OSError:
                 waiting.append(busy.pop(worker))
                 idle.append(_start(prepare))
-        for worker in wait(list(busy)):
+        if not (ready := wait(list(busy), patience and max(0, start + patience - time.monotonic()))):
+            for worker in busy:
+                _processes[worker].kill()
+                _processes[worker].join()
+            idle += busy
+            break
+        for worker in ready:
             case = busy.pop(worker)
             if _answer(worker):
                 holders[case] = worker
@@ -66,11 +80,14 @@ def _prepare_all(cases: Sequence[Case], prepare: Prepare, idle: list[Connection]
 
 
 def results(
-    cases: Sequence[Case], prepare: Prepare[Case, Result], workers: int, at_once: int
+    cases: Sequence[Case], prepare: Prepare[Case, Result], workers: int, at_once: int, patience: float | None = None
 ) -> Iterator[tuple[Case, Result | None]]:
-    """Yields each case with its result, or with None if it failed. Up to `at_once` cases are held in memory."""
+    """Yields each case with its result, or with None if it failed. Up to `at_once` cases are held in memory.
+
+    After `patience` seconds for those, the workers that are still busy are ended, and all their cases fail.
+    """
     idle = [_start(prepare) for _ in range(min(workers, len(cases)))]
     for first in range(0, len(cases), at_once):
-        holders = _prepare_all(wave := cases[first : first + at_once], prepare, idle)
+        holders = _prepare_all(wave := cases[first : first + at_once], prepare, idle, patience)
         for case in wave:
             yield case, _answer(holders[case], case) if case in holders else None

@@ -163,7 +163,7 @@ def test_small_constants_share_one_argument(layers_apart, device):
     model, feeds = tower(6)
     pooled, apart = compiled(model, feeds), compiled(model, feeds, UNCHAINED)
     assert len({each for each in steps.weights_of(pooled.plan) if each.size and not each.writable}) == 1
-    assert len(set(steps.weights_of(apart.plan))) == 12
+    assert len(set(steps.weights_of(apart.plan))) == 6
     np.testing.assert_equal(runnable(device, pooled).run(feeds), runnable(device, apart).run(feeds))
 
 

@@ -215,6 +215,17 @@ module attributes {gpu.container_module} {
 module attributes {gpu.container_module} {
   gpu.module @m { gpu.func @k() kernel { gpu.return } }
   func.func @f(%n: index) {
+    // expected-error @below {{must be}}
+    gpu.launch_func @m::@k blocks in (%n, %n, %n) threads in (%n, %n, %n) {texelc.joins_wave = "yes"}
+    return
+  }
+}
+
+// -----
+
+module attributes {gpu.container_module} {
+  gpu.module @m { gpu.func @k() kernel { gpu.return } }
+  func.func @f(%n: index) {
     // expected-error @below {{must be an integer}}
     gpu.launch_func @m::@k blocks in (%n, %n, %n) threads in (%n, %n, %n) {texelc.flops = 0.5}
     return
