@@ -226,7 +226,10 @@ class Normalise(RowWise):
     def build(self, kernel: Kernel, config: RowsConfig) -> None:
         row, x = Row(kernel, self, config), kernel.view(self.anchor.input).load
         if isinstance(self.anchor, nn.NormOp):
-            mean = row.sum(x) / self.length if get(self.anchor, "center") else constant(0, self.dtype)
+            mean = constant(0, self.dtype)
+            if get(self.anchor, "center"):  # From the first element, a constant row's mean is exact.
+                first = x(row.loops)
+                mean = first + row.sum(lambda at: x(at) - first) / self.length
             variance = row.sum(lambda at: (x(at) - mean) * (x(at) - mean)) / self.length
             scale = 1 / apply("math.sqrt", variance + get(self.anchor, "epsilon"))
             row.store(lambda at: (x(at) - mean) * scale)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from support import awkward, boards, exported
+from support import awkward, boards, drivers, exported
 from support.onnx_graphs import parsed, random
 
 import texelc
@@ -77,7 +77,7 @@ def change_candidates(monkeypatch, *changes):
 
 def test_tuning_survives_bad_candidates_and_its_report_is_a_profile_and_records(tmp_path, monkeypatch):
     """The default is made slow. Then come a quick wrong kernel, one that crashes, one that is no C, and a good one."""
-    slow = "for (volatile int spin = 0; spin < 300000; spin++) {}"
+    slow = "for (int spin = 0; spin < 300000; spin++) if (*(volatile __global const int*)p1 == -1) return;"
     change_candidates(monkeypatch, slow, "return;", "*(volatile __global int*)8 = 0;", "?", "")
     printed, report = run(export(PRODUCT, tmp_path, "--harness", "--candidates", 4))
     assert 'output "y" is right' in printed and "result differs" in printed and "crashed" in printed
@@ -119,7 +119,9 @@ def plant_fault(folder, launch):
 
 @pytest.mark.parametrize("board", [None, *(pytest.param(each, marks=pytest.mark.slow) for each in awkward.BOARDS)])
 def test_it_describes_the_device_and_names_a_wrong_kernel(board, tmp_path):
-    flags = ["--target", awkward.BOARDS[board].target, "--precision", "fp16"] if board else []
+    # The stages of a chain are not checked one by one.
+    profiles.write_profile(own := tmp_path / "own.json", drivers.unchained(devices.select(None).device))
+    flags = ["--target", awkward.BOARDS[board].target, "--precision", "fp16"] if board else ["--target", own]
     _, report = run(export(boards.cnn()[0], tmp_path, "--harness", "--candidates", 0, *flags), board=board)
     assert not report["problems"] and "first_wrong_kernel" not in report and not report["records"]
     assert all(each["error"] is not None for each in report["kernels"])

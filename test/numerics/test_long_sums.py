@@ -89,6 +89,14 @@ def test_a_long_row_is_normalised_in_two_stages(device, shape, name, axis):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+def test_a_constant_row_is_normalised_to_zeros(device, shape):
+    """The last place of an inexact mean, over the root of BERT's epsilon, would give elements near 1."""
+    x = np.repeat(np.float32([[77.3], [0.1], [-1e4 / 3]]), 766, 1)
+    model, feeds = single("LayerNormalization", x, np.ones(766, np.float32), epsilon=1e-12)
+    np.testing.assert_array_equal(run_shaped(device, model, feeds, shape)[0], 0)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("memory", ["buffer", "texture"])
 def test_a_group_norm_of_a_large_image(device, shape, memory):
     x, ones = random(2, 12, 67, 71) + 50, np.ones(12, np.float32)

@@ -122,8 +122,9 @@ class PanelTile:
             return select(holds(bounds), element - view.mean, 0) if bounds else element - view.mean
 
         view.mean = None
-        if get(view.op, "center"):
-            view.mean = self._row_sum(item, centred) / length
+        if get(view.op, "center"):  # From the first element, a constant row's mean is exact.
+            view.mean = source.masked(*self._access(row, Index(), Index(), 1))
+            view.mean += self._row_sum(item, centred) / length
         variance = self._row_sum(item, lambda c: centred(c) * centred(c)) / length
         view.scale = 1 / apply("math.sqrt", variance + get(view.op, "epsilon"))
 

@@ -189,7 +189,8 @@ static double sample(model *m, trial *t, cl_mem pool, size_t pool_size) {
     }
     if (!m->status) check(m, enqueue_on(m, m->queue, &t->launch, &events[run]), "launch a kernel");
   }
-  check(m, m->cl.Finish(m->queue), "finish a kernel");
+  /* A GPU's driver may report a kernel's crash as an error, and then refuse all work until its process ends. */
+  if (m->cl.Finish(m->queue)) _exit(1);
   for (run = RUNS; run--; release(m, &parts[run]))
     if (events[run] && (us = microseconds(events[run])) < best) best = us;
   return best > 1e-3 ? best : 1e-3;
