@@ -123,10 +123,13 @@ def prepare(settings: Settings, cell: Cell) -> Callable[[], Results]:
 
 
 def row_of(cell: Cell, results: Results | None) -> dict[str, Any]:
-    """A peer counts even if its output is outside the tolerance, since that can only make our ratio worse."""
+    """A peer counts even if its output is outside the tolerance, since that can only make our ratio worse.
+
+    The last peer must have run. The plain model may be one that no CUDA graph can hold.
+    """
     results = results or {"untuned": race.Result(failure="its process failed")}
     times = [each.milliseconds for name, each in results.items() if not name.endswith("tuned")]
-    peer = race.Result(min(times) if times and all(times) else None)
+    peer = race.Result(min(filter(None, times)) if times and times[-1] else None)
     ratios = {name: results[name].over(peer) for name in ("untuned", "tuned") if name in results}
     details = {name: asdict(result) for name, result in results.items()}
     return {**asdict(cell), "held_out": str(cell) in HELD_OUT, "ratios": ratios, "results": details}

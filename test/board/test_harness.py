@@ -93,7 +93,10 @@ def test_tuning_survives_bad_candidates_and_its_report_is_a_profile_and_records(
     assert targets.resolve(tmp_path / "profile.json") == target
 
     (default := tmp_path / "default").mkdir(), (tuned := tmp_path / "tuned").mkdir()
-    export(PRODUCT, default, "--target", file), export(PRODUCT, tuned, "--target", file, "--tuning", file)
+    # Where launches are chained, so short a kernel would take no record.
+    apart = replace(target, features=tuple(each for each in target.features if each != "ptx_chains"))
+    profiles.write_profile(profile := tmp_path / "profile.json", apart)
+    export(PRODUCT, default, "--target", profile), export(PRODUCT, tuned, "--target", profile, "--tuning", file)
     assert (default / "m.c").read_text() != (tuned / "m.c").read_text()
     feeds = {"x": random(64, 96)}
     expected = texelc.compile(PRODUCT).run(feeds)["y"]
