@@ -88,6 +88,8 @@ class Binding:
         self._queue, self._lock, self._workspace = workspace.queue, plan.plans.locks.running, workspace
         forks.never_free_in_child(self)
         self._transfers: deque[cl.Event] = deque()
+        self._last: cl.Event | None = None
+        """The latest run ends with this event, which the next need not wait for, since they share a queue."""
         self._is_host_memory_busy = False
         self._copies: dict[str, str] = {}
         self._read, self._written = ([each for each in side.values() if isinstance(each, Array)] for side in given)
@@ -235,12 +237,15 @@ class Binding:
         """Enqueues a run, with all that the bound memory needs before and after it."""
         queue = self._queue
         # A pyopencl array lists the events that may still be writing it.
-        enqueue_wait(queue, awaited + [event for array in self._read + self._written for event in array.events])
+        writing = [event for array in self._read + self._written for event in array.events if event is not self._last]
+        if awaited or writing:
+            enqueue_wait(queue, awaited + writing)
         # pyopencl blocks when the event of an unfinished transfer is dropped.
         while self._transfers and self._transfers[0].command_execution_status <= 0:
             self._transfers.popleft()
         self._is_host_memory_busy = bool(self._before or self._after)
-        self._transfers.extend(event for link in self._before for event in link.to_device())
+        for link in self._before:
+            self._transfers.extend(link.to_device())
         with self._handover:
             event = enqueue()
         if (fetched := status.fetch(queue)) or self._after or self._handover or event is None:
@@ -251,6 +256,7 @@ class Binding:
         for array in self._written:
             self._transfers.extend(each for each in array.events if isinstance(each, cl.NannyEvent))
             array.events[:] = [event]
+        self._last = event
         return event
 
     def close(self) -> None:
@@ -264,7 +270,7 @@ class Binding:
             self._is_closed, self._memories = True, {}
             self._tensors, self._read, self._written, self._before, self._after = [], [], [], [], []
             self._transfers.clear()
-            self._is_host_memory_busy = False
+            self._is_host_memory_busy, self._last = False, None
             try:
                 self._let_go()
             finally:
