@@ -66,6 +66,8 @@ def _prepare_all(
                 waiting.append(busy.pop(worker))
                 idle.append(_start(prepare))
         if not (ready := wait(list(busy), patience and max(0, start + patience - time.monotonic()))):
+            lost = [*busy.values(), *waiting, *(case for case, worker in holders.items() if worker in busy)]
+            print(f"out of patience with {', '.join(map(str, lost))}", flush=True)
             for worker in busy:
                 _processes[worker].kill()
                 _processes[worker].join()
