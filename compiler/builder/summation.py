@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from texelc.compiler.builder.control import clamp, fold, narrow
 from texelc.compiler.builder.index import Index, Indexish, as_index
-from texelc.compiler.builder.values import Val, constant
+from texelc.compiler.builder.values import Val, constant, maximum
 from texelc.dialects.types import is_float
 from texelc.runtime.sizes.dim import upper
 
@@ -106,3 +106,12 @@ class Summation:
 
     def _is_long(self, count: Indexish, terms: int) -> bool:
         return self.is_blocked and as_index(count).high > max(1, BLOCK // upper(terms))
+
+
+def corrected_moments(guess: Val, rest: Val, squares: Val, count: Val | int) -> tuple[Val, Val]:
+    """Returns the mean of some elements, and the sum of their squared distances from it.
+
+    `rest` and `squares` sum their distances from a `guess` of the mean. A constant row so gets its exact mean, whose
+    last place a tiny epsilon would magnify.
+    """
+    return guess + rest / count, maximum(squares - rest * (rest / count), 0)

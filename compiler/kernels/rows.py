@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from texelc.compiler.builder.control import clamp, holds, repeat
 from texelc.compiler.builder.index import Bounds, Index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, power_above, powers
-from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.summation import Summation, corrected_moments
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, larger, select
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
@@ -226,12 +226,13 @@ class Normalise(RowWise):
     def build(self, kernel: Kernel, config: RowsConfig) -> None:
         row, x = Row(kernel, self, config), kernel.view(self.anchor.input).load
         if isinstance(self.anchor, nn.NormOp):
-            mean = constant(0, self.dtype)
-            if get(self.anchor, "center"):  # From the first element, a constant row's mean is exact.
-                first = x(row.loops)
-                mean = first + row.sum(lambda at: x(at) - first) / self.length
-            variance = row.sum(lambda at: (x(at) - mean) * (x(at) - mean)) / self.length
-            scale = 1 / apply("math.sqrt", variance + get(self.anchor, "epsilon"))
+            if get(self.anchor, "center"):
+                guess = row.sum(x) / self.length
+                rest, squares = row.sums([lambda at: x(at) - guess, lambda at: (x(at) - guess) * (x(at) - guess)])
+                mean, squares = corrected_moments(guess, rest, squares, self.length)
+            else:
+                mean, squares = constant(0, self.dtype), row.sum(lambda at: x(at) * x(at))
+            scale = 1 / apply("math.sqrt", squares / self.length + get(self.anchor, "epsilon"))
             row.store(lambda at: (x(at) - mean) * scale)
             return
         peak = row.total(-math.inf, larger, lambda at, total: larger(total, x(at)))

@@ -15,7 +15,8 @@ import numpy as np
 from texelc.compiler.builder.control import holds
 from texelc.compiler.builder.index import Coords, Index, within
 from texelc.compiler.builder.rounding import ceil_div, powers
-from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, maximum, minimum, select
+from texelc.compiler.builder.summation import corrected_moments
+from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.rows import UNROLLED_STEPS, Row, RowsConfig, RowWise
 from texelc.dialects.attributes import get
@@ -110,15 +111,15 @@ class Summarise(_Stage):
 
         if "softmax" in kind:
             summary = _peak_and_rest(row, self.dtype, each(lambda x: x, -math.inf), lambda at: zero)
+        elif kind == "rms":
+            summary = zero, row.sum(each(_square, 0))
         else:
             count = _part_length(part, span, length, self.dtype)
-            if kind == "norm" and not self.on_cpu and not is_open(span) and LEAST_SAMPLE * span <= row.head < span:
-                guess = row.sums([each(lambda x: x, 0)], in_head=True)[0] / minimum(count, row.head)
-                rest, squares = row.sums([each(lambda x: x - guess, 0), each(lambda x: _square(x - guess), 0)])
-                summary = guess + rest / count, maximum(squares - rest * (rest / count), 0)
-            else:
-                mean = row.sum(each(lambda x: x, 0)) / count if kind == "norm" else zero
-                summary = mean, row.sum(each(lambda x: _square(x - mean), 0))
+            samples = not self.on_cpu and not is_open(span) and LEAST_SAMPLE * span <= row.head < span
+            (total,) = row.sums([each(lambda x: x, 0)], in_head=samples)
+            guess = total / (minimum(count, row.head) if samples else count)
+            rest, squares = row.sums([each(lambda x: x - guess, 0), each(lambda x: _square(x - guess), 0)])
+            summary = corrected_moments(guess, rest, squares, count)
         for position, value in zip((part, part + self.sizes[axis]), summary, strict=True):
             kernel.store(coords(row.loops, position), value, [*row.exists, *row.is_leader])
 
@@ -162,8 +163,10 @@ class MergeSummaries(_Stage):
             factor = apply("math.log1p", rest) if kind == "log_softmax" else 1 / (rest + 1)
         else:
             elements = length * math.prod(self.sizes[other] for other in axes[:-1])
-            shift = row.sum(lambda at: first(at) * count(at)) / elements
-            variance = row.sum(lambda at: second(at) + _square(first(at) - shift) * count(at)) / elements
-            factor = 1 / apply("math.sqrt", variance + get(self.anchor, "epsilon"))
+            guess = row.sum(lambda at: first(at) * count(at)) / elements
+            rest = row.sum(lambda at: (first(at) - guess) * count(at))
+            squares = row.sum(lambda at: second(at) + _square(first(at) - guess) * count(at))
+            shift, squares = corrected_moments(guess, rest, squares, elements)
+            factor = 1 / apply("math.sqrt", squares / elements + get(self.anchor, "epsilon"))
         for position, value in enumerate((shift, factor)):
             kernel.store(second_of(row.loops, position), value, [*row.exists, *row.is_leader])

@@ -129,3 +129,31 @@ def test_a_norm_that_cannot_be_folded_keeps_its_kernel(device, body, options, re
         names, actual = run(device, source, feeds, precision="fp16", **options)
     assert "norm" in names and any(reason in each.message for each in remarks)
     assert_close(actual, reference(source, feeds)[0])
+
+
+def test_a_weight_that_two_branches_read_is_stored_once():
+    source = parsed(
+        """g (float[40, 8] x) => (y) {
+            top = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(top)
+            y = If(c) <
+                then_branch = many () => (p) { t = MatMul(x, v)  n = LayerNormalization(t, g)  p = MatMul(n, w) },
+                else_branch = plain () => (q) { u = MatMul(x, v)  q = MatMul(u, w) }
+            >
+        }""",
+        v=random(8, 128),
+        g=random(128),
+        w=random(128, 512),
+    )
+    (program,) = contents_of(texelc.compile(source, target=TARGET, precision="fp16")).programs
+    assert [each.size for each in set(steps.weights_of(program.plan))].count(2 * 128 * 512) == 1
+
+
+@pytest.mark.parametrize(("kept", "copies"), [([], 1), (["MatMul#0"], 0), (["MatMul#4"], 0)])
+def test_no_product_reads_a_half_copy_of_an_input_if_one_is_kept_in_fp32(kept, copies):
+    feeds, names = {"x": random(512, 256)}, "abcde"
+    body = "  ".join(f"p{name} = MatMul(x, {name})" for name in names)
+    body += "  " + "  ".join(f"y{name} = Softmax(p{name})" for name in names)
+    constants = {name: random(256, 256, seed=ord(name)) / 16 for name in names}
+    source = graph(body, feeds, " ".join(f"y{name}" for name in names), **constants)
+    program = with_config(source, {"x": (512, 256)}, -1, None, TARGET, precision="fp16", keep_fp32=kept)
+    assert [program.plan.kernels[each.kernel].name for each in steps.launches(program.plan)].count("map") == copies

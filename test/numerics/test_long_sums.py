@@ -89,11 +89,15 @@ def test_a_long_row_is_normalised_in_two_stages(device, shape, name, axis):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_constant_row_is_normalised_to_zeros(device, shape):
+@pytest.mark.parametrize("length", [766, TERMS])
+def test_constant_rows_are_normalised_to_zeros_and_an_outlier_costs_no_bits(device, shape, length):
     """The last place of an inexact mean, over the root of BERT's epsilon, would give elements near 1."""
-    x = np.repeat(np.float32([[77.3], [0.1], [-1e4 / 3]]), 766, 1)
-    model, feeds = single("LayerNormalization", x, np.ones(766, np.float32), epsilon=1e-12)
-    np.testing.assert_array_equal(run_shaped(device, model, feeds, shape)[0], 0)
+    x = np.concatenate([np.repeat(np.float32([[77.3], [0.1], [-1e4 / 3]]), length, 1), random(1, length)])
+    x[3, 0] = 1e4
+    (y,) = run_shaped(device, *single("LayerNormalization", x, np.ones(length, np.float32), epsilon=1e-12), shape)
+    np.testing.assert_array_equal(y[:3], 0)
+    others = normalised("norm", x[3], 0)[1:]
+    np.testing.assert_allclose(y[3, 1:], others, rtol=0, atol=TOLERANCE * np.abs(others).max())
 
 
 @pytest.mark.parametrize("shape", SHAPES)

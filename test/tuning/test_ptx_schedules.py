@@ -270,6 +270,8 @@ def test_attention_and_products_take_open_sizes_with_every_feature(width):
         ("s = Sigmoid(x)  a = Mul(s, x)", "tanh"),
         # A sigmoid that does not scale its own input must keep its last place where it is tiny.
         ("a = Sigmoid(x)", "reciprocal"),
+        # Nor may a later op magnify the error.
+        ("g = Gelu(x)  s = Abs(g)  c = Cosh(s)  a = Div(g, c)", "reciprocal"),
         ("s = Sigmoid(x)  c = Cos(x)  a = Mul(s, c)", "reciprocal"),
         ("s = Sigmoid(x)  m = Mul(s, x)  a = Add(m, s)", "reciprocal"),
     ],

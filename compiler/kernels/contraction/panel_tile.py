@@ -9,7 +9,7 @@ from typing import cast
 from texelc.compiler.builder.control import branch, clamp, holds, narrow, repeat, when
 from texelc.compiler.builder.index import Index, Indexish, lane, unflatten, within
 from texelc.compiler.builder.rounding import aligned, ceil_div, power_above
-from texelc.compiler.builder.summation import Summation
+from texelc.compiler.builder.summation import Summation, corrected_moments
 from texelc.compiler.builder.values import Val, across_lanes, apply, constant, select
 from texelc.compiler.kernels.base.cooperate import all_reduce
 from texelc.compiler.kernels.base.kernel import Kernel
@@ -122,11 +122,12 @@ class PanelTile:
             return select(holds(bounds), element - view.mean, 0) if bounds else element - view.mean
 
         view.mean = None
-        if get(view.op, "center"):  # From the first element, a constant row's mean is exact.
-            view.mean = source.masked(*self._access(row, Index(), Index(), 1))
-            view.mean += self._row_sum(item, centred) / length
-        variance = self._row_sum(item, lambda c: centred(c) * centred(c)) / length
-        view.scale = 1 / apply("math.sqrt", variance + get(view.op, "epsilon"))
+        if get(view.op, "center"):
+            view.mean = self._row_sum(item, centred) / length
+        squares = self._row_sum(item, lambda c: centred(c) * centred(c))
+        if view.mean is not None:
+            view.mean, squares = corrected_moments(view.mean, self._row_sum(item, centred), squares, length)
+        view.scale = 1 / apply("math.sqrt", squares / length + get(view.op, "epsilon"))
 
     def stage(self, item: Index, is_needed: bool) -> None:
         """Copies the rows near the work-items, so that padding, conversion and fused producers run once, on vectors."""

@@ -120,7 +120,7 @@ class PanelProduct(Contraction[PanelConfig]):
         return (
             self.partial_elements(config)
             + self.staged_elements(config)
-            + 3 * self.work_group(config) * bool(self.dispatch.norm)
+            + 4 * self.work_group(config) * bool(self.dispatch.norm)
         )
 
     def partial_elements(self, config: PanelConfig) -> int:

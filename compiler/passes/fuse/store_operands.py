@@ -3,14 +3,19 @@
     matmul(pad(x), w)    ->    matmul(pad(x) {texelc.stored}, w)
 
 An operand that is computed as it is read makes a product on a matrix unit take about twice as long, by its estimates.
-An input of the model in fp32 would keep its products off the units altogether, so it is copied to half.
+An input of the model in fp32 would keep its products off the units altogether, so it is copied to half, if
+that loses no more than storing their results does.
 """
+
+import math
 
 from texelc.compiler.chains.eligibility import launch_nanoseconds
 from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.module import body_of, generality_of, is_short_of_memory, main_of, options_of, target_of
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.kernels.tiles.units import HALVES, units_of
+from texelc.compiler.memory.precision import bound_of
 from texelc.dialects import nn
 from texelc.dialects.attributes import put
 from texelc.dialects.bindings import ir
@@ -20,6 +25,8 @@ from texelc.runtime.sizes.dim import divides
 
 _BYTES_MOVED = 4
 """A stored half is written once and read once more."""
+_MOST_GAIN = 32
+"""A weight may magnify the errors of its inputs so much. The least of half are then a few of its last places."""
 _LEAST_ROWS = 16
 """With fewer, a product waits for its weights, whatever multiplies them."""
 
@@ -34,11 +41,30 @@ def _gains(module: ir.Module, product: ir.OpView, terms: int, operand: ir.Value)
     return lost > _cost_of_storing(module, operand)
 
 
+def _is_only_stored(value: ir.Value) -> bool:
+    """Tells whether a result reaches the next anchors as it is, but for a bias, a ReLU or its arrangement."""
+
+    def passes_on(user: ir.OpView) -> bool:
+        is_plain = len(user.results) == 1 and set(ops.body_names(user)) <= {"arith.addf", "arith.maximumf"}
+        return ops.is_anchor(user) or (is_plain and _is_only_stored(user.result))
+
+    return all(map(passes_on, ops.users(value)))
+
+
+def _bears_halves(product: ir.OpView) -> bool:
+    """Tells whether the inputs that are too small for half would give results that vanish in half anyway."""
+    weight, terms = product.rhs, shape_of(product.lhs)[-1]
+    is_matrix = nn.is_constant(weight) and len(shape_of(weight)) == 2
+    return is_matrix and bound_of(weight) * math.sqrt(terms) <= _MOST_GAIN and _is_only_stored(product.result)
+
+
 def _halve_input(module: ir.Module, argument: ir.BlockArgument) -> None:
     target = target_of(module)
     uses = [use for use in argument.uses if isinstance(use.owner, nn.MatmulOp) and use.operand_number == 0]
-    products = [use.owner for use in uses if nn.is_constant(use.owner.rhs) and len(shape_of(use.owner.rhs)) == 2]
+    products = [use.owner for use in uses if _bears_halves(use.owner)]
     if not products or dtype_of(argument) != "float32" or is_short_of_memory(module, 4 * ops.elements(argument)):
+        return
+    if any(options_of(module).keeps(node_names(each.location)) for each in products):
         return
     terms = shape_of(argument)[-1]
     lost = 2 * sum(typical(ops.elements(each.result) * terms) for each in products) / target.gflops

@@ -6,8 +6,9 @@ A mobile GPU's library takes hundreds of instructions for each. NVIDIA's GPUs ha
 a power and a reciprocal in half the time. docs/precision.md states the errors.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 
 from texelc.compiler.builder.values import Val, apply, building, select
@@ -16,7 +17,7 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import body_of, options_of, target_of
 from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
-from texelc.compiler.memory.precision import feeders
+from texelc.compiler.memory.precision import DELICATE, feeders
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
@@ -113,7 +114,29 @@ def _gates_its_own_input(sigmoid: ir.OpView, argument: ir.Value) -> bool:
     return all(any(same(factor, each) for factor, _ in orders for each in tensors) for orders in products)
 
 
+def _later_ops(op: ir.OpView) -> Iterator[ir.OpView]:
+    """Yields the scalar ops that come after one in its body, and all those of the ops that its result reaches."""
+    outer = ops.outermost(op)
+    yield from itertools.islice(itertools.dropwhile(lambda each: each != op, ops.nested(outer)), 1, None)
+    reached = {outer.result}
+    for user in body_of(outer.parent.opview).operations:
+        if user.results and not reached.isdisjoint(ops.tensor_inputs(user)):
+            reached.add(user.result)
+            yield from ops.nested(user)
+
+
+def _magnifies(op: ir.OpView) -> bool:
+    """Tells whether an op may make much of a small error, such as that of `1 - tanh(x)` for a large `x`."""
+    is_quotient = ops.name_of(op) == "arith.divf" and ops.scalar_constant(op.operands[1]) is None
+    return is_quotient or ops.name_of(op) in (*DELICATE, "math.log", "math.log1p", "math.sqrt", "math.powf")
+
+
 def _with_quick_tanh(op: ir.OpView) -> Formula | None:
+    formula = _as_tanh(op)
+    return None if formula is None or any(map(_magnifies, _later_ops(op))) else formula
+
+
+def _as_tanh(op: ir.OpView) -> Formula | None:
     if ops.name_of(op) == "math.tanh":
         return partial(apply, "ocl.quick_tanh")
     if ops.name_of(op) == "math.erf":

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from texelc.compiler.chains.eligibility import launch_nanoseconds
-from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir import ops, program, tensors
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.dispatch import WIDE_OPERANDS, Dispatch
@@ -23,6 +23,7 @@ from texelc.compiler.ir.module import (
     is_short_of_memory,
     main_of,
     options_of,
+    root_of,
     state_of,
     target_of,
     update_signature,
@@ -170,10 +171,19 @@ class _Product:
         multiplying = flops / (target.gflops * units_of(target)[0].speedup)
         return max(multiplying, 2 * ops.elements(self.weight) / target.bandwidth_gbs)
 
-    @property
-    def shares_weight(self) -> bool:
-        """Tells whether another op reads its weight, as a tied embedding does."""
-        return not all(map(has_one_user, (self.weight, untransposed(self.weight)[0])))
+    def shares_weight(self, module: ir.Module) -> bool:
+        """Tells whether another op reads its weight, as a tied embedding or another branch does."""
+        others = (leaf for leaf in program.leaves_of(root_of(module)) if leaf.operation != module.operation)
+        foreign = (op for leaf in others for op in body_of(main_of(leaf)).operations)
+        keys = {get(op, "key") for op in foreign if isinstance(op, nn.WeightOp)}
+        is_own = all(map(has_one_user, (self.weight, untransposed(self.weight)[0])))
+        return not is_own or not keys.isdisjoint(_keys(self.weight))
+
+
+def _keys(constant: ir.Value) -> list[str]:
+    """Returns the weights from which a constant is derived."""
+    op = constant.owner
+    return [get(op, "key")] if isinstance(op, nn.WeightOp) else [key for each in op.operands for key in _keys(each)]
 
 
 def _holds_rows_of_halves(memory: ir.Value) -> bool:
@@ -256,7 +266,7 @@ def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product]) -> str |
     options, is_short = options_of(module), is_short_of_memory(module, 2 * mem.size_of(norm.source))
     if is_short or options.memory_budget is not None or options.weight_budget is not None:
         return "the model is short of memory"
-    if state_of(main_of(module)) or any(each.shares_weight for each in products):
+    if state_of(main_of(module)) or any(each.shares_weight(module) for each in products):
         return "a weight would be stored twice, once scaled and once as it is"
     lost = SLOWDOWN * sum(each.nanoseconds(target) for each in products)
     return "they would lose more time than it takes" if lost > launch_nanoseconds(module) else None

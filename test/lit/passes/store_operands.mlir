@@ -25,10 +25,12 @@ module attributes {
 
 // -----
 
-// One copy in half serves both products of %x. The product of %few waits for its weight, and reads the input itself.
+// One copy in half serves the first two products. The others read the input itself: one has so large a weight, and one
+// an output, that tiny inputs would count. The product of %few waits for its weight anyway.
 // CHECK-LABEL: func.func @main
 // CHECK: %[[COPY:.*]] = linalg.generic {{.*}} ins(%arg0 {{.*}}texelc.stored
 // CHECK-COUNT-2: "nn.matmul"(%[[COPY]],
+// CHECK-COUNT-2: "nn.matmul"(%arg0,
 // CHECK: "nn.matmul"(%arg1,
 !x = tensor<160x768xf32>
 !few = tensor<8x768xf32>
@@ -38,12 +40,19 @@ module attributes {
   texelc.target = {name = "gpu", kind = "desktop", gflops = 40000.0, bandwidth_gbs = 3000.0, launch_us = 6.0,
                    features = ["ptx_async_copy", "ptx_mma", "ptx_shuffle"]}
 } {
-  func.func @main(%x: !x, %few: !few) -> (!x, !x, !few) {
+  func.func @main(%x: !x, %few: !few) -> (!x, !x, !x, !x, !few) {
     %v = "nn.weight"() {key = "v", bound = 1.0} : () -> !w
     %w = "nn.weight"() {key = "w", bound = 1.0} : () -> !w
+    %large = "nn.weight"() {key = "large", bound = 1000.0} : () -> !w
     %a = "nn.matmul"(%x, %v) : (!x, !w) -> !x
     %b = "nn.matmul"(%x, %w) : (!x, !w) -> !x
-    %c = "nn.matmul"(%few, %w) : (!few, !w) -> !few
-    return %a, %b, %c : !x, !x, !few
+    %c = "nn.matmul"(%x, %large) : (!x, !w) -> !x
+    %output = "nn.matmul"(%x, %v) : (!x, !w) -> !x
+    %d = "nn.matmul"(%few, %w) : (!few, !w) -> !few
+    %0 = "nn.softmax"(%a) {axis = 1, log = 0} : (!x) -> !x
+    %1 = "nn.softmax"(%b) {axis = 1, log = 0} : (!x) -> !x
+    %2 = "nn.softmax"(%c) {axis = 1, log = 0} : (!x) -> !x
+    %3 = "nn.softmax"(%d) {axis = 1, log = 0} : (!few) -> !few
+    return %0, %1, %2, %output, %3 : !x, !x, !x, !x, !few
   }
 }

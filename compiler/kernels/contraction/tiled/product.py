@@ -288,7 +288,8 @@ class Tiled(Contraction[TiledConfig]):
             Share(down, config.group_rows, config.rows), Share(across, config.group_columns, config.columns)
         )
         statistics = None
-        if self.dispatch.norm is not None and isinstance(steps, Pipeline) and isinstance(operands[0], LocalTile):
+        if self.dispatch.norm is not None:
+            assert config.ahead and isinstance(steps, Pipeline) and isinstance(operands[0], LocalTile)
             statistics = norms.RowStatistics(self, kernel, config, place, operands[0])
             steps.readers = statistics.readers
         results = Results(self, kernel, config, place, multiplier.spots(own), statistics)
