@@ -133,11 +133,11 @@ def test_a_norm_that_cannot_be_folded_keeps_its_kernel(device, body, options, re
 
 def test_a_weight_that_two_branches_read_is_stored_once():
     source = parsed(
-        """g (float[40, 8] x) => (y) {
+        """g (float[40, 8] x, float[1, 128] row) => (y) {
             top = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(top)
             y = If(c) <
                 then_branch = many () => (p) { t = MatMul(x, v)  n = LayerNormalization(t, g)  p = MatMul(n, w) },
-                else_branch = plain () => (q) { u = MatMul(x, v)  q = MatMul(u, w) }
+                else_branch = plain () => (q) { q = MatMul(row, w) }
             >
         }""",
         v=random(8, 128),
