@@ -27,6 +27,8 @@ DEVICE_SHAPES = {
 DEVICE_SHAPES["mali"] = DEVICE_SHAPES["mobile"] | {"unit": MALI_UNIT}
 """This one has few registers, and multiplies in half."""
 _TRIES = 30
+_LARGEST_TEXTURE = 1 << 15
+"""A port of more elements might need a wider image than a device has."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _layouts(rng, graph):
     for name, array in (*graph.feeds.items(), *((value.name, value.array) for value in graph.outputs)):
         if array.ndim and array.dtype == "float32" and rng.random() > 0.5:
             padded = texelc.Padded(*(rng.randint(0, 3) for _ in range(4)), rng.choice(("NCHW", "NHWC")))
-            layouts[name] = rng.choice((padded, texelc.Texture()))
+            layouts[name] = rng.choice((padded, texelc.Texture() if array.size <= _LARGEST_TEXTURE else padded))
     return layouts
 
 
