@@ -84,6 +84,10 @@ def derive(kind: str, shape: Sequence[int], lhs: Tensor, rhs: Tensor | None = No
     return build("nn.derive", shape, lhs.dtype, [lhs, rhs], kind=kind, axes=axes)
 
 
+def cast_constant(constant: Tensor, dtype: str) -> Tensor:
+    return build("nn.derive", constant.shape, dtype, [constant, None], kind="cast", axes=())
+
+
 @functools.cache
 def _affine_map(loops: int, axes: AxisMap) -> ir.Attribute:
     results = [ir.AffineConstantExpr.get(0) if axis is None else ir.AffineDimExpr.get(axis) for axis in axes]

@@ -36,7 +36,7 @@ def as_codes(value: Value) -> Tensor:
     if not isinstance(value, np.ndarray) or (dtype := dtype_of(value)) not in NARROW:
         return values.tensor(value)
     source = values.tensor(value.astype(np.int8) if dtype == "int2" else value.view(np.uint8))
-    return tensors.build("nn.derive", value.shape, dtype[:-1] + "4", [source, None], kind="cast", axes=())
+    return tensors.cast_constant(source, dtype[:-1] + "4")
 
 
 def dequantized(

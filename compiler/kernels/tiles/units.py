@@ -202,6 +202,11 @@ def units_of(target: Target) -> list[MatrixUnit]:
     return [unit for unit in UNITS if target.has(*unit.features)]
 
 
+def unit_gflops(target: Target) -> float:
+    """Returns the peak speed of a target's first matrix unit."""
+    return target.gflops * units_of(target)[0].speedup
+
+
 def limits_for(target: Target, unit: MatrixUnit | None) -> UnitLimits:
     """Returns what a compute unit holds of the kernels that use a matrix unit."""
     if unit is None or unit.limits is None:

@@ -14,7 +14,7 @@ from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import node_names
 from texelc.compiler.ir.module import body_of, generality_of, is_short_of_memory, main_of, options_of, target_of
 from texelc.compiler.ir.tensors import Tensor
-from texelc.compiler.kernels.tiles.units import HALVES, units_of
+from texelc.compiler.kernels.tiles.units import HALVES, unit_gflops, units_of
 from texelc.compiler.memory.precision import bound_of
 from texelc.dialects import nn
 from texelc.dialects.attributes import put
@@ -36,8 +36,7 @@ def _cost_of_storing(module: ir.Module, tensor: ir.Value) -> float:
 
 
 def _gains(module: ir.Module, product: ir.OpView, terms: int, operand: ir.Value) -> bool:
-    target = target_of(module)
-    lost = 2 * typical(ops.elements(product.result) * terms) / (target.gflops * units_of(target)[0].speedup)
+    lost = 2 * typical(ops.elements(product.result) * terms) / unit_gflops(target_of(module))
     return lost > _cost_of_storing(module, operand)
 
 

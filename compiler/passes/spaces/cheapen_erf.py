@@ -162,13 +162,15 @@ def _in_ptx(op: ir.OpView) -> Formula | None:
 
 
 def _replace(dispatch: Dispatch, choose: Callable[[ir.OpView], Formula | None]) -> None:
-    for op in [each for outer in dispatch.ops for each in ops.nested(outer) if len(each.results) == 1]:
-        if dtype_of(op.result) == "float32" and (formula := choose(op)):
-            with building(op.operation.block, before=op), op.location:
-                op.result.replace_all_uses_with(formula(*map(Val.of, op.operands)).value)
-            op.erase()
     for outer in dispatch.ops:
-        if ops.name_of(outer) == ops.GENERIC:
+        has_changed = False
+        for op in [each for each in ops.nested(outer) if len(each.results) == 1]:
+            if dtype_of(op.result) == "float32" and (formula := choose(op)):
+                with building(op.operation.block, before=op), op.location:
+                    op.result.replace_all_uses_with(formula(*map(Val.of, op.operands)).value)
+                op.erase()
+                has_changed = True
+        if has_changed and ops.name_of(outer) == ops.GENERIC:
             erase_unused(body_of(outer))
 
 

@@ -30,10 +30,10 @@ from texelc.compiler.ir.module import (
 )
 from texelc.compiler.ir.quantized import number, untransposed
 from texelc.compiler.ir.rewriting import erase_unused, has_one_user, operands_of, permutation, same, uncast
-from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.ir.tensors import Tensor, cast_constant
 from texelc.compiler.kernels.contraction.matvec import FEW_ROWS
 from texelc.compiler.kernels.contraction.panels import staged_limit
-from texelc.compiler.kernels.tiles.units import HALVES, units_of
+from texelc.compiler.kernels.tiles.units import HALVES, unit_gflops, units_of
 from texelc.compiler.memory.value_ranges import of_constant
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
@@ -65,11 +65,7 @@ def _moved(rows: Tensor, op: ir.OpView) -> Tensor:
 
 def _floats(constant: ir.Value) -> Tensor:
     own = Tensor.of(constant)
-    return own if own.dtype == "float32" else _cast(own, "float32")
-
-
-def _cast(constant: Tensor, dtype: str) -> Tensor:
-    return tensors.build("nn.derive", constant.shape, dtype, [constant, None], kind="cast", axes=())
+    return own if own.dtype == "float32" else cast_constant(own, "float32")
 
 
 def _by_row(kind: str, matrix: Tensor, vector: ir.Value) -> Tensor:
@@ -168,8 +164,7 @@ class _Product:
     def nanoseconds(self, target: Target) -> float:
         """Returns the least time that it takes on a matrix unit."""
         flops = 2 * typical(ops.elements(self.rows)) * shape_of(self.weight)[1]
-        multiplying = flops / (target.gflops * units_of(target)[0].speedup)
-        return max(multiplying, 2 * ops.elements(self.weight) / target.bandwidth_gbs)
+        return max(flops / unit_gflops(target), 2 * ops.elements(self.weight) / target.bandwidth_gbs)
 
     def shares_weight(self, module: ir.Module) -> bool:
         """Tells whether another op reads its weight, as a tied embedding or another branch does."""
@@ -237,7 +232,7 @@ def _fold(norm: _Norm, product: _Product) -> None:
             factor = 2.0 ** max(-64, math.frexp(bound / LARGEST_WEIGHT)[1])
             scale = _floats(norm.scale)
             scaled = _by_row("mul", weight, tensors.derive("mul", scale.shape, scale, number(1 / factor, 0)).value)
-        sums = _column_sums(_cast(_cast(scaled, "float16"), "float32")) if get(anchor, "center") else None
+        sums = _column_sums(_floats(cast_constant(scaled, "float16").value)) if get(anchor, "center") else None
         bias = reduce(partial(tensors.derive, "add", weight.shape[1:]), biases) if biases else None
     with ir.InsertionPoint(matmul), location:
         rows = _argument(product, operands, norm.source)
