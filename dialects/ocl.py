@@ -3,6 +3,7 @@
 Addresses are physical: an element offset into a buffer, or a texel of an image. Views have applied the layout.
 """
 
+import functools
 from math import prod
 from typing import Any
 
@@ -23,8 +24,13 @@ class Dialect(ext.Dialect, name="ocl"):
     pass
 
 
+@functools.cache
+def _space_of(type_: ir.Type) -> str:
+    return str(type_.memory_space)
+
+
 def is_local(memory: ir.Value) -> bool:
-    return "workgroup" in str(memory.type.memory_space)
+    return "workgroup" in _space_of(memory.type)
 
 
 def is_large(memory: ir.Value) -> bool:
@@ -33,7 +39,7 @@ def is_large(memory: ir.Value) -> bool:
 
 
 def is_private(memory: ir.Value) -> bool:
-    return "address_space<private>" in str(memory.type.memory_space)
+    return "address_space<private>" in _space_of(memory.type)
 
 
 def _check_buffer(memory: ir.Value, value: ir.Value) -> Complaints:

@@ -179,7 +179,7 @@ class Dispatch:
     def text(self) -> str:
         """The function without its name and locations: equal texts make equal kernels."""
         text = self.function.operation.get_asm(use_local_scope=True, assume_verified=True).partition("(")[2]
-        return re.sub(r"\bstate = \d+", "", text)  # That number only keeps CSE from merging two caches.
+        return re.sub(r"state = \d+", "", text)  # That number only keeps CSE from merging two caches.
 
     @property
     def has_loops(self) -> bool:

@@ -54,7 +54,8 @@ def nested(op: ir.OpView) -> Iterator[ir.OpView]:
         for block in region.blocks:
             for inner in block.operations:
                 yield inner
-                yield from nested(inner)
+                if inner.regions:
+                    yield from nested(inner)
 
 
 def outermost(op: ir.OpView) -> ir.OpView:

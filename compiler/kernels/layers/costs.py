@@ -162,7 +162,7 @@ class Model:
         self._items_to_fill = self.costs.items_for_a_gflop * target.gflops / target.compute_units
         self._tiles, self._spans = register_tiles(target), spans(target)
         self._best_product = functools.cache(self._search_product)
-        for name in "_lines", "_product", "_product_slots", "_window_slots":  # Thousands of configs share these.
+        for name in "_lines", "_product_slots", "_window_slots", "_tile_slots":  # Thousands of configs share these.
             setattr(self, name, functools.cache(getattr(self, name)))
 
     def _product_slots(self, terms: int, rows: int, columns: int) -> float:
@@ -181,9 +181,19 @@ class Model:
         turns = ceil_div(pixels[0] * ceil_div(pixels[1], rows) * ceil_div(vectors, columns), items)
         return turns * self._product_slots(ceil_div(terms, self._run.per_term), rows, columns)
 
+    def _tile_slots(self, vectors: int, terms: int, divides: bool) -> list[tuple[int, int, int, float]]:
+        """Lists register tiles: the rows and columns of each, how many lie across the channels, and its slots."""
+        steps = ceil_div(terms, self._run.per_term)
+        fitting = (tile for tile in self._tiles if not (divides and vectors % tile[1]))
+        return [(*tile, ceil_div(vectors, tile[1]), self._product_slots(steps, *tile)) for tile in fitting]
+
     def _search_product(self, pixels: Shape, vectors: int, terms: int, items: int, divides: bool) -> tuple[int, int]:
-        fitting = (tile for tile in self._tiles if tile[0] <= pixels[1] and not (divides and vectors % tile[1]))
-        return min(fitting, key=lambda tile: self._product(pixels, vectors, terms, items, *tile))
+        """Returns the register tile for which `_product` is least."""
+        (lines, length), best, least = pixels, (1, 1), inf
+        for rows, columns, across, slots in self._tile_slots(vectors, terms, divides):
+            if rows <= length and (total := ceil_div(lines * ceil_div(length, rows) * across, items) * slots) < least:
+                best, least = (rows, columns), total
+        return best
 
     def _lines(self, tile: Shape) -> Shape:
         computed = self._run.computed(tile)
@@ -229,6 +239,12 @@ class Model:
         resident = min(each_unit, needs.resident(self._target.unit))
         return each_unit * pace.of(resident) / resident if resident else inf
 
+    def least_nanoseconds(self) -> float:
+        """Returns a time that no config is below: that of the multiply-adds alone, with no halos."""
+        run = self._run
+        slots = prod(run.covered) * run.channels / self._vector * ((run.terms + run.outputs) / run.per_term + run.taps)
+        return slots * self._slot_ns * self.costs.wide_chunk / self._target.compute_units
+
     def _alone(self, tiles: int, slots: float) -> float:
         """Returns the time of a kernel with so many work-items. A mobile GPU cannot split sums to have more."""
         each_unit = tiles / self._target.compute_units
@@ -268,27 +284,37 @@ class Model:
         most = min(512, self._target.max_work_group)
         return [1] if self._on_cpu else powers(min(32, most), most)
 
+    def _register_tiles(self, tile: Shape, chunk: int, items: int) -> tuple[int, int, int, int, int]:
+        """Returns the best register tile of the first product, span of the window, and register tile of the last."""
+        run, vectors, first, span, last = self._run, chunk // self._vector, (1, 1), 1, (1, 1)
+        if run.terms:
+            first = self._best_product(self._lines(tile), vectors, run.terms, items, True)
+        if run.taps:
+            fitting = (each for each in self._spans if each <= tile[run.tiled[1]])
+            span = min(fitting, key=lambda each: self._window(tile, vectors, items, each))
+        if run.outputs:
+            last = self._best_product((1, prod(tile)), ceil_div(run.outputs, self._vector), chunk, items, False)
+        return *first, span, *last
+
     def candidates(self) -> Iterator[LayersConfig]:
         """Yields a config for each tile and chunk that fit, with the best register tiles for those."""
         run, outputs = self._run, ceil_div(self._run.outputs, self._vector)
         copies, limit = self._on_cpu and bool(run.terms), scratch_limit(self._target)
-        for height, width, chunk in itertools.product(*map(self.sizes, run.tiled), self.chunks()):
-            tile, vectors = run.tile(height, width), chunk // self._vector
+        chunks, groups = self.chunks(), self.items()
+        for height, width in itertools.product(*map(self.sizes, run.tiled)):
+            tile = run.tile(height, width)
             if prod(tile) * run.outputs > limit:  # This is only to save time.
                 continue
-            if sum(scratch(run, LayersConfig(height, width, chunk, self._vector))) > limit:
-                continue
-            most = power_above(prod(run.needed(tile)) * max(vectors, outputs))
-            for items in [each for each in self.items() if each <= most][-3:] or self.items()[:1]:
-                first = self._best_product(self._lines(tile), vectors, run.terms, items, True)
-                last = self._best_product((1, prod(tile)), outputs, chunk, items, False)
-                span = min((n for n in self._spans if n <= width), key=lambda n: self._window(tile, vectors, items, n))
-                first, last = first if run.terms else (1, 1), last if run.outputs else (1, 1)
-                config = LayersConfig(
-                    height, width, chunk, self._vector, *first, span if run.taps else 1, *last, items, copies
-                )
-                if sum(scratch(run, config)) <= limit:
-                    yield config
+            for chunk in chunks:
+                if sum(scratch(run, LayersConfig(height, width, chunk, self._vector))) > limit:
+                    break
+                vectors = chunk // self._vector
+                most = power_above(prod(run.needed(tile)) * max(vectors, outputs))
+                for items in [each for each in groups if each <= most][-3:] or groups[:1]:
+                    tiles = self._register_tiles(tile, chunk, items)
+                    config = LayersConfig(height, width, chunk, self._vector, *tiles, items, copies)
+                    if sum(scratch(run, config)) <= limit:
+                        yield config
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,9 +4,9 @@ A run is up to three layers, and at least two: a product that makes the inner ch
 and a pointwise product that sums over them. So a kernel can take the inner channels a chunk at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -155,8 +155,11 @@ class Run:
         return height, width
 
     def tile(self, height: int, width: int) -> Shape:
-        sizes = dict(zip(self.tiled, (height, width), strict=True))
-        return tuple(sizes.get(number, 1) for number in range(len(self.axes)))
+        sizes = [1] * len(self.axes)
+        if self.tiled[0] >= 0:
+            sizes[self.tiled[0]] = height
+        sizes[self.tiled[1]] = width
+        return tuple(sizes)
 
     def _is_striped(self, axis: int) -> bool:
         return self.stripe is not None and self.stripe[0] == axis
@@ -173,8 +176,12 @@ class Run:
         along = self.tiled[1]
         return self.axes[along].margins(tile[along], self._is_striped(along))
 
-    def needed(self, tile: Shape) -> Shape:
-        """Returns the pixels that hold the first product's result: a tile with its halo, and margins in its width."""
+    @cached_property
+    def needed(self) -> Callable[[Shape], Shape]:
+        """Gives the pixels that hold the first product's result: a tile with its halo, and margins in its width."""
+        return cache(self._needed)
+
+    def _needed(self, tile: Shape) -> Shape:
         sizes = [axis.needed(size) for axis, size in zip(self.axes, tile, strict=True)]
         sizes[self.tiled[1]] += sum(self.margins(tile))
         return tuple(sizes)

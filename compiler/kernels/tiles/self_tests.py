@@ -105,6 +105,8 @@ def _build(entry: ir.Block, target: Target, unit: MatrixUnit | None) -> None:
 
 def attach(function: ir.OpView, target: Target) -> bool:
     """Gives a kernel a self-test if it needs one, and tells whether it does. Kernels with one unit share theirs."""
+    if SELF_TESTED.isdisjoint(target.features):
+        return False
     used = {get(op, _FORMS[name]) for op in ops.nested(function) if (name := ops.name_of(op)) in _FORMS}
     unit = next((each for each in UNITS if each.name in used), None)
     if SELF_TESTED.isdisjoint(unit.features if unit else used):

@@ -134,7 +134,7 @@ class _Region:
             return "its sums are too long, or its inputs too many, for one kernel"
         if budget is not None and 4 * run.weights > budget // 4:
             return "its weights would take much of the weight_budget at once"
-        return None if costs.ranked(run, self._target) else "no tile fits in the target's local memory"
+        return None
 
     def judge(self, calls: Sequence[ir.OpView]) -> _Verdict:
         anchors: list = [self._dispatches[call].anchor for call in calls]
@@ -149,14 +149,18 @@ class _Region:
         apart = (
             model.nanoseconds_apart() / speed + 2 * saved / self._target.bandwidth_gbs + len(calls) * self._launch_ns
         )
-        joined = model.nanoseconds(costs.ranked(run, self._target)[0]) + self._launch_ns
         with estimating(False):
             is_short = is_short_of_memory(self._module, sum(runs.Run.of(anchors).inner_elements) * element_bytes)
         names = (name for call in calls for op in self._dispatches[call].ops for name in ops.body_names(op))
         if self._target.kind == "mobile" and not is_short and not COSTLY_MATH.isdisjoint(names):
             return _Verdict(calls, -1, "its activations would take more registers than a mobile GPU has")
-        figures = f"an estimated {joined / 1e3:.0f} µs in place of {apart / 1e3:.0f}"
-        gain = apart * (MARGIN_FOR_MEMORY if is_short else MARGIN) - joined
+        allowed = apart * (MARGIN_FOR_MEMORY if is_short else MARGIN)
+        if (least := model.least_nanoseconds() + self._launch_ns) >= allowed:  # This spares the search for a config.
+            return _Verdict(calls, -1, f"it would take over {least / 1e3:.0f} µs in place of {apart / 1e3:.0f}")
+        if not (configs := costs.ranked(run, self._target)):
+            return _Verdict(calls, -1, "no tile fits in the target's local memory")
+        joined = model.nanoseconds(configs[0]) + self._launch_ns
+        gain, figures = allowed - joined, f"an estimated {joined / 1e3:.0f} µs in place of {apart / 1e3:.0f}"
         if gain <= 0:
             return _Verdict(calls, gain, f"it would take {figures}")
         return _Verdict(calls, gain, f"{format_size(saved)} of tensors stay in the kernel, which takes {figures}")

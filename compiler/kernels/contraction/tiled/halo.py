@@ -87,7 +87,7 @@ class WithHalo(Tiled):
         slides = get(self.anchor, "strides") == (1, 1) and not is_depthwise(self.anchor)
         is_plain = not self.in_words and not self.dispatch.stripe and packable_weight(self.dispatch) is not None
         is_able = slides and is_plain and super().applies() and self.product.taps > 1
-        return is_able and any(map(self.is_valid, self.candidates()))
+        return is_able and any(self.is_valid(each.config) for each in self._estimator.candidates)
 
     @cached_property
     def costs(self) -> ProductCosts:

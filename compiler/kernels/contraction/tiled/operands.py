@@ -43,13 +43,18 @@ class Feeding:
         size = shape_of(value)[axis] if operand else product.channels
         return size % VECTOR == 0 and bool((operand and self._is_packed) or self._dispatch.is_contiguous(value, axis))
 
+    @property
+    def terms(self) -> int:
+        """The length of the sum, in the terms that a config counts."""
+        schedule = self._schedule
+        terms = schedule.product.channels if self._halo else schedule.product.k
+        return terms * (2 if schedule.in_words and self._unit is not None else 1)
+
     @cached_property
     def operands(self) -> Operands:
         schedule, is_plain = self._schedule, self._unit is None
         can_copy = schedule.target.has("ptx_async_copy")
-        terms = schedule.product.channels if self._halo else schedule.product.k
         return Operands(
-            terms=terms * (2 if schedule.in_words and not is_plain else 1),
             can_copy=can_copy and all(map(self._lies_in_vectors, (0, 1))) if is_plain else can_copy,
             computes_lhs=self._dispatch.moved_from(self._lhs) is None,
             rhs_by_terms=is_plain or not (self._rhs_lies_along_sum or self._is_packed),

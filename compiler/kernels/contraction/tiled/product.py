@@ -5,8 +5,8 @@ device, as at batch 1, a work-group also splits the sum among its sub-groups, wh
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, ClassVar
 
@@ -17,11 +17,11 @@ from texelc.compiler.builder.summation import Summation
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
+from texelc.compiler.kernels.base.occupancy import Pace, registers_within
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
 from texelc.compiler.kernels.contraction.tiled import norms
 from texelc.compiler.kernels.contraction.tiled.operands import Feeding
-from texelc.compiler.kernels.contraction.tiled.results import BATCH_OF_RESULTS, EARLY_WITH_NORM, Results
+from texelc.compiler.kernels.contraction.tiled.results import Results
 from texelc.compiler.kernels.contraction.tiled.shapes import (
     OnLanes,
     OnSubGroups,
@@ -30,7 +30,7 @@ from texelc.compiler.kernels.contraction.tiled.shapes import (
     Shapes,
     TiledConfig,
 )
-from texelc.compiler.kernels.contraction.tiled.times import Load, Timing
+from texelc.compiler.kernels.contraction.tiled.times import Demand, Estimator, Family, ranking
 from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import GlobalTile, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
@@ -56,12 +56,6 @@ UNROLLED_TERMS = 16
 PANELS_MARGIN = 0.92
 """A unit that reads local memory itself must promise this share of the time of the next best. Its kernels take longer
 to build, and seldom join a chain."""
-
-
-@lru_cache(maxsize=8)
-def _ranking(*problem: Hashable) -> list[TiledConfig]:
-    """Returns the list that holds a problem's ranking, empty at first. Rival schedules ask for each other's."""
-    return []
 
 
 class Tiled(Contraction[TiledConfig]):
@@ -150,12 +144,28 @@ class Tiled(Contraction[TiledConfig]):
             yield "a norm needs a work-item for each row"
         yield from self._shapes.complaints(config)
 
+    @cached_property
+    def _estimator(self) -> Estimator:
+        inside = {self.dispatch.computed, *(op.result for op, _ in self.dispatch.epilogue)}
+        others = {value for op, _ in self.dispatch.epilogue for value in ops.tensor_inputs(op)} - inside
+        product, has_norm = self.product, self.dispatch.norm is not None
+        return Estimator(
+            Family(self._shapes, self.costs, product.taps > self._feeding.operands.taps, has_norm),
+            self.target.compute_units,
+            limits_for(self.target, self.unit),
+            results=(product.batches, product.m, product.n),
+            terms=self._feeding.terms,
+            has_residual=ops.elements(self.dispatch.computed) in map(ops.elements, others),
+        )
+
+    def _demand(self, config: TiledConfig) -> Demand:
+        return self._estimator.family.demand(config)
+
     def work_group(self, config: TiledConfig) -> int:
-        return config.sub_groups * (self.unit.lanes if self.unit else 1)
+        return self._shapes.items(config)
 
     def registers(self, config: TiledConfig) -> int:
-        own, results = self._shapes.registers(config), prod(config.tile[:2]) // self.work_group(config)
-        return own if self.dispatch.norm is None else own + norms.REGISTERS + results * (results <= EARLY_WITH_NORM)
+        return self._demand(config).registers
 
     def max_registers(self, config: TiledConfig) -> int | None:
         if not self._reads_panels:
@@ -171,66 +181,32 @@ class Tiled(Contraction[TiledConfig]):
         number = packable_weight(self.dispatch)
         return {} if number is None else {number: Layout(order=weight_axes(self.anchor)[0])}
 
-    def _steps(self, config: TiledConfig) -> int:
-        return ceil_div(self._feeding.operands.terms, config.tile[2])
-
-    def _buffer_size(self, config: TiledConfig) -> int:
-        return sum(layout.size for layout in self._shapes.layouts(config))
-
     def local_elements(self, config: TiledConfig) -> int:
-        m, n, _ = config.tile
-        staged = min(config.buffers, upper(self._steps(config))) * self._buffer_size(config)
-        return max(staged, m * n * config.split if config.split > 1 else 0)
+        return self._estimator.local_words(self._demand(config))
 
     @property
     def local_limit(self) -> int:
         return self.target.largest_local_memory
 
     def _grid(self, config: TiledConfig) -> list[int]:
-        """Returns the tiles of the output: its batches, rows and columns."""
-        m, n, _ = config.tile
-        return [self.product.batches, ceil_div(self.product.m, m), ceil_div(self.product.n, n)]
-
-    def _groups(self, config: TiledConfig) -> int:
-        """Returns the tiles of the busiest compute unit."""
-        return ceil_div(prod(self._grid(config)), self.target.compute_units)
+        return self._estimator.grid(config.tile)
 
     def resident(self, config: TiledConfig) -> int:
-        needs = Needs(self.work_group(config), self.registers(config), 4 * self.local_elements(config))
-        return max(1, min(self._groups(config), needs.resident(limits_for(self.target, self.unit))))
-
-    @cached_property
-    def _has_residual(self) -> bool:
-        """Tells whether the epilogue reads another tensor as large as the result."""
-        inside = {self.dispatch.computed, *(op.result for op, _ in self.dispatch.epilogue)}
-        others = {value for op, _ in self.dispatch.epilogue for value in ops.tensor_inputs(op)} - inside
-        return ops.elements(self.dispatch.computed) in map(ops.elements, others)
-
-    def timing(self, config: TiledConfig) -> Timing:
-        items = self.work_group(config)
-        waits = ceil_div(config.tile[0] * config.tile[1] // items, BATCH_OF_RESULTS) if self._has_residual else 0
-        sizes = items, self._steps(config), self._groups(config), self.resident(config)
-        has_taps = self.product.taps > self._feeding.operands.taps
-        return Timing(self.costs, config, Load(self._shapes.work(config), *sizes, has_taps, waits))
+        return self._estimator.resident(self._demand(config))
 
     @cached_property
     def costs(self) -> ProductCosts:
         return product_costs(self.target, self.unit)
 
     def estimate(self, config: TiledConfig) -> float:
-        return self.timing(config).of_kernel()
+        return self._estimator.nanoseconds(self._demand(config))
 
     def pace(self, config: TiledConfig, groups: int) -> Pace:
         tiles = ceil_div(prod(self._grid(config)), groups) if config.persistent else 1
-        return Pace(*(tiles * each for each in self.timing(config).of_tile()))
-
-    def candidates(self) -> Iterator[TiledConfig]:
-        return self._shapes.candidates()
+        return Pace(*(tiles * each for each in self._estimator.pace(self._demand(config))))
 
     def ranked(self) -> Iterator[TiledConfig]:
-        if not (ranking := _ranking(type(self), self.target, self._feeding.operands, self.sizes, self._has_residual)):
-            ranking += sorted(self.candidates(), key=self.estimate)
-        return filter(self.is_valid, ranking)
+        return filter(self.is_valid, ranking(self._estimator))
 
     def default(self) -> TiledConfig:
         return next(self.ranked())
@@ -261,7 +237,7 @@ class Tiled(Contraction[TiledConfig]):
 
     def _pipeline(self, kernel: Kernel, config: TiledConfig, place: Place) -> Pipeline:
         streams = self._streams(kernel, config, place, self._tiles(config, place.shared))
-        sizes = config.buffers, self._buffer_size(config), self._steps(config)
+        sizes = config.buffers, self._demand(config).buffer_size, self._estimator.steps(config.tile)
         return Pipeline(kernel, place.item, streams, place.shared, *sizes, self._reads_panels)
 
     def _multiplier(self, kernel: Kernel, config: TiledConfig, item: Index, member: Index) -> Multiplier:
@@ -335,7 +311,8 @@ class Tiled(Contraction[TiledConfig]):
         self.exit_past_stripe(kernel, place.batch, place.top)
         if not config.buffers:
             operands = [GlobalTile(each, Index()) for each in self._streams(kernel, config, place, tiles)]
-            return self._compute_tile(kernel, config, place, Unstaged(self._steps(config)), operands)
+            steps = Unstaged(self._estimator.steps(config.tile))
+            return self._compute_tile(kernel, config, place, steps, operands)
         pipeline = self._pipeline(kernel, config, place)
         pipeline.start(config.ahead)
         self._compute_tile(kernel, config, place, pipeline, tiles)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from texelc.compiler.builder.index import Index, unflatten
 from texelc.compiler.builder.rounding import aligned, ceil_div, powers
@@ -100,8 +100,6 @@ class Halo(NamedTuple):
 
 
 class Operands(NamedTuple):
-    terms: int
-    """The length of the sum, in the terms that a config counts."""
     can_copy: bool
     """The target can copy them asynchronously."""
     computes_lhs: bool
@@ -122,6 +120,11 @@ class Operands(NamedTuple):
 @dataclass(frozen=True)
 class Shapes(ABC):
     operands: Operands
+    SHORT_SUM: ClassVar[int]
+    """A sum of fewer terms takes the steps that one of so many would."""
+
+    @abstractmethod
+    def items(self, config: TiledConfig) -> int: ...
 
     @abstractmethod
     def choices(self) -> Mapping[str, Sequence[int]]: ...
@@ -147,6 +150,11 @@ _COPIES_TOO_MUCH = "each work-item would copy too much"
 
 
 class OnLanes(Shapes):
+    SHORT_SUM = 8
+
+    def items(self, config: TiledConfig) -> int:
+        return config.sub_groups
+
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
             "rows": [1, 2, 3, 4, 5, 6, 7, 8],
@@ -163,17 +171,16 @@ class OnLanes(Shapes):
         }
 
     def candidates(self) -> Iterator[TiledConfig]:
-        terms, can_copy = self.operands.terms, self.operands.can_copy
+        can_copy = self.operands.can_copy
         tiles = [(8, 8, 16, 8), (8, 8, 8, 8), (8, 4, 16, 8), (8, 4, 8, 16), (4, 8, 4, 8), (4, 4, 16, 8), (4, 4, 8, 8)]
         tiles += [(4, 4, 4, 8), (4, 4, 4, 4), (2, 4, 4, 4), (4, 4, 32, 4), (4, 4, 32, 1)]
         for tile, split, depth in itertools.product(tiles, powers(1, 16), (8, 16)):
-            if split * depth < 2 * max(8, terms):
-                yield TiledConfig(*tile, split, depth, 2, transpose=tile[0] == 8)
-                if can_copy:
-                    yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
+            yield TiledConfig(*tile, split, depth, 2, transpose=tile[0] == 8)
+            if can_copy:
+                yield TiledConfig(*tile, split, depth, 3, asynchronous=True)
         fitting = itertools.product(range(3, 9), (4, 8, 12), (4, 8, 16), (4, 8, 16), powers(1, 16), (8, 16))
         for rows, columns, down, across, split, depth in fitting if can_copy else ():
-            if split * depth < 2 * terms and down * across * split in (128, 256, 512):
+            if down * across * split in (128, 256, 512):
                 yield TiledConfig(rows, columns, down, across, split, depth, 3, asynchronous=True)
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
@@ -212,6 +219,10 @@ _ARRANGEMENTS = (1, 1), (2, 1), (2, 2), (4, 1), (4, 2), (4, 4), (8, 2), (8, 4)
 @dataclass(frozen=True)
 class OnSubGroups(Shapes):
     unit: MatrixUnit
+    SHORT_SUM = 32
+
+    def items(self, config: TiledConfig) -> int:
+        return config.sub_groups * self.unit.lanes
 
     @property
     def _buffers(self) -> list[int]:
@@ -242,14 +253,13 @@ class OnSubGroups(Shapes):
                 yield TiledConfig(*tile, split, depth, count, can_copy)
 
     def _is_sensible(self, terms: int, has_barrier: bool = True) -> bool:
-        """Tells whether a step of so many terms is worth its barrier, and not mostly padding."""
-        least = 32 if has_barrier and not self.operands.halo else TERMS
-        return least <= terms < 2 * max(32, self.operands.terms)
+        """Tells whether a step of so many terms is worth its barrier."""
+        return terms >= (32 if has_barrier and not self.operands.halo else TERMS)
 
     def _copied(self, config: TiledConfig) -> int:
         """Returns the halves that each work-item copies in a step."""
         halves = sum(self.operands.lines(config)) * config.tile[2] * bool(config.buffers)
-        return ceil_div(halves, config.sub_groups * self.unit.lanes)
+        return ceil_div(halves, self.items(config))
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
         is_bounded = self.operands.halo and not config.asynchronous  # Each load of a patch keeps an address and a test.
@@ -270,9 +280,8 @@ class OnSubGroups(Shapes):
 
     def _in_flight(self, config: TiledConfig) -> int:
         """Returns the registers in which the next step's operands wait. A computed one waits as floats."""
-        items = config.sub_groups * self.unit.lanes
         elements = self.operands.lines(config)[0] * config.tile[2]
-        computed = elements // items if self.operands.computes_lhs and config.buffers else 0
+        computed = elements // self.items(config) if self.operands.computes_lhs and config.buffers else 0
         return computed if config.asynchronous else (self._copied(config) + computed) // 2
 
     def registers(self, config: TiledConfig) -> int:
