@@ -8,6 +8,8 @@ time includes starting Python. With `--warm` it then runs once more. `TEXELC_DEV
 """
 
 import argparse
+import compileall
+import itertools
 import os
 import pickle
 import subprocess
@@ -129,9 +131,12 @@ def main() -> None:
     parser.add_argument("--precision", default="fp32", choices=("fp32", "fp16"))
     parser.add_argument("--warm", action="store_true")
     arguments = parser.parse_args()
+    checkouts = [each for each in (arguments.baseline, Path(__file__).parents[1]) if each]
+    for checkout, package in itertools.product(checkouts, ("src", "compiler", "dialects", "runtime")):
+        compileall.compile_dir(checkout / package, quiet=1)  # An installed package has its bytecode.
     for name in arguments.cases:
         case, others, theirs = case_of(name, arguments.precision), None, None
-        for checkout in filter(None, (arguments.baseline, Path(__file__).parents[1])):
+        for checkout in checkouts:
             with tempfile.TemporaryDirectory() as cache:
                 seconds, results, resident = timed(case, checkout, Path(cache))
                 seconds += (

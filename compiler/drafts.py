@@ -1,8 +1,13 @@
-"""A draft of a general plan has only the tier that its example needs. The text of its module gives the rest later."""
+"""A draft is a plan that is ready sooner. The text of its module gives the whole plan later.
 
+It has only the tier that its example needs, and its launches are not chained: a driver builds single kernels on many
+cores, but each family of them on one.
+"""
+
+from texelc.compiler.chains import eligibility
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir import program
-from texelc.compiler.ir.module import functions, generality_of
+from texelc.compiler.ir.module import functions, generality_of, target_of
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.passes.schedule import make_tiers
 from texelc.compiler.pipeline import PIPELINE, between, run_passes
@@ -14,27 +19,29 @@ from texelc.runtime.format.plan import Plan
 FROM = "make-tiers"
 """A draft and its whole plan share the passes before this one, and so their weights."""
 LEAST_SAVED = 40
-"""If the other tiers have fewer dispatches, they take less time than a child process does to start."""
+"""If the other tiers and the chains have fewer dispatches, they take less time than a child process does to start."""
 
 
-def lower(module: ir.Module, progress: Progress | None) -> str:
+def lower(module: ir.Module, progress: Progress | None, keeps_chains: bool) -> str:
     """Runs all passes. If they have made a draft, returns the text for `finish`."""
     first = between(stop=FROM)
     run_passes(module, first, progress, later=len(PIPELINE) - len(first))
-    text = _narrow(module)
-    run_passes(module, between(FROM), progress, earlier=len(first))
+    leaves = program.leaves_of(module)
+    drops_chains = not keeps_chains and target_of(module).has("ptx_chains")
+    text, rest = "", between(FROM)
+    if sum(_spared(leaf, drops_chains) for leaf in leaves) >= LEAST_SAVED:
+        text = module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
+        rest = [step for step in rest if not (drops_chains and step.name == "chain-launches")]
+        for leaf in leaves:
+            make_tiers.keep_one(leaf)
+    run_passes(module, rest, progress, earlier=len(PIPELINE) - len(rest))
     return text
 
 
-def _narrow(module: ir.Module) -> str:
-    """Makes a module that has come to `FROM` a draft, if that pays. If so, returns the text that it had."""
-    leaves = [leaf for leaf in program.leaves_of(module) if len(generality_of(leaf).tiers) > 1]
-    if sum(len(functions(leaf)) * (len(generality_of(leaf).tiers) - 1) for leaf in leaves) < LEAST_SAVED:
-        return ""
-    text = module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
-    for leaf in leaves:
-        make_tiers.keep_one(leaf)
-    return text
+def _spared(leaf: ir.Module, drops_chains: bool) -> int:
+    """Returns how many copies of its dispatches a draft of a leaf does without."""
+    other_tiers = max(0, len(generality_of(leaf).tiers) - 1)
+    return len(functions(leaf)) * (other_tiers + (drops_chains and eligibility.plan_obstacle(leaf) is None))
 
 
 def finish(text: str) -> Plan:

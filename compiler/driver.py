@@ -223,6 +223,7 @@ class Compiler:
             if not may_draft:
                 self.lower(module, progress)
                 return self.emit(module, store)
-            text = drafts.lower(module, progress)
+            # A decoder's first result is followed at once by many short steps, which gain most by chains.
+            text = drafts.lower(module, progress, keeps_chains=bool(self.signature.state))
             made = self.emit(module, store)
         return replace(made, draft=Draft(text), weights={**made.weights, **chains.WEIGHTS}) if text else made

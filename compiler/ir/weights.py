@@ -15,6 +15,8 @@ from texelc.runtime.common.threads import in_threads
 
 _LARGE = 1 << 20
 _HASHED_AT_ONCE = 1 << 30
+_PIECE = 1 << 22
+"""A large array is hashed in pieces of so many elements, on all cores."""
 
 _fingerprints: dict[object, tuple[str, float, bool]] = {}
 """They go by the places of live arrays, so that neither a transpose nor another specialisation is hashed again."""
@@ -39,15 +41,21 @@ def _range(array: np.ndarray) -> tuple[float, bool]:
     return float(np.abs(extremes if is_finite else array[np.isfinite(array)]).max(initial=0)), is_finite
 
 
+def _of_piece(piece: np.ndarray) -> tuple[bytes, float, bool]:
+    return hashlib.sha256(piece.view(np.uint8).data).digest(), *_range(piece)
+
+
 def fingerprint(array: np.ndarray) -> tuple[str, float, bool]:
     """Returns the key of an array that never changes, taken in its `memory_order`, and its `_range`."""
     stored = array.transpose(memory_order(array))
     owner = array.base if isinstance(array.base, np.ndarray) else array
     place = id(owner), stored.ctypes.data, stored.shape, stored.strides, stored.dtype
     if place not in _fingerprints:
-        digest = hashlib.blake2b(f"{array.dtype.name}{stored.shape}".encode(), digest_size=16)
-        digest.update(np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data)
-        _fingerprints[place] = digest.hexdigest(), *_range(stored)
+        flat = np.ascontiguousarray(stored).reshape(-1)
+        pieces = np.split(flat, range(_PIECE, flat.size, _PIECE)) if flat.size > _PIECE else [flat]
+        digests, largest, are_finite = zip(*in_threads(_of_piece, pieces), strict=True)
+        digest = hashlib.sha256(f"{array.dtype.name}{stored.shape}".encode() + b"".join(digests))
+        _fingerprints[place] = digest.hexdigest()[:32], max(largest), all(are_finite)
         if (file := file_under(array)) is not None:
             file.release()
         weakref.finalize(owner, _fingerprints.pop, place, None)

@@ -58,14 +58,20 @@ class Chooser:
         self._queue, self._target, self._has_warned = queue, target, False
         self._refused: dict[tuple[Kernel, tuple[int, ...] | None], DeviceError] = {}
 
-    def choose(self, launches: Sequence[tuple[Plan, Launch]], progress: Progress | None = None) -> list[Chosen]:
+    def choose(
+        self,
+        launches: Sequence[tuple[Plan, Launch]],
+        progress: Progress | None = None,
+        meanwhile: programs.Meanwhile = None,
+    ) -> list[Chosen]:
         """Returns each launch as the device is to make it, with its program. Kernels are built together."""
         waiting = {number: list(launch.choices) for number, (_, launch) in enumerate(launches)}
         chosen: dict[int, Chosen] = {}
         reasons: dict[int, DeviceError] = {}
         while waiting:
             trials = [(*launches[number], choices[0], len(choices) == 1) for number, choices in waiting.items()]
-            for (number, choices), verdict in zip(list(waiting.items()), self._try(trials, progress), strict=True):
+            verdicts = self._try(trials, progress, meanwhile)
+            for (number, choices), verdict in zip(list(waiting.items()), verdicts, strict=True):
                 choice = choices.pop(0)
                 if not isinstance(verdict, DeviceError):
                     chosen[number] = replace(launches[number][1], alternatives=(), **vars(choice)), verdict
@@ -83,7 +89,10 @@ class Chooser:
         return [chosen[number] for number in range(len(launches))]
 
     def _try(
-        self, trials: Sequence[tuple[Plan, Launch, Alternative, bool]], progress: Progress | None
+        self,
+        trials: Sequence[tuple[Plan, Launch, Alternative, bool]],
+        progress: Progress | None,
+        meanwhile: programs.Meanwhile,
     ) -> list[_Verdict]:
         """Each trial is a choice of a launch, and says whether it is the last."""
         keys = [(plan.kernels[choice.kernel], choice.local_size) for plan, _, choice, _ in trials]
@@ -92,7 +101,7 @@ class Chooser:
             if key not in self._refused and (lack := self._lack(*key, is_last)):
                 self._refused[key] = DeviceError(f"{_label(key[0], launch)} needs {lack}")
         kernels = list(dict.fromkeys(key[0] for key in keys if key not in self._refused))
-        built = dict(zip(kernels, programs.try_all(self._queue, kernels, progress), strict=True))
+        built = dict(zip(kernels, programs.try_all(self._queue, kernels, progress, meanwhile), strict=True))
         for key, (launch, _) in users.items():
             if key not in self._refused and (error := self._fault(built[key[0]], *key, launch)):
                 self._refused[key] = error

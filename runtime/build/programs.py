@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -25,6 +25,8 @@ from texelc.runtime.opencl import description, devices
 
 Built: TypeAlias = cl._cl._Program
 """This is the form of a built program that `cl.Kernel` takes."""
+Meanwhile: TypeAlias = Callable[[], object] | None
+"""This is work that a caller can do while child processes build. If none do, it is left undone."""
 
 _CHILD_SECONDS = 120
 
@@ -32,10 +34,10 @@ _cpu_build_lock = threading.Lock()
 
 
 def try_all(
-    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None
+    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None = None, meanwhile: Meanwhile = None
 ) -> list[Built | DeviceError]:
     """Returns the program of each kernel, or why it has none. Drivers build outside the GIL, so threads overlap."""
-    programs = _by_children(queue, kernels, progress) if build_processes.most_children(queue.device) else {}
+    programs = _by_children(queue, kernels, progress, meanwhile) if build_processes.most_children(queue.device) else {}
     rest = [kernel for kernel in kernels if kernel not in programs]
     for kernel, program in zip(rest, threads.in_threads(functools.partial(_try, queue), rest), strict=True):
         programs[kernel] = program
@@ -52,7 +54,7 @@ def _try(queue: cl.CommandQueue, kernel: Kernel) -> Built | DeviceError:
 
 
 def _by_children(
-    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None
+    queue: cl.CommandQueue, kernels: Sequence[Kernel], progress: Progress | None, meanwhile: Meanwhile
 ) -> dict[Kernel, Built | DeviceError]:
     """Returns the programs that child processes have built into the cache, the longest first. They do so if that pays.
 
@@ -75,6 +77,8 @@ def _by_children(
         try:
             for child in children:
                 threading.Thread(target=help_out, args=[child]).start()
+            if children and meanwhile is not None:
+                meanwhile()
             for _ in children:
                 for kernel in iter(finished.get, None):
                     programs[kernel] = _try(queue, kernel)

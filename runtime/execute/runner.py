@@ -112,14 +112,17 @@ class Runner:
         for call in missing:
             workspace.check(call.plan, sizes)
         launches = [(call.plan, launch) for call in missing for launch in steps.enqueued(call.plan)]
-        chosen = iter(workspace.chooser.choose(launches, self._progress))  # They are built together.
-        # The weights of every tier are taken now, since their file may change later.
-        self._held = self._held or hold_weights(self._program, workspace, self._progress)
+        chosen = iter(workspace.chooser.choose(launches, self._progress, meanwhile=self._hold_weights))
+        self._hold_weights()
         loaded = {
             id(call): Executable(replace(self._program, plan=call.plan), workspace, self._status.memory, chosen)
             for call in missing
         }
         self._callees |= {id(call): _Callee(call, loaded[id(call)], self._given_slots) for call in missing}
+
+    def _hold_weights(self) -> None:
+        """The weights of every tier are taken at once, since their file may change later."""
+        self._held = self._held or hold_weights(self._program, self._workspace, self._progress)
 
     def resize(self, sizes: general.Sizes) -> None:
         """Sets the values of the plan's symbols for the runs that follow."""

@@ -1,22 +1,28 @@
-"""A second shape is served by a draft, which a whole plan replaces in the background."""
+"""A shape that a run is waiting for is served by a draft, which a whole plan replaces in the background."""
 
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.networks import random_network
 from support.onnx_graphs import parsed, random, reference
 
 import texelc
 from texelc.compiler import drafts
 from texelc.compiler.driver import Compiler
+from texelc.compiler.settings import targets
 from texelc.plans import finisher
 from texelc.runtime.build import programs
 from texelc.runtime.format import steps
+from texelc.runtime.format.request import Request
+from texelc.runtime.opencl import description
 
+CHAINED = replace(targets.resolve("desktop-gpu"), features=("arena_offsets", "ptx_chains"))
 SOURCE = parsed(
     "g (float[n, 64] x) => (y) { t = MatMul(x, v)  r = Relu(t)  y = MatMul(r, w) }", v=random(64, 96), w=random(96, 48)
 )
@@ -98,6 +104,27 @@ def test_an_earlier_plan_serves_its_shape_until_the_whole_one_is_ready(device):
     model.stats()
     assert sum(each.is_general for each in model._plans.entries) == 1
     assert_right(model)
+
+
+def test_a_draft_has_no_chains_and_finishes_as_the_plan_that_has():
+    model, feeds = random_network(1, blocks=2)
+    compiler = Compiler(model, CHAINED)
+    request = Request({name: x.shape for name, x in feeds.items()})
+    draft, whole = compiler.specialise(request, may_draft=True), compiler.specialise(request)
+    assert not steps.chains(draft.plan) and steps.chains(whole.plan)
+    assert drafts.finish(draft.draft.module) == whole.plan and draft.weights.keys() == whole.weights.keys()
+
+
+def test_the_first_shape_gets_its_chains_later_with_the_same_bits(device, monkeypatch):
+    if not description.describe(device).has("ptx_chains"):
+        pytest.skip("the device has no chains")
+    monkeypatch.setattr(finisher, "QUIET_SECONDS", 0.1)
+    model = texelc.compile(SOURCE, device)
+    before, first = model.run(FEEDS[40])["y"], model._plans.last_used()
+    wait_until(lambda: model._plans._finisher._thread is None)
+    whole = model._plans.last_used()
+    assert not steps.chains(first.program.plan) and steps.chains(whole.program.plan) and whole.session.is_loaded({})
+    np.testing.assert_array_equal(model.run(FEEDS[40])["y"], before)
 
 
 def test_save_writes_the_whole_plan(device, tmp_path):

@@ -64,7 +64,8 @@ def _configure(leaf: ir.Module, changes: Mapping[str, dict[str, Any]]) -> None:
 
 def keep_one(leaf: ir.Module) -> None:
     """Has the tier that serves a leaf's typical sizes serve all."""
-    generality = generality_of(leaf)
+    if len((generality := generality_of(leaf)).tiers) < 2:
+        return
     borders = (generality.border(*pair) for pair in pairwise(generality.tiers))
     sizes = generality.tiers[sum(at(each, generality.typical) > 0 for each in borders)]
     generality = replace(generality, example=generality.typical, typical=generality.tiers[-1], tiers=())

@@ -6,9 +6,9 @@ source. Each packed weight is an entry of its own, which plans share. Whatever i
 
 import functools
 import hashlib
+import io
 import json
 import os
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,6 +21,7 @@ from texelc.runtime.common import cache, forks
 from texelc.runtime.common.errors import warn
 from texelc.runtime.common.mapped import Spill
 from texelc.runtime.common.progress import Progress
+from texelc.runtime.common.threads import in_threads
 from texelc.runtime.format import schema
 from texelc.runtime.format.layouts import NARROW_TYPES, Layout
 from texelc.runtime.format.plan import Draft, Plan, Port, Program
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_PIECE = 4 << 20
 _REMEMBERED = 4
 """A model finds so many of the general plans that earlier processes made unasked."""
 
@@ -79,10 +81,8 @@ def _stamp(path: str | os.PathLike[str]) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _bytes_of(source: Any) -> bytes:
-    """Raises OSError or ValueError for what is no model, or one that protobuf cannot hold."""
-    if isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.path.getsize(source) <= 2**31:
-        return Path(source).read_bytes()
+def _in_memory(source: Any) -> bytes:
+    """Raises ValueError for what is no model, or one that protobuf cannot hold."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if hasattr(source, "opset_import"):
@@ -93,33 +93,48 @@ def _bytes_of(source: Any) -> bytes:
     raise ValueError
 
 
-def _digest(data: bytes, stamp: tuple[int, ...] | None) -> str:
-    """Returns the SHA-256 of a model. That of a file is kept, since its stamp and CRC are much quicker to find."""
-    if stamp is None:
-        return hashlib.sha256(data).hexdigest()
-    key = repr(("digest", stamp, zlib.crc32(data)))
-    if (digest := _read(str, key)) is None:
-        _write(key, digest := _digest(data, None))
-    return digest
+def _digest(model: bytes | Path) -> str:
+    """Hashes a model in pieces, on all cores. A file is never in memory as a whole."""
+
+    def of_piece(start: int) -> bytes:
+        with io.BytesIO(model) if isinstance(model, bytes) else model.open("rb") as file:
+            file.seek(start)
+            return hashlib.sha256(file.read(_PIECE)).digest()
+
+    size = len(model) if isinstance(model, bytes) else model.stat().st_size
+    return hashlib.sha256(b"".join(in_threads(of_piece, range(0, size, _PIECE)))).hexdigest()
 
 
 def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tuning: Path | None) -> Any:
     """Returns a compiler for a model. `start` makes the real one, and `settings` holds all that it was told."""
     try:
-        stamp = _stamp(source) if isinstance(source, str | os.PathLike) else None
-        data = _bytes_of(source)
+        is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.path.getsize(source) <= 2**31
+        stamp, model = (_stamp(source), Path(source)) if is_file else (None, _in_memory(source))
+        key = repr((_compiler_version(), _digest(model), settings))
+        signature = _read(Signature, key)
+        data = model.read_bytes() if signature and isinstance(model, Path) else model
     except (OSError, ValueError):
         return start(source)  # It names the fault.
-    key = repr((_compiler_version(), _digest(data, stamp), settings))
-    signature = _read(Signature, key)
+
+    def is_unchanged() -> bool:
+        with suppress(OSError):
+            return stamp is None or stamp == _stamp(source)
+        return False
+
     # Numpy learns the narrow types when the compiler is imported.
-    if signature and NARROW_TYPES.keys().isdisjoint(each.dtype for each in (*signature.inputs, *signature.outputs)):
+    ports = (*signature.inputs, *signature.outputs) if signature else ()
+    if (
+        signature
+        and isinstance(data, bytes)
+        and is_unchanged()
+        and all(each.dtype not in NARROW_TYPES for each in ports)
+    ):
         waiting = [Spill(len(data)).moved(data)]  # The bytes are dropped once the real compiler has read them.
         return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning).as_remembered()
-    del data
+    del model, data
     compiler = start(source)
     with suppress(OSError):
-        if stamp is None or stamp == _stamp(source):
+        if is_unchanged():
             if compiler.data_files:  # Only the compiler knows these files, so such a model always starts it.
                 key += repr([(str(file), _stamp(file)) for file in compiler.data_files])
             else:

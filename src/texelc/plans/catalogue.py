@@ -138,7 +138,7 @@ class Catalogue(PlanSet):
                 if entry.layouts == request.layouts:
                     return self.touch(entry)
             refusals: list[str] = []
-            entry = self._add(self._general(request, values, refusals) or self._exact(request, values))
+            entry = self._add(self._general(request, values, refusals) or self._exact(request, values, may_draft=True))
         if refusals and not entry.is_general:
             self._warn_once("general", f"the model is compiled again for each new shape: {refusals[-1]}")
         return entry
@@ -244,10 +244,14 @@ class Catalogue(PlanSet):
         progress = self.progress
         return lambda compiler: compiler.specialise(request, progress)
 
-    def _exact(self, request: Request, values: Values) -> Entry:
+    def _specialised(self, request: Request, may_draft: bool) -> Program:
+        if may_draft and isinstance(self._compiler, GeneralCompiler):
+            return self._compiling(lambda compiler: compiler.specialise(request, self.progress, may_draft=True))
+        return self._compiling(self._remake(request))
+
+    def _exact(self, request: Request, values: Values, may_draft: bool = False) -> Entry:
         def compile(asked: Request) -> Entry:
-            remake = self._remake(asked)
-            return Entry(asked, self._compiling(remake), seen=[asked.shapes], remake=remake)
+            return Entry(asked, self._specialised(asked, may_draft), seen=[asked.shapes], remake=self._remake(asked))
 
         try:
             return _supplying(values, request, compile)
@@ -258,8 +262,7 @@ class Catalogue(PlanSet):
 
     def _opened(self, request: Request) -> Entry:
         """Returns the general plan that serves a request's example."""
-        program = self._compiling(lambda compiler: compiler.specialise(request, self.progress, may_draft=True))
-        return replace(Entry.of(program), remake=self._remake(request))
+        return replace(Entry.of(self._specialised(request, may_draft=True)), remake=self._remake(request))
 
     def _general(self, request: Request, values: Values, refusals: list[str]) -> Entry | None:
         """Returns a general plan for a request, if the model has met other shapes. `refusals` gets why it has none."""

@@ -1,6 +1,6 @@
 """Replaces a model's drafts by whole plans, which a child process of low priority makes in the background.
 
-A draft has only the tier that one shape needs, so it is ready sooner. It is right at all sizes, but may be slower.
+A draft has only the tier that one shape needs and no chains, so it is ready sooner. It is as right, but may be slower.
 """
 
 import atexit
@@ -162,9 +162,10 @@ class Finisher:
             program, session = replace(entry.program, plan=plan, weights=weights, draft=None), None
             if (old := entry.session) is not None and not forks.driver_inherited():
                 session, fit = Session(program, old.workspace, None, plans.signature.state), general.Fit(plan)
-                in_use = [entry.sizes, *(fit.sizes(shapes) for each in entry.outlived for shapes in each.seen)]
+                earlier = (fit.sizes(shapes) for each in entry.outlived for shapes in each.seen)
+                in_use = [entry.sizes, *filter(None, earlier)]
                 with self._locks.others_running():
-                    for sizes in filter(None, in_use):
+                    for sizes in in_use:
                         session.load(sizes)
             if self._entry(draft) is entry:
                 plans.succeed(entry, replace(entry, program=program, session=session, outlived=[]))
