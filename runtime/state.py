@@ -148,6 +148,8 @@ class State:
     def __init__(self, signature: Signature, lock: threading.RLock) -> None:
         declared = {each.name: each for each in signature.inputs}
         self._slots = [_Slot(each, declared[each.input]) for each in signature.state]
+        self._caches = [(slot, slot.carried.axis or 0) for slot in self._slots if slot.carried.has_rows]
+        self._recurrent = [slot for slot in self._slots if slot.carried.recurs]
         self._signature, self._lock = signature, lock
         self._in_use = forks.new_lock()
         """A run holds this also while it waits for a plan, and has given up the model's lock. It is taken first."""
@@ -167,8 +169,7 @@ class State:
     @property
     def length(self) -> int:
         """The rows that its caches hold: for a decoder, the tokens so far."""
-        caches = (each for each in self._slots if each.carried.has_rows)
-        return max((each.shape[each.carried.axis or 0] for each in caches if each.shape), default=0)
+        return max([slot.shape[axis] for slot, axis in self._caches if slot.shape], default=0)
 
     @property
     def nbytes(self) -> int:
@@ -188,12 +189,13 @@ class State:
         with self._in_use, self._lock:
             if not is_count(length) or length > self.length:
                 raise InputError(f"cannot truncate the state to {length!r} rows: it holds {self.length}")
-            for slot in self._slots:
-                if slot.carried.recurs and slot.shape is not None:
+            for slot in self._recurrent:
+                if slot.shape is not None:
                     raise InputError(f'"{slot.carried.input}" keeps no earlier values, so the state can only be reset')
-            for slot in self._slots:
-                if (shape := slot.shape) and slot.carried.grows and shape[axis := slot.carried.axis or 0] > length:
-                    slot.shape = (*shape[:axis], int(length), *shape[axis + 1 :])
+            rows = (int(length),)
+            for slot, axis in self._caches:
+                if (shape := slot.shape) and shape[axis] > length and slot.carried.grows:
+                    slot.shape = shape[:axis] + rows + shape[axis + 1 :]
 
     def copy(self) -> "State":
         """Returns a state that holds the same, and goes its own way: a second conversation from a shared prompt."""

@@ -1,6 +1,7 @@
 """How the tensors of a state lie in memory, alone or in a pool, and which of their axes is the batch."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.plan import BATCHED
@@ -11,12 +12,14 @@ MAX_STATES = 256
 COUNT = f"{BATCHED}_states"
 
 
+@cache
 def stored_order(carried: Carried, rank: int) -> tuple[int, ...]:
     """Returns the axes of a tensor from the outermost in memory to the innermost."""
     outermost = carried.axis if carried.grows else None
     return tuple(sorted(range(rank), key=lambda axis: axis != outermost))
 
 
+@cache
 def line_axes(carried: Carried, rank: int) -> tuple[int, ...]:
     """Returns the axes that count a tensor's lines in a pool, the outermost first. Any other axis lies along a line."""
     order = stored_order(carried, rank)
