@@ -24,6 +24,7 @@ from texelc.compiler.passes.schedule import (
 )
 from texelc.compiler.passes.simplify import (
     fold_movement,
+    interleave_gates,
     merge_matmuls,
     plan_scatters,
     plan_tiers,
@@ -146,6 +147,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         narrow_masks,
         fold_movement,
         merge_matmuls,
+        interleave_gates,
         quantize_weights,
         batch_states,
         link_experts,

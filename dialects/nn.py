@@ -66,6 +66,7 @@ class WeightOp(Dialect.Operation, name="weight", traits=[ext.Pure]):
 _DERIVATIONS = {
     "number": 0,
     "phases": 1,
+    "interleave": 1,
     **dict.fromkeys(("reshape", "transpose", "broadcast", "cast", "sum", "unpack", "int4 scales", "int8 scales"), 1),
     **dict.fromkeys(("concat", "add", "mul", "div", "int4 codes", "int8 codes"), 2),
 }
@@ -77,7 +78,7 @@ class DeriveOp(Dialect.Operation, name="derive", traits=[ext.Pure]):
 
     `axes` holds what the kind needs: axes, the value of a "number", the bits of each code that "unpack" finds in its
     bytes, the levels that "int4 scales" tries, or how often the pixels repeat for which "phases" makes filters. "cast"
-    and "sum" take integers as signed.
+    and "sum" take integers as signed. "interleave" takes the columns of the left and the right half in turn.
     """
 
     lhs: Operand | None

@@ -42,6 +42,12 @@ def _phases(weight: np.ndarray, factors: tuple[int, ...]) -> np.ndarray:
     return np.stack(filters)
 
 
+def _interleaved(array: np.ndarray) -> np.ndarray:
+    result = np.empty_like(array)  # It keeps the order in memory, so the columns of a transposed weight move whole.
+    result[..., 0::2], result[..., 1::2] = np.split(array, 2, axis=-1)
+    return result
+
+
 @dataclass(frozen=True)
 class _Recipe:
     """How to make a constant. It holds no IR, so it can run after the module is gone."""
@@ -80,6 +86,8 @@ class _Recipe:
                 return parts[0].transpose(axes)
             case "concat", (axis,):
                 return np.concatenate([_signed(part) for part in parts], axis)
+            case "interleave", _:
+                return _interleaved(parts[0])
             case "number", (number,):
                 return np.full(self.shape, number, self.dtype)
             case "broadcast", _:

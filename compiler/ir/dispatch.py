@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from texelc.compiler.ir import ops, traits
+from texelc.compiler.ir import gates, ops, traits
 from texelc.compiler.ir.module import body_of, is_general
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
@@ -194,6 +194,11 @@ class Dispatch:
                 chain.append((op, operand))
                 inside.add(op.result)
         return chain
+
+    @cached_property
+    def has_gate(self) -> bool:
+        """Tells whether its epilogue joins each even column with the next, so that both must be stored at once."""
+        return self.anchor is not None and any(gates.parity(op) is not None for op, _ in self.epilogue)
 
     @property
     def channel_axis(self) -> int | None:

@@ -133,6 +133,16 @@ def only_moves(op: ir.OpView | ir.Block) -> bool:
     return len(op.operands) == 2 and not is_reduction(op) and yielded(op) == body_of(op).arguments[0]
 
 
+def is_pointwise(op: ir.OpView) -> bool:
+    """Tells whether an op reads each operand of its own shape in place, and nothing at positions of its choosing."""
+    if name_of(op) != GENERIC or is_reduction(op) or gathered(op) or "scf.for" in body_names(op):
+        return False
+    *maps, output = axis_maps(op)
+    return all(
+        axes == output for value, axes in zip(op.operands, maps, strict=False) if shape_of(value) == shape_of(op.result)
+    )
+
+
 def is_crop(op: ir.OpView | ir.Block) -> bool:
     """Tells whether an op is a slice that skips no element between its ends."""
     return name_of(op) == "tensor.extract_slice" and set(get(op, "static_strides")) == {1}

@@ -9,6 +9,7 @@ from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of
 from texelc.compiler.ir.program import blocks_in, is_of_host
 from texelc.compiler.ir.tensors import Tensor
+from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
@@ -129,6 +130,16 @@ def repeats(value: ir.Value, axis: int) -> bool:
             return False
         pending += sources
     return False
+
+
+def bias_of(matmul: ir.OpView) -> tuple[ir.OpView, Tensor] | None:
+    """The matmul's only user and the constant row that it adds, if that is what it does."""
+    user, *others = ops.users(matmul.result)
+    for product, row in operands_of(user.result, "arith.addf") if not others and len(user.results) else []:
+        is_row = isinstance(row, ir.Value) and nn.is_constant(row) and shape_of(row) == shape_of(matmul.rhs)[-1:]
+        if is_row and same(product, matmul.result) and shape_of(user.result) == shape_of(product):
+            return user, Tensor.of(row)
+    return None
 
 
 def has_one_user(value: ir.Value) -> bool:

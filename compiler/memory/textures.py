@@ -78,7 +78,7 @@ def writes_texels(writer: Dispatch, axis: int, result: int = 0) -> bool:
     if writer.anchor is not None and writer.traits.is_custom:
         output = definition_of(writer.anchor).outputs[result]
         return "texture" in output.layouts and axis == texel_axis(output.shape)
-    if result or writer.traits.updates_result or writer.traits.gives_statistics or writer.has_loops:
+    if result or writer.traits.updates_result or writer.traits.gives_statistics or writer.has_loops or writer.has_gate:
         return False
     if isinstance(writer.anchor, nn.ConvOp):
         groups, per_group, inputs, *_ = shape_of(writer.anchor.weight)

@@ -122,5 +122,5 @@ def of_constant(constant: ir.Value) -> Range:
     if (number := number_in(Tensor.of(constant))) is not None:
         return _spanning([number])
     rules: dict[str, Callable[..., Range]] = {"add": _add, "mul": _multiply, "div": _divide}
-    rule = _union if get(op, "kind") in ("reshape", "transpose", "broadcast", "concat") else rules.get(get(op, "kind"))
-    return rule(*map(of_constant, op.operands)) if rule else ANY
+    rules |= dict.fromkeys(("reshape", "transpose", "broadcast", "concat", "interleave"), _union)
+    return rule(*map(of_constant, op.operands)) if (rule := rules.get(get(op, "kind"))) else ANY

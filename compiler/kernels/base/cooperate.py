@@ -116,18 +116,19 @@ def sum_slices(
     item: Index,
     finish: Callable[[Index, Index, Val], None],
     stride: int | None = None,
+    least_lanes: int = 1,
 ) -> None:
     """Adds up tiles of `shape`, one for each `part` of a split sum, and has all work-items `finish` the total.
 
     `partials` are the row, the columns and the value of this work-item's vectors in the tile of its part.
-    `stride` is as for `all_reduce`.
+    `stride` is as for `all_reduce`. The total is finished in vectors as wide as those, or of `least_lanes`.
     """
     (rows, columns), lanes = shape, 1
     near = _near_members(kernel, shared.dtype, part.high + 1, stride)
     part = part // near
     for row, column, value in partials:
         shared[(part * rows + row) * columns + column] = _across_near(kernel.target, operator.add, value, near, stride)
-        lanes = column.lanes
+        lanes = max(least_lanes, column.lanes)
     kernel.barrier()
 
     def total(number: Index) -> None:

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from texelc.compiler.builder.control import holds, narrow, when
-from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, reshape, variable, within
-from texelc.compiler.builder.values import Val, create, divide_by_multiplying, start_kernel
+from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, lane, reshape, variable, within
+from texelc.compiler.builder.values import Val, create, divide_by_multiplying, join, start_kernel
 from texelc.compiler.builder.widths import Widths
-from texelc.compiler.ir import ops
+from texelc.compiler.ir import gates, ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.views.arrays import Array, allocate
 from texelc.compiler.kernels.views.packed import Packed
 from texelc.compiler.kernels.views.producers import PRODUCERS, loops_at, pick
 from texelc.compiler.kernels.views.status import Status, Word
 from texelc.compiler.kernels.views.storage import Stored, Texture
-from texelc.compiler.kernels.views.view import View
+from texelc.compiler.kernels.views.view import View, lanes_of
 from texelc.compiler.kernels.views.words import InWords
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
@@ -184,25 +184,39 @@ class Kernel:
 
     def store(self, coords: Coords, value: Val | None = None, bounds: Bounds = ()) -> None:
         """Runs the epilogue on the anchor's `value` at placed coordinates, and writes the lanes that are inside."""
-        places, bounds = self._places(coords), [*bounds, *self.inside(coords)]
+        places, computed = self._places(coords), [*bounds, *self.inside(coords)]
+        bounds = _at_even_lanes(computed, lanes_of(coords)) if self._dispatch.has_gate else computed
         for crop in (op.result for op, _ in self._dispatch.epilogue if ops.is_crop(op)):
-            bounds += within(places[crop], shape_of(crop))
+            bounds = [*bounds, *within(places[crop], shape_of(crop))]
         if any(bound.high < 0 for bound in bounds):
             return
         tensor = self._dispatch.computed
         with when([bound for bound in bounds if bound.lanes == 1]):
             self._known[tensor].value = value = self.view(tensor).load(coords) if value is None else value
-            self.status.note_result(value, bounds)
-            for (op, _), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
+            self.status.note_result(value, computed if self._dispatch.has_gate else bounds)
+            for (op, operand), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
                 tensor = op.result
-                self._known[tensor].value = value = step.load(places[tensor])
+                if (parity := gates.parity(op)) is None:
+                    value = step.load(places[tensor])
+                else:
+                    both = self._known[operand].value.spread(lanes_of(coords))
+                    value = join([both[each] for each in range(parity, both.lanes, gates.PAIR)])
+                self._known[tensor].value = value
             self.output.store(places[tensor], value, bounds)
+
+
+def _at_even_lanes(indices: Sequence[Index], lanes: int) -> list[Index]:
+    assert lanes >= gates.PAIR, "a gate needs both columns of a pair"
+    return [each.at_lane(lane(lanes // gates.PAIR) * gates.PAIR) for each in indices]
 
 
 def _moved(coords: Coords, operand: ir.Value, op: ir.OpView) -> list[Index]:
     """Where an element of an operand lands in an op's result."""
     if ops.is_crop(op):
         return list(map(operator.sub, coords, get(op, "static_offsets")))
+    if gates.parity(op) is not None:
+        *rows, column = _at_even_lanes(coords, lanes_of(coords))
+        return [*rows, column // gates.PAIR]
     if ops.name_of(op) != ops.GENERIC:
         return reshape(coords, shape_of(operand), shape_of(op.result))
     maps = ops.axis_maps(op)

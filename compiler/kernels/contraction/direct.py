@@ -15,6 +15,7 @@ from texelc.compiler.builder.rounding import ceil_div, power_above, powers
 from texelc.compiler.builder.summation import SERIAL_PRODUCTS
 from texelc.compiler.builder.values import Val
 from texelc.compiler.ir import ops
+from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.base.cooperate import sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
@@ -22,6 +23,7 @@ from texelc.compiler.kernels.contraction.register_tile import DirectConfig, Regi
 from texelc.dialects import mem, nn
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import dtype_of, itemsize
+from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import divides, lower, upper
 
 LONG_SUM = 384
@@ -41,6 +43,10 @@ def tile_registers(rows: int, width: int, depth: int, in_halves: bool) -> int:
 class Direct(Contraction[DirectConfig]):
     name = "direct"
     Config = DirectConfig
+
+    def __init__(self, dispatch: Dispatch, target: Target) -> None:
+        super().__init__(dispatch, target)
+        self.narrowest = max(self.narrowest, self.stored_together)
 
     def choices(self) -> Mapping[str, Sequence[int]]:
         product, flags = self.product, [False, True] if self.on_cpu else [False]
@@ -250,5 +256,5 @@ class Direct(Contraction[DirectConfig]):
 
     def _stores_elements(self, config: DirectConfig) -> bool:
         """The lanes of a ragged vector lie apart by no simple rule, but single columns in their range do."""
-        is_plain = not self.output_layout.is_texture and not self._has_calls
+        is_plain = self.narrowest == 1 and not self._has_calls
         return is_plain and self._is_scattered and not divides(config.vector, self.product.n)

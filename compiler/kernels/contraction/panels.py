@@ -105,6 +105,8 @@ class PanelProduct(Contraction[PanelConfig]):
         yield from super().complaints(config)
         if config.rows * config.columns * (1 if self.on_cpu else config.vector) > (28 if self.on_cpu else 64):
             yield "the tile needs too many registers"
+        if config.vector * config.columns * config.group_columns % self.stored_together:
+            yield "a gate needs both columns of each pair in one work-group"
         if self.computes_input and self.staged_elements(config) > STAGED_ELEMENTS:
             yield "its rows take too much memory"
 
@@ -123,8 +125,12 @@ class PanelProduct(Contraction[PanelConfig]):
             + 4 * self.work_group(config) * bool(self.dispatch.norm)
         )
 
+    def _shares_totals(self, config: PanelConfig) -> bool:
+        """Tells whether the totals pass through local memory, to be added up or to meet their neighbours."""
+        return config.split > 1 or config.vector < self.stored_together
+
     def partial_elements(self, config: PanelConfig) -> int:
-        return self.work_group(config) * config.rows * config.columns * config.vector if config.split > 1 else 0
+        return self.work_group(config) * config.rows * config.columns * config.vector * self._shares_totals(config)
 
     def registers(self, config: PanelConfig) -> int:
         columns = config.columns * config.vector
@@ -165,7 +171,8 @@ class PanelProduct(Contraction[PanelConfig]):
         tiles = product.batches * ceil_div(product.m, rows)
         if 1 in self.lanes():
             spare = tiles * product.n * steps // wanted
-            config = replace(config, vector=1, columns=4 if spare >= 8 or product.m > 4 else 2 if spare >= 2 else 1)
+            columns = 4 if spare >= 8 or product.m > 4 else 2 if spare >= 2 else 1
+            config = replace(config, vector=1, columns=max(columns, self.stored_together))
         across = ceil_div(product.n, config.vector * config.columns)
         items = min(self.target.max_work_group, 256 if is_desktop else max(64, self.target.work_group_multiple))
         fewest = 1 if self.is_along_sum else min(8, power_above(across), items)
@@ -223,10 +230,10 @@ class PanelProduct(Contraction[PanelConfig]):
                 self.store(kernel, batch, group_m * height + row, panel * width + column, value)
 
             parts = [(item_m * config.rows + row, at, total) for (row, at), total in zip(places, totals, strict=True)]
-            if config.split > 1:
+            if self._shares_totals(config):
                 shared = kernel.local(self.partial_elements(config), self.dtype)
                 stride = 1 if self.is_along_sum else config.group_columns
-                sum_slices(kernel, shared, parts, (height, width), part, item, store, stride)
+                sum_slices(kernel, shared, parts, (height, width), part, item, store, stride, self.stored_together)
             elif self.on_cpu:  # a loop keeps the epilogue short, and so the build
                 spill = kernel.private(height * width, self.dtype)
                 for row, at, total in parts:

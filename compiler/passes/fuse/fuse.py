@@ -12,9 +12,10 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import pairwise
 from math import inf
 
-from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir import gates, ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import (
     body_of,
@@ -170,6 +171,16 @@ def _keeps_channels(crop: _Node, anchor: Traits) -> bool:
     return anchor.is_product and len(after) > 1 and before[axis] == after[axis]
 
 
+def _feeds_gate(node: _Node, run: list[_Node]) -> bool:
+    """Tells whether a node takes the even or the odd columns of a matmul, or of that with its bias, for a gate."""
+    if node.groups or run[0].name != "nn.matmul" or nn.BYTES in run[0].op.attributes or gates.parity(node.op) is None:
+        return False
+    line = run[: [each.op.result for each in run].index(node.inputs[0]) + 1]
+    is_straight = all(each.users == [after] and ops.is_pointwise(after.op) for each, after in pairwise(line))
+    is_whole = all(shape_of(each.op.result) == shape_of(run[0].op.result) for each in line)
+    return is_straight and is_whole and {gates.parity(each.op) for each in line[-1].users} == {0, 1}
+
+
 def _with_epilogue(anchor: _Node, may_crop: bool) -> list[_Node]:
     """The longest run of consumers, in order, after which only the last one's result is still needed."""
     run, length = [anchor], 1
@@ -185,7 +196,8 @@ def _with_epilogue(anchor: _Node, may_crop: bool) -> list[_Node]:
             break
         if ops.is_crop(node.op) and not (may_crop and _keeps_channels(node, traits)):
             break
-        if len(inputs) > MAX_INPUTS or (moves and not is_only_live) or not _continues(node, inside, is_only_live):
+        continues = (is_only_live or not moves) and _continues(node, inside, is_only_live)
+        if len(inputs) > MAX_INPUTS or not (continues or (may_crop and _feeds_gate(node, run))):
             break
         run.append(node)
         inside.add(node.op.result)

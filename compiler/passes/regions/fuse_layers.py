@@ -62,7 +62,7 @@ def _has_weights(dispatch: Dispatch, constants: set[ir.Value]) -> bool:
         return False
     if not dispatch.traits.is_product:
         return True
-    if dispatch.norm is not None:
+    if dispatch.norm is not None or dispatch.has_gate:
         return False
     weight = dispatch.anchor.operands[1]
     is_packed = isinstance(weight.owner, nn.DequantizeOp) and runs.is_window(dispatch.anchor)

@@ -7,11 +7,11 @@ import functools
 from collections import defaultdict
 from math import prod
 
-from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir import gates, ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of, state_of
 from texelc.compiler.ir.quantized import Quantized
-from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
+from texelc.compiler.ir.rewriting import bias_of, erase_unused
 from texelc.compiler.ir.tensors import Tensor
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
@@ -23,16 +23,6 @@ MAX_SIBLINGS = 4
 MANY_ROWS = 512
 """With so many, each product fills a device."""
 _STEPS_TO_MEET = 6
-
-
-def _bias(matmul: ir.OpView) -> tuple[ir.OpView, Tensor] | None:
-    """The matmul's only user and the constant row that it adds, if that is what it does."""
-    user, *others = ops.users(matmul.result)
-    for product, row in operands_of(user.result, "arith.addf") if not others and len(user.results) else []:
-        is_row = isinstance(row, ir.Value) and nn.is_constant(row) and shape_of(row) == shape_of(matmul.rhs)[-1:]
-        if is_row and same(product, matmul.result) and shape_of(user.result) == shape_of(product):
-            return user, Tensor.of(row)
-    return None
 
 
 def _side_by_side(parts: list[Tensor]) -> Tensor:
@@ -48,7 +38,7 @@ def _side_by_side(parts: list[Tensor]) -> Tensor:
 
 def _merge(matmuls: list[ir.OpView]) -> None:
     first = matmuls[0]
-    biases = [bias for matmul in matmuls if (bias := _bias(matmul))]
+    biases = [bias for matmul in matmuls if (bias := bias_of(matmul))]
     ends = [add for add, _ in biases] if len(biases) == len(matmuls) else matmuls
     with ir.InsertionPoint(first), fused_location([*matmuls, *ends]):
         weight = _side_by_side([Tensor.of(matmul.rhs) for matmul in matmuls])
@@ -72,9 +62,16 @@ def _pointwise_after(matmul: ir.OpView) -> set[ir.OpView]:
     return found
 
 
+def _are_gated(siblings: list[ir.OpView]) -> bool:
+    """Tells whether two products meet in a gate, which `interleave-gates` makes the epilogue of the merged one."""
+    adds = [bias[0] for each in siblings if (bias := bias_of(each))]
+    ends = adds if len(adds) == len(siblings) else siblings
+    return len(ends) == gates.PAIR and gates.meet_in_gate(*(each.result for each in ends))
+
+
 def _keeps_epilogue(module: ir.Module, matmul: ir.OpView, siblings: list[ir.OpView]) -> bool:
-    """Tells whether a large product has an activation, or meets a sibling in a gate. A decoder's is not large."""
-    if typical(prod(shape_of(matmul.lhs)[:-1])) < MANY_ROWS or state_of(main_of(module)):
+    """Tells whether a large product would lose an activation, or a meeting with a sibling. No decoder's is large."""
+    if typical(prod(shape_of(matmul.lhs)[:-1])) < MANY_ROWS or state_of(main_of(module)) or _are_gated(siblings):
         return False
     after = _pointwise_after(matmul)
     has_activation = any(name.startswith("math.") for op in after for name in ops.body_names(op))

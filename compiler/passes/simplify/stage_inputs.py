@@ -2,8 +2,8 @@
 
     matmul(norm(x) · g, w)    ->    the same, with the norm and the scaling marked `texelc.recompute`
 
-Each work-group of the product then computes the whole row once more, in place of a launch for it. So it is for the
-gate of an MLP, and for the rotary embedding of a query.
+Each work-group of the product then computes the whole row once more, in place of a launch for it. So it is for
+other pointwise ops, and for the rotary embedding of a query.
 """
 
 from math import prod

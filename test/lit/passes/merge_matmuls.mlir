@@ -15,11 +15,11 @@ func.func @main(%x: !t) -> (!t, !t, !t, !t, !t) {
 
 // -----
 
-// The two products of a large gated MLP stay apart.
+// Two large products that meet stay apart, unless that is a gate, of which nothing else is needed.
 // CHECK-COUNT-2: "nn.matmul"{{.*}} -> tensor<512x4xf32>
 !t = tensor<512x4xf32>
 #same = affine_map<(i, j) -> (i, j)>
-func.func @main(%x: !t) -> !t {
+func.func @main(%x: !t) -> (!t, !t) {
   %v = "nn.weight"() {key = "v", bound = 1.0} : () -> tensor<4x4xf32>
   %w = "nn.weight"() {key = "w", bound = 1.0} : () -> tensor<4x4xf32>
   // expected-remark @+2 {{would lose its epilogue}}
@@ -33,5 +33,5 @@ func.func @main(%x: !t) -> !t {
     %m = arith.mulf %p, %q : f32
     linalg.yield %m : f32
   } -> !t
-  return %y : !t
+  return %y, %a : !t, !t
 }

@@ -18,7 +18,7 @@ _THEMES = (
     "conv conv conv depthwise depthwise pool activation activation binary binary batch_norm residual_block "
     "padded_conv grouped_conv concat clip global_pool partial_function resize run_of_layers run_of_layers upscale",
     "matmul matmul sibling_matmuls softmax norm spelled_out_norm spelled_out_gelu spelled_out_attention "
-    "exported_attention "
+    "exported_attention gated_matmul "
     "binary binary activation transpose reshape reduce gather",
     "transpose transpose reshape reshape slice_ pad concat split tile expand binary function conv matmul pool reduce",
     "masked_rows masked_rows masked_elements computed_loop matmul softmax activation reduce concat transpose conv",

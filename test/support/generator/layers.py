@@ -126,6 +126,20 @@ def sibling_matmuls(b):
             b.op("Add", y, b.weight(y.shape[-1:]))
 
 
+def gated_matmul(b):
+    x, columns, biased = b.pick(2), b.size(), b.chance(0.5)
+
+    def linear(width):
+        y = b.op("MatMul", x, b.weight([x.shape[-1], width], x.shape[-1]))
+        return b.op("Add", y, b.weight([width])) if biased else y
+
+    if b.chance(0.5):
+        gate, value = linear(columns), linear(columns)
+    else:
+        gate, value = b.op("Split", linear(2 * columns), b.parameter([columns, columns]), axis=-1, results=2)
+    b.op("Mul", b.op(b.choice("Sigmoid", "Relu", "Tanh"), gate), value)
+
+
 def gemm(b):
     x, flip_x, flip_w, columns = b.pick(2, 2), b.integer(0, 1), b.integer(0, 1), b.size()
     rows, depth = x.shape[::-1] if flip_x else x.shape
