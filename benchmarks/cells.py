@@ -164,8 +164,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--precisions", nargs="+", default=["fp16"], choices=list(checks.TOLERANCES))
     parser.add_argument("--tuning", nargs="+", default=["none"], metavar="FILE", help="`none`, records, or both")
-    parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cells")
-    parser.add_argument("--patience", type=float, metavar="SECONDS", help="gives up on what is not prepared by then")
+    workers.add_flags(parser)
     return race.parse_arguments(parser)
 
 

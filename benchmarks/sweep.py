@@ -195,10 +195,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=EXPORTERS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--precision", choices=list(checks.TOLERANCES), help="default: fp16 on a GPU, fp32 on a CPU")
-    parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cases")
     parser.add_argument("--top", type=int, default=30, help="how many kernels to list (default: 30)")
     parser.add_argument("--plain", action="store_true", help="leave out torch.compile, which takes most of the time")
-    parser.add_argument("--patience", type=float, metavar="SECONDS", help="gives up on what is not prepared by then")
+    workers.add_flags(parser)
     arguments = race.parse_arguments(parser)
     if unknown := [name for name in arguments.names if name not in FAMILIES]:
         parser.error(f"{unknown[0]} is no family")

@@ -1,13 +1,16 @@
 """Prepares cases in several processes at once, and then times them one at a time, on a quiet machine."""
 
+import argparse
+import math
 import multiprocessing
 import os
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
+
+import checks
 
 from texelc.runtime.build import build_processes
 
@@ -15,8 +18,6 @@ Case = TypeVar("Case", bound=Hashable)
 Result = TypeVar("Result")
 Prepare = Callable[[Case], Callable[[], Result]]
 """It does the slow work for a case, and returns the function that times it. It must be picklable."""
-
-_processes: dict[Connection, BaseProcess] = {}
 
 
 def _serve(parent: Connection, prepare: Prepare) -> None:
@@ -45,19 +46,20 @@ def _answer(worker: Connection, case: Hashable = None) -> Any:
 def _start(prepare: Prepare) -> Connection:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    _processes[ours] = context.Process(target=_serve, args=(theirs, prepare), daemon=True)
-    _processes[ours].start()
+    context.Process(target=_serve, args=(theirs, prepare), daemon=True).start()
     return ours
 
 
 def _prepare_all(
-    cases: Sequence[Case], prepare: Prepare, idle: list[Connection], patience: float | None
+    cases: Sequence[Case], prepare: Prepare, idle: list[Connection], deadline: float
 ) -> dict[Case, Connection]:
     """Returns the worker that holds each case that could be prepared. A new worker replaces one that has ended."""
     waiting, holders = list(cases)[::-1], {}
     busy: dict[Any, Case] = {}
-    start = time.monotonic()
     while busy or waiting:
+        if waiting and time.monotonic() > deadline:
+            print(f"out of patience before {', '.join(map(str, waiting[::-1]))}", flush=True)
+            waiting = []
         while waiting and idle:
             busy[worker := idle.pop()] = waiting.pop()
             try:
@@ -65,15 +67,7 @@ def _prepare_all(
             except OSError:
                 waiting.append(busy.pop(worker))
                 idle.append(_start(prepare))
-        if not (ready := wait(list(busy), patience and max(0, start + patience - time.monotonic()))):
-            lost = [*busy.values(), *waiting, *(case for case, worker in holders.items() if worker in busy)]
-            print(f"out of patience with {', '.join(map(str, lost))}", flush=True)
-            for worker in busy:
-                _processes[worker].kill()
-                _processes[worker].join()
-            idle += busy
-            break
-        for worker in ready:
+        for worker in wait(list(busy)) if busy else ():
             case = busy.pop(worker)
             if _answer(worker):
                 holders[case] = worker
@@ -82,14 +76,19 @@ def _prepare_all(
 
 
 def results(
-    cases: Sequence[Case], prepare: Prepare[Case, Result], workers: int, at_once: int, patience: float | None = None
+    cases: Sequence[Case], prepare: Prepare[Case, Result], workers: int, at_once: int, patience: float = math.inf
 ) -> Iterator[tuple[Case, Result | None]]:
     """Yields each case with its result, or with None if it failed. Up to `at_once` cases are held in memory.
 
-    After `patience` seconds for those, the workers that are still busy are ended, and all their cases fail.
+    A case that no worker has begun after `patience` seconds fails too.
     """
-    idle = [_start(prepare) for _ in range(min(workers, len(cases)))]
+    deadline, idle = time.monotonic() + patience, [_start(prepare) for _ in range(min(workers, len(cases)))]
     for first in range(0, len(cases), at_once):
-        holders = _prepare_all(wave := cases[first : first + at_once], prepare, idle, patience)
+        holders = _prepare_all(wave := cases[first : first + at_once], prepare, idle, deadline)
         for case in wave:
             yield case, _answer(holders[case], case) if case in holders else None
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workers", type=int, default=checks.HOST_THREADS, help="processes that prepare cases")
+    parser.add_argument("--patience", type=float, default=math.inf, metavar="SECONDS", help="begins no case after that")

@@ -28,6 +28,8 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.types import bits, is_float, shape_of
 from texelc.runtime.sizes.dim import divides, is_open
 
+Term = Callable[[list[Index]], Val]
+
 UNROLLED_STEPS = 4
 """A work-item with no more steps than this keeps its part of the row in registers."""
 STEPS_IN_SUB_GROUP = 8
@@ -114,7 +116,16 @@ class Row:
         (own,) = self.scan(initial, lambda at, totals: [update(at, totals[0])], is_sum=combine is operator.add)
         return self._across_team(combine, own)
 
-    def sums(self, terms: Sequence[Callable[[list[Index]], Val]], in_head: bool = False) -> list[Val]:
+    def moments(self, guess: Val, distance: Term, count: Val | int) -> tuple[Val, Val]:
+        """Returns the mean and the sum of squared distances from it, given each element's distance from a guess."""
+
+        def square(at: list[Index]) -> Val:
+            return (own := distance(at)) * own
+
+        rest, squares = self.sums([distance, square])
+        return corrected_moments(guess, rest, squares, count)
+
+    def sums(self, terms: Sequence[Term], in_head: bool = False) -> list[Val]:
         """Takes several sums in one reading of the row, or of its `head`."""
 
         def update(at: list[Index], totals: list[Val]) -> list[Val]:
@@ -228,8 +239,7 @@ class Normalise(RowWise):
         if isinstance(self.anchor, nn.NormOp):
             if get(self.anchor, "center"):
                 guess = row.sum(x) / self.length
-                rest, squares = row.sums([lambda at: x(at) - guess, lambda at: (x(at) - guess) * (x(at) - guess)])
-                mean, squares = corrected_moments(guess, rest, squares, self.length)
+                mean, squares = row.moments(guess, lambda at: x(at) - guess, self.length)
             else:
                 mean, squares = constant(0, self.dtype), row.sum(lambda at: x(at) * x(at))
             scale = 1 / apply("math.sqrt", squares / self.length + get(self.anchor, "epsilon"))

@@ -18,15 +18,13 @@ from texelc.compiler.builder.rounding import ceil_div, powers
 from texelc.compiler.builder.summation import corrected_moments
 from texelc.compiler.builder.values import Val, apply, as_val, constant, larger, minimum, select
 from texelc.compiler.kernels.base.kernel import Kernel
-from texelc.compiler.kernels.rows import UNROLLED_STEPS, Row, RowsConfig, RowWise
+from texelc.compiler.kernels.rows import UNROLLED_STEPS, Row, RowsConfig, RowWise, Term
 from texelc.dialects.attributes import get
 from texelc.dialects.types import shape_of
 from texelc.runtime.sizes.dim import is_long, is_open, upper
 
 LEAST_SAMPLE = 1 / 32
 """The mean of this share of a part lies within six deviations of the whole's, so at most five bits cancel."""
-
-Term = Callable[[list[Index]], Val]
 
 
 def _square(value: Val) -> Val:
@@ -57,6 +55,7 @@ class _Stage(RowWise):
     def _contiguous_axis(self) -> int:
         source = self.anchor.input
         axes = [axis for axis, size in enumerate(shape_of(source)) if is_long(size)]
+        axes = axes or [0]  # The least tier of a plan may be for a single element.
         return next((axis for axis in axes if self.dispatch.is_contiguous(source, axis)), axes[-1])
 
 
@@ -118,8 +117,7 @@ class Summarise(_Stage):
             samples = not self.on_cpu and not is_open(span) and LEAST_SAMPLE * span <= row.head < span
             (total,) = row.sums([each(lambda x: x, 0)], in_head=samples)
             guess = total / (minimum(count, row.head) if samples else count)
-            rest, squares = row.sums([each(lambda x: x - guess, 0), each(lambda x: _square(x - guess), 0)])
-            summary = corrected_moments(guess, rest, squares, count)
+            summary = row.moments(guess, each(lambda x: x - guess, 0), count)
         for position, value in zip((part, part + self.sizes[axis]), summary, strict=True):
             kernel.store(coords(row.loops, position), value, [*row.exists, *row.is_leader])
 

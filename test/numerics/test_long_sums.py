@@ -1,11 +1,14 @@
 """Every schedule keeps a long sum near its float64 value. The terms are nearly equal, which is a serial sum's worst."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from support.onnx_graphs import graph, random, single
+from support.onnx_graphs import graph, parsed, random, single
 from support.shaped import SHAPES, run_shaped
 
 import texelc
+from texelc.runtime.opencl import description
 
 TERMS = 200_003
 TOLERANCE = 4e-6
@@ -76,6 +79,14 @@ def normalised(name, x, axis):
     if name == "LogSoftmax":
         return np.log(normalised("Softmax", x, axis))
     return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
+
+
+def test_a_row_may_have_from_one_element_to_millions(device):
+    target = replace(description.describe(device), kind="desktop", launch_us=1.0)
+    source = parsed("g (float[n] x) => (y) { y = Softmax(x) }")
+    model = texelc.compile(source, device, target, shapes={"x": (range(1, 400_000_000),)})
+    for x in random(1), random(5), random(TERMS):
+        np.testing.assert_allclose(model.run({"x": x})["y"], normalised("Softmax", x, 0), rtol=1e-5)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -11,7 +11,7 @@ import math
 
 from texelc.compiler.chains.eligibility import launch_nanoseconds
 from texelc.compiler.ir import ops, tensors
-from texelc.compiler.ir.diagnostics import node_names
+from texelc.compiler.ir.diagnostics import node_names, remark
 from texelc.compiler.ir.module import body_of, generality_of, is_short_of_memory, main_of, options_of, target_of
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.kernels.tiles.units import HALVES, unit_gflops, units_of
@@ -57,23 +57,36 @@ def _bears_halves(product: ir.OpView) -> bool:
     return is_matrix and bound_of(weight) * math.sqrt(terms) <= _MOST_GAIN and _is_only_stored(product.result)
 
 
+def _obstacle(module: ir.Module, argument: ir.BlockArgument, product: ir.OpView) -> str | None:
+    if any(options_of(module).keeps(node_names(each.location)) for each in ops.users(argument)):
+        return "an op that reads it is kept in fp32"
+    if not _bears_halves(product):
+        return "its result would show the rounding of small inputs"
+    if not divides(HALVES, shape_of(argument)[-1]):
+        return f"its rows are no multiple of {HALVES} long"
+    return "the model is short of memory" if is_short_of_memory(module, 4 * ops.elements(argument)) else None
+
+
 def _halve_input(module: ir.Module, argument: ir.BlockArgument) -> None:
-    target = target_of(module)
     uses = [use for use in argument.uses if isinstance(use.owner, nn.MatmulOp) and use.operand_number == 0]
-    products = [use.owner for use in uses if _bears_halves(use.owner)]
-    if not products or dtype_of(argument) != "float32" or is_short_of_memory(module, 4 * ops.elements(argument)):
+    if not uses or dtype_of(argument) != "float32":
         return
-    if any(options_of(module).keeps(node_names(each.location)) for each in products):
-        return
-    terms = shape_of(argument)[-1]
-    lost = 2 * sum(typical(ops.elements(each.result) * terms) for each in products) / target.gflops
-    has_rows = typical(ops.elements(argument)) >= _LEAST_ROWS * typical(terms)
-    if has_rows and divides(HALVES, terms) and lost > _cost_of_storing(module, argument):
-        with ir.InsertionPoint.at_block_begin(body_of(main_of(module))), products[0].location:
-            copy = tensors.pointwise(lambda element: element, Tensor.of(argument)).value
-        put(copy.owner, ops.STORED, ir.UnitAttr.get())
+    terms, products = shape_of(argument)[-1], []
+    for product in (use.owner for use in uses):
+        if obstacle := _obstacle(module, argument, product):
+            remark(product, f"its input is not copied to half: {obstacle}")
+        else:
+            products.append(product)
+    lost = 2 * sum(typical(ops.elements(each.result) * terms) for each in products) / target_of(module).gflops
+    if typical(ops.elements(argument)) < _LEAST_ROWS * typical(terms) or lost <= _cost_of_storing(module, argument):
         for product in products:
-            product.operands[0] = copy
+            remark(product, "its input is not copied to half: that would take longer than it saves")
+        return
+    with ir.InsertionPoint.at_block_begin(body_of(main_of(module))), products[0].location:
+        copy = tensors.pointwise(lambda element: element, Tensor.of(argument)).value
+    put(copy.owner, ops.STORED, ir.UnitAttr.get())
+    for product in products:
+        product.operands[0] = copy
 
 
 def run(module: ir.Module) -> None:

@@ -46,8 +46,11 @@ module attributes {
     %large = "nn.weight"() {key = "large", bound = 1000.0} : () -> !w
     %a = "nn.matmul"(%x, %v) : (!x, !w) -> !x
     %b = "nn.matmul"(%x, %w) : (!x, !w) -> !x
+    // expected-remark @+2 {{would show the rounding of small inputs}}
+    // expected-remark @+2 {{would show the rounding of small inputs}}
     %c = "nn.matmul"(%x, %large) : (!x, !w) -> !x
     %output = "nn.matmul"(%x, %v) : (!x, !w) -> !x
+    // expected-remark @below {{would take longer than it saves}}
     %d = "nn.matmul"(%few, %w) : (!few, !w) -> !few
     %0 = "nn.softmax"(%a) {axis = 1, log = 0} : (!x) -> !x
     %1 = "nn.softmax"(%b) {axis = 1, log = 0} : (!x) -> !x
