@@ -247,32 +247,35 @@ class _Filter:
     exclude_outside: int
 
     def taps(self, axis: _Axis, positions: Value, dtype: str) -> tuple[Value, Value]:
-        """For each output element, the first index that it reads, and the weights of that and the next ones."""
+        """For each output element, the first index that it reads, and the weights of that and the next ones.
+
+        The weights have a row for each tap, so that those of neighbouring elements are one load.
+        """
         squeeze = min(axis.scale, 1) if self.antialias else 1
         radius = math.ceil((2 if self.cubic else 1) / squeeze)
         first = pointwise(lambda place: s.floor(place) - (radius - 1), positions, dtype="int32")
 
         def weight(at: list[Scalar], read_first: Reader, read_place: Reader) -> Scalar:
-            index, place = read_first(at[0]) + at[1], read_place(at[0])
+            index, place = read_first(at[1]) + at[0], read_place(at[1])
             distance = abs(index.cast(place.dtype) - place) * squeeze
             amount = cubic_weight(distance, self.a) if self.cubic else s.maximum(1 - distance, 0)
             return select(s.inside([index], [axis.size]), amount, 0) if self.exclude_outside else amount
 
-        weights = indexed((first.shape[0], 2 * radius), dtype_of(positions), weight, first, positions)
+        weights = indexed((2 * radius, first.shape[0]), dtype_of(positions), weight, first, positions)
         if self.antialias or self.exclude_outside:
-            totals = values.reshape(values.reduce(weights, [1], "add"), (first.shape[0], 1))
+            totals = values.reshape(values.reduce(weights, [0], "add"), (1, first.shape[0]))
             weights = pointwise(lambda amount, total: amount / select(total.eq(0), 1, total), weights, totals)
         return first, values.cast(weights, dtype)
 
 
 def _interpolate(x: Value, axis: _Axis, first: Value, weights: Value) -> Value:
-    taps, lookup = weights.shape[1], _lookup(first, axis)
+    taps, lookup = weights.shape[0], _lookup(first, axis)
 
     def body(at: list[Scalar], read: Reader, read_first: Reader, read_weight: Reader) -> Scalar:
         start = lookup(at[axis.number], read_first)
 
         def term(tap: s.Operand) -> Scalar:
-            return read(*replaced(at, axis.number, axis.clamp(start + tap))) * read_weight(at[axis.number], tap)
+            return read(*replaced(at, axis.number, axis.clamp(start + tap))) * read_weight(tap, at[axis.number])
 
         if taps <= _UNROLLED_TAPS:
             return sum(map(term, range(1, taps)), term(0))

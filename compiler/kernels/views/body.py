@@ -5,11 +5,13 @@ Arithmetic on positions stays symbolic, so that a gather at affine coordinates i
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from texelc.compiler.builder.control import clamp, fold, holds, unproven
 from texelc.compiler.builder.index import Bounds, Coords, Index, as_index, variable
 from texelc.compiler.builder.values import Val, apply, as_val, create, join, maximum, minimum, select
+from texelc.compiler.builder.widths import fits_32_bits
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
 from texelc.compiler.kernels.views.status import Status
@@ -20,7 +22,22 @@ from texelc.dialects.ocl import EXACT
 from texelc.dialects.types import dtype_of
 from texelc.runtime.sizes.dim import lower, upper
 
-Term = Val | Index | float
+
+@dataclass(frozen=True)
+class _ByLane:
+    """A clamped position, for each lane apart. Lanes that agree, as in an enlarged picture, then share their load."""
+
+    positions: Sequence[Index]
+
+    @property
+    def lanes(self) -> int:
+        return len(self.positions)
+
+    def at_lane(self, lane: int) -> Index:
+        return self.positions[lane]
+
+
+Term = Val | Index | _ByLane | float
 """A number stays a number until an op needs it as a value."""
 
 _LARGEST_INDEX = (1 << 31) - 1
@@ -48,6 +65,16 @@ def _symbolic(name: str, lhs: Term, rhs: Term) -> Index | None:
     return None
 
 
+def _clamped_by_lane(name: str, lhs: Term, rhs: Term) -> _ByLane | None:
+    """Takes a maximum or a minimum of a position whose lanes are no even steps apart."""
+    is_uneven = isinstance(lhs, _ByLane) or (isinstance(lhs, Index) and lhs.lane_step is None)
+    if name not in ("arith.maxsi", "arith.minsi") or not is_uneven:
+        return None
+    positions = [_symbolic(name, lhs.at_lane(each), rhs) for each in range(lhs.lanes)]  # type: ignore[union-attr]
+    fits = all(each is not None and fits_32_bits(each.least, each.most) for each in positions)
+    return _ByLane(positions) if fits else None  # type: ignore[arg-type]
+
+
 def _may_wrap(*factors: Term) -> bool:
     """Tells whether a product of positions may leave too little of 32 bits for what is added to it."""
     bounds = [max(-each.low, each.high) for each in factors if isinstance(each, Index)]
@@ -63,12 +90,14 @@ def _divide(name: str, dividend: Val, divisor: Val) -> Val:
 
 def _gather(source: View, positions: Sequence[Term]) -> Val:
     """A position that comes from data is clamped to the tensor."""
-    computed = [position for position in positions if isinstance(position, Val)]
+    computed = [position for position in positions if isinstance(position, Val | _ByLane)]
     if any(position.lanes > 1 for position in computed):
         lanes = max(position.lanes for position in computed)
 
         def at_lane(position: Term, lane: int) -> Term:
-            return position[lane] if isinstance(position, Val) else as_index(position).at_lane(lane)  # type: ignore[arg-type]
+            if isinstance(position, Val):
+                return position[lane]
+            return (position if isinstance(position, _ByLane) else as_index(position)).at_lane(lane)  # type: ignore[arg-type]
 
         return join([_gather(source, [at_lane(position, lane) for position in positions]) for lane in range(lanes)])
     coords = [
@@ -96,7 +125,9 @@ class Body:
             return as_index(int(number)) if dtype_of(value) == "index" else number
 
         def val(value: ir.Value) -> Val:
-            return as_val(term(value), working_dtype(dtype_of(value)))
+            if isinstance(own := term(value), _ByLane):
+                return join([as_val(each) for each in own.positions])
+            return as_val(own, working_dtype(dtype_of(value)))
 
         *body, terminator = block.operations
         for op in body:
@@ -133,7 +164,7 @@ class Body:
 
 def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) -> Term:
     name, last = ops.name_of(op), terms[-1]
-    index = _symbolic(name, *terms) if len(terms) == 2 else None
+    index = (_symbolic(name, *terms) or _clamped_by_lane(name, *terms)) if len(terms) == 2 else None
     if index is not None:
         return index
     operands, dtype = values(), dtype_of(op.result)
