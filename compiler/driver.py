@@ -5,13 +5,14 @@ import difflib
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from texelc.compiler import drafts
-from texelc.compiler.emit import chains
+from texelc.compiler.emit import chains, early
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.importer.assumptions import Settling, symbols_of
 from texelc.compiler.importer.coverage import check_supported
@@ -26,6 +27,7 @@ from texelc.compiler.ir.module import (
     WITHOUT,
     Generality,
     describe_compilation,
+    is_general,
 )
 from texelc.compiler.ir.weights import WeightStore, fingerprint_all
 from texelc.compiler.pipeline import PIPELINE, between, run_passes
@@ -43,12 +45,14 @@ from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.feeds import quoted, show_shape
 from texelc.runtime.format.layouts import Shape
 from texelc.runtime.format.pictures import Picture
-from texelc.runtime.format.plan import Draft, Program
+from texelc.runtime.format.plan import Draft, Kernel, Program
 from texelc.runtime.format.request import NeedsValue, Request
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import NotGeneral
 
 Shapes = Mapping[str, Shape]
+Builder = Callable[[int], AbstractContextManager[Callable[[Kernel], object] | None]]
+"""It is told the nodes of a model. While that is compiled, it may give a function that takes kernels to build early."""
 
 MAX_PIECES = 8
 """A range is cut into at most so many plans, where a branch or a limit in the graph depends on the size."""
@@ -95,7 +99,7 @@ class Compiler:
         self._custom = CustomOps(custom_ops, target)
         check_supported(self._source, self._custom.lowerings)
         self.signature, self.data_files = self._source.signature, self._source.data_files
-        self.nodes = len(self._source.nodes)
+        self.builder: Builder = lambda nodes: nullcontext()
 
     def keeping(self, nodes: Sequence[str], is_survey: bool = False) -> Self:
         """Returns a compiler that also keeps these nodes in fp32. The plans of a survey are only to find more."""
@@ -130,8 +134,8 @@ class Compiler:
         generality = Generality(
             dict(builder.example if has_flow else request.example), request.guards, settling.is_asked_for
         )
-        is_general = symbols_of(request) or self.options.batches or (has_flow and builder.sources)
-        self._describe(module, generality if is_general else None)
+        is_open = symbols_of(request) or self.options.batches or (has_flow and builder.sources)
+        self._describe(module, generality if is_open else None)
         return module, store
 
     def _describe(self, module: ir.Module, generality: Generality | None) -> None:
@@ -218,12 +222,17 @@ class Compiler:
     def _compile(self, settling: Settling, progress: Progress | None, may_draft: bool = False) -> Program:
         if progress:
             progress("compiling", 0, len(PIPELINE))
-        with mlir_context():
+        # A decoder's first result is followed at once by many short steps, which gain most by chains.
+        keeps_chains = not may_draft or bool(self.signature.state)
+        with self.builder(len(self._source.nodes)) as build, mlir_context():
             module, store = self._import(settling)
-            if not may_draft:
-                self.lower(module, progress)
-                return self.emit(module, store)
-            # A decoder's first result is followed at once by many short steps, which gain most by chains.
-            text = drafts.lower(module, progress, keeps_chains=bool(self.signature.state))
-            made = self.emit(module, store)
+            # The driver never builds the members of a chain alone, nor a tier that no run needs.
+            is_chained = keeps_chains and self.target.has("ptx_chains")
+            are_all_needed = not is_chained and (may_draft or not is_general(module))
+            with early.handing_over(build) if build and are_all_needed else nullcontext():
+                if not may_draft:
+                    self.lower(module, progress)
+                    return self.emit(module, store)
+                text = drafts.lower(module, progress, keeps_chains)
+                made = self.emit(module, store)
         return replace(made, draft=Draft(text), weights={**made.weights, **chains.WEIGHTS}) if text else made

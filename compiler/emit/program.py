@@ -5,11 +5,10 @@ from dataclasses import replace
 from itertools import compress, count, groupby
 from typing import Any, cast
 
-from texelc.compiler.emit import chains
+from texelc.compiler.emit import chains, early
 from texelc.compiler.emit.alternatives import Choice, choices_of
 from texelc.compiler.emit.arguments import Places
 from texelc.compiler.emit.host_steps import steps_in
-from texelc.compiler.emit.opencl import print_kernel
 from texelc.compiler.emit.printing.custom import in_users_order, layouts_of
 from texelc.compiler.ir import program
 from texelc.compiler.ir.diagnostics import node_names
@@ -165,7 +164,7 @@ def _emit_leaf(module: ir.Module, store: WeightStore) -> plan.Program:
     places, generality = Places(main, store), generality_of(module)
     if target.has("ptx_chains") and options_of(module).weight_budget is None:
         places.pool(functions)
-    printed = {name: print_kernel(function) for name, function in functions.items() if not _is_python(function)}
+    printed = {name: early.printed(function) for name, function in functions.items() if not _is_python(function)}
     twins = {each["kernel"] for function in functions.values() for each in get(function, ALTERNATIVES, ())}
     tests = {get(function, SELF_TEST, None) for function in functions.values()}
     choices = {name: choices_of(name, functions, printed) for name in printed if name not in twins | tests}

@@ -1,6 +1,8 @@
 """The conventions of a module whose kernels are built: its `gpu.func`s, and the `gpu.launch_func`s of `@main`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of, members_of
@@ -30,6 +32,25 @@ FAMILY = "texelc.family"
 JOINS_WAVE = "texelc.joins_wave"
 """A launch in a chain with this attribute waits only for what the launch before it waits for."""
 _ONLY_READ = ("ocl.load", "ocl.load_words", "ocl.read_image", "ocl.read_words", "ocl.prefetch", "ocl.copy_async")
+
+
+_watcher: ContextVar[Callable[[ir.OpView], None]] = ContextVar("watcher")
+
+
+@contextmanager
+def watching(watcher: Callable[[ir.OpView], None]) -> Iterator[None]:
+    """Has a function called with each kernel that is announced meanwhile."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def announce(kernel: ir.OpView) -> None:
+    """Says that a kernel is complete."""
+    if watcher := _watcher.get(None):
+        watcher(kernel)
 
 
 def is_written(argument: ir.Value) -> bool:

@@ -69,16 +69,25 @@ _by_process: dict[int, _Builders] = {}
 """A forked process must not talk to its parent's children."""
 
 
+def take(device: cl.Device, kernels: int) -> list[Sandbox]:
+    """Returns as many children as pay for so many kernels, perhaps none."""
+    return _by_process.setdefault(os.getpid(), _Builders()).take(kernels, most_children(device))
+
+
+def give_back(children: list[Sandbox]) -> None:
+    """None of them may be in a call."""
+    if children:
+        _by_process[os.getpid()].give_back(children)
+
+
 @contextmanager
 def borrowed(device: cl.Device, kernels: int) -> Iterator[list[Sandbox]]:
-    """Gives as many children as pay for so many kernels, perhaps none. An exception ends them, and their calls."""
-    builders = _by_process.setdefault(os.getpid(), _Builders())
-    children = builders.take(kernels, most_children(device))
+    """Takes children and gives them back. An exception ends them, and their calls."""
+    children = take(device, kernels)
     try:
         yield children
     except BaseException:
         for child in children:
             child.close()
         raise
-    if children:
-        builders.give_back(children)
+    give_back(children)

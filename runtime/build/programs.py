@@ -4,8 +4,8 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeAlias
@@ -15,7 +15,7 @@ import pyopencl.invoker
 
 from texelc.runtime.build import build_processes, deferred_ptx
 from texelc.runtime.build.binary_cache import path_of
-from texelc.runtime.common import threads
+from texelc.runtime.common import forks, threads
 from texelc.runtime.common.cache import cache_directory, read_entry, size_limit, write_entry
 from texelc.runtime.common.errors import DeviceError
 from texelc.runtime.common.progress import Progress
@@ -29,6 +29,7 @@ Meanwhile: TypeAlias = Callable[[], object] | None
 """This is work that a caller can do while child processes build. If none do, it is left undone."""
 
 _CHILD_SECONDS = 120
+_MANY_NODES = 100
 
 _cpu_build_lock = threading.Lock()
 
@@ -89,11 +90,35 @@ def _by_children(
     return programs
 
 
-def get_ready(device: cl.Device, kernels: int) -> None:
-    """Starts the children for about so many kernels, which can then open their driver while a model is compiled."""
-    with suppress(OSError), build_processes.borrowed(device, kernels if size_limit() else 0) as children:
-        for child in children:
+@contextmanager
+def building_early(device: cl.Device, nodes: int) -> Iterator[Callable[[Kernel], None] | None]:
+    """Starts children while a large model is compiled. If there are any, gives a function that hands them a kernel.
+
+    They build those into the cache. Whatever they have not begun by the end is left to `try_all`.
+    """
+    is_wanted = nodes >= _MANY_NODES and size_limit() and not forks.driver_inherited()
+    children = build_processes.take(device, nodes) if is_wanted else []
+    waiting, is_over = SimpleQueue[Kernel | None](), threading.Event()
+
+    def help_out(child: Sandbox) -> None:
+        with suppress(CallFailed, OSError):  # `try_all` names the fault.
             child.prepare(_open, *_place(device))
+            while (kernel := waiting.get()) is not None and not is_over.is_set():
+                build_in(child, device, kernel)
+
+    helpers = []
+    try:
+        for child in children:
+            (helper := threading.Thread(target=help_out, args=[child])).start()
+            helpers.append(helper)
+        yield waiting.put if children else None
+    finally:
+        is_over.set()
+        for _ in helpers:
+            waiting.put(None)
+        for helper in helpers:
+            helper.join()
+        build_processes.give_back(children)
 
 
 def build_in(child: Sandbox, device: cl.Device, kernel: Kernel) -> bool:

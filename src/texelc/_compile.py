@@ -1,7 +1,7 @@
 """Joins the compiler to the runtime. The compiler is imported on first use, so artifacts run without it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.onnx import ONNXProgram
 
+    from texelc.compiler.driver import Builder
+
 Shapes = Mapping[str, Sequence[int | range]]
 _PLAIN = str | int | Picture | None
-_MANY_NODES = 100
 
 
 @contextmanager
@@ -101,7 +102,7 @@ def compile(
     compiler = open_compiler(
         source,
         chosen_target(target, device),
-        on_start=None if device is None else partial(programs.get_ready, devices.select(device).device),
+        builder=None if device is None else partial(programs.building_early, devices.select(device).device),
         precision=precision,
         memory=memory,
         optimize=optimize,
@@ -123,10 +124,10 @@ def compile(
     return Model(catalogue, device, memory_budget)
 
 
-def open_compiler(source: Any, target: Target, on_start: Callable[[int], None] | None = None, **options: Any) -> Any:
+def open_compiler(source: Any, target: Target, builder: "Builder | None" = None, **options: Any) -> Any:
     """Returns a compiler that takes its plans from the disk cache, unless the caller's own code takes part.
 
-    If the real compiler has to start, `on_start` is told about how many kernels will follow.
+    If the real compiler has to start, it hands its kernels to `builder` as it makes them.
     """
     source = as_onnx(source)
 
@@ -135,8 +136,7 @@ def open_compiler(source: Any, target: Target, on_start: Callable[[int], None] |
             from texelc.compiler.driver import Compiler
 
         compiler = Compiler(model, target, **options)
-        if on_start is not None and compiler.nodes >= _MANY_NODES:
-            on_start(compiler.nodes)
+        compiler.builder = builder or compiler.builder
         return compiler
 
     settings = {name: each for name, each in options.items() if name != "tuning"}

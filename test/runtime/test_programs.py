@@ -1,15 +1,21 @@
 import contextlib
 import os
 import threading
+import time
+from contextlib import contextmanager
 
 import numpy as np
 import pyopencl as cl
 import pytest
+from support import drivers
+from support.onnx_graphs import graph
 
 import texelc
+from texelc.compiler.driver import Compiler
 from texelc.runtime.build import binary_cache, build_processes, programs
 from texelc.runtime.common import threads
 from texelc.runtime.format.plan import Kernel
+from texelc.runtime.format.request import Request
 from texelc.runtime.opencl import devices, invokers
 
 ANSWER = Kernel("answer", "kernel void answer(global int *out) { *out = 42; }")
@@ -101,6 +107,29 @@ def test_child_processes_share_the_builds_of_a_large_plan(device, tmp_path, monk
     monkeypatch.setattr(programs, "build", lambda *_: None)  # so all that reaches the cache is the children's
     programs.try_all(devices.select(device), kernels)
     assert all(binary_cache.path_of(device, kernel).exists() for kernel in kernels)
+
+
+def test_children_build_kernels_while_the_compiler_makes_the_next(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(build_processes, "MAX_CHILDREN", 2)
+    if not build_processes.most_children(device):
+        pytest.skip("this driver builds in threads")
+    monkeypatch.setenv("TEXELC_CACHE_DIR", str(tmp_path))
+    body = "  ".join(f"x{n + 1} = {'Softmax' if n % 30 == 29 else 'Sin'}(x{n})" for n in range(100))
+    feeds, handed = {"x0": np.ones((3, 5), np.float32)}, []
+    compiler = Compiler(graph(f"{body}  y = Neg(x100)", feeds), drivers.unchained(device))
+
+    @contextmanager
+    def builder(nodes):
+        with programs.building_early(device, nodes) as build:
+            yield lambda kernel: (handed.append(kernel), build(kernel))
+            deadline = time.monotonic() + 120
+            while not all(binary_cache.path_of(device, kernel).exists() for kernel in handed):
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+
+    compiler.builder = builder
+    plan = compiler.specialise(Request({"x0": (3, 5)})).plan
+    assert len(plan.kernels) > 1 and set(handed) == set(plan.kernels)
 
 
 def test_children_start_once_builds_recur_and_stay_until_they_are_idle(monkeypatch, each_device):

@@ -18,7 +18,7 @@ from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import node_name, remark
 from texelc.compiler.ir.dispatch import Dispatch
-from texelc.compiler.ir.launches import ALTERNATIVES, ANY_GROUP, ESTIMATE, MAX_REGISTERS, declare_kernel
+from texelc.compiler.ir.launches import ALTERNATIVES, ANY_GROUP, ESTIMATE, MAX_REGISTERS, announce, declare_kernel
 from texelc.compiler.ir.module import (
     CHECKS,
     body_of,
@@ -95,6 +95,7 @@ def _build(dispatch: Dispatch, name: str, target: Target, may_guard: bool, with_
     ]
     if entries:
         put(kernels[0].function, ALTERNATIVES, entries)
+    announce(kernels[0].function)
     return replace(kernels[0], guarded=[size for each in kernels for size in each.guarded])
 
 
