@@ -13,8 +13,10 @@ from support.networks import random_network
 from support.onnx_graphs import parsed, random, reference
 
 import texelc
+from texelc._compile import open_compiler
 from texelc.compiler import drafts
 from texelc.compiler.driver import Compiler
+from texelc.compiler.emit import chains
 from texelc.compiler.settings import targets
 from texelc.plans import finisher
 from texelc.runtime.build import programs
@@ -63,7 +65,9 @@ def test_a_draft_is_right_at_all_sizes_and_has_the_bits_of_its_whole_plan(device
     before, weights = model.run(FEEDS[40])["y"], model._plans.last_used().session.weights
     assert leaves(model) == 1
     model.stats()
-    assert leaves(model) > 1 and model._plans.last_used().session.weights == weights
+    held = model._plans.last_used().session.weights
+    assert leaves(model) > 1 and all(held[each] is weights[each] for each in weights)
+    assert {each.key for each in held.keys() - weights.keys()} <= chains.WEIGHTS.keys()
     np.testing.assert_array_equal(model.run(FEEDS[40])["y"], before)
     assert_right(model)
 
@@ -92,6 +96,17 @@ def test_the_cache_holds_a_draft_until_it_is_finished(device, plan_cache, monkey
     model.stats()
     assert leaves(model) > 1
     assert_right(model)
+
+
+def test_the_cache_holds_the_weights_that_only_the_chains_read(plan_cache, monkeypatch):
+    def draft():
+        request = Request({"x": (40, 64)})
+        return open_compiler(SOURCE, CHAINED).specialise(request, may_draft=True)
+
+    draft()
+    monkeypatch.setattr(Compiler, "__init__", None)
+    again = draft()
+    assert again.draft and all(again.weights[key]().size == make().size for key, make in chains.WEIGHTS.items())
 
 
 def test_an_earlier_plan_serves_its_shape_until_the_whole_one_is_ready(device):

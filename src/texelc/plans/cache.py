@@ -242,7 +242,11 @@ class CachingCompiler:
         _write(key, answer)
         if self._kept:  # Only now, since a budget may leave no room for them.
             _write(repr((self._model_key, "overflows")), _Overflows(self._kept, self.signature))
-        return _programs(key, answer, lambda: programs)
+        cached = _programs(key, answer, lambda: programs)
+        # This stores what only the whole plan reads, so that a later process can finish the draft without the model.
+        for each in set(answer.spare_weights) - {weight.key for weight in weights_of(programs[0].plan)}:
+            cached[0].weights[each]()
+        return cached
 
 
 @dataclass(frozen=True)
