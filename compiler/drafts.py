@@ -4,13 +4,15 @@ It has only the tier that its example needs, and its launches are not chained: a
 cores, but each family of them on one.
 """
 
+from collections.abc import Sequence
+
 from texelc.compiler.chains import eligibility
 from texelc.compiler.emit.program import emit_program
 from texelc.compiler.ir import program
 from texelc.compiler.ir.module import functions, generality_of, target_of
 from texelc.compiler.ir.weights import WeightStore
 from texelc.compiler.passes.schedule import make_tiers
-from texelc.compiler.pipeline import PIPELINE, between, run_passes
+from texelc.compiler.pipeline import PIPELINE, Pass, between, run_passes
 from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.runtime.common.progress import Progress
@@ -18,12 +20,13 @@ from texelc.runtime.format.plan import Plan
 
 FROM = "make-tiers"
 """A draft and its whole plan share the passes before this one, and so their weights."""
+CHAINING = "chain-launches"
 LEAST_SAVED = 40
 """If the other tiers and the chains have fewer dispatches, they take less time than a child process does to start."""
 
 
-def lower(module: ir.Module, progress: Progress | None, keeps_chains: bool) -> str:
-    """Runs all passes. If they have made a draft, returns the text for `finish`."""
+def begin(module: ir.Module, progress: Progress | None, keeps_chains: bool) -> tuple[str, Sequence[Pass]]:
+    """Runs the first passes. Returns the text for `finish`, if the module is now a draft, and the other passes."""
     first = between(stop=FROM)
     run_passes(module, first, progress, later=len(PIPELINE) - len(first))
     leaves = program.leaves_of(module)
@@ -31,11 +34,10 @@ def lower(module: ir.Module, progress: Progress | None, keeps_chains: bool) -> s
     text, rest = "", between(FROM)
     if sum(_spared(leaf, drops_chains) for leaf in leaves) >= LEAST_SAVED:
         text = module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
-        rest = [step for step in rest if not (drops_chains and step.name == "chain-launches")]
+        rest = [step for step in rest if not (drops_chains and step.name == CHAINING)]
         for leaf in leaves:
             make_tiers.keep_one(leaf)
-    run_passes(module, rest, progress, earlier=len(PIPELINE) - len(rest))
-    return text
+    return text, rest
 
 
 def _spared(leaf: ir.Module, drops_chains: bool) -> int:

@@ -222,17 +222,17 @@ class Compiler:
     def _compile(self, settling: Settling, progress: Progress | None, may_draft: bool = False) -> Program:
         if progress:
             progress("compiling", 0, len(PIPELINE))
-        # A decoder's first result is followed at once by many short steps, which gain most by chains.
-        keeps_chains = not may_draft or bool(self.signature.state)
         with self.builder(len(self._source.nodes)) as build, mlir_context():
             module, store = self._import(settling)
+            # A decoder's first result is followed at once by many short steps, which gain most by chains.
+            text, rest = drafts.begin(module, progress, bool(self.signature.state)) if may_draft else ("", PIPELINE)
             # The driver never builds the members of a chain alone, nor a tier that no run needs.
-            is_chained = keeps_chains and self.target.has("ptx_chains")
+            is_chained = self.target.has("ptx_chains") and any(step.name == drafts.CHAINING for step in rest)
             are_all_needed = not is_chained and (may_draft or not is_general(module))
             with early.handing_over(build) if build and are_all_needed else nullcontext():
-                if not may_draft:
+                if may_draft:
+                    run_passes(module, rest, progress, earlier=len(PIPELINE) - len(rest))
+                else:
                     self.lower(module, progress)
-                    return self.emit(module, store)
-                text = drafts.lower(module, progress, keeps_chains)
                 made = self.emit(module, store)
         return replace(made, draft=Draft(text), weights={**made.weights, **chains.WEIGHTS}) if text else made

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from texelc.compiler.ir import gates, ops, traits
+from texelc.compiler.ir import ops, traits
 from texelc.compiler.ir.module import body_of, is_general
 from texelc.dialects import mem
 from texelc.dialects.attributes import get
@@ -198,7 +198,7 @@ class Dispatch:
     @cached_property
     def has_gate(self) -> bool:
         """Tells whether its epilogue joins each even column with the next, so that both must be stored at once."""
-        return self.anchor is not None and any(gates.parity(op) is not None for op, _ in self.epilogue)
+        return self.anchor is not None and any(ops.parity(op) is not None for op, _ in self.epilogue)
 
     @property
     def channel_axis(self) -> int | None:

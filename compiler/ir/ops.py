@@ -27,6 +27,8 @@ PACKED = "texelc.packed"
 """Marks an op whose matrices are stored in panels of so many columns. With 1, they are stored row by row."""
 STORED = "texelc.stored"
 """Marks an op that is not to be computed where it is read, however little it costs."""
+PAIR = 2
+"""A gate joins so many neighbouring columns into one."""
 MAX_RECOMPUTE_COST = 6
 """How many scalar ops a dispatch may compute again each time it reads an element."""
 
@@ -146,6 +148,15 @@ def is_pointwise(op: ir.OpView) -> bool:
 def is_crop(op: ir.OpView | ir.Block) -> bool:
     """Tells whether an op is a slice that skips no element between its ends."""
     return name_of(op) == "tensor.extract_slice" and set(get(op, "static_strides")) == {1}
+
+
+def parity(op: ir.OpView | ir.Block) -> int | None:
+    """Returns 0 for a slice that takes all even columns of a tensor, 1 for all odd ones, and else None."""
+    if name_of(op) != "tensor.extract_slice":
+        return None
+    (*rows, columns), (*starts, first) = shape_of(op.result), get(op, "static_offsets")
+    is_half = shape_of(op.operands[0]) == (*rows, PAIR * columns) and not any(starts)
+    return first if is_half and get(op, "static_strides") == (*[1] * len(rows), PAIR) else None
 
 
 def only_widens(op: ir.OpView | ir.Block) -> bool:

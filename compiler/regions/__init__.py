@@ -1,1 +1,1 @@
-"""Which dispatches belong in a region."""
+"""Which ops belong together: dispatches in a region, and products in a gate."""

@@ -106,18 +106,25 @@ def building_early(device: cl.Device, nodes: int) -> Iterator[Callable[[Kernel],
             while (kernel := waiting.get()) is not None and not is_over.is_set():
                 build_in(child, device, kernel)
 
-    helpers = []
+    helpers, ended = [], list[Sandbox]()
     try:
         for child in children:
             (helper := threading.Thread(target=help_out, args=[child])).start()
             helpers.append(helper)
         yield waiting.put if children else None
+    except (KeyboardInterrupt, SystemExit):  # After any other error, the model may be compiled again at once.
+        ended, children = children, []
+        for child in ended:
+            child.end()
+        raise
     finally:
         is_over.set()
         for _ in helpers:
             waiting.put(None)
         for helper in helpers:
             helper.join()
+        for child in ended:
+            child.close()
         build_processes.give_back(children)
 
 

@@ -43,7 +43,9 @@ def assert_close(actual, source=BLOCKS, feeds=FEEDS):
 @pytest.fixture
 def compilations(monkeypatch):
     counted, specialise = [], Compiler.specialise
-    monkeypatch.setattr(Compiler, "specialise", lambda *given: counted.append(1) or specialise(*given))
+    monkeypatch.setattr(
+        Compiler, "specialise", lambda *given, **named: counted.append(1) or specialise(*given, **named)
+    )
     return counted
 
 

@@ -98,6 +98,31 @@ def test_a_gate_may_be_followed_by_a_residual_a_transpose_and_open_sizes(device)
         assert_close(model.run(feeds)["y"], reference(source, feeds)[0], 1e-5)
 
 
+def mlp():
+    feeds, constants = {"x": random(1024, CHANNELS)}, weights(512) | {"down": random(512, 8)}
+    return graph(f"{SIBLINGS.replace('y =', 'h =')}  y = MatMul(h, down)", feeds, **constants), feeds
+
+
+def test_a_gate_runs_in_stripes(device):
+    source, feeds = mlp()
+    model = texelc.compile(source, device, memory_budget=60_000)
+    assert_close(model.run(feeds)["y"], reference(source, feeds)[0], 1e-5)
+    assert model.stats()["launches"] <= 2 * 1024 // 16
+
+
+def test_large_siblings_stay_apart_where_their_weights_are_streamed(device):
+    source, feeds = mlp()
+    model = texelc.compile(source, device, weight_budget=3 * weights(512)["v"].nbytes // 2)
+    assert_close(model.run(feeds)["y"], reference(source, feeds)[0], 1e-5)
+
+
+def test_a_sibling_that_is_kept_in_fp32_keeps_only_its_own_weight_so():
+    def weight_bytes(*kept):
+        return texelc.compile(mlp()[0], target="cpu", precision="fp16", keep_fp32=kept).stats()["weight_bytes"]
+
+    assert weight_bytes("MatMul#0") - weight_bytes() == weights(512)["v"].nbytes // 2
+
+
 def test_a_gate_that_overflows_half_is_kept_in_fp32(device):
     source, feeds = case(f"{SIBLINGS.replace('y =', 'h =')}  y = Softmax(h)", 3, 24)
     feeds["x"] *= 300

@@ -14,6 +14,7 @@ import texelc
 from texelc.compiler.driver import Compiler
 from texelc.runtime.build import binary_cache, build_processes, programs
 from texelc.runtime.common import threads
+from texelc.runtime.common.sandbox import Sandbox
 from texelc.runtime.format.plan import Kernel
 from texelc.runtime.format.request import Request
 from texelc.runtime.opencl import devices, invokers
@@ -130,6 +131,16 @@ def test_children_build_kernels_while_the_compiler_makes_the_next(device, tmp_pa
     compiler.builder = builder
     plan = compiler.specialise(Request({"x0": (3, 5)})).plan
     assert len(plan.kernels) > 1 and set(handed) == set(plan.kernels)
+
+
+def test_an_interrupt_ends_the_early_builds_at_once(device, monkeypatch):
+    monkeypatch.setattr(build_processes, "take", lambda *_: [Sandbox()])
+    monkeypatch.setattr(programs, "build_in", lambda child, *_: (has_begun.set(), child.call(600, time.sleep, 600)))
+    has_begun = threading.Event()
+    with pytest.raises(KeyboardInterrupt), programs.building_early(device, 1000) as build:
+        build(ANSWER)
+        has_begun.wait()
+        raise KeyboardInterrupt
 
 
 def test_children_start_once_builds_recur_and_stay_until_they_are_idle(monkeypatch, each_device):

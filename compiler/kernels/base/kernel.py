@@ -9,7 +9,7 @@ from texelc.compiler.builder.control import holds, narrow, when
 from texelc.compiler.builder.index import Bounds, Coords, Index, at_least_zero, lane, reshape, variable, within
 from texelc.compiler.builder.values import Val, create, divide_by_multiplying, join, start_kernel
 from texelc.compiler.builder.widths import Widths
-from texelc.compiler.ir import gates, ops
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.views.arrays import Array, allocate
 from texelc.compiler.kernels.views.packed import Packed
@@ -196,27 +196,27 @@ class Kernel:
             self.status.note_result(value, computed if self._dispatch.has_gate else bounds)
             for (op, operand), step in zip(self._dispatch.epilogue, self._epilogue, strict=True):
                 tensor = op.result
-                if (parity := gates.parity(op)) is None:
+                if (parity := ops.parity(op)) is None:
                     value = step.load(places[tensor])
                 else:
                     both = self._known[operand].value.spread(lanes_of(coords))
-                    value = join([both[each] for each in range(parity, both.lanes, gates.PAIR)])
+                    value = join([both[each] for each in range(parity, both.lanes, ops.PAIR)])
                 self._known[tensor].value = value
             self.output.store(places[tensor], value, bounds)
 
 
 def _at_even_lanes(indices: Sequence[Index], lanes: int) -> list[Index]:
-    assert lanes >= gates.PAIR, "a gate needs both columns of a pair"
-    return [each.at_lane(lane(lanes // gates.PAIR) * gates.PAIR) for each in indices]
+    assert lanes >= ops.PAIR, "a gate needs both columns of a pair"
+    return [each.at_lane(lane(lanes // ops.PAIR) * ops.PAIR) for each in indices]
 
 
 def _moved(coords: Coords, operand: ir.Value, op: ir.OpView) -> list[Index]:
     """Where an element of an operand lands in an op's result."""
     if ops.is_crop(op):
         return list(map(operator.sub, coords, get(op, "static_offsets")))
-    if gates.parity(op) is not None:
+    if ops.parity(op) is not None:
         *rows, column = _at_even_lanes(coords, lanes_of(coords))
-        return [*rows, column // gates.PAIR]
+        return [*rows, column // ops.PAIR]
     if ops.name_of(op) != ops.GENERIC:
         return reshape(coords, shape_of(operand), shape_of(op.result))
     maps = ops.axis_maps(op)

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
 from texelc.compiler.builder.values import Val, multiply_add
-from texelc.compiler.ir import gates
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
 from texelc.compiler.kernels.base.dots import dot_bytes
@@ -134,7 +134,7 @@ class Contraction(Schedule[C]):
     @property
     def stored_together(self) -> int:
         """So many neighbouring columns must reach the epilogue in one vector."""
-        return gates.PAIR if self.dispatch.has_gate else 1
+        return ops.PAIR if self.dispatch.has_gate else 1
 
     def takes_norm(self) -> bool:
         """Tells whether it can read its input through the dispatch's norm."""

@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from itertools import pairwise
 from math import inf
 
-from texelc.compiler.ir import gates, ops, tensors
+from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import (
     body_of,
@@ -173,12 +173,12 @@ def _keeps_channels(crop: _Node, anchor: Traits) -> bool:
 
 def _feeds_gate(node: _Node, run: list[_Node]) -> bool:
     """Tells whether a node takes the even or the odd columns of a matmul, or of that with its bias, for a gate."""
-    if node.groups or run[0].name != "nn.matmul" or nn.BYTES in run[0].op.attributes or gates.parity(node.op) is None:
+    if node.groups or run[0].name != "nn.matmul" or nn.BYTES in run[0].op.attributes or ops.parity(node.op) is None:
         return False
     line = run[: [each.op.result for each in run].index(node.inputs[0]) + 1]
     is_straight = all(each.users == [after] and ops.is_pointwise(after.op) for each, after in pairwise(line))
     is_whole = all(shape_of(each.op.result) == shape_of(run[0].op.result) for each in line)
-    return is_straight and is_whole and {gates.parity(each.op) for each in line[-1].users} == {0, 1}
+    return is_straight and is_whole and {ops.parity(each.op) for each in line[-1].users} == {0, 1}
 
 
 def _with_epilogue(anchor: _Node, may_crop: bool) -> list[_Node]:
@@ -197,7 +197,7 @@ def _with_epilogue(anchor: _Node, may_crop: bool) -> list[_Node]:
         if ops.is_crop(node.op) and not (may_crop and _keeps_channels(node, traits)):
             break
         continues = (is_only_live or not moves) and _continues(node, inside, is_only_live)
-        if len(inputs) > MAX_INPUTS or not (continues or (may_crop and _feeds_gate(node, run))):
+        if len(inputs) > MAX_INPUTS or not (continues or _feeds_gate(node, run)):
             break
         run.append(node)
         inside.add(node.op.result)

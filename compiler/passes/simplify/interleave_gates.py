@@ -5,12 +5,13 @@ y = x·[a0 a1 b0 b1];  silu(y[:, :2]) · y[:, 2:]    ->    y = x·[a0 b0 a1 b1];
 
 from dataclasses import replace
 
-from texelc.compiler.ir import gates, ops, tensors
+from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, remark
 from texelc.compiler.ir.module import body_of, main_of
 from texelc.compiler.ir.quantized import Quantized
-from texelc.compiler.ir.rewriting import bias_of, erase_unused, has_one_user
+from texelc.compiler.ir.rewriting import bias_of, erase_unused
 from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.regions import gates
 from texelc.dialects import nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
@@ -20,11 +21,11 @@ from texelc.dialects.types import dtype_of, is_float, shape_of
 def _halves(whole: ir.Value) -> list[ir.OpView] | None:
     """Returns the slices of its left and its right half, if nothing else reads a tensor."""
     (*rows, columns), users = shape_of(whole), ops.users(whole)
-    if len(users) != gates.PAIR or not all(map(ops.is_crop, users)) or columns % gates.PAIR:
+    if len(users) != ops.PAIR or not all(map(ops.is_crop, users)) or columns % ops.PAIR:
         return None
     users.sort(key=lambda each: get(each, "static_offsets"))
     found = [(get(each, "static_offsets"), shape_of(each.result)) for each in users]
-    half = columns // gates.PAIR
+    half = columns // ops.PAIR
     return users if found == [((*[0] * len(rows), start), (*rows, half)) for start in (0, half)] else None
 
 
@@ -39,14 +40,6 @@ def _weight(value: ir.Value) -> Tensor:
     return replace(own, codes=_interleaved(own.codes), scales=scales, zeros=zeros).build()
 
 
-def _obstacle(weight: ir.Value) -> str | None:
-    if (quantized := Quantized.weight(weight)) is None and not nn.is_constant(weight):
-        return "its weight is not constant"
-    if quantized and quantized.varies_along(-1) and quantized.blocks[-1] > 1:
-        return "neighbouring columns of its weight share their scales"
-    return None if has_one_user(weight) else "its weight would be stored twice"
-
-
 def _interleave(matmul: ir.OpView, bias: Tensor | None, halves: list[ir.OpView]) -> None:
     with ir.InsertionPoint(end := halves[0].operands[0].owner), fused_location([matmul, end]):
         operands = [Tensor.of(matmul.lhs), _weight(matmul.rhs)]
@@ -56,7 +49,7 @@ def _interleave(matmul: ir.OpView, bias: Tensor | None, halves: list[ir.OpView])
         rows = len(whole.shape) - 1
         for parity, old in enumerate(halves):
             with old.location:
-                new = tensors.extract(whole, [*[0] * rows, parity], shape_of(old.result), [*[1] * rows, gates.PAIR])
+                new = tensors.extract(whole, [*[0] * rows, parity], shape_of(old.result), [*[1] * rows, ops.PAIR])
             old.result.replace_all_uses_with(new.value)
 
 
@@ -67,7 +60,7 @@ def run(module: ir.Module) -> None:
             continue
         end, bias = bias_of(op) or (op, None)
         if (halves := _halves(end.result)) and gates.meet_in_gate(*(each.result for each in halves)):
-            if obstacle := _obstacle(op.rhs):
+            if obstacle := gates.obstacle(op.rhs):
                 remark(op, f"its gate is not its epilogue: {obstacle}")
             else:
                 _interleave(op, bias, halves)

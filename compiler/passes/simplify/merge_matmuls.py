@@ -7,12 +7,13 @@ import functools
 from collections import defaultdict
 from math import prod
 
-from texelc.compiler.ir import gates, ops, tensors
-from texelc.compiler.ir.diagnostics import fused_location, remark
-from texelc.compiler.ir.module import body_of, main_of, state_of
+from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.diagnostics import fused_location, node_names, remark
+from texelc.compiler.ir.module import body_of, main_of, options_of, state_of
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.ir.rewriting import bias_of, erase_unused
 from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.regions import gates
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, shape_of
@@ -62,16 +63,22 @@ def _pointwise_after(matmul: ir.OpView) -> set[ir.OpView]:
     return found
 
 
-def _are_gated(siblings: list[ir.OpView]) -> bool:
+def _are_gated(module: ir.Module, siblings: list[ir.OpView]) -> bool:
     """Tells whether two products meet in a gate, which `interleave-gates` makes the epilogue of the merged one."""
+    if options_of(module).weight_budget is not None or any(gates.obstacle(each.rhs) for each in siblings):
+        return False  # A streamed weight must be on the device whole, and the merged one is twice as large.
     adds = [bias[0] for each in siblings if (bias := bias_of(each))]
     ends = adds if len(adds) == len(siblings) else siblings
-    return len(ends) == gates.PAIR and gates.meet_in_gate(*(each.result for each in ends))
+    return len(ends) == ops.PAIR and gates.meet_in_gate(*(each.result for each in ends))
 
 
 def _keeps_epilogue(module: ir.Module, matmul: ir.OpView, siblings: list[ir.OpView]) -> bool:
     """Tells whether a large product would lose an activation, or a meeting with a sibling. No decoder's is large."""
-    if typical(prod(shape_of(matmul.lhs)[:-1])) < MANY_ROWS or state_of(main_of(module)) or _are_gated(siblings):
+    if (
+        typical(prod(shape_of(matmul.lhs)[:-1])) < MANY_ROWS
+        or state_of(main_of(module))
+        or _are_gated(module, siblings)
+    ):
         return False
     after = _pointwise_after(matmul)
     has_activation = any(name.startswith("math.") for op in after for name in ops.body_names(op))
@@ -90,7 +97,8 @@ def run(module: ir.Module) -> None:
         if ops.name_of(op) != "nn.matmul" or len(shape_of(op.rhs)) != 2 or nn.BYTES in op.attributes:
             continue
         if (quantized := Quantized.weight(op.rhs)) or nn.is_constant(op.rhs):
-            siblings[op.lhs, dtype_of(op.rhs), dtype_of(op.result), quantized and quantized.format].append(op)
+            kind = dtype_of(op.rhs), dtype_of(op.result), quantized and quantized.format
+            siblings[op.lhs, kind, options_of(module).keeps(node_names(op.location))].append(op)
     for every in siblings.values():
         apart = [each for each in every if 1 < len(every) <= MAX_SIBLINGS and _keeps_epilogue(module, each, every)]
         for each in apart:

@@ -111,30 +111,20 @@ def cached(source: Any, start: Callable[[Any], "Compiler"], settings: object, tu
         is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.path.getsize(source) <= 2**31
         stamp, model = (_stamp(source), Path(source)) if is_file else (None, _in_memory(source))
         key = repr((_compiler_version(), _digest(model), settings))
-        signature = _read(Signature, key)
-        data = model.read_bytes() if signature and isinstance(model, Path) else model
     except (OSError, ValueError):
         return start(source)  # It names the fault.
-
-    def is_unchanged() -> bool:
-        with suppress(OSError):
-            return stamp is None or stamp == _stamp(source)
-        return False
-
+    signature = _read(Signature, key)
     # Numpy learns the narrow types when the compiler is imported.
-    ports = (*signature.inputs, *signature.outputs) if signature else ()
-    if (
-        signature
-        and isinstance(data, bytes)
-        and is_unchanged()
-        and all(each.dtype not in NARROW_TYPES for each in ports)
-    ):
-        waiting = [Spill(len(data)).moved(data)]  # The bytes are dropped once the real compiler has read them.
-        return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning).as_remembered()
-    del model, data
+    if signature and NARROW_TYPES.keys().isdisjoint(each.dtype for each in (*signature.inputs, *signature.outputs)):
+        with suppress(OSError):
+            data = model.read_bytes() if isinstance(model, Path) else model
+            if stamp is None or stamp == _stamp(source):
+                waiting = [Spill(len(data)).moved(data)]  # The bytes are dropped once the real compiler has read them.
+                return CachingCompiler(key, signature, lambda: start(waiting.pop()), tuning).as_remembered()
+    del model
     compiler = start(source)
     with suppress(OSError):
-        if is_unchanged():
+        if stamp is None or stamp == _stamp(source):
             if compiler.data_files:  # Only the compiler knows these files, so such a model always starts it.
                 key += repr([(str(file), _stamp(file)) for file in compiler.data_files])
             else:

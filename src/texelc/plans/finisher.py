@@ -138,7 +138,7 @@ class Finisher:
                 if (entry := self._entry(draft)) is None or (in_child and self._is_stopped):
                     return
                 entry.program = replace(entry.program, draft=None)
-            warn(f"the model keeps a plan that suits only some of its sizes, since a better one failed: {error}")
+            warn(f"the model keeps a draft of its plan, which may be slower, since the whole one failed: {error}")
 
     def _made_by_child(self, draft: Draft) -> Plan:
         """The child also builds the kernels of all tiers into the cache, so that no run need wait for them."""

@@ -5,21 +5,13 @@ be that product's epilogue.
 """
 
 from texelc.compiler.ir import ops
-from texelc.dialects.attributes import get
+from texelc.compiler.ir.quantized import Quantized
+from texelc.compiler.ir.rewriting import has_one_user
+from texelc.dialects import nn
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 
-PAIR = 2
 MAX_OPS = 16
-
-
-def parity(op: ir.OpView | ir.Block) -> int | None:
-    """Returns 0 for a slice that takes all even columns of a tensor, 1 for all odd ones, and else None."""
-    if ops.name_of(op) != "tensor.extract_slice":
-        return None
-    (*rows, columns), (*starts, first) = shape_of(op.result), get(op, "static_offsets")
-    is_half = shape_of(op.operands[0]) == (*rows, PAIR * columns) and not any(starts)
-    return first if is_half and get(op, "static_strides") == (*[1] * len(rows), PAIR) else None
 
 
 def meet_in_gate(first: ir.Value, second: ir.Value) -> bool:
@@ -34,3 +26,12 @@ def meet_in_gate(first: ir.Value, second: ir.Value) -> bool:
             return True
         waiting.update(map(ops.outermost, ops.users(op.result)))
     return False
+
+
+def obstacle(weight: ir.Value) -> str | None:
+    """Returns why the columns of a product's weight cannot be put in another order, or None if they can."""
+    if (quantized := Quantized.weight(weight)) is None and not nn.is_constant(weight):
+        return "its weight is not constant"
+    if quantized and quantized.varies_along(-1) and quantized.blocks[-1] > 1:
+        return "neighbouring columns of its weight share their scales"
+    return None if has_one_user(weight) else "its weight would be stored twice"
