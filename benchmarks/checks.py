@@ -41,4 +41,5 @@ def _pairs(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> lis
     shapes, expected_shapes = [a.shape for a in outputs], [b.shape for b in expected]
     if shapes != expected_shapes:
         raise ValueError(f"the outputs have shapes {shapes}, not {expected_shapes}")
-    return list(zip(outputs, expected, strict=True))
+    # In half, the square of a row of logits overflows.
+    return [(a.astype(np.float64), b.astype(np.float64)) for a, b in zip(outputs, expected, strict=True)]

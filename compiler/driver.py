@@ -40,6 +40,7 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.context import mlir_context
 from texelc.runtime.common import errors
 from texelc.runtime.common.errors import InputError, ModelError, OptionError, UnsupportedError
+from texelc.runtime.common.mapped import trim_heap
 from texelc.runtime.common.progress import Progress
 from texelc.runtime.custom import CustomOp
 from texelc.runtime.format.feeds import quoted, show_shape
@@ -56,6 +57,7 @@ Builder = Callable[[int], AbstractContextManager[Callable[[Kernel], object] | No
 
 MAX_PIECES = 8
 """A range is cut into at most so many plans, where a branch or a limit in the graph depends on the size."""
+MANY_WEIGHTS = 1 << 23
 _CONFIGURE = between("configure")[:1]
 
 _log = logging.getLogger("texelc")
@@ -91,6 +93,8 @@ class Compiler:
         **options: Any,
     ) -> None:
         source = Source(source, outputs, state, last_position, pictures)
+        if source.weight_elements > MANY_WEIGHTS:
+            trim_heap()  # The parsed file was as large as its weights.
         self.options = Options(keep_fp32=_known_nodes(keep_fp32, source), **options)
         self._source = source.under(self.options)
         self.target, self._tuning = target, tuning

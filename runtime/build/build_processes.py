@@ -42,13 +42,14 @@ class _Builders:
         self._timer: threading.Timer | None = None
 
     def take(self, kernels: int, most: int) -> list[Sandbox]:
-        if kernels < 2 * KERNELS_TO_SHARE:
-            return []
         with self._lock:
-            again, self._last_wanted = time.monotonic() < self._last_wanted + IDLE_SECONDS, time.monotonic()
-            each = KERNELS_TO_SHARE if again or self._idle else KERNELS_TO_START
-            count = min(most, kernels // each)  # One child alone would be no faster than its parent.
-            return [self._idle.pop() if self._idle else Sandbox() for _ in range(count * (count > 1))]
+            count = 0
+            if kernels >= 2 * KERNELS_TO_SHARE:
+                again, self._last_wanted = time.monotonic() < self._last_wanted + IDLE_SECONDS, time.monotonic()
+                count = min(most, kernels // (KERNELS_TO_SHARE if again or self._idle else KERNELS_TO_START))
+            if count < 2:  # One is no faster than its parent. But an idle one keeps the driver's compiler out of that.
+                count = min(most, kernels, len(self._idle))
+            return [self._idle.pop() if self._idle else Sandbox() for _ in range(count)]
 
     def give_back(self, children: list[Sandbox]) -> None:
         with self._lock:

@@ -63,3 +63,9 @@ def test_a_failed_build_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("*.onnx"))
     with pytest.raises(models.Unavailable, match=r"export\.py resnet18"):
         models.path("resnet18")
+
+
+def test_long_rows_of_halves_are_compared_without_overflow():
+    row = np.ones(100_000, np.float16)
+    assert checks.cosine_distance([row], [row]) == pytest.approx(0, abs=1e-9)
+    assert checks.cosine_distance([row], [-row]) == pytest.approx(2)

@@ -148,13 +148,13 @@ def test_children_start_once_builds_recur_and_stay_until_they_are_idle(monkeypat
     monkeypatch.setattr(build_processes, "MAX_CHILDREN", 2)
     monkeypatch.setattr(threads, "cores", lambda: 2)
 
-    def children():
-        with build_processes.borrowed(each_device, 2 * build_processes.KERNELS_TO_SHARE) as sandboxes:
+    def children(kernels=2 * build_processes.KERNELS_TO_SHARE):
+        with build_processes.borrowed(each_device, kernels) as sandboxes:
             return sorted(sandbox.call(60, os.getpid) for sandbox in sandboxes)
 
     assert children() == []
     child, other = children()
-    assert children() == [child, other]
+    assert children() == [child, other] and children(kernels=1) in ([child], [other])
     monkeypatch.setattr(build_processes, "IDLE_SECONDS", 0)
     children()
     build_processes._by_process[os.getpid()]._timer.join()
