@@ -32,10 +32,15 @@ from texelc.compiler.ir import ops
 from texelc.compiler.kernels.attention.common import Attention, exp, merge_states
 from texelc.compiler.kernels.base.cooperate import all_reduce, all_reduce_elements, exchange_width, shares, sum_slices
 from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.views.producers import origin
+from texelc.compiler.kernels.views.storage import CACHE_LINE, Stored, prefetch
 from texelc.dialects.nn_decoding import RaggedAttentionOp
-from texelc.dialects.types import dtype_of
+from texelc.dialects.types import dtype_of, itemsize
 from texelc.dialects.typical import estimating
 from texelc.runtime.sizes.dim import divide, divides, is_open
+
+ROWS_AHEAD = 32
+"""A CPU fetches keys and values so far ahead of those that it scores."""
 
 
 @dataclass(frozen=True)
@@ -205,6 +210,8 @@ class AttentionByQuery(Attention[DecodeConfig]):
             shares(pieces, item, hold)
 
         def score(first: Index, offset: Index) -> None:
+            if self.target.has("prefetch"):
+                self._prefetch(kernel, own.heads[0], clamp(first + offset + ROWS_AHEAD, 0, keys - 1))
             row, dots = clamp(first + offset, 0, keys - 1), [constant(0, self.dtype, vector)] * config.heads
             for at in (piece * vector + lane(vector) for piece in range(pieces)):
                 for number, head in enumerate(own.heads):
@@ -225,6 +232,14 @@ class AttentionByQuery(Attention[DecodeConfig]):
                 yield block[number * config.block + own.part * config.keys + lane(config.keys)]
 
         return scores
+
+    def _prefetch(self, kernel: Kernel, head: Index, row: Index) -> None:
+        """Fetches a key and its value. Other heads lie between a cache's rows, so a core does not foresee them."""
+        for view in map(kernel.view, (self.anchor.key, self.anchor.value)):
+            stored, _ = origin(view, self.coords(view, head, row, Index()))
+            if isinstance(stored, Stored) and not stored.layout.is_texture:
+                for column in range(0, view.shape[-1], CACHE_LINE // itemsize(dtype_of(stored.memory))):
+                    prefetch(stored, stored.offset(origin(view, self.coords(view, head, row, as_index(column)))[1]))
 
     def _score(self, kernel: Kernel, own: _Own, product: Val, head: Index, key: Index) -> Val:
         score = self.score(kernel, product, head, own.query, key)

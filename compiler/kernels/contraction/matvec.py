@@ -11,7 +11,7 @@ from math import gcd
 from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import HALF_TERMS
-from texelc.compiler.builder.values import Val, as_address, create, multiply_add
+from texelc.compiler.builder.values import Val, create, multiply_add
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.ir.quantized import Quantized
 from texelc.compiler.kernels.contraction.common import packable_weight
@@ -19,9 +19,8 @@ from texelc.compiler.kernels.contraction.panel_tile import PanelConfig, Step
 from texelc.compiler.kernels.contraction.panels import PanelProduct
 from texelc.compiler.kernels.tiles.units import units_of
 from texelc.compiler.kernels.views.packed import WORD, Dequantize, Packed
-from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.storage import Stored, prefetch
 from texelc.dialects import mem, nn
-from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.dialects.types import bits, dtype_of
 from texelc.dialects.typical import typical
@@ -40,10 +39,6 @@ def _accumulate(step: Step, channel: int, weights: Sequence[Val], totals: Sequen
     inputs = (step.inputs(row, channel).cast(weights[0].dtype) for row in range(step.config.rows))
     pairs = zip(((x, weight) for x in inputs for weight in weights), totals, strict=True)
     return [x * weight if total is None else multiply_add(x, weight, total) for (x, weight), total in pairs]
-
-
-def prefetch(view: Stored, offset: Index) -> None:
-    ir.Operation.create("ocl.prefetch", operands=[view.memory, as_address(offset).value])
 
 
 class FloatMatvec(PanelProduct):

@@ -12,7 +12,7 @@ from texelc.compiler.builder.values import Val, as_address, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.views.packed import Packed
-from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.storage import CACHE_LINE, Stored
 from texelc.compiler.kernels.views.words import BYTES
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, itemsize
@@ -23,7 +23,6 @@ STAGED_CHANNELS = 256
 UNROLLED_TERMS = 24
 """With so few terms in a row of taps, as in an image's first layer, unrolling it settles most padding tests."""
 UNROLLED_LOADS = 96
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from texelc.compiler.builder.index import Index, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, across_lanes, constant, create, join, maximum, multiply_add
 from texelc.compiler.kernels.base.dots import dot_bytes
-from texelc.compiler.kernels.contraction.matvec import PackedProduct, prefetch
+from texelc.compiler.kernels.contraction.matvec import PackedProduct
 from texelc.compiler.kernels.contraction.panel_tile import STAGED_ELEMENTS, PanelConfig, PanelTile, Step
 from texelc.compiler.kernels.views.packed import WORD
-from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.storage import Stored, prefetch
 from texelc.dialects import nn
 from texelc.dialects.typical import typical
 

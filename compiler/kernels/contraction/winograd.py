@@ -26,10 +26,9 @@ from texelc.compiler.kernels.base.occupancy import Needs
 from texelc.compiler.kernels.contraction import winograd_costs
 from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.contraction.direct import tile_registers
-from texelc.compiler.kernels.contraction.register_tile import CACHE_LINE
 from texelc.compiler.kernels.contraction.winograd_costs import TERMS, WinogradConfig
 from texelc.compiler.kernels.views.arrays import Array
-from texelc.compiler.kernels.views.storage import Stored
+from texelc.compiler.kernels.views.storage import CACHE_LINE, Stored
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout

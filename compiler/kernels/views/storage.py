@@ -20,6 +20,7 @@ from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import dtype_of
 from texelc.runtime.sizes.dim import is_open
 
+CACHE_LINE = 64
 UNROLLED_LANES = 4
 """A wider vector with a ragged edge moves in a loop over its lanes, to keep kernels short."""
 
@@ -35,6 +36,11 @@ def _all_lanes(bounds: Bounds) -> list[Index] | None:
         return None
     ends = (bound.at_lane(bound.lanes - 1 if (step or 0) < 0 else 0) for bound, step in zip(bounds, steps, strict=True))
     return at_least_zero(*ends)
+
+
+def prefetch(view: "Stored", offset: Index) -> None:
+    """Asks a CPU to bring the cache line at an offset into a tensor's memory."""
+    ir.Operation.create("ocl.prefetch", operands=[view.memory, as_address(offset).value])
 
 
 def load_words(memory: ir.Value, dtype: str, first: Index, count: int, *, aligned: bool) -> Val:
