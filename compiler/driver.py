@@ -58,6 +58,7 @@ Builder = Callable[[int], AbstractContextManager[Callable[[Kernel], object] | No
 MAX_PIECES = 8
 """A range is cut into at most so many plans, where a branch or a limit in the graph depends on the size."""
 MANY_WEIGHTS = 1 << 23
+"""Once a model with more elements of weights has been read, the heap gives back its free pages."""
 _CONFIGURE = between("configure")[:1]
 
 _log = logging.getLogger("texelc")

@@ -8,13 +8,12 @@ from texelc.compiler.builder.control import branch, clamp, repeat
 from texelc.compiler.builder.index import Index, Indexish, as_index, common_bounds, lane
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import Body, Summation
-from texelc.compiler.builder.values import Val, as_address, constant
+from texelc.compiler.builder.values import Val, constant
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.views.packed import Packed
-from texelc.compiler.kernels.views.storage import CACHE_LINE, Stored
+from texelc.compiler.kernels.views.storage import CACHE_LINE, Stored, prefetch
 from texelc.compiler.kernels.views.words import BYTES
-from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of, itemsize
 from texelc.dialects.typical import typical
 from texelc.runtime.sizes.dim import is_open, upper
@@ -102,7 +101,7 @@ class RegisterTile:
             stride = min(CACHE_LINE // per_term // itemsize(dtype_of(weights.memory)), ceil_div(width, tiles))
             start = weights.offset(product.rhs(self.batch, Index(), Index(), self.columns[0].at_lane(0)))
             offset = start + product.k * width + (self.number * product.k + k) * stride
-            ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_address(offset * per_term).value])
+            prefetch(weights, offset * per_term)
 
     def _direct_step(self, tap: Index, step: Index, totals: list[Val]) -> list[Val]:
         c = step * self.config.depth

@@ -19,7 +19,7 @@ from texelc.compiler.builder.control import branch, clamp, fold, holds, narrow, 
 from texelc.compiler.builder.index import Index, Indexish, as_index, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div, powers
 from texelc.compiler.builder.summation import SERIAL_PRODUCTS
-from texelc.compiler.builder.values import Val, as_address, constant, multiply_add, select
+from texelc.compiler.builder.values import Val, constant, multiply_add, select
 from texelc.compiler.ir.geometry import Geometry
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Needs
@@ -28,7 +28,7 @@ from texelc.compiler.kernels.contraction.common import Contraction
 from texelc.compiler.kernels.contraction.direct import tile_registers
 from texelc.compiler.kernels.contraction.winograd_costs import TERMS, WinogradConfig
 from texelc.compiler.kernels.views.arrays import Array
-from texelc.compiler.kernels.views.storage import CACHE_LINE, Stored
+from texelc.compiler.kernels.views.storage import CACHE_LINE, Stored, prefetch
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import TEXEL, Layout
@@ -310,7 +310,7 @@ class _WorkGroup:
             start = weights.offset(coords).at_lane(0) + self.schedule.product.channels * width
             for number in range(ceil_div(width, line * config.group_rows)):
                 offset = start + (down + number * config.group_rows) % ceil_div(width, line) * line
-                ir.Operation.create("ocl.prefetch", operands=[weights.memory, as_address(offset).value])
+                prefetch(weights, offset)
 
     def _transform_output(self, first_row: int) -> None:
         config, tiles = self.config, self.rows_at_once * self.config.group_rows

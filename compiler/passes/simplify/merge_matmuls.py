@@ -37,16 +37,22 @@ def _side_by_side(parts: list[Tensor]) -> Tensor:
     return functools.reduce(concat, parts)
 
 
-def _merge(matmuls: list[ir.OpView]) -> None:
-    first = matmuls[0]
+def _ends(matmuls: list[ir.OpView]) -> tuple[list[ir.OpView], list[Tensor]]:
+    """Returns the ops that slices of the merged product replace, and their biases. Those merge only if all have one."""
     biases = [bias for matmul in matmuls if (bias := bias_of(matmul))]
-    ends = [add for add, _ in biases] if len(biases) == len(matmuls) else matmuls
+    if len(biases) < len(matmuls):
+        return matmuls, []
+    return [add for add, _ in biases], [row for _, row in biases]
+
+
+def _merge(matmuls: list[ir.OpView]) -> None:
+    first, (ends, biases) = matmuls[0], _ends(matmuls)
     with ir.InsertionPoint(first), fused_location([*matmuls, *ends]):
         weight = _side_by_side([Tensor.of(matmul.rhs) for matmul in matmuls])
         shape = (*shape_of(first.result)[:-1], weight.shape[-1])
         merged = tensors.build("nn.matmul", shape, dtype_of(first.result), [Tensor.of(first.lhs), weight])
-        if ends is not matmuls:
-            merged = tensors.pointwise(lambda x, b: x + b, merged, _side_by_side([row for _, row in biases]))
+        if biases:
+            merged = tensors.pointwise(lambda x, b: x + b, merged, _side_by_side(biases))
         start = 0
         for end in ends:
             with ir.Location.unknown():
@@ -67,8 +73,7 @@ def _are_gated(module: ir.Module, siblings: list[ir.OpView]) -> bool:
     """Tells whether two products meet in a gate, which `interleave-gates` makes the epilogue of the merged one."""
     if options_of(module).weight_budget is not None or any(gates.obstacle(each.rhs) for each in siblings):
         return False  # A streamed weight must be on the device whole, and the merged one is twice as large.
-    adds = [bias[0] for each in siblings if (bias := bias_of(each))]
-    ends = adds if len(adds) == len(siblings) else siblings
+    ends, _ = _ends(siblings)
     return len(ends) == ops.PAIR and gates.meet_in_gate(*(each.result for each in ends))
 
 

@@ -32,10 +32,6 @@ class Demand(NamedTuple):
     stores: float
     """The nanoseconds that it takes to store the tile."""
 
-    def local_words(self, steps: int) -> int:
-        (m, n, _), split = self.tile, self.config.split
-        return max(min(self.config.buffers, steps) * self.buffer_size, m * n * split if split > 1 else 0)
-
 
 @dataclass(frozen=True)
 class Family:
@@ -91,7 +87,9 @@ class Estimator:
         return [batches, ceil_div(m, tile[0]), ceil_div(n, tile[1])]
 
     def local_words(self, demand: Demand) -> int:
-        return demand.local_words(upper(self.steps(demand.tile)))
+        (m, n, _), config = demand.tile, demand.config
+        staged = min(config.buffers, upper(self.steps(demand.tile))) * demand.buffer_size
+        return max(staged, m * n * config.split if config.split > 1 else 0)
 
     def _occupancy(self, demand: Demand) -> tuple[int, int]:
         """Returns the tiles of the busiest compute unit, and how many of them it computes at once."""
