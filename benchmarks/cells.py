@@ -3,14 +3,15 @@
     python benchmarks/cells.py --precisions fp16 fp32 --tuning none benchmarks/tuning/h100.tuning --json results.json
     python benchmarks/cells.py --cells bert-base:1 vit-b16:32
 
-A cell is a model and a batch size; in fp32 only those of batch 1 or 2 run. Several processes prepare the cells, and
-then time them one at a time. The peer is the faster of torch.compile with frozen weights and the plain model, each
+A cell is a model and a batch size; in fp32 only those of batch 1 or 2 run. Several processes prepare the cells, which
+are timed one at a time. The peer is the faster of torch.compile with frozen weights and the plain model, each
 inside a CUDA graph. Outputs are checked against the plain model in fp32. The exit status is 1 if anything failed.
 """
 
 import argparse
 import copy
 import fcntl
+import gc
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -83,6 +84,8 @@ def peers_on_gpu(
 
     # Resetting the compiler between cells would free the frozen weights that earlier CUDA graphs point to.
     torch._dynamo.config.recompile_limit = 1000
+    gc.collect()
+    torch.cuda.empty_cache()
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         expected = copy.deepcopy(module).cuda()(*(torch.from_numpy(x).cuda() for x in feeds.values())).cpu().numpy()
     model = torch_peer.Model(module, list(feeds), "cuda", precision)
@@ -116,8 +119,6 @@ def prepare(settings: Settings, cell: Cell) -> Callable[[], Results]:
 
     entries |= {"untuned" if tuning == "none" else "tuned": partial(ours, tuning) for tuning in settings.tunings}
     field = race.Field(entries)
-    torch.cuda.empty_cache()
-    print(f"{cell} in {cell.precision} is ready", flush=True)
     error = partial(checks.relative_error, expected=expected)
     return partial(field.race, error, lambda _: checks.TOLERANCES[cell.precision], settings.seconds)
 
@@ -176,9 +177,8 @@ def main() -> int:
     cells = [cell for cell in cells if cell.precision == "fp16" or cell.batch <= 2]
     settings = Settings(arguments.device.name, tuple(arguments.tuning), arguments.seconds)
     cells.sort(key=lambda cell: not cell.model.startswith(SLOW_TO_PREPARE))
-    rows, at_once = [], arguments.workers if race.is_cpu(arguments.device) else len(cells)
-    work = partial(prepare, settings)
-    for cell, results in workers.results(cells, work, arguments.workers, at_once, arguments.patience):
+    rows, work = [], partial(prepare, settings)
+    for cell, results in workers.results(cells, work, arguments.workers, arguments.patience):
         rows.append(row_of(cell, results))
         print(describe(rows[-1]), flush=True)
         race.save(arguments.json, arguments.device, cells=rows)

@@ -100,6 +100,11 @@ class Excess:
     nodes: tuple[str, ...]
     share: float
     """It is a share of the time of all the model's kernels."""
+    launches: int
+    microseconds: float
+    flops: int
+    traffic: int
+    """These three are of one launch."""
 
 
 @dataclass
@@ -119,8 +124,9 @@ def excesses(model: texelc.Model, feeds: dict[str, np.ndarray], target: Target) 
         alike[each.kernel, each.flops, each.traffic].append(each)
     total, found = sum(each.seconds for each in launches), []
     for (kernel, flops, traffic), own in alike.items():
-        above = sum(each.seconds for each in own) - len(own) * target.roofline(flops, traffic)
-        found.append(Excess(kernel, own[0].nodes, max(0, above) / total))
+        seconds = statistics.fmean(each.seconds for each in own)
+        share = len(own) * max(0, seconds - target.roofline(flops, traffic)) / total
+        found.append(Excess(kernel, own[0].nodes, share, len(own), 1e6 * seconds, flops, traffic))
     return sorted(found, key=lambda each: -each.share)
 
 
@@ -186,7 +192,8 @@ def print_ranking(rows: dict[Case, Row], count: int) -> None:
     print("Above the roofline, as a mean share of a model's time:")
     print(", ".join(f"{kind} {share:.1%}" for kind, share in kinds.most_common(count)))
     for each, case in sorted(found, key=lambda pair: -pair[0].share)[:count]:
-        print(f"{each.share:4.0%} of {case}: {each.kernel} ({', '.join(each.nodes[:3])})")
+        cost = f"{each.launches} × {each.microseconds:.0f} µs"
+        print(f"{each.share:4.0%} of {case}: {each.kernel}, {cost} ({', '.join(each.nodes[:3])})")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -213,7 +220,7 @@ def main() -> int:
     measured = measuring.measure(cl.CommandQueue(devices.select(arguments.device).context)).target
     given = arguments.device.name, precision, arguments.seconds, not arguments.plain
     work, rows = partial(prepare, Settings(*given, measured if arguments.top else None)), {}
-    for case, row in workers.results(cases, work, arguments.workers, 5 * arguments.workers, arguments.patience):
+    for case, row in workers.results(cases, work, arguments.workers, arguments.patience):
         rows[case] = row or Row(failure="its process failed")
         print(f"{case}{' (set aside)' * case.family.is_set_aside}: {describe(rows[case])}", flush=True)
         race.save(arguments.json, arguments.device, cases=[asdict(case) | asdict(row) for case, row in rows.items()])

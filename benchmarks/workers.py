@@ -1,12 +1,14 @@
-"""Prepares cases in several processes at once, and then times them one at a time, on a quiet machine."""
+"""Prepares cases in several processes at once, and times each as it gets ready, while the others are paused."""
 
 import argparse
+import contextlib
 import math
 import multiprocessing
 import os
+import signal
 import time
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -18,6 +20,8 @@ Case = TypeVar("Case", bound=Hashable)
 Result = TypeVar("Result")
 Prepare = Callable[[Case], Callable[[], Result]]
 """It does the slow work for a case, and returns the function that times it. It must be picklable."""
+DRAIN_SECONDS = 0.03
+"""A GPU gets so long to finish what the paused processes have enqueued."""
 
 
 def _serve(parent: Connection, prepare: Prepare) -> None:
@@ -43,50 +47,59 @@ def _answer(worker: Connection, case: Hashable = None) -> Any:
         return None
 
 
-def _start(prepare: Prepare) -> Connection:
+def _start(prepare: Prepare) -> tuple[Connection, int]:
+    """Returns the connection to a new worker, and the number of its process."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    context.Process(target=_serve, args=(theirs, prepare), daemon=True).start()
-    return ours
+    (process := context.Process(target=_serve, args=(theirs, prepare), daemon=True)).start()
+    return ours, process.pid or 0
 
 
-def _prepare_all(
-    cases: Sequence[Case], prepare: Prepare, idle: list[Connection], deadline: float
-) -> dict[Case, Connection]:
-    """Returns the worker that holds each case that could be prepared. A new worker replaces one that has ended."""
-    waiting, holders = list(cases)[::-1], {}
-    busy: dict[Any, Case] = {}
-    while busy or waiting:
-        if waiting and time.monotonic() > deadline:
-            print(f"out of patience before {', '.join(map(str, waiting[::-1]))}", flush=True)
-            waiting = []
-        while waiting and idle:
-            busy[worker := idle.pop()] = waiting.pop()
-            try:
-                worker.send(busy[worker])
-            except OSError:
-                waiting.append(busy.pop(worker))
-                idle.append(_start(prepare))
-        for worker in wait(list(busy)) if busy else ():
-            case = busy.pop(worker)
-            if _answer(worker):
-                holders[case] = worker
-            idle.append(worker)
-    return holders
+def _signal(processes: Iterable[int], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, number)
+
+
+@contextlib.contextmanager
+def _paused(processes: Sequence[int]) -> Iterator[None]:
+    try:
+        _signal(processes, signal.SIGSTOP)
+        time.sleep(DRAIN_SECONDS)
+        yield
+    finally:
+        _signal(processes, signal.SIGCONT)
 
 
 def results(
-    cases: Sequence[Case], prepare: Prepare[Case, Result], workers: int, at_once: int, patience: float = math.inf
+    cases: Sequence[Case], prepare: Prepare[Case, Result], workers: int, patience: float = math.inf
 ) -> Iterator[tuple[Case, Result | None]]:
-    """Yields each case with its result, or with None if it failed. Up to `at_once` cases are held in memory.
+    """Yields each case with its result as it comes, or with None if it failed.
 
-    A case that no worker has begun after `patience` seconds fails too.
+    A failure may spoil a process, so a new one takes its place. No case is begun after `patience` seconds.
     """
-    deadline, idle = time.monotonic() + patience, [_start(prepare) for _ in range(min(workers, len(cases)))]
-    for first in range(0, len(cases), at_once):
-        holders = _prepare_all(wave := cases[first : first + at_once], prepare, idle, deadline)
-        for case in wave:
-            yield case, _answer(holders[case], case) if case in holders else None
+    deadline, waiting = time.monotonic() + patience, list(cases)[::-1]
+    busy: dict[Any, tuple[Case, int]] = {}
+
+    def hand_out(worker: Connection, process: int) -> None:
+        busy[worker] = waiting.pop(), process
+        worker.send(busy[worker][0])
+
+    while waiting and len(busy) < workers:
+        hand_out(*_start(prepare))
+    while busy:
+        (case, process), result = busy.pop(worker := wait(list(busy))[0]), None
+        if _answer(worker):
+            with _paused([other for _, other in busy.values()]):
+                result = _answer(worker, case)
+        if result is None:
+            _signal([process], signal.SIGKILL)
+        if waiting and time.monotonic() < deadline:
+            hand_out(*(_start(prepare) if result is None else (worker, process)))
+        yield case, result
+    if waiting:
+        print(f"out of patience before {', '.join(map(str, waiting[::-1]))}", flush=True)
+    yield from ((case, None) for case in waiting[::-1])
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
