@@ -11,6 +11,7 @@ from texelc.runtime.sizes.dim import is_long, lower, upper
 
 SPACES = ("buffer", "texture", "texture:weight")
 TEXEL = 4
+WEAVE = 4, 4, 2
 WINOGRAD = (1, 0, 0), (0.5, 0.5, 0.5), (-0.5, 0.5, -0.5), (0, 0, 1)
 
 T = TypeVar("T")
@@ -47,6 +48,9 @@ class Layout:
     """In a texture, so many elements fill a texel. It holds four floats, or four words of codes."""
     winograd: bool = False
     """The last two axes are a 3×3 filter, which is stored as 4×4: each axis as `WINOGRAD` times it."""
+    woven_axis: int = -1
+    """If not negative, each 32 indices of this axis are four by four pairs, and lie transposed. The columns of a
+    weight lie so for NVIDIA's matrix units, whose work-items then end with eight neighbours each."""
 
     @property
     def is_texture(self) -> bool:
@@ -60,7 +64,8 @@ class Layout:
     def renamed(self, axes: Sequence[int]) -> "Layout":
         """Returns the same arrangement of a constant for its transpose, in which axis `i` is called `axes[i]`."""
         axis, run_axis = axes[self.axis] if self.block > 1 else 0, axes[self.run_axis] if self.run > 1 else 0
-        return replace(self, order=tuple(self.permute(axes)), axis=axis, run_axis=run_axis)
+        woven_axis = axes[self.woven_axis] if self.woven_axis >= 0 else -1
+        return replace(self, order=tuple(self.permute(axes)), axis=axis, run_axis=run_axis, woven_axis=woven_axis)
 
     def permute(self, items: Sequence[T]) -> list[T]:
         """Items that go with the logical axes, in stored order."""
@@ -119,6 +124,8 @@ class Layout:
             return "strides that do not give one distance for each plain axis"
         if self.winograd and (tuple(shape[-2:]) != (3, 3) or self.strides):
             return "a Winograd transform, which only a packed 3×3 filter can have"
+        if self.woven_axis >= 0 and (self.woven_axis not in axes or shape[self.woven_axis] % prod(WEAVE)):
+            return f"a woven axis that is no multiple of {prod(WEAVE)} long"
         if self.is_texture and (self.block * self.run % self.texel or lower(self.width) < 1):
             return "a texture that lacks a width or whole texels"
         return None

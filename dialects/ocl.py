@@ -16,6 +16,8 @@ from texelc.dialects.verify import Complaints, verifier
 
 Address = ext.Operand[ir.IndexType]
 LARGE_ALIGNMENT = 1024
+BOX_ROWS = 256
+"""A box has at most so many."""
 EXACT = "ocl.exact"
 """A product, quotient, root, logarithm or power of floats with this attribute is correctly rounded."""
 
@@ -333,6 +335,121 @@ class FinishProductsOp(Dialect.Operation, name="finish_products"):
 
     totals: Memory
     pending: ir.IntegerAttr
+
+
+class UniformOp(Dialect.Operation, name="uniform"):
+    """The same number, which a whole warp must share. The assembler can then keep it once for the warp."""
+
+    input: Address
+    output: ext.Result[ir.IndexType]
+
+
+class SetRegistersOp(Dialect.Operation, name="set_registers"):
+    """PTX `setmaxnreg`: a warpgroup gives back all but `count` registers of each work-item, or `grows` to so many."""
+
+    count: ir.IntegerAttr
+    grows: ir.IntegerAttr
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if get(self, "count") not in range(24, 257, 8):
+            yield "needs a multiple of 8 from 24 to 256"
+
+
+def _check_signals(op: ir.OpView) -> Complaints:
+    if not is_local(op.signals) or dtype_of(op.signals) != "int64":
+        yield "needs signals of i64 in local memory"
+
+
+class InitSignalOp(Dialect.Operation, name="init_signal"):
+    """Makes a PTX `mbarrier`. It completes a phase with so many `arrivals`, once the expected bytes have come."""
+
+    signals: Memory
+    number: Address
+    arrivals: ir.IntegerAttr
+
+    verify_invariants = verifier(_check_signals)
+
+
+class ArriveOp(Dialect.Operation, name="arrive"):
+    """A warp makes `count` arrivals at a signal, after all that its work-items have done."""
+
+    signals: Memory
+    number: Address
+    count: ir.IntegerAttr
+
+    verify_invariants = verifier(_check_signals)
+
+
+class ArriveAfterCopiesOp(Dialect.Operation, name="arrive_after_copies"):
+    """Makes one arrival at a signal, once each `ocl.copy_async` of this work-item so far has finished."""
+
+    signals: Memory
+    number: Address
+
+    verify_invariants = verifier(_check_signals)
+
+
+class ExpectBytesOp(Dialect.Operation, name="expect_bytes"):
+    """A warp has the present phase of a signal wait for so many bytes of `ocl.copy_box`."""
+
+    signals: Memory
+    number: Address
+    bytes: ir.IntegerAttr
+
+    verify_invariants = verifier(_check_signals)
+
+
+class AwaitSignalOp(Dialect.Operation, name="await_signal"):
+    """Waits until the present phase of a signal no longer has this `parity`."""
+
+    signals: Memory
+    number: Address
+    parity: Address
+
+    verify_invariants = verifier(_check_signals)
+
+
+class DescribeBoxOp(Dialect.Operation, name="describe_box"):
+    """Gives the shape of a box for `ocl.copy_box`: `rows` of `row` bytes, which lie `stride` bytes apart."""
+
+    rows: ir.IntegerAttr
+    row: ir.IntegerAttr
+    stride: ir.IntegerAttr
+    output: ext.Result[ir.IntegerType]
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        if not 0 < get(self, "rows") <= BOX_ROWS or get(self, "row") not in (32, 64, 128):
+            yield f"needs up to {BOX_ROWS} rows of 32, 64 or 128 bytes"
+        if get(self, "stride") not in range(16, 1 << 36, 16):
+            yield "needs rows that lie a multiple of 16 bytes apart"
+
+
+class CopyBoxOp(Dialect.Operation, name="copy_box"):
+    """PTX `cp.async.bulk.tensor`: a warp starts to copy a box to local memory, as `ocl.multiply_tiles` reads it.
+
+    Only the first `rows` rows are read, and of each the first `vectors` of 16 bytes. The rest becomes zeros. All the
+    bytes of the box then count at a signal.
+    """
+
+    to: Memory
+    to_offset: Address
+    source: Memory
+    source_offset: Address
+    shape: ext.Operand[ir.IntegerType]
+    rows: Address
+    vectors: Address
+    signals: Memory
+    number: Address
+
+    @verifier
+    def verify_invariants(self) -> Complaints:
+        yield from _check_signals(self)
+        if not is_local(self.to) or is_local(self.source) or layout_of(self.source).is_texture:
+            yield "needs a global buffer to copy from and local memory to copy to"
+        if not isinstance(self.shape.owner, DescribeBoxOp):
+            yield "needs the shape that an ocl.describe_box gives"
 
 
 class QuickExp2Op(Dialect.Operation, name="quick_exp2"):

@@ -268,6 +268,13 @@ def unflatten(flat: Indexish, shape: Sequence[int]) -> list[Index]:
     return coords
 
 
+def transposed_digits(index: Index, shape: Sequence[int]) -> Index:
+    """Takes an index as a run of arrays of `shape`, and swaps the first two axes of each."""
+    (rows, columns, inner), size = shape, shape[0] * shape[1] * shape[2]
+    digits = index // size, index // inner % columns, index // (columns * inner) % rows, index % inner
+    return address(digits, (size, rows * inner, inner, 1))
+
+
 def _is_behind(size: Size, other: Size, can_grow: bool, other_can_grow: bool) -> bool:
     """Returns whether the first of two products of axes is the one to extend, if they are to become equal."""
     if not is_open(size, other):

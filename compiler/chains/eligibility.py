@@ -1,5 +1,6 @@
 """Decides whether a plan, and each of its kernels, can be chained, and what a launch then costs."""
 
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of, is_turned_off, members_of, options_of, target_of
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
@@ -42,6 +43,8 @@ def kernel_obstacle(function: ir.OpView) -> str | None:
         return "it is a custom kernel"
     if any(isinstance(each.type, ir.MemRefType) and mem.layout_of(each).is_texture for each in arguments):
         return "an image is only certain to be written once its launch has ended"
+    if any(ops.name_of(op) == "ocl.set_registers" for op in ops.nested(function)):
+        return "its work-groups have a producer"
     if len(arguments) > MAX_ARGUMENTS:
         return f"it has more than {MAX_ARGUMENTS} arguments"
     return None

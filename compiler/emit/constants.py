@@ -14,7 +14,7 @@ from texelc.compiler.ir.weights import WeightStore
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import WINOGRAD, Layout
+from texelc.dialects.layout import WEAVE, WINOGRAD, Layout
 from texelc.dialects.types import describe, dtype_of
 from texelc.runtime.common.mapped import MappedFile, file_under
 from texelc.runtime.common.threads import in_threads
@@ -45,6 +45,13 @@ def _phases(weight: np.ndarray, factors: tuple[int, ...]) -> np.ndarray:
 def _interleaved(array: np.ndarray) -> np.ndarray:
     result = np.empty_like(array)  # It keeps the order in memory, so the columns of a transposed weight move whole.
     result[..., 0::2], result[..., 1::2] = np.split(array, 2, axis=-1)
+    return result
+
+
+def _woven(array: np.ndarray, axis: int) -> np.ndarray:
+    result = np.empty_like(array)
+    to, source = (each.reshape(*array.shape[:axis], -1, *WEAVE, *array.shape[axis + 1 :]) for each in (result, array))
+    np.copyto(to, source.swapaxes(axis + 1, axis + 2))  # Splitting an axis always gives a view.
     return result
 
 
@@ -123,6 +130,8 @@ def arrange(array: np.ndarray, layout: Layout) -> np.ndarray:
     if layout.winograd:
         transform = np.kron(WINOGRAD, WINOGRAD).T.astype(array.dtype)
         array = np.einsum("nk,kt->nt", array.reshape(-1, 9), transform).reshape(*shape[:-2], 4, 4)
+    if (axis := layout.woven_axis) >= 0:
+        array = _woven(array, axis)
     for axis, inner in layout.splits:
         if missing := -shape[axis] % inner:
             array = np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])

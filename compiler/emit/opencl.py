@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from texelc.compiler.emit.printing import custom, exact, warpgroups
+from texelc.compiler.emit.printing import custom, exact, producers, warpgroups
 from texelc.compiler.emit.printing.accesses import LOADS, POINTERS, STATEMENTS, Pointer
 from texelc.compiler.emit.printing.expressions import FORMS, Expr, literal
 from texelc.compiler.emit.printing.preludes import DOUBLES, NATIVE_HALF, NEEDS, Prelude, real_type
@@ -22,8 +22,8 @@ from texelc.dialects.bindings import ir
 from texelc.dialects.custom import has_definition
 from texelc.dialects.types import describe, dtype_of, itemsize
 
-_VALUES = FORMS | LOADS | custom.FORMS
-_STATEMENTS = STATEMENTS | warpgroups.STATEMENTS
+_VALUES = FORMS | LOADS | custom.FORMS | producers.FORMS
+_STATEMENTS = STATEMENTS | warpgroups.STATEMENTS | producers.STATEMENTS
 
 
 ANY_WORK_GROUP = "ANY_WORK_GROUP"

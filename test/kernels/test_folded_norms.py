@@ -47,7 +47,7 @@ def assert_close(actual, expected):
     "config",
     [
         WGMMA,
-        WGMMA | {"depth": 32, "group_rows": 2, "persistent": True, "overlap": True},
+        WGMMA | {"depth": 32, "group_rows": 2, "overlap": True},
         MMA | {"depth": 32},
         MMA | {"group_columns": 3, "split": 2},
         {"schedule": "matvec", "vector": 1, "rows": 2, "split": 16, "group_columns": 4},

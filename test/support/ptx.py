@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from texelc.compiler.chains.dispatcher import MAX_MEMBERS
 from texelc.compiler.emit.printing import dots, matrix_units, preludes
-from texelc.runtime.format.plan import Chain, Kernel, Program, Scalar
+from texelc.runtime.format.plan import Chain, Kernel, Launch, Program, Scalar
 from texelc.runtime.format.steps import with_leaves
 
 EMULATED = ("ptx_async_copy", "ptx_dp4a", "ptx_mma", "ptx_shuffle", "ptx_wgmma")
@@ -153,6 +153,64 @@ _CHAIN = """
 #define ptx_leave(done)
 """
 
+# The first warpgroup plays the producer to its end and keeps a log, and then all are consumers. A logged copy lands when
+# its signal is awaited, if that has the right parity and the buffer has been released as often as it was filled.
+_PRODUCERS = """
+typedef struct { int rows, row, stride; } Box;
+typedef struct { __local char *to, *full, *empty; __global const char* from; Box box; int rows, bytes, use; } Fill;
+#define COUNT(signal) counts[(size_t)(signal) / 8 % 256]
+#define LOG(t, f, shape, r, b) fills[logged++] = (Fill){(__local char*)(t), 0, awaited, (__global char*)(f), shape, r, b}
+#undef ptx_copy
+#define ptx_copy(t, f, valid, wanted) if (wanted) LOG(t, f, ((Box){1, 16, 0}), valid, 16)
+#define ptx_copy_box(t, f, box, stride, missing_rows, missing_bytes, signal) \\
+  if (get_local_id(0) == 0) LOG(t, f, boxes[box], boxes[box].rows - (missing_rows), boxes[box].row - (missing_bytes))
+#define ptx_uniform(x) ((x) < 0 ? (x) + get_local_size(0) / 32 : (x))
+#define ptx_init_signal(signal, arrivals)
+#define ptx_expect_bytes(signal, bytes)
+#define ptx_set_registers(way, count) for (int i = 0; i < 256; i++) counts[i] = 0
+#define ptx_arrive(signal, count) { \\
+  for (; closed < logged; closed++) fills[closed].full = (__local char*)(signal), fills[closed].use = COUNT(signal); \\
+  COUNT(signal)++; }
+#define ptx_arrive_after_copies(signal) ptx_arrive(signal, 1)
+#define ptx_await_signal(signal, parity) awaited = (__local char*)(signal)
+#define await_fill(signal, parity) { \\
+  barrier(CLK_LOCAL_MEM_FENCE); \\
+  for (int i = 0, use = COUNT(signal)++; i < logged; i++) \\
+    if (fills[i].full == (__local char*)(signal) && fills[i].use == use) \\
+      land(fills + i, large, use % 2 == (parity) && COUNT(fills[i].empty) == use); \\
+  barrier(CLK_LOCAL_MEM_FENCE); }
+void land(const Fill* fill, __local char* large, int is_due) {
+  for (int row = 0; row < fill->box.rows; row++)
+    for (int byte = 0; byte < fill->box.row; byte += 16) {
+      const int at = fill->to - large + row * fill->box.row + byte, is_inside = row < fill->rows && byte < fill->bytes;
+      const uint4 words = is_inside ? *(__global const uint4*)(fill->from + row * fill->box.stride + byte) : 0;
+      *(__local uint4*)(large + (at ^ (at >> 7 & (fill->box.row / 16 - 1)) << 4)) = is_due ? words : ~0u;
+    }
+}
+"""
+_PRODUCER_STATE = "Fill fills[256]; int counts[256], logged = 0, closed = 0; __local char* awaited;"
+PRODUCER = 128
+
+
+def _with_roles_in_turn(source):
+    """Several teams of a product cannot be emulated, since they would not meet at its barriers."""
+    boxes = []
+
+    def describe(match):
+        words = list(map(int, match[1].split(",")))
+        assert (words[8], words[9]) == (words[13] >> 24, words[14]) and 16 << (words[2] >> 13) == words[8] + 1
+        boxes.append(f"{{{words[9] + 1}, {words[8] + 1}, {words[3] * 16}}}")
+        return str(len(boxes) - 1)
+
+    source = re.sub(r'ptx_describe_box\("(.*)"\)', describe, source.replace(preludes.PRODUCERS.source, ""))
+    source = re.sub(r"(?<=reqd_work_group_size\()\d+", lambda size: str(int(size[0]) - PRODUCER), source)
+    start, producer, consumer = re.split(r"  (?:if \(\w+\)|\} else) \{\n(?=    ptx_set_registers)", source)
+    zeros = "".join(re.findall(r"^  a\d+\[0\] = \(\(uint\)0u\);\n", start, re.MULTILINE))
+    state = f"const Box boxes[] = {{{', '.join([*boxes, '{0}'])}}}; {_PRODUCER_STATE}"
+    roles = f"if (get_local_id(0) < {PRODUCER}) {{\n{producer}}}\n{zeros}{{\n{consumer.replace('ptx_await_signal', 'await_fill')}"
+    return start.replace("__kernel", f"{_PRODUCERS}__kernel") + state + roles
+
+
 _STATE = "__local uint pooled[8 * 1024]; Copy pending[MAX_PENDING]; int head = 0, tail = 0, groups = 0;"
 
 
@@ -168,6 +226,8 @@ def _portable(source):
     macro = r"#define (?P<name>ptx_(?P<verb>add|set|begin|finish)_\w+_(?P<columns>\d+))\((?:.*\\\n)+.*"
     source = re.sub(macro, _warpgroup_macro, source)
     source = source.replace(dots.DP4A, "#define ptx_dp4a\n#define dot_bytes(a, b, c) (c + dot4(a, b))")
+    if preludes.PRODUCERS.source in source:
+        source = _with_roles_in_turn(source)
     if "ptx_" not in source:
         return source
     helpers, kernel = source.split("__kernel")
@@ -182,7 +242,14 @@ def _changed(program, lost_features, **changes):
 def emulated(program):
     """The same program for a device without the features `EMULATED`."""
     kernels = tuple(Kernel(kernel.name, _portable(kernel.source)) for kernel in program.plan.kernels)
-    return _changed(program, EMULATED, kernels=kernels)
+
+    def without_producer(step):
+        if not isinstance(step, Launch) or preludes.PRODUCERS.source not in program.plan.kernels[step.kernel].source:
+            return step
+        groups, items = step.global_size[0] // step.local_size[0], step.local_size[0] - PRODUCER
+        return replace(step, global_size=(groups * items,), local_size=(items,))
+
+    return _changed(program, EMULATED, kernels=kernels, steps=tuple(map(without_producer, program.plan.steps)))
 
 
 def _one_member(source, member):

@@ -15,7 +15,6 @@ from support.ptx import EMULATED, MMA, WGMMA, emulated
 import texelc
 from texelc.compiler.driver import Compiler
 from texelc.compiler.ir.diagnostics import PassError, collecting_remarks
-from texelc.compiler.kernels.contraction.tiled.product import Tiled
 from texelc.compiler.settings import targets
 from texelc.runtime.format.request import Request
 from texelc.runtime.format.steps import leaves_of
@@ -95,20 +94,6 @@ def test_a_computed_input_times_a_row_major_matrix_matches_numpy(device, config)
     feeds = {name: random.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
     actual = fixed_model(device, emulated(with_config(model, shapes, 0, config))).run(feeds)["y"]
     expected = np.maximum(feeds["a"], 0).astype(np.float32) @ feeds["b"] + feeds["c"]
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
-
-
-@pytest.mark.parametrize("first", ["Identity", "Relu"])
-def test_work_groups_that_stay_compute_every_tile(device, monkeypatch, first):
-    """Two work-groups share 15 tiles."""
-    monkeypatch.setattr(Tiled, "resident", lambda *_: 1)
-    feeds = {"a": random(150, 200).astype(np.float16)}
-    model = graph(f"r = {first}(a)  y = MatMul(r, b)", feeds, b=(b := random(200, 136).astype(np.float16)))
-    config = WGMMA | {"persistent": True}
-    program = with_config(model, {"a": (150, 200)}, 0, config, replace(TARGET, compute_units=2))
-    assert program.plan.steps[0].global_size == (2 * 128,)
-    expected = (np.maximum(feeds["a"], 0) if first == "Relu" else feeds["a"]).astype(np.float32) @ b
-    actual = fixed_model(device, emulated(program)).run(feeds)["y"]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
 
 

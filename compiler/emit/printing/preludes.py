@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texelc.compiler.emit.printing import accesses, custom, dots, halves, matrix_units, warpgroups
+from texelc.compiler.emit.printing import accesses, custom, dots, halves, matrix_units, producers, warpgroups
 from texelc.compiler.ir import ops
 from texelc.dialects import ocl
 from texelc.dialects.attributes import get
@@ -118,6 +118,7 @@ CHAINS = Prelude(_CHAIN, "ptx_chains")
 MATRICES = Prelude(_MATRICES, "ptx_mma")
 QUICK = Prelude(_QUICK, "ptx_mma")
 WARPGROUPS = Prelude(warpgroups.COMMON, "ptx_wgmma")
+PRODUCERS = Prelude(producers.COMMON, "ptx_wgmma")
 NATIVE_HALF = Prelude(halves.NATIVE)
 _SAMPLERS = """\
 __constant sampler_t nearest = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
@@ -147,6 +148,7 @@ def _warpgroup_macro(op: ir.OpView) -> Prelude:
 
 NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     **dict.fromkeys(warpgroups.MACROS, _warpgroup_macro),
+    **dict.fromkeys((*producers.FORMS, *producers.STATEMENTS), PRODUCERS),
     "memref.alloca": lambda op: WARPGROUPS if ocl.is_large(op.result) else None,
     "nn.expression": lambda op: Prelude(custom.expression_function(op)),
     "ocl.await_copies": COPIES,

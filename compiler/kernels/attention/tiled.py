@@ -10,17 +10,23 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
-from texelc.compiler.builder.control import clamp, narrow
-from texelc.compiler.builder.index import Index, as_index, at_least_zero, lane, unflatten, within
+from texelc.compiler.builder.control import clamp, holds, narrow, repeat, when
+from texelc.compiler.builder.index import Index, as_index, at_least_zero, lane, unflatten, variable, within
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, apply, constant, create, join, larger
-from texelc.compiler.kernels.attention.common import Attention, exp
+from texelc.compiler.builder.values import Val, as_val, constant, join, larger, select
+from texelc.compiler.kernels.attention.common import Attention, Blocks
 from texelc.compiler.kernels.attention.scores import Scores
-from texelc.compiler.kernels.attention.softmax import RunningSoftmax, overlapped
+from texelc.compiler.kernels.attention.softmax import (
+    Exponential,
+    QuickExponential,
+    RoughExponential,
+    RunningSoftmax,
+    overlapped,
+)
 from texelc.compiler.kernels.attention.tile_shapes import AttentionConfig, OnLanes, OnUnit, Shapes
 from texelc.compiler.kernels.base.cooperate import shares
 from texelc.compiler.kernels.base.kernel import Kernel
@@ -29,7 +35,9 @@ from texelc.compiler.kernels.tiles.fragments import Fragments, Parking, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share
-from texelc.compiler.kernels.tiles.pipeline import Pipeline, Rest, Stream, Turn
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Rest, Turn
+from texelc.compiler.kernels.tiles.producer import PRODUCER, RingFeed, Roles, Turns
+from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 from texelc.compiler.kernels.tiles.units import HALVES, UNITS, MatrixUnit, limits_for, units_of
 from texelc.compiler.kernels.tiles.warpgroups import Running, Totals, Warpgroup
@@ -38,7 +46,9 @@ from texelc.compiler.kernels.views.view import Access
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import itemsize
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
+from texelc.runtime.sizes.dim import upper
 
+TURNS = True
 MAX_DEPTH = 256
 """A matrix unit takes no deeper heads."""
 PANELS_MARGIN = 0.85
@@ -50,6 +60,14 @@ UNROLLED_TERMS, UNROLLED_KEYS = 16, 8
 class _Product(NamedTuple):
     multiplier: Multiplier
     result: Distribution
+
+
+class _Job(NamedTuple):
+    """The queries of one head from `top` on, which a work-group takes together, and the keys that they need."""
+
+    head: Index
+    top: Index
+    blocks: Blocks
 
 
 class TiledAttention(Attention[AttentionConfig]):
@@ -111,7 +129,9 @@ class TiledAttention(Attention[AttentionConfig]):
     def complaints(self, config: AttentionConfig) -> Iterator[str]:
         yield from super().complaints(config)
         yield from self._shapes.complaints(config)
-        if not self._needs(config).resident(limits_for(self.target, self.unit)):
+        if config.producer and any(self.dispatch.moved_from(x) is None for x in (self.anchor.key, self.anchor.value)):
+            yield "a producer would wait for each key or value that it computes"
+        if not config.producer and not self._needs(config).resident(limits_for(self.target, self.unit)):
             yield "it needs too many registers"
         if config.overlap and self._summation(config).is_blocked:
             yield "its sum is so long that it must be taken in blocks"
@@ -125,7 +145,7 @@ class TiledAttention(Attention[AttentionConfig]):
         return 4 if self.unit else 1
 
     def work_group(self, config: AttentionConfig) -> int:
-        return config.items
+        return config.items + PRODUCER * config.producer
 
     def local_elements(self, config: AttentionConfig) -> int:
         return self._shapes.local_elements(config)
@@ -145,10 +165,14 @@ class TiledAttention(Attention[AttentionConfig]):
         return ceil_div(self.sizes[0] * ceil_div(self.sizes[1], config.span), self.target.compute_units)
 
     def _resident(self, config: AttentionConfig) -> int:
+        if config.producer:
+            return 1
         return max(1, min(self._groups(config), self._needs(config).resident(limits_for(self.target, self.unit))))
 
     def max_registers(self, config: AttentionConfig) -> int | None:
-        return registers_within(self.target.unit, config.items, self._resident(config)) if self.unit else None
+        if self.unit is None:
+            return None
+        return registers_within(self.target.unit, self.work_group(config), self._resident(config))
 
     def explicit_lanes(self, config: AttentionConfig) -> int:
         return 1
@@ -190,7 +214,7 @@ class TiledAttention(Attention[AttentionConfig]):
             return tile.start + layout.offset(row, column)
 
         lanes = HALVES if self.unit else VECTOR
-        return Stream(view, layout.rows, depth, lanes, access, offset, in_halves=self.unit is not None)
+        return Stream(view, layout.rows, depth, lanes, access, offset, self.unit is not None, tile.panel)
 
     def _products(
         self, kernel: Kernel, config: AttentionConfig, item: Index, shared: Array
@@ -219,52 +243,129 @@ class TiledAttention(Attention[AttentionConfig]):
         keys, columns = Share(part, config.split, config.keys), Share(Index(), 1, width)
         return _Product(unit, unit.distribute(rows, keys)), _Product(unit, unit.distribute(rows, columns))
 
-    def _exponential(self, factor: float) -> Callable[[Val], Val]:
-        """Returns `exp(factor · x)`. On a matrix unit it may be rough, since its results are rounded to f16."""
+    def _exponential(self, factor: float) -> Exponential:
         if self.unit is None:
-            return lambda x: exp(x if factor == 1 else x * factor)
+            return Exponential(factor)
+        return QuickExponential(factor) if self.target.has("ptx_mma") else RoughExponential(factor)
 
-        def quick(x: Val) -> Val:
-            power = x * (factor * math.log2(math.e))
-            if not self.target.has("ptx_mma"):
-                return apply("math.exp2", power)
-            return join([create("ocl.quick_exp2", "float32", 1, [power[one]]) for one in range(x.lanes)])
+    def _job(self, kernel: Kernel, config: AttentionConfig, number: Index) -> _Job:
+        heads, tiles = self.sizes[0], ceil_div(self.sizes[1], config.span)
+        head, tile = unflatten(number, [heads, tiles])
+        if self.anchor.spans is not None:  # Under a causal mask the last queries take longest, so they start first.
+            tile, head = unflatten(number, [tiles, heads])
+            tile = tiles - 1 - tile
+        return _Job(head, tile * config.span, self.blocks(kernel, head, tile * config.span, config.span, config.block))
 
-        return quick
+    def _tiles(self, config: AttentionConfig, shared: Array) -> tuple[LocalTile, LocalTile]:
+        """Returns the keys and the values in the first buffer."""
+        keys, values = self._shapes.layouts(config)
+        return LocalTile(shared, Index(), keys, False), LocalTile(shared, as_index(keys.size), values, True)
+
+    def _streams(self, kernel: Kernel, config: AttentionConfig, job: _Job, shared: Array) -> list[Stream]:
+        (keys, values), (depth, width) = self._tiles(config, shared), self._shapes.depths(config)
+        return [
+            self._stream(kernel, self.anchor.key, job.head, job.blocks.first, keys, depth),
+            self._stream(kernel, self.anchor.value, job.head, job.blocks.first, values, width, config.overlap),
+        ]
+
+    def _query_at(self, job: _Job, row: Index) -> Index:
+        return clamp(job.top + row, 0, self.sizes[1] - 1)
 
     def build(self, kernel: Kernel, config: AttentionConfig) -> None:
-        shapes, (heads, queries, *_) = self._shapes, self.sizes
-        group, item = kernel.launch(heads * ceil_div(queries, config.span), config.items)
-        head, tile = unflatten(group, [heads, tiles := ceil_div(queries, config.span)])
-        if self.anchor.spans is not None:  # Under a causal mask the last queries take longest, so they start first.
-            tile, head = unflatten(group, [tiles, heads])
-            tile = tiles - 1 - tile
-        top, part = tile * config.span, unflatten(item, [config.split, config.teams * config.team])[0]
-        blocks = self.blocks(kernel, head, top, config.span, config.block)
-        elements = self.local_elements(config)
+        shapes, jobs = self._shapes, self.sizes[0] * ceil_div(self.sizes[1], config.span)
+        if config.producer:
+            return self._build_with_producer(kernel, config, jobs)
+        group, item = kernel.launch(jobs, config.items)
+        job, elements = self._job(kernel, config, group), self.local_elements(config)
         is_large = self._reads_panels or elements * itemsize(self.dtype) > self.target.local_memory
         elements -= shapes.exchanged_elements(config) if isinstance(shapes, OnLanes) else 0
-        shared, layouts = kernel.local(elements, self.dtype, is_large), shapes.layouts(config)
-        keys, values = (
-            LocalTile(shared, Index(), layouts[0], False),
-            LocalTile(shared, as_index(layouts[0].size), layouts[1], True),
+        shared = kernel.local(elements, self.dtype, is_large)
+        sizes = config.buffers, shapes.buffer_size(config), job.blocks.count + config.overlap
+        pipeline = Pipeline(
+            kernel, item, self._streams(kernel, config, job, shared), shared, *sizes, self._reads_panels
         )
-        depth, width = shapes.depths(config)
-        streams = [
-            self._stream(kernel, self.anchor.key, head, blocks.first, keys, depth),
-            self._stream(kernel, self.anchor.value, head, blocks.first, values, width, config.overlap),
-        ]
-        sizes = config.buffers, shapes.buffer_size(config), blocks.count + config.overlap
-        pipeline = Pipeline(kernel, item, streams, shared, *sizes, self._reads_panels)
         pipeline.start(config.buffers - 1)
-
-        def query_at(row: Index) -> Index:
-            return clamp(top + row, 0, queries - 1)
-
-        scoring, weighing = self._products(kernel, config, item, shared)
+        products = scoring, _ = self._products(kernel, config, item, shared)
         query = scoring.multiplier.hold(
-            lambda row, at: self.read(kernel, self.anchor.query, head, query_at(row), at), scoring.result, depth
+            lambda row, at: self.read(kernel, self.anchor.query, job.head, self._query_at(job, row), at),
+            scoring.result,
+            shapes.depths(config)[0],
         )
+        part = item // (config.teams * config.team)
+        softmax = self._attend(kernel, config, job, part, pipeline, products, (query, *self._tiles(config, shared)))
+        if isinstance(shapes, OnUnit) and shapes.joins_in_memory(config):
+            return self._join_and_store(kernel, config, softmax, shared, (job.head, job.top, item, part))
+        results = self._normalised(softmax)
+        for (row, columns), value in results.runs():
+            self.store(kernel, job.head, job.top + results.distribution.rows[row], columns, value)
+
+    def _normalised(self, softmax: RunningSoftmax) -> Tile:
+        return softmax.results.map_rows(self.normalised, [1 / total for total in softmax.whole_sums])
+
+    def _build_with_producer(self, kernel: Kernel, config: AttentionConfig, jobs: int) -> None:
+        shapes = self._shapes
+        assert isinstance(shapes, OnUnit)
+        groups, shared = min(upper(jobs), self.target.compute_units), self.local(kernel, config, True)
+        roles, (keys, values) = Roles(kernel, groups, config.teams, shared), self._tiles(config, shared)
+        queries, (depth, width) = LocalTile(shared, Index(), shapes.query_layout(config), False), shapes.depths()
+        ring, turns = (
+            roles.ring(0, config.buffers, shapes.buffer_size(config), config.teams),
+            Turns(roles, config.teams if TURNS else 1, 1),
+        )
+        sizes = shapes.streamed_elements(config), shapes.query_buffers(config), queries.layout.size
+        query_ring = roles.ring(*sizes, config.teams)
+
+        def for_each_job(work: Callable[[Index, _Job, Index], None], item: Index) -> None:
+            """Every other round goes backwards, which evens out jobs that are sorted by their length."""
+
+            def take(turn: Index) -> None:
+                number = turn * groups + roles.group
+                if self.anchor.spans is not None:
+                    own = select(holds([turn % 2 - 1]), as_val(groups - 1 - roles.group), as_val(roles.group))
+                    number = turn * groups + variable(own, 0, groups - 1)
+                with when(within([number], [jobs])):
+                    job = self._job(kernel, config, narrow(number, 0, jobs - 1))
+                    work(item, job, steps := job.blocks.count + config.overlap)
+                    ring.skip(steps)
+                    query_ring.skip(1)
+
+            repeat(ceil_div(jobs, groups), take, unroll=1)
+
+        def copy(item: Index, job: _Job, steps: Index) -> None:
+            stream = self._stream(kernel, self.anchor.query, job.head, job.top // config.span, queries, depth)
+            query_ring.fill([stream], Index(), item)
+            streams = self._streams(kernel, config, job, shared)
+            repeat(steps, lambda step: ring.fill(streams, step, item), unroll=1)
+
+        def compute(item: Index, job: _Job, steps: Index) -> None:
+            team, products = item // config.team, self._products(kernel, config, item, shared)
+            feed = RingFeed(ring, steps, lambda _: turns.take(team), lambda _: turns.pass_on(team))
+            operands = queries.in_buffer(query_ring.acquire(Index())), keys, values
+            softmax = self._attend(kernel, config, job, Index(), feed, products, operands)
+            query_ring.release(Index())
+            (unit, own), results = products[1], self._normalised(softmax)
+            if width % shapes.unit.span:
+                stored = [((own.rows[row], columns), value) for (row, columns), value in results.runs()]
+            else:
+                stored = list(zip(unit.spots(own), unit.in_vectors(results, values), strict=True))
+            for (row, columns), value in stored:
+                self.store(kernel, job.head, job.top + row, columns, value)
+
+        roles.run(partial(for_each_job, copy), partial(for_each_job, compute))
+
+    def _attend(
+        self,
+        kernel: Kernel,
+        config: AttentionConfig,
+        job: _Job,
+        part: Index,
+        feed: Pipeline | RingFeed,
+        products: tuple[_Product, _Product],
+        operands: tuple[Any, LocalTile, LocalTile],
+    ) -> RunningSoftmax:
+        """Returns the softmax over one `part` of each block of keys. `operands` are the queries, keys and values."""
+        (scoring, weighing), (query, keys, values), (head, _, blocks) = products, operands, job
+        shapes, depth, query_at = self._shapes, self._shapes.depths(config)[0], partial(self._query_at, job)
         unrolled = (1, 1) if self.target.unit.is_small else (UNROLLED_TERMS, UNROLLED_KEYS)
 
         scores = Scores(self, kernel, scoring.result, head, query_at, blocks, config.block, (part + 1) * config.keys)
@@ -299,27 +400,26 @@ class TiledAttention(Attention[AttentionConfig]):
             def start_scores(step: Index, buffer: Index) -> Running:
                 finish = finisher(step)
                 operands = query, keys.in_buffer(buffer), scoring.result
-                products = unit.start_product(*operands, self.dtype, depth, pipeline.advance)
+                products = unit.start_product(*operands, self.dtype, depth, feed.advance)
                 return lambda later: finish(products.finish(later))
 
             def start_block(step: Index, buffer: Index, carried: list[Val]) -> Rest:
+                def rest() -> list[Val]:
+                    updated = with_values(*empty.holding(carried).weighed(running(0)), buffer)
+                    feed.release(step)
+                    return updated
+
                 running = start_scores(step, buffer)
-                return lambda: with_values(*empty.holding(carried).weighed(running(0)), buffer)
+                return rest
 
             def start_values(results: Totals, weights: Fragments, buffer: Index) -> None:
                 results.start([(weights, values.in_buffer(buffer))], config.keys, part * config.keys)
 
             if config.overlap:
-                softmax = overlapped(pipeline, empty, unit, scoring.result, start_scores, start_values)
-            else:
-                softmax = empty.holding(pipeline.run_beside(loop, start_block))
-        else:
-            softmax = empty.holding(pipeline.run(loop, add_block))
-        if isinstance(shapes, OnUnit) and shapes.joins_in_memory(config):
-            return self._join_and_store(kernel, config, softmax, shared, (head, top, item, part))
-        results = softmax.results.map_rows(self.normalised, [1 / total for total in softmax.whole_sums])
-        for (row, columns), value in results.runs():
-            self.store(kernel, head, top + results.distribution.rows[row], columns, value)
+                return overlapped(feed, empty, unit, scoring.result, start_scores, start_values)
+            return empty.holding(feed.run_beside(loop, start_block))
+        assert isinstance(feed, Pipeline)
+        return empty.holding(feed.run(loop, add_block))
 
     def _join_and_store(
         self, kernel: Kernel, config: AttentionConfig, softmax: RunningSoftmax, shared: Array, place: Sequence[Index]

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from texelc.compiler.builder.control import fold, holds
-from texelc.compiler.builder.index import Index, Indexish, as_index, lane
+from texelc.compiler.builder.index import Index, Indexish, as_index, lane, transposed_digits
 from texelc.compiler.builder.rounding import powers
 from texelc.compiler.builder.values import Val, as_val, create, join, select
 from texelc.compiler.kernels.base.cooperate import bits_as, exchange
 from texelc.compiler.kernels.tiles.local import VECTOR, HalfBlocks, HalfPanels, HalfRows, Layout, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share, Spot
-from texelc.compiler.kernels.tiles.pipeline import Stream, to_halves
+from texelc.compiler.kernels.tiles.streams import Stream, to_halves
 from texelc.compiler.kernels.tiles.tile import Combine, Distribution, Run, Tile
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, Fragment, MatrixUnit
 from texelc.compiler.kernels.views.arrays import Array
@@ -59,10 +59,7 @@ def layout_for(unit: MatrixUnit, lines: int, terms: int, by_terms: bool) -> Layo
 def column_of(unit: MatrixUnit, line: Index) -> Index:
     """Returns the column of the product that a line of `rhs` must hold, for work-items to end with whole vectors."""
     run = unit.result.run(1)
-    fragment, column = line % unit.span // unit.columns, line % unit.columns
-    if run == unit.stored:
-        return line
-    return line // unit.span * unit.span + column // run * unit.stored + fragment * run + column % run
+    return line if run == unit.stored else transposed_digits(line, (unit.stored // run, unit.columns // run, run))
 
 
 @dataclass(frozen=True)

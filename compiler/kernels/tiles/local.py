@@ -132,6 +132,11 @@ class LocalTile:
     pitch: int = STRIP
     """Its lines begin at number `first` of those in memory, and each `STRIP` of them begins `pitch` further on."""
 
+    @property
+    def panel(self) -> int:
+        """The vectors in a row of one of its panels, or 0 if it has none."""
+        return self.layout.width // HALVES if isinstance(self.layout, HalfPanels) else 0
+
     def from_line(self, first: Indexish, pitch: int = STRIP) -> Self:
         return replace(self, first=first, pitch=pitch)
 

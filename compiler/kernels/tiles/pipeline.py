@@ -1,23 +1,18 @@
 """Tiles that a work-group copies from global to local memory, some steps of a sum ahead of their use."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
-from texelc.compiler.builder.control import branch, clamp, holds, when
-from texelc.compiler.builder.index import Index, Indexish, as_index, at_least_zero, lane, variable, within
+from texelc.compiler.builder.control import clamp, when
+from texelc.compiler.builder.index import Index, Indexish, as_index, at_least_zero, variable
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, as_address, as_val, constant, create
+from texelc.compiler.builder.values import Val
 from texelc.compiler.kernels.base.kernel import Kernel
+from texelc.compiler.kernels.tiles.streams import Portion, Stream, portions
 from texelc.compiler.kernels.views.arrays import Array
-from texelc.compiler.kernels.views.producers import origin
-from texelc.compiler.kernels.views.storage import Stored, load_words
-from texelc.compiler.kernels.views.view import Access, View
-from texelc.compiler.kernels.views.words import BYTES, InWords
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
-from texelc.dialects.types import dtype_of
 
 T = TypeVar("T")
 Turn = Callable[[Index, list[Val]], list[Val]]
@@ -27,86 +22,27 @@ Start = Callable[[Index, Index, list[Val]], Rest]
 """It takes a step, its buffer and what the loop carries, and starts some products. It returns the rest of the turn."""
 
 
-def to_halves(values: Val) -> Val:
-    """Rounds floats to half, and returns them two to a word."""
-    return create("ocl.pack_halves", "int32", values.lanes // 2, [values])
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A tile of a tensor for each step, of `outer` by `inner` elements.
-
-    Neighbouring work-items copy neighbouring vectors of `lanes` along `inner`.
-    """
-
-    view: View
-    outer: int
-    inner: int
-    lanes: int
-    access: Callable[[Index, Index, Index], Access]
-    """It gives the element of a step at an outer and an inner position."""
-    offset: Callable[[Index, Index], Index]
-    """It gives the word of that element in one buffer of local memory."""
-    in_halves: bool = False
-    """Local memory holds the elements as halves."""
-
-    def transposed(self, lanes: int) -> "Stream":
-        """Returns the same stream, copied along its other axis."""
-        access, offset = self.access, self.offset
-        return Stream(
-            self.view, self.inner, self.outer, lanes, lambda s, a, b: access(s, b, a), lambda a, b: offset(b, a)
-        )
-
-    def source(self, step: Index, outer: Index, inner: Index) -> tuple[ir.Value, Index, list[Index]] | None:
-        """Returns the buffer, offset and bounds of a vector, if it lies there as local memory wants it."""
-        place, bounds = self.access(step, outer, inner)
-        view, coords = origin(self.view, place)
-        if isinstance(view, InWords) and (found := view.location(coords)):
-            (stored, offset, inside), per_element = found, BYTES
-        elif isinstance(view, Stored) and dtype_of(view.memory) == ("float16" if self.in_halves else "float32"):
-            stored, offset, inside, per_element = view, view.offset(coords), view.bounds(coords), 1
-        else:
-            return None
-        bounds = [*bounds, *inside]
-        is_whole = offset.lane_step == 1 and offset.at_lane(0).is_multiple(inner.lanes)
-        is_plain = is_whole and not stored.layout.is_texture and all(bound.lanes == 1 for bound in bounds)
-        return (stored.memory, offset.at_lane(0) * per_element, bounds) if is_plain else None
-
-    def words(self, step: Index, outer: Index, inner: Index) -> Val:
-        """Loads a vector as local memory holds it. Halves that are stored so are not converted on the way."""
-        if not self.in_halves or (source := self.source(step, outer, inner)) is None:
-            value = self.view.masked(*self.access(step, outer, inner)).spread(inner.lanes)
-            return to_halves(self.view.before_rounding(value)) if self.in_halves else value
-        (memory, offset, bounds), count = source, inner.lanes // 2
-
-        def load() -> list[Val]:
-            return [load_words(memory, "int32", offset // 2, count, aligned=True)]
-
-        return branch(bounds, [constant(0, "int32", count)], load)[0]
-
-
-class _Share(NamedTuple):
-    """One vector that a work-item moves in each step, where `bounds` hold."""
-
-    stream: Stream
-    outer: Index
-    inner: Index
-    bounds: list[Index]
-
-    def source(self, step: Index) -> tuple[ir.Value, Index, list[Index]] | None:
-        return self.stream.source(step, self.outer, self.inner)
-
-    def fetch(self, step: Index) -> Val:
-        """Halves that must be rounded are left as floats, since rounding now would wait for the load."""
-        stream = self.stream
-        if stream.in_halves and self.source(step):
-            return stream.words(step, self.outer, self.inner)
-        return stream.view.masked(*stream.access(step, self.outer, self.inner)).spread(stream.lanes)
-
-
 class Steps(Protocol):
     def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
         """Returns the totals after all steps. `compute` adds `terms` terms to each, from the tiles in one buffer."""
+
+
+class Feed(Protocol):
+    """It brings the tiles of each step to a unit that reads local memory by itself."""
+
+    @property
+    def steps(self) -> Index: ...
+
+    def run_beside(
+        self, loop: Callable[[Index, Turn], list[Val]], start: Start, last: Start | None = None
+    ) -> list[Val]:
+        """Has `loop(steps, turn)` carry some values through all steps. `last` starts the last, if given."""
+
+    def advance(self, share: float) -> None:
+        """Does other work between the instructions of a product, given the share of those that have been started."""
+
+    def release(self, step: Index) -> None:
+        """Says that this work-item's products have finished with the tiles of a step. That may be number -1."""
 
 
 class Unstaged(NamedTuple):
@@ -149,50 +85,35 @@ class Pipeline:
         """Tiles that a matrix unit reads by itself must be published to it after each step's writes."""
         self._is_read_by_unit = is_read_by_unit
         self._kernel, self._shared, self._buffers, self._size = kernel, shared, buffers, size
-        self._steps = as_index(steps)
-        self._fetched: list[_Share] = []
-        self._copied: list[_Share] = []
+        self.steps = as_index(steps)
+        self._fetched = list(portions(streams, item))
+        self._copied: list[Portion] = []
         self._first: list[Val] = []
         self._ahead = 0
         self.readers: Sequence[Callable[[Index, Index], None]] = ()
         """Where copies run ahead, each of these reads a part of the tiles, given a step and its buffer."""
         self._chores: list[Callable[[], None]] = []
         self._done = 0
-        for stream in streams:
-            count, per_row = stream.outer * stream.inner // stream.lanes, stream.inner // stream.lanes
-            for start in range(0, count, item.high + 1):
-                at = clamp(item + start, 0, count - 1)
-                inner = at % per_row * stream.lanes + lane(stream.lanes)
-                self._fetched.append(_Share(stream, at // per_row, inner, within([item + start], [count])))
 
     def _buffer(self, step: Index) -> Index:
         return step % self._buffers * self._size
 
     def _fetch(self, step: Index) -> list[Val]:
-        return [share.fetch(step) for share in self._fetched]
+        return [each.fetch(step) for each in self._fetched]
 
     def _put(self, step: Index, values: list[Val]) -> None:
-        for (stream, outer, inner, bounds), value in zip(self._fetched, values, strict=True):
-            with when(bounds):
-                if stream.in_halves:
-                    words = to_halves(stream.view.before_rounding(value)) if value.lanes == stream.lanes else value
-                    at = self._buffer(step) + stream.offset(outer, inner.at_lane(0)) + lane(words.lanes)
-                    self._shared[at] = create("arith.bitcast", self._shared.dtype, words.lanes, [words])
-                else:
-                    self._shared[self._buffer(step) + stream.offset(outer, inner)] = value.cast(self._shared.dtype)
+        for portion, value in zip(self._fetched, values, strict=True):
+            portion.put(self._shared, self._buffer(step), value)
 
     def _exists(self, step: Index) -> list[Index]:
-        return at_least_zero(self._steps - 1 - step)
+        return at_least_zero(self.steps - 1 - step)
 
     def _copies(self, step: Index) -> list[Callable[[], None]]:
-        return [partial(self._copy, share, step) for share in self._copied] if step.low < self._steps.high else []
+        given = self._shared, self._buffer(step), step, self._exists(step)
+        return [partial(each.copy, *given) for each in self._copied] if step.low < self.steps.high else []
 
-    def _copy(self, share: _Share, step: Index) -> None:
-        memory, offset, bounds = share.source(step)  # type: ignore[misc]
-        to = as_val(self._buffer(step) + share.stream.offset(share.outer, share.inner.at_lane(0)).at_lane(0))
-        tests = (holds(each) if each else constant(1, "bool") for each in (bounds, self._exists(step) + share.bounds))
-        operands = [self._shared.memory, to.value, memory, as_address(offset).value, *(each.value for each in tests)]
-        ir.Operation.create("ocl.copy_async", operands=operands)
+    def release(self, step: Index) -> None:
+        """The barrier of each turn frees the buffers."""
 
     def advance(self, share: float) -> None:
         """Does this turn's copies and readings, until so large a share of them is done.
@@ -203,41 +124,29 @@ class Pipeline:
             self._done += 1
             self._chores[self._done - 1]()
 
-    def _sort_shares(self, ahead: int) -> None:
-        self._ahead, any_step = ahead, variable(None, 0, self._steps.most + ahead)
-        shares, self._fetched = self._fetched, []
-        for share in shares:
-            (self._copied if ahead and share.source(any_step) else self._fetched).append(share)
-
     def start(self, ahead: int = 0) -> None:
         """Starts to bring the first tiles.
 
         Vectors of 16 aligned bytes are copied `ahead` steps early without passing through registers, which needs more
         buffers than that. The others, and all if `ahead` is 0, are loaded one step early.
         """
-        self.copy_first(ahead)
-        self._first = self._fetch(Index())
-
-    def copy_first(self, ahead: int) -> None:
-        """Does the part of `start` that passes through no registers."""
-        self._sort_shares(ahead)
+        self._ahead, any_step = ahead, variable(None, 0, self.steps.most + ahead)
+        every, self._fetched = self._fetched, []
+        for each in every:
+            (self._copied if ahead and each.source(any_step) else self._fetched).append(each)
         for step in range(ahead):
             for copy in self._copies(as_index(step)):
                 copy()
             ir.Operation.create("ocl.commit_copies")
-
-    def resume(self, ahead: int) -> None:
-        """Does the rest of `start`, once another pipeline of the same tiles has done `copy_first`."""
-        self._sort_shares(ahead)
         self._first = self._fetch(Index())
 
     def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
-        fold = Summation.of_products(self._steps.most * terms, totals[0].dtype).fold
+        fold = Summation.of_products(self.steps.most * terms, totals[0].dtype).fold
         return self.run(lambda steps, turn: fold(steps, totals, turn, 1, terms), lambda _, at, sums: compute(at, sums))
 
     def _turn_with_copies(self, start: Start, step: Index, carried: list[Val]) -> list[Val]:
-        has_next = self._fetched and self._steps.high > 1
-        values = self._fetch(clamp(step + 1, 0, self._steps.most - 1)) if has_next else []
+        has_next = self._fetched and self.steps.high > 1
+        values = self._fetch(clamp(step + 1, 0, self.steps.most - 1)) if has_next else []
         _await_copies(self._ahead - 1)
         if self._is_read_by_unit:
             ir.Operation.create("ocl.publish_tiles")
@@ -263,13 +172,10 @@ class Pipeline:
     def run_beside(
         self, loop: Callable[[Index, Turn], list[Val]], start: Start, last: Start | None = None
     ) -> list[Val]:
-        """Works as `run` does, but issues the next copies between a step's `start` and its rest.
-
-        `last` takes the place of `start` in the last step.
-        """
+        """Works as `run` does, but issues the next copies between a step's `start` and its rest."""
         self._put(Index(), self._first)
-        carried = loop(self._steps - bool(last), partial(self._turn_with_copies, start))
-        return self._turn_with_copies(last, self._steps - 1, carried) if last else carried
+        carried = loop(self.steps - bool(last), partial(self._turn_with_copies, start))
+        return self._turn_with_copies(last, self.steps - 1, carried) if last else carried
 
     def run(
         self, loop: Callable[[Index, Turn], list[Val]], compute: Callable[[Index, Index, list[Val]], list[Val]]
@@ -289,5 +195,5 @@ class Pipeline:
 
         self._put(Index(), self._first)
         self._kernel.barrier()
-        last = self._steps - 1
-        return compute(last, self._buffer(last), loop(self._steps - 1, through_registers))
+        last = self.steps - 1
+        return compute(last, self._buffer(last), loop(self.steps - 1, through_registers))

@@ -17,7 +17,7 @@ from texelc.compiler.kernels.base.cooperate import exchange, exchange_width
 from texelc.compiler.kernels.tiles.fragments import SubGroup, layout_for
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Share
-from texelc.compiler.kernels.tiles.pipeline import to_halves
+from texelc.compiler.kernels.tiles.streams import to_halves
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, UNITS, MatrixUnit
 from texelc.compiler.kernels.views.arrays import Array, allocate
 from texelc.dialects import mem

@@ -16,7 +16,8 @@ from texelc.compiler.kernels.base.cooperate import bits_as, shares
 from texelc.compiler.kernels.tiles.fragments import Fragments, SubGroup
 from texelc.compiler.kernels.tiles.local import STRIP, VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Factors
-from texelc.compiler.kernels.tiles.pipeline import Rest, to_halves
+from texelc.compiler.kernels.tiles.pipeline import Rest
+from texelc.compiler.kernels.tiles.streams import to_halves
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
 from texelc.compiler.kernels.views.arrays import Array
@@ -29,8 +30,9 @@ Between = Callable[[float], None]
 """It does other work after each instruction of a product, given the share of those that have been started."""
 
 
-def _statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) -> None:
-    ir.Operation.create(name, [], list(operands), {key: to_attribute(value) for key, value in attributes.items()})
+def statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) -> ir.Operation:
+    """Appends an op that has no result."""
+    return ir.Operation.create(name, [], list(operands), {key: to_attribute(each) for key, each in attributes.items()})
 
 
 def _corner(tile: Any, line: Index, term: Index) -> ir.Value:
@@ -41,7 +43,7 @@ def offered(lhs: Fragments) -> list[Val]:
     """Has the fragments computed before any product that follows is started, and returns them."""
     words = [fragment() for row in lhs for fragment in row]
     for each in words:
-        _statement("ocl.offer_fragment", [each.value])
+        statement("ocl.offer_fragment", [each.value])
     return words
 
 
@@ -73,12 +75,12 @@ class Totals:
             if not isinstance(lhs, LocalTile):
                 offered(lhs)
         for array in self.arrays:
-            _statement("ocl.begin_products", [array.memory])
+            statement("ocl.begin_products", [array.memory])
         for turn, ((lhs, rhs), term) in enumerate(product(factors, range(0, terms, TERMS))):
             for number, (top, array) in enumerate(zip(self.distribution.tops, self.arrays, strict=True)):
                 tile: Any = lhs if isinstance(lhs, LocalTile) else None
                 source = _corner(tile, top, first + term) if tile else lhs[number][term // TERMS]().value
-                _statement(
+                statement(
                     "ocl.multiply_tiles",
                     [array.memory, rhs.array.memory, source, _corner(rhs, self.distribution.lefts[0], first + term)],
                     lhs_row=2 * tile.layout.width if tile else 0,
@@ -89,12 +91,12 @@ class Totals:
                 )
                 if between:
                     between((turn * len(self.arrays) + number + 1) / (len(factors) * terms // TERMS * len(self.arrays)))
-        _statement("ocl.commit_products")
+        statement("ocl.commit_products")
 
     def finish(self, later: int = 0) -> Tile:
         """Waits for the products, though not for so many that were started `later`, and returns the totals."""
         for array in self.arrays:
-            _statement("ocl.finish_products", [array.memory], pending=later)
+            statement("ocl.finish_products", [array.memory], pending=later)
         size, count = self.unit.result.size, len(self.distribution.lefts)
         values = [join([each[at * size + one] for one in range(size)]) for each in self.arrays for at in range(count)]
         return Tile(self.distribution, values)
@@ -148,13 +150,17 @@ class Warpgroup(SubGroup):
         totals = self.totals(zeros)
 
         def start(step: Index, buffer: Index, nothing: list[Val]) -> Rest:
+            def settle() -> list[Val]:
+                statement("ocl.await_products", pending=int(self.overlap))
+                steps.release(step - int(self.overlap))
+                return []
+
             operands = [factors.in_buffer(buffer, number) for number in range(factors.products)]
             totals.start(operands, terms, first, between=steps.advance)
             return settle
 
-        def settle() -> list[Val]:
-            _statement("ocl.await_products", pending=int(self.overlap))
-            return []
-
         steps.run_beside(lambda count, turn: fold(count, [], turn, 1), start)
-        return totals.finish()
+        sums = totals.finish()
+        if self.overlap:
+            steps.release(steps.steps - 1)
+        return sums

@@ -8,7 +8,18 @@ import functools
 from collections.abc import Callable
 
 from texelc.compiler.builder.control import branch, holds, repeat, when
-from texelc.compiler.builder.index import Bounds, Coords, Index, Indexish, address, at_least_zero, flatten, lane, within
+from texelc.compiler.builder.index import (
+    Bounds,
+    Coords,
+    Index,
+    Indexish,
+    address,
+    at_least_zero,
+    flatten,
+    lane,
+    transposed_digits,
+    within,
+)
 from texelc.compiler.builder.values import Val, as_address, as_val, constant, create, join, once, select
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.status import Status
@@ -16,7 +27,7 @@ from texelc.compiler.kernels.views.view import View, lanes_of, split_bounds
 from texelc.dialects import mem
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import TEXEL
+from texelc.dialects.layout import TEXEL, WEAVE
 from texelc.dialects.types import dtype_of
 from texelc.runtime.sizes.dim import is_open
 
@@ -72,8 +83,12 @@ class Stored(View):
         halves.dtype, halves._array = "float16", Array(self.memory, "float16")
         return halves
 
+    def _unwoven(self, coords: Coords) -> list[Index]:
+        woven = self.layout.woven_axis
+        return [transposed_digits(at, WEAVE) if axis == woven else at for axis, at in enumerate(coords)]
+
     def offset(self, coords: Coords) -> Index:
-        layout, coords = self.layout, list(coords)
+        layout, coords = self.layout, self._unwoven(coords)
         if layout.strides:
             return address(coords, layout.strides) + layout.offset
         if layout.ring:
@@ -86,7 +101,7 @@ class Stored(View):
 
     def bounds(self, coords: Coords) -> list[Index]:
         """Under which it is safe to read."""
-        return within(coords, self._extent)
+        return within(self._unwoven(coords), self._extent)
 
     def _is_one_access(self, offset: Index) -> bool:
         return offset.lanes == 1 or offset.lane_step == 1

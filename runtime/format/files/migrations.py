@@ -217,7 +217,7 @@ def _product_of_version_2(config: Document) -> Document:
     }[schedule]
     old = {"rows": 1, "columns": 1, "group_rows": 1, "group_columns": 1, "split": 1, "depth": depth, "buffers": buffers}
     old |= {"asynchronous": schedule != "tiled", "transpose": False, "overlap": False, "stays": False} | config
-    old["persistent"] = old.pop("stays")
+    del old["stays"]  # A work-group that stays now has a producer, with which other tiles win.
     return {"schedule": name, **old, "rows": old["rows"] * rows, "columns": old["columns"] * columns}
 
 

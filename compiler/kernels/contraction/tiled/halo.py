@@ -22,7 +22,7 @@ from texelc.compiler.kernels.tiles.costs import product_costs
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import STRIP, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Factors
-from texelc.compiler.kernels.tiles.pipeline import Stream
+from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.tiles.units import HALVES, UNITS, units_of
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects.attributes import get
@@ -103,7 +103,7 @@ class WithHalo(Tiled):
 
     def packing(self, config: TiledConfig) -> dict[int, Layout]:
         """The weights of a step lie together, tap after tap."""
-        layout = Layout(order=(0, 2, 3, 4, 1), axis=2, block=config.tile[2])
+        layout = Layout(order=(0, 2, 3, 4, 1), axis=2, block=config.tile[2], woven_axis=self._woven_axis)
         return {self.dispatch.reads[self.anchor.weight]: layout}
 
     def _streams(self, kernel: Kernel, config: TiledConfig, place: Place, tiles: Sequence[LocalTile]) -> list[Stream]:
@@ -118,7 +118,7 @@ class WithHalo(Tiled):
 
         return [
             Stream(self.operand(kernel, 0), product.halo.lines(m), k, HALVES, pixel, pixels.offset, in_halves=True),
-            Stream(self.operand(kernel, 1), product.taps * n, k, HALVES, weight, weights.offset, in_halves=True),
+            Stream(self.operand(kernel, 1), product.taps * n, k, HALVES, weight, weights.offset, True, weights.panel),
         ]
 
     def _factors(self, config: TiledConfig, lhs: Any, rhs: Any) -> Factors:

@@ -13,7 +13,7 @@ from texelc.compiler.kernels.contraction.common import Contraction, packable_wei
 from texelc.compiler.kernels.contraction.tiled.shapes import Halo, Operands, Place, TiledConfig
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
-from texelc.compiler.kernels.tiles.pipeline import Stream
+from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.tiles.units import HALVES, MatrixUnit
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects import mem
@@ -118,13 +118,13 @@ class Feeding:
 
         if in_words:
             return [
-                Stream(view, lines, k, VECTOR, access, partial(_word_offset, tile))
+                Stream(view, lines, k, VECTOR, access, partial(_word_offset, tile), panel=tile.panel)
                 for view, lines, access, tile in ((first, m, lhs_access, lhs), (second, n, by_lines, rhs))
             ]
-        left = Stream(first, m, k, HALVES, lhs_access, lhs.offset, in_halves=True)
+        left = Stream(first, m, k, HALVES, lhs_access, lhs.offset, True, lhs.panel)
         if rhs.by_terms:
-            return [left, Stream(second, k, n, HALVES, by_terms, rhs_offset, in_halves=True)]
-        return [left, Stream(second, n, k, HALVES, by_lines, rhs.offset, in_halves=True)]
+            return [left, Stream(second, k, n, HALVES, by_terms, rhs_offset, True, rhs.panel)]
+        return [left, Stream(second, n, k, HALVES, by_lines, rhs.offset, True, rhs.panel)]
 
 
 def _word_offset(tile: LocalTile, line: Index, words: Index) -> Index:

@@ -5,13 +5,13 @@ device, as at batch 1, a work-group also splits the sum among its sub-groups, wh
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from math import prod
 from typing import Any, ClassVar
 
 from texelc.compiler.builder.control import narrow, repeat, when
-from texelc.compiler.builder.index import Index, as_index, unflatten, within
+from texelc.compiler.builder.index import Index, as_index, at_least_zero, unflatten
 from texelc.compiler.builder.rounding import ceil_div, power_above
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.ir import ops
@@ -36,13 +36,15 @@ from texelc.compiler.kernels.tiles.fragments import GlobalTile, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Factors, Multiplier, Share
-from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Stream, Unstaged
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Unstaged
+from texelc.compiler.kernels.tiles.producer import RingFeed, Roles, Turns, consumer_registers
+from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.tiles.units import TERMS, UNITS, MatrixUnit, limits_for, units_of
 from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import Layout
+from texelc.dialects.layout import WEAVE, Layout
 from texelc.runtime.format.costs import ProductCosts
 from texelc.runtime.sizes.dim import is_open, upper
 
@@ -53,6 +55,8 @@ BAND = 8
 more of their operands in the cache."""
 UNROLLED_TERMS = 16
 """On plain lanes, the code for this many terms is written out."""
+EPILOGUE_REGISTERS = 24
+"""A consumer needs so many beside its sums."""
 PANELS_MARGIN = 0.92
 """A unit that reads local memory itself must promise this share of the time of the next best. Its kernels take longer
 to build, and seldom join a chain."""
@@ -133,7 +137,9 @@ class Tiled(Contraction[TiledConfig]):
     def complaints(self, config: TiledConfig) -> Iterator[str]:
         yield from super().complaints(config)
         registers, limits = self.registers(config), limits_for(self.target, self.unit)
-        if (
+        if config.teams:
+            yield from self._complaints_of_teams(config)
+        elif (
             registers > min(limits.register_budget, limits.registers_per_item * DATA_SHARE)
             or (registers + 32) * self.work_group(config) > limits.registers
         ):
@@ -143,6 +149,13 @@ class Tiled(Contraction[TiledConfig]):
         if self.dispatch.norm is not None and self.work_group(config) < config.tile[0]:
             yield "a norm needs a work-item for each row"
         yield from self._shapes.complaints(config)
+
+    def _complaints_of_teams(self, config: TiledConfig) -> Iterator[str]:
+        available = consumer_registers(self.target.unit, config.teams * config.sub_groups, self.product.taps > 1)
+        if self.registers(config) + EPILOGUE_REGISTERS > available:
+            yield "it needs too many registers"
+        if self.dispatch.norm is not None:
+            yield "a norm needs barriers, which consumers lack"
 
     @cached_property
     def _estimator(self) -> Estimator:
@@ -170,16 +183,22 @@ class Tiled(Contraction[TiledConfig]):
     def max_registers(self, config: TiledConfig) -> int | None:
         if not self._reads_panels:
             return None
-        return registers_within(self.target.unit, self.work_group(config), self.resident(config))
+        return registers_within(self.target.unit, self.work_group(config), 1 if config.teams else self.resident(config))
 
     def explicit_lanes(self, config: TiledConfig) -> int:
         return 1
 
+    @property
+    def _woven_axis(self) -> int:
+        """The lines of a tile are then neighbours in memory, so the copy engine can fetch them."""
+        is_woven = self.target.has("ptx_wgmma") and self.product.n % prod(WEAVE) == 0
+        return weight_axes(self.anchor)[1] if is_woven else -1
+
     def packing(self, config: TiledConfig) -> dict[int, Layout]:
         if self.unit is None:
             return self.plain_rows(8)
-        number = packable_weight(self.dispatch)
-        return {} if number is None else {number: Layout(order=weight_axes(self.anchor)[0])}
+        number, order = packable_weight(self.dispatch), weight_axes(self.anchor)[0]
+        return {} if number is None else {number: Layout(order=order, woven_axis=self._woven_axis)}
 
     def local_elements(self, config: TiledConfig) -> int:
         return self._estimator.local_words(self._demand(config))
@@ -202,7 +221,7 @@ class Tiled(Contraction[TiledConfig]):
         return self._estimator.nanoseconds(self._demand(config))
 
     def pace(self, config: TiledConfig, groups: int) -> Pace:
-        tiles = ceil_div(prod(self._grid(config)), groups) if config.persistent else 1
+        tiles = ceil_div(prod(self._grid(config)), groups) if config.teams else 1
         return Pace(*(tiles * each for each in self._estimator.pace(self._demand(config))))
 
     def ranked(self) -> Iterator[TiledConfig]:
@@ -253,9 +272,8 @@ class Tiled(Contraction[TiledConfig]):
         kernel: Kernel,
         config: TiledConfig,
         place: Place,
-        steps: Steps,
+        steps: Steps | RingFeed,
         operands: Sequence[LocalTile | GlobalTile],
-        after_sum: Callable[[], None] = lambda: None,
     ) -> None:
         counts = [config.split, config.group_rows, config.group_columns, self.unit.lanes if self.unit else 1]
         part, down, across, member = unflatten(place.item, counts)
@@ -273,38 +291,44 @@ class Tiled(Contraction[TiledConfig]):
         terms = config.depth, part * config.depth, config.depth if self.unit else UNROLLED_TERMS
         totals = multiplier.sum_steps(steps, self._factors(config, *operands), own.filled(0, self.dtype), *terms)
         results.finish_statistics()
-        after_sum()
         results.store(part, multiplier.in_vectors(totals, operands[1]))
 
-    def _build_persistent(self, kernel: Kernel, config: TiledConfig) -> None:
-        count = prod(self._grid(config))
-        with self.at_typical_sizes() as usual:
-            groups = min(upper(count), self.target.compute_units * usual.resident(config))
-        (group, item), shared = kernel.launch(groups, self.work_group(config)), self.local(kernel, config, True)
+    def _build_with_producer(self, kernel: Kernel, config: TiledConfig) -> None:
+        count, steps, teams = prod(self._grid(config)), self._estimator.steps(config.tile), config.teams
+        groups, shared = min(upper(count), self.target.compute_units), self.local(kernel, config, True)
+        roles, tiles = Roles(kernel, groups, teams * config.sub_groups, shared), self._tiles(config, shared)
+        ring = roles.ring(0, config.buffers, self._demand(config).buffer_size, config.sub_groups)
+        turns, own = Turns(roles, teams, config.sub_groups), (count + groups - 1 - roles.group) // groups
 
-        def pipeline_at(tile: Index) -> tuple[Place, Pipeline]:
-            place = self._place(config, narrow(tile, 0, count - 1), item, shared)
-            return place, self._pipeline(kernel, config, place)
+        def place_of(turn: Index, item: Index) -> Place:
+            return self._place(config, narrow(roles.group + turn * groups, 0, count - 1), item, shared)
 
-        def start(tile: Index) -> None:
-            with when(within([tile], [count])):
-                pipeline_at(tile)[1].copy_first(config.ahead)
+        def copy_tile(item: Index, turn: Index) -> None:
+            streams = self._streams(kernel, config, place_of(turn, item), tiles)
+            repeat(steps, lambda step: ring.fill(streams, step, item), unroll=1)
+            ring.skip(steps)
 
-        def compute(turn: Index) -> None:
-            def start_next() -> None:
-                kernel.barrier()
-                start(tile + groups)
+        def consume(item: Index) -> None:
+            team, member = unflatten(item, [teams, (item.high + 1) // teams])
 
-            place, pipeline = pipeline_at(tile := group + turn * groups)
-            pipeline.resume(config.ahead)
-            self._compute_tile(kernel, config, place, pipeline, self._tiles(config, shared), start_next)
+            def after(step: Index) -> None:
+                with when(at_least_zero(step + 1 - steps)):
+                    turns.pass_on(team)
 
-        start(group)
-        repeat((count + groups - 1 - group) // groups, compute, unroll=1)
+            def compute(turn: Index) -> None:
+                turns.take(team)
+                feed = RingFeed(ring, as_index(steps), after=after)
+                self._compute_tile(kernel, config, place_of(turn * teams + team, member), feed, tiles)
+                ring.skip(teams * steps)
+
+            ring.skip(team * steps)
+            repeat((own + teams - 1 - team) // teams, compute, unroll=1)
+
+        roles.run(lambda item: repeat(own, partial(copy_tile, item), unroll=1), consume)
 
     def build(self, kernel: Kernel, config: TiledConfig) -> None:
-        if config.persistent:
-            return self._build_persistent(kernel, config)
+        if config.teams:
+            return self._build_with_producer(kernel, config)
         group, item = kernel.launch(prod(self._grid(config)), self.work_group(config))
         shared: Any = self.local(kernel, config, self._reads_panels) if config.buffers else None
         place, tiles = self._place(config, group, item, shared), self._tiles(config, shared)

@@ -1,0 +1,154 @@
+"""Kernels in which a producer feeds consumers. They run as they are on a Hopper GPU, and elsewhere in emulation."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import ptx
+from support.configs import with_config
+from support.onnx_graphs import graph, parsed, random, reference
+from support.plans import fixed_model
+
+import texelc
+from texelc.compiler.ir.diagnostics import PassError
+from texelc.compiler.kernels.contraction.tiled.product import Tiled
+from texelc.compiler.kernels.contraction.tiled.shapes import TiledConfig
+from texelc.compiler.settings import targets
+from texelc.runtime.model import contents_of
+from texelc.runtime.opencl import description
+
+TARGET = replace(
+    targets.resolve("desktop-gpu"), features=ptx.EMULATED, local_memory=49152, max_work_group=1024, compute_units=2
+)
+"""Its two work-groups each take several tiles."""
+PRODUCT = ptx.WGMMA | {"teams": 1, "group_rows": 2}
+ATTENTION = {"schedule": "attention-tiled-wgmma", "team": 128, "teams": 2, "queries": 64, "keys": 32, "buffers": 3}
+ATTENTION |= {"producer": True}
+
+
+def halves(*shape, scale=1):
+    return (random(*shape) * scale).astype(np.float16)
+
+
+def loaded(device, program):
+    return fixed_model(device, program if description.describe(device).has("ptx_wgmma") else ptx.emulated(program))
+
+
+def run(device, source, feeds, config):
+    """Returns the output, and how many boxes and single vectors the producer of the last kernel copies."""
+    if config["teams"] > 1 and "producer" not in config and not description.describe(device).has("ptx_wgmma"):
+        pytest.skip("teams that take turns cannot be emulated")
+    program = with_config(source, {name: x.shape for name, x in feeds.items()}, -1, config, TARGET, precision="fp16")
+    (text,) = (kernel.source.split("__kernel")[1] for kernel in program.plan.kernels if "setmaxnreg" in kernel.source)
+    return loaded(device, program).run(feeds)["y"], (text.count("ptx_copy_box("), text.count("ptx_copy("))
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("changes", "columns", "copies"),
+    [
+        ({}, 96, (2, 0)),
+        ({"overlap": True, "columns": 64, "depth": 128}, 96, (4, 0)),
+        ({"overlap": True, "depth": 32, "group_rows": 3, "buffers": 5}, 96, (2, 0)),
+        ({"rows": 128, "group_rows": 3}, 32, (3, 0)),
+        ({}, 72, (1, 2)),
+        ({"teams": 2, "group_rows": 1, "overlap": True}, 96, (2, 0)),
+        ({"teams": 3, "group_rows": 1}, 72, (1, 2)),
+        ({"teams": 2, "overlap": True, "buffers": 7}, 160, (2, 0)),
+    ],
+)
+def test_a_product_with_ragged_rows_columns_and_terms(device, changes, columns, copies):
+    """Columns that are no multiple of 32 cannot be woven, so they are no box."""
+    feeds, weight = {"a": halves(3, 131, 200), "c": halves(3, 131, columns)}, halves(200, columns)
+    actual, found = run(device, graph("p = MatMul(a, b)  y = Add(p, c)", feeds, b=weight), feeds, PRODUCT | changes)
+    assert found == copies
+    assert_close(actual, feeds["a"].astype("f") @ weight + feeds["c"])
+
+
+def test_a_box_reads_nothing_of_the_next_row_or_matrix(device):
+    feeds = {"a": halves(3, 70, 72), "b": halves(3, 72, 136)}
+    feeds["a"][1, 1], feeds["b"][2] = np.nan, np.inf
+    actual, copies = run(device, graph("y = MatMul(a, b)", feeds), feeds, PRODUCT | {"columns": 128})
+    assert copies == (3, 0)
+    assert_close(actual[0], feeds["a"][0].astype("f") @ feeds["b"][0])
+    assert np.flatnonzero(np.isnan(actual[1]).any(axis=1)).tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "window", "kernel", "boxes"),
+    [
+        ({"overlap": True}, "pads = [1, 1, 1, 1], strides = [1, 2]", (3, 3), 1),
+        ({"schedule": "halo-wgmma", "depth": 16}, "pads = [1, 1, 1, 1]", (3, 3), 9),
+        ({"schedule": "halo-wgmma", "depth": 32, "teams": 2, "group_rows": 1}, "pads = [0, 1, 2, 0]", (3, 2), 6),
+    ],
+)
+def test_a_convolution(device, changes, window, kernel, boxes):
+    feeds = {"x": random(2, 3, 13, 11)}
+    source = graph(
+        f"t = Conv(x, v)  y = Conv<{window}>(t, w)",
+        feeds,
+        v=random(24, 3, 1, 1),
+        w=random(64, 24, *kernel),
+    )
+    actual, copies = run(device, source, feeds, PRODUCT | changes)
+    assert copies[0] == boxes
+    assert_close(actual, reference(source, feeds)[0])
+
+
+def test_one_plan_serves_any_number_of_rows(device, monkeypatch):
+    monkeypatch.setattr(Tiled, "is_suited", lambda _: True)
+    monkeypatch.setattr(Tiled, "default", lambda _: TiledConfig(64, 32, 2, depth=64, asynchronous=True, teams=1))
+    source = parsed("g (float16[n, 72] a) => (y) { y = MatMul(a, b) }", b=(weight := halves(72, 64)))
+    (program,) = contents_of(texelc.compile(source, target=TARGET, shapes={"a": (range(100, 800), 72)})).programs
+    assert "ptx_copy_box(a" in program.plan.kernels[0].source
+    model = loaded(device, program)
+    for rows in 100, 129, 700:
+        assert_close(model.run({"a": (a := halves(rows, 72))})["y"], a.astype("f") @ weight)
+
+
+def attended(q, k, v, is_causal):
+    scores = q.astype(float) @ k.astype(float).swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    scores = np.where(np.tri(*scores.shape[-2:], dtype=bool) | (not is_causal), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+@pytest.mark.parametrize(
+    ("changes", "depth", "tokens", "is_causal"),
+    [
+        ({}, 32, 150, False),
+        ({"overlap": True}, 40, 150, False),
+        ({"teams": 3, "keys": 48, "buffers": 2}, 80, 75, False),
+        ({"overlap": True, "keys": 128}, 16, 530, True),
+        ({"keys": 144, "buffers": 2}, 32, 530, True),
+    ],
+)
+def test_attention(device, changes, depth, tokens, is_causal):
+    """The second head's values are infinite, and must not reach the others."""
+    feeds = {name: halves(1, 3, tokens, depth) for name in "qkv"}
+    feeds["v"][0, 1] = np.inf
+    source = graph(f"y = Attention<is_causal = {int(is_causal)}>(q, k, v)", feeds, opset=23)
+    actual, copies = run(device, source, feeds, ATTENTION | changes)
+    assert copies == (3 * -(-depth // 64), 0)
+    assert_close(actual[:, ::2], attended(*(each[:, ::2] for each in feeds.values()), is_causal))
+
+
+def test_a_producer_computes_the_queries(device):
+    feeds = {name: halves(1, 2, 100, 32) for name in "qkv"}
+    body = "f = Cast<to = 1>(q)  s = Mul(f, f)  r = Cast<to = 10>(s)  y = Attention(r, k, v)"
+    actual, copies = run(device, graph(body, feeds, opset=23), feeds, ATTENTION)
+    assert copies == (2, 0)
+    assert_close(actual, attended(feeds["q"] * feeds["q"], feeds["k"], feeds["v"], False))
+
+
+@pytest.mark.parametrize(
+    ("first", "changes", "complaint"),
+    [("Relu", {}, "each operand that it computes"), ("Identity", {"teams": 3}, "from 2 to 4 warpgroups")],
+)
+def test_a_config_that_cannot_work_is_refused(first, changes, complaint):
+    source = graph(f"r = {first}(a)  y = MatMul(r, b)", {"a": halves(150, 200)}, b=halves(200, 64))
+    with pytest.raises(PassError, match=complaint):
+        with_config(source, {"a": (150, 200)}, 0, PRODUCT | changes, TARGET)
