@@ -201,7 +201,7 @@ class WriteImageOp(Dialect.Operation, name="write_image"):
 
 
 class CopyAsyncOp(Dialect.Operation, name="copy_async"):
-    """If it is `wanted`, starts to copy 16 aligned bytes from global to local memory: zeros unless `valid`."""
+    """If it is `wanted`, starts to copy some aligned `bytes` from global to local memory: zeros unless `valid`."""
 
     to: Memory
     to_offset: Address
@@ -209,9 +209,12 @@ class CopyAsyncOp(Dialect.Operation, name="copy_async"):
     source_offset: Address
     valid: ext.Operand[ir.IntegerType]
     wanted: ext.Operand[ir.IntegerType]
+    bytes: ir.IntegerAttr
 
     @verifier
     def verify_invariants(self) -> Complaints:
+        if get(self, "bytes") not in (4, 8, 16):
+            yield "copies 4, 8 or 16 bytes"
         if not is_local(self.to) or is_local(self.source) or layout_of(self.source).is_texture:
             yield "needs a global buffer to copy from and local memory to copy to"
 
@@ -490,15 +493,15 @@ class QuickMinimumOp(Dialect.Operation, name="quick_minimum"):
 
 
 class PackHalvesOp(Dialect.Operation, name="pack_halves"):
-    """Four floats or more, each rounded to the nearest f16, two to a word."""
+    """Two floats or more, each rounded to the nearest f16, two to a word."""
 
     input: ext.Operand[ir.VectorType]
-    output: ext.Result[ir.VectorType]
+    output: ext.Result[Any]
 
     @verifier
     def verify_invariants(self) -> Complaints:
-        ((words,), dtype) = describe(self.output.type)
-        if (describe(self.input.type), dtype) != (((2 * words,), "float32"), "int32"):
+        (words, dtype) = describe(self.output.type)
+        if (describe(self.input.type), dtype) != (((2 * prod(words),), "float32"), "int32"):
             yield "takes a vector of f32 to one of half as many i32"
 
 

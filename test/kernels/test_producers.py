@@ -40,7 +40,7 @@ def run(device, source, feeds, config):
         pytest.skip("teams that take turns cannot be emulated")
     program = with_config(source, {name: x.shape for name, x in feeds.items()}, -1, config, TARGET, precision="fp16")
     (text,) = (kernel.source.split("__kernel")[1] for kernel in program.plan.kernels if "setmaxnreg" in kernel.source)
-    return loaded(device, program).run(feeds)["y"], (text.count("ptx_copy_box("), text.count("ptx_copy("))
+    return loaded(device, program).run(feeds)["y"], (text.count("ptx_copy_box("), text.count("ptx_copy16("))
 
 
 def assert_close(actual, expected):

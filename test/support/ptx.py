@@ -19,7 +19,7 @@ WGMMA = {"schedule": "tiled-wgmma", "rows": 64, "columns": 32, "depth": 64, "buf
 
 _TYPES = """
 #define MAX_PENDING 512
-typedef struct { __local void* to; uint4 data; int group; } Copy;
+typedef struct { __local void* to; uint4 data; int bytes, group; } Copy;
 __local const uint* share(__local uint* all, uint4 x, uint2 y) {
   barrier(CLK_LOCAL_MEM_FENCE);
   vstore8((uint8)(x, y, 0, 0), get_local_id(0), all);
@@ -44,13 +44,23 @@ _QUICK = """
 """
 
 _COPY = """
-#define ptx_copy(t, f, valid, wanted) if (wanted) { \\
-  pending[tail % MAX_PENDING].to = (t); pending[tail % MAX_PENDING].group = groups; \\
-  pending[tail++ % MAX_PENDING].data = (valid) ? *(__global const uint4*)(f) : (uint4)(0); }
+uint4 read_words(__global const uint* from, int count) {
+  return (uint4)(from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, count > 2 ? from[3] : 0);
+}
+void write_words(__local uint* to, uint4 words, int count) {
+  for (int at = 0; at < count; at++) to[at] = ((uint*)&words)[at];
+}
+#define COPY(t, f, valid, wanted, n) if (wanted) { \\
+  const int is_aligned = ((size_t)(t) | ((valid) ? (size_t)(f) : 0)) % n == 0; \\
+  const uint4 words = !is_aligned ? ~0u : (valid) ? read_words((__global const uint*)(f), n / 4) : 0; \\
+  pending[tail++ % MAX_PENDING] = (Copy){(t), words, n, groups}; }
+#define ptx_copy4(t, f, valid, wanted) COPY(t, f, valid, wanted, 4)
+#define ptx_copy8(t, f, valid, wanted) COPY(t, f, valid, wanted, 8)
+#define ptx_copy16(t, f, valid, wanted) COPY(t, f, valid, wanted, 16)
 #define ptx_commit_copies() groups++
 #define ptx_await_copies(newest) \\
   for (; head < tail && pending[head % MAX_PENDING].group < groups - newest; head++) \\
-    *(__local uint4*)pending[head % MAX_PENDING].to = pending[head % MAX_PENDING].data
+    write_words(pending[head % MAX_PENDING].to, pending[head % MAX_PENDING].data, pending[head % MAX_PENDING].bytes / 4)
 """
 
 _MMA = """
@@ -153,17 +163,17 @@ _CHAIN = """
 #define ptx_leave(done)
 """
 
-# The first warpgroup plays the producer to its end and keeps a log, and then all are consumers. A logged copy lands when
+# The first warpgroup plays the producer to its end and keeps a log, and then all are consumers. A copy lands when
 # its signal is awaited, if that has the right parity and the buffer has been released as often as it was filled.
 _PRODUCERS = """
 typedef struct { int rows, row, stride; } Box;
 typedef struct { __local char *to, *full, *empty; __global const char* from; Box box; int rows, bytes, use; } Fill;
 #define COUNT(signal) counts[(size_t)(signal) / 8 % 256]
-#define LOG(t, f, shape, r, b) fills[logged++] = (Fill){(__local char*)(t), 0, awaited, (__global char*)(f), shape, r, b}
-#undef ptx_copy
-#define ptx_copy(t, f, valid, wanted) if (wanted) LOG(t, f, ((Box){1, 16, 0}), valid, 16)
-#define ptx_copy_box(t, f, box, stride, missing_rows, missing_bytes, signal) \\
-  if (get_local_id(0) == 0) LOG(t, f, boxes[box], boxes[box].rows - (missing_rows), boxes[box].row - (missing_bytes))
+#define LOG(t, f, box, r, b) fills[logged++] = (Fill){(__local char*)(t), 0, awaited, (__global char*)(f), box, r, b}
+#undef COPY
+#define COPY(t, f, valid, wanted, n) if (wanted) LOG(t, f, ((Box){1, n, 0}), valid, n)
+#define ptx_copy_box(t, f, box, stride, all_rows, all_vectors, rows, vectors, signal) \\
+  if (get_local_id(0) == 0) LOG(t, f, boxes[box], rows, 16 * (vectors))
 #define ptx_uniform(x) ((x) < 0 ? (x) + get_local_size(0) / 32 : (x))
 #define ptx_init_signal(signal, arrivals)
 #define ptx_expect_bytes(signal, bytes)
@@ -181,10 +191,11 @@ typedef struct { __local char *to, *full, *empty; __global const char* from; Box
   barrier(CLK_LOCAL_MEM_FENCE); }
 void land(const Fill* fill, __local char* large, int is_due) {
   for (int row = 0; row < fill->box.rows; row++)
-    for (int byte = 0; byte < fill->box.row; byte += 16) {
+    for (int byte = 0; byte < fill->box.row; byte += 4) {
       const int at = fill->to - large + row * fill->box.row + byte, is_inside = row < fill->rows && byte < fill->bytes;
-      const uint4 words = is_inside ? *(__global const uint4*)(fill->from + row * fill->box.stride + byte) : 0;
-      *(__local uint4*)(large + (at ^ (at >> 7 & (fill->box.row / 16 - 1)) << 4)) = is_due ? words : ~0u;
+      __global const uint* from = (__global const uint*)(fill->from + row * fill->box.stride + byte);
+      const int swizzled = at ^ (at >> 7 & max(0, fill->box.row / 16 - 1)) << 4;
+      *(__local uint*)(large + swizzled) = !is_due ? ~0u : is_inside ? *from : 0;
     }
 }
 """
@@ -207,7 +218,8 @@ def _with_roles_in_turn(source):
     start, producer, consumer = re.split(r"  (?:if \(\w+\)|\} else) \{\n(?=    ptx_set_registers)", source)
     zeros = "".join(re.findall(r"^  a\d+\[0\] = \(\(uint\)0u\);\n", start, re.MULTILINE))
     state = f"const Box boxes[] = {{{', '.join([*boxes, '{0}'])}}}; {_PRODUCER_STATE}"
-    roles = f"if (get_local_id(0) < {PRODUCER}) {{\n{producer}}}\n{zeros}{{\n{consumer.replace('ptx_await_signal', 'await_fill')}"
+    consumer = consumer.replace("ptx_await_signal", "await_fill")
+    roles = f"if (get_local_id(0) < {PRODUCER}) {{\n{producer}}}\n{zeros}{{\n{consumer}"
     return start.replace("__kernel", f"{_PRODUCERS}__kernel") + state + roles
 
 

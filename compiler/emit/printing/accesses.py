@@ -112,7 +112,7 @@ STATEMENTS: dict[str, Form] = {
     "ocl.await_copies": lambda op: f"ptx_await_copies({get(op, 'pending')});",
     "ocl.commit_copies": lambda op: "ptx_commit_copies();",
     "ocl.copy_async": lambda op, to, at, source, start, valid, wanted: (
-        f"ptx_copy({to} + {at}, {source} + {start}, {valid}, {wanted});"
+        f"ptx_copy{get(op, 'bytes')}({to} + {at}, {source} + {start}, {valid}, {wanted});"
     ),
     "ocl.enter_stage": lambda op, items: f"ptx_enter({items});",
     "ocl.await_stage": lambda op, counter, start: f"ptx_await_stage({counter}, {start});",

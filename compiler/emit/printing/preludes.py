@@ -26,10 +26,13 @@ uchar8 load_bytes8(__global const uchar* p) {
 void store_bytes8(uchar8 x, __global uchar* p) { *(__global ulong*)p = upsample(as_uint(x.hi), as_uint(x.lo)); }"""
 
 _COPY = """\
-void ptx_copy(__local void* to, __global const void* from, uint valid, uint wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
-               :: "r"((uint)(size_t)to), "l"(from), "r"(valid ? 16 : 0), "r"(wanted) : "memory");
-}
+#define COPY(bytes, cache) \\
+  void ptx_copy##bytes(__local void* to, __global const void* from, uint valid, uint wanted) { \\
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;" \\
+                 "  @p cp.async." cache ".shared.global [%0], [%1], " #bytes ", %2; }" \\
+                 :: "r"((uint)(size_t)to), "l"(from), "r"(valid ? bytes : 0), "r"(wanted) : "memory"); \\
+  }
+COPY(4, "ca") COPY(8, "ca") COPY(16, "cg")
 #define ptx_commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
 #define ptx_await_copies(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")"""
 
@@ -164,7 +167,7 @@ NEEDS: dict[str, Prelude | Callable[[ir.OpView], Prelude | None]] = {
     "ocl.load": lambda op: _moving(halves.LOAD_ALIGNED, op, op.result),
     "ocl.load_matrices": MATRICES,
     "ocl.mma": _matrix_unit,
-    "ocl.pack_halves": lambda op: Prelude(halves.PACK.format(n=ops.elements(op.input), words=ops.elements(op.result))),
+    "ocl.pack_halves": lambda op: Prelude(halves.PACK.format(n=(n := ops.elements(op.input)), words=halves.WORDS[n])),
     "ocl.prefetch": Prelude(_PREFETCH),
     "ocl.quick_exp2": QUICK,
     "ocl.quick_maximum": QUICK,

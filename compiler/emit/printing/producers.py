@@ -2,7 +2,8 @@
 
 The copy engine wants a *tensor map*, which CUDA's driver makes for each tensor and OpenCL's cannot. So ours are
 constants, of four axes that span all memory: the bytes of a row, the rows, and the two halves of an address. The first
-two are only as long as the box, so a copy that starts further along them ends in zeros.
+two are only as long as the box, so a copy that starts further along them ends in zeros. With no element inside,
+the engine would touch address 0, so such a copy reads one vector of zeros from the end of the map.
 """
 
 from texelc.compiler.emit.printing.expressions import Expr, Form
@@ -34,9 +35,12 @@ int ptx_uniform(int x) {{
   asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(x));
   return x;
 }}
-void ptx_copy_box(__local void* to, __global const void* from, ulong map, long stride, int missing_rows,
-                  int missing_bytes, __local void* signal) {{
-  const ulong start = (ulong)from - missing_rows * stride - missing_bytes;
+void ptx_copy_box(__local void* to, __global const void* from, ulong map, long stride, int all_rows, int all_vectors,
+                  int rows, int vectors, __local void* signal) {{
+  const bool is_empty = rows == 0 || vectors == 0;
+  const int missing_rows = all_rows - (is_empty ? 1 : rows);
+  const int missing_bytes = 16 * (all_vectors - (is_empty ? 1 : vectors));
+  const ulong start = (is_empty ? map + 112 : (ulong)from) - missing_rows * stride - missing_bytes;
   asm volatile(PTX_ONCE_A_WARP("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                                "[%0], [%1, {{%2, %3, %4, %5}}], [%6]")
                :: PTX_LOCAL(to), "l"(map), "r"(missing_bytes), "r"(missing_rows), "r"((uint)start >> 4),
@@ -61,9 +65,9 @@ def _shape(op: ir.OpView) -> list[int]:
 
 def _copy(op: ir.OpView, *operands: Expr) -> str:
     to, at, source, start, shape, rows, vectors, signals, number = operands
-    most_rows, row, stride = _shape(op.shape.owner)
-    missing = f"{most_rows} - {rows}, {row} - 16 * {vectors}"
-    return f"ptx_copy_box({to} + {at}, {source} + {start}, {shape}, {stride}, {missing}, {signals} + {number});"
+    all_rows, row, stride = _shape(op.shape.owner)
+    sizes = f"{stride}, {all_rows}, {row // 16}, {rows}, {vectors}"
+    return f"ptx_copy_box({to} + {at}, {source} + {start}, {shape}, {sizes}, {signals} + {number});"
 
 
 def _at_signal(name: str, attribute: str = "") -> Form:

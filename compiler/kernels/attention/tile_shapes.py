@@ -15,7 +15,7 @@ from texelc.compiler.kernels.base.schedule import LATENCY_NS
 from texelc.compiler.kernels.tiles.costs import attention_costs, product_costs
 from texelc.compiler.kernels.tiles.fragments import layout_for
 from texelc.compiler.kernels.tiles.local import VECTOR, FloatRows, Layout
-from texelc.compiler.kernels.tiles.producer import consumer_registers
+from texelc.compiler.kernels.tiles.producer import has_registers
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit, limits_for
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 from texelc.runtime.format.target import Target
@@ -237,7 +237,13 @@ class OnUnit(Shapes):
         if config.producer:
             if config.split > 1 or config.teams < 2:
                 yield "a producer feeds two teams or more, which do not share queries"
-            elif self.registers(config) + _CONSUMER_SPARE > consumer_registers(self.target.unit, config.teams, False):
+            elif not has_registers(
+                self.target.unit,
+                config.teams,
+                self.registers(config) + _CONSUMER_SPARE,
+                max(config.keys, self.depths()[1]),
+                False,
+            ):
                 yield "it needs too many registers"
         elif self.registers(config) > min(_MOST_REGISTERS_ON_UNITS, budget):
             yield "it needs too many registers"

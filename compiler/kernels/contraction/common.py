@@ -226,7 +226,3 @@ class Contraction(Schedule[C]):
         stripe = self.dispatch.stripe
         if stripe and all(self.shape[a] == 1 or a == self.dispatch.channel_axis for a in range(stripe.axis)):
             kernel.exit_past_stripe(kernel.place(self.product.output(batch, top, Index())))
-
-    def split_k(self, k: Index) -> tuple[Index, Index]:
-        """The tap and the channel at one position of the whole sum."""
-        return (Index(), k) if self.product.taps == 1 else (k // self.product.channels, k % self.product.channels)

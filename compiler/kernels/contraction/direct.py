@@ -56,7 +56,7 @@ class Direct(Contraction[DirectConfig]):
         return {
             "vector": self.vectors(),
             "rows": [count for count in rows if count <= upper(product.m)],
-            "columns": [1, 2, 3, 4, 5, 6] if self.on_cpu else [1, 2],
+            "columns": [1, 2, 3, 4, 5, 6] if self.on_cpu else [1, 2, 3, 4],
             "depth": [1, TEXEL],
             "unroll": [1, 2, 4, 8],
             "group_rows": groups,

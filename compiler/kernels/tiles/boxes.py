@@ -104,7 +104,7 @@ def _box(stream: Stream, step: Index, top: int, rows: int, first: int) -> Box | 
 def boxes_of(stream: Stream, step: Index) -> list[Box] | None:
     """Returns the fewest boxes of equal height that make up the tile of a step, or None if there are none."""
     firsts = range(0, stream.inner // stream.lanes, stream.panel or stream.inner)
-    for pieces in range(1, MOST_PIECES + 1) if stream.panel else ():
+    for pieces in range(1, MOST_PIECES + 1) if stream.panel and stream.vector_bytes == VECTOR_BYTES else ():
         if stream.outer % (pieces * STRIP) == 0 and (rows := stream.outer // pieces) <= BOX_ROWS:
             found = []
             for top, first in ((top, first) for top in range(0, stream.outer, rows) for first in firsts):

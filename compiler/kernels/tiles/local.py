@@ -116,9 +116,8 @@ class HalfPanels(Layout):
 
     def offset(self, row: Index, at: Index) -> Index:
         vectors = self.width // HALVES
-        return (
-            self.corner(row, at // self.width * self.width) + _swizzled(at // HALVES % vectors, row, vectors) * VECTOR
-        )
+        vector = _swizzled(at // HALVES % vectors, row, vectors)
+        return self.corner(row, at // self.width * self.width) + vector * VECTOR + at % HALVES // 2
 
 
 @dataclass(frozen=True)

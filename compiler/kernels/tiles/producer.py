@@ -27,15 +27,26 @@ PRODUCER = WGMMA.lanes
 MOST_CONSUMERS = 4
 _WARPS = PRODUCER // WARP
 _FETCHED_AT_ONCE = 4
+_BESIDE_A_PRODUCT = 32
 _REGISTERS_FOR_BOXES, _REGISTERS_FOR_VECTORS = 32, 80
 """A work-item of the producer keeps so many, by what it copies, and gives the rest to the consumers."""
 
 
-def consumer_registers(limits: UnitLimits, consumers: int, copies_vectors: bool) -> int:
+def _consumer_registers(limits: UnitLimits, consumers: int, copies_vectors: bool) -> int:
     """Returns the registers of a work-item in one of so many warpgroups."""
     each = registers_within(limits, PRODUCER * (consumers + 1), 1)
     spare = each - (_REGISTERS_FOR_VECTORS if copies_vectors else _REGISTERS_FOR_BOXES)
     return min(limits.registers_per_item, each + spare // consumers) // 8 * 8
+
+
+def has_registers(limits: UnitLimits, consumers: int, needed: int, columns: int, copies_vectors: bool) -> bool:
+    """Tells whether each work-item of so many consumers gets the registers that it needs.
+
+    The assembler also wants room for a product of so many `columns` among those that the launch begins with.
+    """
+    at_launch = registers_within(limits, PRODUCER * (consumers + 1), 1)
+    has_room = WGMMA.rows * columns // WGMMA.lanes + _BESIDE_A_PRODUCT <= at_launch
+    return has_room and needed <= _consumer_registers(limits, consumers, copies_vectors)
 
 
 class _Signals:
@@ -223,7 +234,7 @@ class Roles:
             return any(ring.copies_vectors for ring in self._rings)
 
         def as_consumer() -> list[Val]:
-            registers = consumer_registers(self.kernel.target.unit, count, copies_vectors())
+            registers = _consumer_registers(self.kernel.target.unit, count, copies_vectors())
             statement("ocl.set_registers", count=registers, grows=1)
             consume(self._item_among(0, count))
             return []

@@ -12,6 +12,7 @@ from texelc.compiler.kernels.views.producers import origin
 from texelc.compiler.kernels.views.storage import Stored, load_words
 from texelc.compiler.kernels.views.view import Access, View
 from texelc.compiler.kernels.views.words import BYTES, InWords
+from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
@@ -40,6 +41,10 @@ class Stream:
     """Local memory holds the elements as halves."""
     panel: int = 0
     """If local memory holds it as `HalfPanels`, a row of one has so many vectors."""
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.lanes * (2 if self.in_halves else 4)
 
     def transposed(self, lanes: int) -> "Stream":
         """Returns the same stream, copied along its other axis."""
@@ -111,7 +116,7 @@ class Portion(NamedTuple):
         to = as_val(buffer + self.stream.offset(self.outer, self.inner.at_lane(0)).at_lane(0))
         tests = (holds(each) if each else constant(1, "bool") for each in (bounds, [*wanted, *self.bounds]))
         operands = [shared.memory, to.value, memory, as_address(offset).value, *(each.value for each in tests)]
-        ir.Operation.create("ocl.copy_async", operands=operands)
+        ir.Operation.create("ocl.copy_async", [], operands, {"bytes": to_attribute(self.stream.vector_bytes)})
 
 
 def portions(streams: Sequence[Stream], item: Index) -> Iterator[Portion]:

@@ -10,7 +10,7 @@ from math import prod
 from texelc.compiler.ir import ops, tensors
 from texelc.compiler.ir.diagnostics import fused_location, node_names, remark
 from texelc.compiler.ir.module import body_of, main_of, options_of, state_of
-from texelc.compiler.ir.quantized import Quantized
+from texelc.compiler.ir.quantized import Quantized, number
 from texelc.compiler.ir.rewriting import bias_of, erase_unused
 from texelc.compiler.ir.tensors import Tensor
 from texelc.compiler.regions import gates
@@ -37,22 +37,27 @@ def _side_by_side(parts: list[Tensor]) -> Tensor:
     return functools.reduce(concat, parts)
 
 
-def _ends(matmuls: list[ir.OpView]) -> tuple[list[ir.OpView], list[Tensor]]:
-    """Returns the ops that slices of the merged product replace, and their biases. Those merge only if all have one."""
-    biases = [bias for matmul in matmuls if (bias := bias_of(matmul))]
-    if len(biases) < len(matmuls):
-        return matmuls, []
-    return [add for add, _ in biases], [row for _, row in biases]
+def _ends(matmuls: list[ir.OpView]) -> list[ir.OpView]:
+    """Returns the ops that slices of the merged product replace."""
+    return [bias[0] if (bias := bias_of(matmul)) else matmul for matmul in matmuls]
+
+
+def _bias(matmul: ir.OpView) -> Tensor:
+    """One that has none gets -0, which changes no number."""
+    if bias := bias_of(matmul):
+        return bias[1]
+    dtype = dtype_of(matmul.result)
+    return tensors.derive("broadcast", shape_of(matmul.result)[-1:], number(-0.0, 0, dtype))
 
 
 def _merge(matmuls: list[ir.OpView]) -> None:
-    first, (ends, biases) = matmuls[0], _ends(matmuls)
+    first, ends = matmuls[0], _ends(matmuls)
     with ir.InsertionPoint(first), fused_location([*matmuls, *ends]):
         weight = _side_by_side([Tensor.of(matmul.rhs) for matmul in matmuls])
         shape = (*shape_of(first.result)[:-1], weight.shape[-1])
         merged = tensors.build("nn.matmul", shape, dtype_of(first.result), [Tensor.of(first.lhs), weight])
-        if biases:
-            merged = tensors.pointwise(lambda x, b: x + b, merged, _side_by_side(biases))
+        if ends != matmuls:
+            merged = tensors.pointwise(lambda x, b: x + b, merged, _side_by_side(list(map(_bias, matmuls))))
         start = 0
         for end in ends:
             with ir.Location.unknown():
@@ -73,7 +78,7 @@ def _are_gated(module: ir.Module, siblings: list[ir.OpView]) -> bool:
     """Tells whether two products meet in a gate, which `interleave-gates` makes the epilogue of the merged one."""
     if options_of(module).weight_budget is not None or any(gates.obstacle(each.rhs) for each in siblings):
         return False  # A streamed weight must be on the device whole, and the merged one is twice as large.
-    ends, _ = _ends(siblings)
+    ends = _ends(siblings)
     return len(ends) == ops.PAIR and gates.meet_in_gate(*(each.result for each in ends))
 
 

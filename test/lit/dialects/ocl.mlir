@@ -44,7 +44,7 @@ func.func @main(%a: vector<2xf32>, %b: memref<2x8xf32, #mem.layout<{space = "tex
 
 func.func @main(%a: memref<4xf32>, %b: index, %c: memref<4xf32>, %d: index, %e: i1) {
   // expected-error @below {{needs a global buffer to copy from and local memory to copy to}}
-  "ocl.copy_async"(%a, %b, %c, %d, %e, %e) : (memref<4xf32>, index, memref<4xf32>, index, i1, i1) -> ()
+  "ocl.copy_async"(%a, %b, %c, %d, %e, %e) {bytes = 16} : (memref<4xf32>, index, memref<4xf32>, index, i1, i1) -> ()
   return
 }
 

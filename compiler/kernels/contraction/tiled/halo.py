@@ -114,10 +114,20 @@ class WithHalo(Tiled):
             return product.patch(place.batch, place.top, line, step * k + c)
 
         def weight(step: Index, line: Index, c: Index) -> Access:
-            return self.rhs_access(place.batch, line // n, step * k + c, place.left + column_of(unit, line % n))
+            return self._feeding.weight_access(
+                place.batch, line // n, step * k + c, place.left + column_of(unit, line % n)
+            )
 
         return [
-            Stream(self.operand(kernel, 0), product.halo.lines(m), k, HALVES, pixel, pixels.offset, in_halves=True),
+            Stream(
+                self.operand(kernel, 0),
+                product.halo.lines(m),
+                k,
+                self._feeding.pieces[0],
+                pixel,
+                pixels.offset,
+                in_halves=True,
+            ),
             Stream(self.operand(kernel, 1), product.taps * n, k, HALVES, weight, weights.offset, True, weights.panel),
         ]
 

@@ -1,12 +1,15 @@
 """How the operands of a tiled product get from their tensors to local memory, and whether a matrix unit can take them.
 
-For a unit, an operand that is computed as it is read is rounded to f16, as if it were stored.
+For a unit, an operand that is computed as it is read is rounded to f16, as if it were stored. NVIDIA's units
+take any number of channels: the sum pads them to whole vectors, which are copied in the pieces that stay aligned.
 """
 
+import math
 from functools import cached_property, partial
 
 from texelc.compiler.builder.control import clamp
-from texelc.compiler.builder.index import Index, lane
+from texelc.compiler.builder.index import Index, lane, within
+from texelc.compiler.builder.rounding import aligned
 from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
@@ -18,6 +21,9 @@ from texelc.compiler.kernels.tiles.units import HALVES, MatrixUnit
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects import mem
 from texelc.dialects.types import dtype_of, shape_of
+from texelc.runtime.sizes.dim import is_open
+
+_PAIR = 2
 
 
 class Feeding:
@@ -47,18 +53,62 @@ class Feeding:
     def terms(self) -> int:
         """The length of the sum, in the terms that a config counts."""
         schedule = self._schedule
-        terms = schedule.product.channels if self._halo else schedule.product.k
+        terms = self._channels * (1 if self._halo else schedule.product.taps)
         return terms * (2 if schedule.in_words and self._unit is not None else 1)
+
+    @cached_property
+    def _takes_pieces(self) -> bool:
+        schedule = self._schedule
+        can_copy = self._unit is not None and schedule.target.has("ptx_async_copy")
+        return can_copy and not schedule.in_words and self._dispatch.norm is None
+
+    def _piece(self, length: int) -> int:
+        """Returns the halves in one copy from a row of this length. An odd one goes through registers, in pairs."""
+        if not self._takes_pieces or is_open(length):
+            return HALVES
+        return max(_PAIR, math.gcd(length, HALVES))
+
+    @property
+    def is_padded(self) -> bool:
+        return self._piece(self._schedule.product.channels) < HALVES
+
+    @property
+    def _channels(self) -> int:
+        channels = self._schedule.product.channels
+        return aligned(channels, HALVES) if self.is_padded else channels
+
+    @property
+    def _rhs_by_terms(self) -> bool:
+        return self._unit is None or not (self._rhs_lies_along_sum or self._is_packed)
+
+    @property
+    def pieces(self) -> tuple[int, int]:
+        """The halves in one copy of each operand."""
+        product = self._schedule.product
+        rhs = HALVES if self._is_packed else self._piece(product.n if self._rhs_by_terms else product.channels)
+        return self._piece(product.channels), rhs
+
+    def weight_access(self, batch: Index, tap: Index, c: Index, n: Index) -> Access:
+        """A packed weight has zeros in its padding."""
+        product = self._schedule.product
+        channels = self._channels if self._is_packed else product.channels
+        return product.rhs(batch, tap, c, n), within([tap, c], [product.taps, channels])
+
+    def _split(self, k: Index) -> tuple[Index, Index]:
+        """Returns the tap and the channel at one position of the sum."""
+        return (Index(), k) if self._schedule.product.taps == 1 else (k // self._channels, k % self._channels)
 
     @cached_property
     def operands(self) -> Operands:
         schedule, is_plain = self._schedule, self._unit is None
         can_copy = schedule.target.has("ptx_async_copy")
+        is_odd = self.is_padded and schedule.product.channels % _PAIR > 0
         return Operands(
             can_copy=can_copy and all(map(self._lies_in_vectors, (0, 1))) if is_plain else can_copy,
-            computes_lhs=self._dispatch.moved_from(self._lhs) is None,
-            rhs_by_terms=is_plain or not (self._rhs_lies_along_sum or self._is_packed),
+            computes_lhs=self._dispatch.moved_from(self._lhs) is None or is_odd,
+            rhs_by_terms=self._rhs_by_terms,
             halo=self._halo,
+            copies=(HALVES // self.pieces[0], HALVES // self.pieces[1]),
         )
 
     def is_narrow(self) -> bool:
@@ -73,12 +123,13 @@ class Feeding:
             return None if is_whole else "its input channels do not lie in runs of 16 bytes"
         if not self._dispatch.is_in_halves(self._rhs) or not self._dispatch.is_in_halves(self._lhs):
             return "an operand is not stored in fp16"
-        if product.channels % HALVES:
+        if self._channels % HALVES:
             return f"its {product.channels} input channels are no multiple of {HALVES}"
         if not schedule.lhs_is_contiguous:
             return "its input channels are not neighbours in memory"
-        if by_terms and product.n % HALVES:
-            return f"its second operand is no constant, and its {product.n} columns are no multiple of {HALVES}"
+        length, kind = (product.n, "columns") if by_terms else (product.channels, "channels")
+        if not self._is_packed and length % self.pieces[1]:
+            return f"its second operand is no constant, and its {length} {kind} are no multiple of {self.pieces[1]}"
         return None
 
     def streams(
@@ -93,10 +144,10 @@ class Feeding:
         def lhs_access(step: Index, row: Index, term: Index) -> Access:
             """A load from past the last row needs no branch if it is moved onto that row."""
             row = place.top + row if is_copied else clamp(place.top + row, 0, product.m - 1)
-            return schedule.lhs_access(kernel, place.batch, row, *schedule.split_k(step * k + term))
+            return schedule.lhs_access(kernel, place.batch, row, *self._split(step * k + term))
 
         def by_terms(step: Index, term: Index, column: Index) -> Access:
-            return schedule.rhs_access(place.batch, *schedule.split_k(step * k + term), place.left + column)
+            return self.weight_access(place.batch, *self._split(step * k + term), place.left + column)
 
         def rhs_offset(term: Index, column: Index) -> Index:
             return rhs.offset(column, term)
@@ -121,10 +172,10 @@ class Feeding:
                 Stream(view, lines, k, VECTOR, access, partial(_word_offset, tile), panel=tile.panel)
                 for view, lines, access, tile in ((first, m, lhs_access, lhs), (second, n, by_lines, rhs))
             ]
-        left = Stream(first, m, k, HALVES, lhs_access, lhs.offset, True, lhs.panel)
+        left = Stream(first, m, k, self.pieces[0], lhs_access, lhs.offset, True, lhs.panel)
         if rhs.by_terms:
-            return [left, Stream(second, k, n, HALVES, by_terms, rhs_offset, True, rhs.panel)]
-        return [left, Stream(second, n, k, HALVES, by_lines, rhs.offset, True, rhs.panel)]
+            return [left, Stream(second, k, n, self.pieces[1], by_terms, rhs_offset, True, rhs.panel)]
+        return [left, Stream(second, n, k, self.pieces[1], by_lines, rhs.offset, True, rhs.panel)]
 
 
 def _word_offset(tile: LocalTile, line: Index, words: Index) -> Index:

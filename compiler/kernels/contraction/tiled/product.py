@@ -6,6 +6,7 @@ device, as at batch 1, a work-group also splits the sum among its sub-groups, wh
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from math import prod
 from typing import Any, ClassVar
@@ -37,9 +38,9 @@ from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Factors, Multiplier, Share
 from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Unstaged
-from texelc.compiler.kernels.tiles.producer import RingFeed, Roles, Turns, consumer_registers
+from texelc.compiler.kernels.tiles.producer import RingFeed, Roles, Turns, has_registers
 from texelc.compiler.kernels.tiles.streams import Stream
-from texelc.compiler.kernels.tiles.units import TERMS, UNITS, MatrixUnit, limits_for, units_of
+from texelc.compiler.kernels.tiles.units import HALVES, TERMS, UNITS, MatrixUnit, limits_for, units_of
 from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects import nn
@@ -124,6 +125,8 @@ class Tiled(Contraction[TiledConfig]):
     def is_suited(self) -> bool:
         if self.unit is None:
             return self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
+        if self._feeding.is_padded and min(self.product.n, self.product.k) < HALVES:
+            return False
         if not self._reads_panels:
             return True
         if self.product.m < 2 * self.unit.rows:
@@ -151,8 +154,12 @@ class Tiled(Contraction[TiledConfig]):
         yield from self._shapes.complaints(config)
 
     def _complaints_of_teams(self, config: TiledConfig) -> Iterator[str]:
-        available = consumer_registers(self.target.unit, config.teams * config.sub_groups, self.product.taps > 1)
-        if self.registers(config) + EPILOGUE_REGISTERS > available:
+        needs = (
+            self.registers(config) + EPILOGUE_REGISTERS,
+            config.columns,
+            self.product.taps > 1 or self._feeding.is_padded,
+        )
+        if not has_registers(self.target.unit, config.teams * config.sub_groups, *needs):
             yield "it needs too many registers"
         if self.dispatch.norm is not None:
             yield "a norm needs barriers, which consumers lack"
@@ -198,7 +205,9 @@ class Tiled(Contraction[TiledConfig]):
         if self.unit is None:
             return self.plain_rows(8)
         number, order = packable_weight(self.dispatch), weight_axes(self.anchor)[0]
-        return {} if number is None else {number: Layout(order=order, woven_axis=self._woven_axis)}
+        layout = Layout(order=order, woven_axis=self._woven_axis)
+        layout = replace(layout, axis=order[-1], block=HALVES) if self._feeding.is_padded else layout
+        return {} if number is None else {number: layout}
 
     def local_elements(self, config: TiledConfig) -> int:
         return self._estimator.local_words(self._demand(config))
@@ -239,6 +248,8 @@ class Tiled(Contraction[TiledConfig]):
         if not is_open(*grid) and columns >= 2 * BAND:
             band = max(each for each in range(1, BAND + 1) if rows % each == 0)
         batch, outer, column, inner = unflatten(tile, [batches, rows // band, columns, band])
+        if isinstance(self.anchor, nn.ConvOp):  # Its groups share cache lines, so they run together.
+            outer, batch, column, inner = unflatten(tile, [rows // band, batches, columns, band])
         row = outer * band + inner
         return Place(item, batch, row * config.tile[0], column * config.tile[1], shared)
 

@@ -1,6 +1,7 @@
 """The configs of a tiled product: for each way of multiplying, those that make sense and the work in a step."""
 
 import itertools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -108,6 +109,8 @@ class Operands(NamedTuple):
     rhs_by_terms: bool
     halo: Halo | None = None
     """With one, a step takes its terms for each tap."""
+    copies: tuple[int, int] = (1, 1)
+    """A vector of each operand takes so many."""
 
     @property
     def taps(self) -> int:
@@ -117,6 +120,10 @@ class Operands(NamedTuple):
         """Returns the lines of each operand that a step copies."""
         m, n, _ = config.tile
         return self.halo.lines(m) if self.halo else m, n * self.taps
+
+    def copied_lines(self, config: TiledConfig) -> int:
+        """Counts the lines of both, each as often as its vectors take copies."""
+        return sum(map(operator.mul, self.lines(config), self.copies))
 
 
 @dataclass(frozen=True)
@@ -261,7 +268,7 @@ class OnSubGroups(Shapes):
 
     def _copied(self, config: TiledConfig) -> int:
         """Returns the halves that each work-item copies in a step."""
-        halves = sum(self.operands.lines(config)) * config.tile[2] * bool(config.buffers)
+        halves = self.operands.copied_lines(config) * config.tile[2] * bool(config.buffers)
         return ceil_div(halves, self.items(config))
 
     def complaints(self, config: TiledConfig) -> Iterator[str]:
@@ -295,7 +302,7 @@ class OnSubGroups(Shapes):
         terms, in_registers = config.depth * self.operands.taps, self.operands.computes_lhs or not config.asynchronous
         multiplies = config.rows * config.columns * terms * WARP / (self.unit.lanes * MULTIPLY_ADDS)
         reads = self._fragment_words(config) * terms // TERMS
-        return Work(multiplies, reads, sum(self.operands.lines(config)), config.tile[2] * 2, in_registers)
+        return Work(multiplies, reads, self.operands.copied_lines(config), config.tile[2] * 2, in_registers)
 
 
 class OnWarpgroups(OnSubGroups):
