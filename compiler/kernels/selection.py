@@ -9,6 +9,7 @@ from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.kernels.attention import tiled as attentions
 from texelc.compiler.kernels.attention.decode import AttentionByQuery
 from texelc.compiler.kernels.attention.lanes import AttentionInLanes
+from texelc.compiler.kernels.attention.with_producer import AttentionWithProducer
 from texelc.compiler.kernels.base.schedule import Schedule
 from texelc.compiler.kernels.contraction.direct import Direct
 from texelc.compiler.kernels.contraction.experts import FloatExperts, PackedExperts, RoundedExperts
@@ -16,6 +17,7 @@ from texelc.compiler.kernels.contraction.matvec import FloatMatvec, PackedProduc
 from texelc.compiler.kernels.contraction.rounded import RoundedProduct
 from texelc.compiler.kernels.contraction.tiled import halo
 from texelc.compiler.kernels.contraction.tiled import product as products
+from texelc.compiler.kernels.contraction.tiled.with_producer import ProductWithProducer
 from texelc.compiler.kernels.contraction.winograd import Winograd
 from texelc.compiler.kernels.layers.schedule import Layers
 from texelc.compiler.kernels.layers.window import Window
@@ -41,6 +43,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     RoundedExperts,
     PackedExperts,
     FloatExperts,
+    ProductWithProducer,
     *halo.ON_UNITS,
     *products.ON_UNITS.values(),
     products.Tiled,
@@ -54,6 +57,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     SortRuns,
     MergeRuns,
     AttentionByQuery,
+    AttentionWithProducer,
     *attentions.ON_UNITS.values(),
     AttentionInLanes,
     attentions.TiledAttention,

@@ -39,7 +39,7 @@ def check(actual, source, feeds):
         (WGMMA, SAME, (3, 3), 1),
         (WGMMA | {"rows": 128, "depth": 32, "overlap": True, "group_rows": 2}, "pads = [0, 2, 1, 0]", (3, 2), 1),
         (WGMMA | {"depth": 64, "group_rows": 2}, "pads = [3, 1, 0, 4], dilations = [2, 3], group = 2", (2, 2), 2),
-        (WGMMA | {"teams": 1, "group_rows": 2}, "pads = [0, 0, 0, 0]", (1, 5), 1),
+        (WGMMA | {"buffers": 2}, "pads = [0, 0, 0, 0]", (1, 5), 1),
         (MMA, SAME, (3, 3), 1),
         (MMA | {"split": 2, "group_rows": 2}, "pads = [4, 0, 3, 0]", (3, 1), 1),
     ],

@@ -7,10 +7,9 @@ import pytest
 from support import ptx
 from support.configs import with_config
 from support.onnx_graphs import graph, random, reference
-from support.plans import fixed_model
+from support.ptx import loaded
 
 from texelc.compiler.settings import targets
-from texelc.runtime.opencl import description
 
 TARGET = replace(targets.resolve("desktop-gpu"), features=ptx.EMULATED, local_memory=49152, max_work_group=1024)
 MMA = ptx.MMA | {"group_rows": 4}
@@ -22,8 +21,7 @@ def run(device, source, feeds, config):
     program = with_config(source, {name: x.shape for name, x in feeds.items()}, -1, config, TARGET, precision="fp16")
     text = program.plan.kernels[-1].source.split("__kernel")[1]
     assert "matrix_mad(" in text or "ptx_add_tile" in text
-    model = fixed_model(device, program if description.describe(device).has("ptx_wgmma") else ptx.emulated(program))
-    return model.run(feeds)["y"], [size for size in (4, 8, 16) if f"ptx_copy{size}(" in text]
+    return loaded(device, program).run(feeds)["y"], [size for size in (4, 8, 16) if f"ptx_copy{size}(" in text]
 
 
 def assert_close(actual, expected):
@@ -37,7 +35,7 @@ def assert_close(actual, expected):
         (MMA, 14, [4, 16]),
         (MMA, 13, [16]),
         (ptx.WGMMA | {"depth": 32}, 10, [4, 16]),
-        (ptx.WGMMA | {"teams": 1, "group_rows": 2}, 12, [8]),
+        (ptx.WGMMA | {"schedule": "producer-wgmma", "group_rows": 2}, 12, [8]),
         (ptx.WGMMA | HALO, 28, [8, 16]),
         (ptx.WGMMA | HALO, 19, [16]),
     ],
@@ -59,3 +57,15 @@ def test_the_padding_of_a_row_takes_nothing_from_the_next(device, config, terms,
     feeds = {"a": a, "b": b.swapaxes(1, 2).copy() if is_transposed else b}
     source = graph(f"t = Transpose<perm = {[0, 2, 1] if is_transposed else [0, 1, 2]}>(b)  y = MatMul(a, t)", feeds)
     assert_close(run(device, source, feeds, config)[0], a.astype("f") @ b)
+
+
+@pytest.mark.parametrize("config", [MMA | {"split": 2}, ptx.WGMMA, ptx.WGMMA | HALO])
+@pytest.mark.parametrize(("filters", "lanes"), [(44, 4), (38, 2)])
+def test_rows_of_results_that_are_not_aligned_are_stored_in_pieces_that_are(device, config, filters, lanes):
+    feeds = {"x": random(2, 3, 7, 11)}
+    weights = {"v": random(16, 3, 1, 1), "w": random(filters, 16, 3, 3), "u": random(8, filters, 3, 3)}
+    source = graph("t = Conv(x, v)  c = Conv(t, w)  y = Conv(c, u)", feeds, **weights)
+    program = with_config(source, {"x": feeds["x"].shape}, 1, config, TARGET, precision="fp16")
+    text = program.plan.kernels[1].source.split("__kernel")[1]
+    assert f"store_halves{lanes}(" in text and "vstore_half" not in text
+    assert_close(loaded(device, program).run(feeds)["y"], reference(source, feeds)[0])

@@ -7,12 +7,12 @@ import pytest
 from support import ptx
 from support.configs import with_config
 from support.onnx_graphs import graph, parsed, random, reference
-from support.plans import fixed_model
+from support.ptx import loaded
 
 import texelc
 from texelc.compiler.ir.diagnostics import PassError
-from texelc.compiler.kernels.contraction.tiled.product import Tiled
 from texelc.compiler.kernels.contraction.tiled.shapes import TiledConfig
+from texelc.compiler.kernels.contraction.tiled.with_producer import ProductWithProducer
 from texelc.compiler.settings import targets
 from texelc.runtime.model import contents_of
 from texelc.runtime.opencl import description
@@ -21,22 +21,17 @@ TARGET = replace(
     targets.resolve("desktop-gpu"), features=ptx.EMULATED, local_memory=49152, max_work_group=1024, compute_units=2
 )
 """Its two work-groups each take several tiles."""
-PRODUCT = ptx.WGMMA | {"teams": 1, "group_rows": 2}
-ATTENTION = {"schedule": "attention-tiled-wgmma", "team": 128, "teams": 2, "queries": 64, "keys": 32, "buffers": 3}
-ATTENTION |= {"producer": True}
+PRODUCT = ptx.WGMMA | {"schedule": "producer-wgmma", "group_rows": 2, "teams": 1}
+ATTENTION = {"schedule": "attention-producer-wgmma", "team": 128, "teams": 2, "queries": 64, "keys": 32, "buffers": 3}
 
 
 def halves(*shape, scale=1):
     return (random(*shape) * scale).astype(np.float16)
 
 
-def loaded(device, program):
-    return fixed_model(device, program if description.describe(device).has("ptx_wgmma") else ptx.emulated(program))
-
-
 def run(device, source, feeds, config):
     """Returns the output, and how many boxes and single vectors the producer of the last kernel copies."""
-    if config["teams"] > 1 and "producer" not in config and not description.describe(device).has("ptx_wgmma"):
+    if config["teams"] > 1 and "keys" not in config and not description.describe(device).has("ptx_wgmma"):
         pytest.skip("teams that take turns cannot be emulated")
     program = with_config(source, {name: x.shape for name, x in feeds.items()}, -1, config, TARGET, precision="fp16")
     (text,) = (kernel.source.split("__kernel")[1] for kernel in program.plan.kernels if "setmaxnreg" in kernel.source)
@@ -53,7 +48,7 @@ def assert_close(actual, expected):
         ({}, 96, (2, 0)),
         ({"overlap": True, "columns": 64, "depth": 128}, 96, (4, 0)),
         ({"overlap": True, "depth": 32, "group_rows": 3, "buffers": 5}, 96, (2, 0)),
-        ({"rows": 128, "group_rows": 3}, 32, (3, 0)),
+        ({"rows": 128, "group_rows": 3, "buffers": 2}, 32, (3, 0)),
         ({}, 72, (1, 2)),
         ({"teams": 2, "group_rows": 1, "overlap": True}, 96, (2, 0)),
         ({"teams": 3, "group_rows": 1}, 72, (1, 2)),
@@ -77,15 +72,9 @@ def test_a_box_reads_nothing_of_the_next_row_or_matrix(device):
     assert np.flatnonzero(np.isnan(actual[1]).any(axis=1)).tolist() == [1]
 
 
-@pytest.mark.parametrize(
-    ("changes", "window", "kernel", "boxes"),
-    [
-        ({"overlap": True}, "pads = [1, 1, 1, 1], strides = [1, 2]", (3, 3), 1),
-        ({"schedule": "halo-wgmma", "depth": 16}, "pads = [1, 1, 1, 1]", (3, 3), 9),
-        ({"schedule": "halo-wgmma", "depth": 32, "teams": 2, "group_rows": 1}, "pads = [0, 1, 2, 0]", (3, 2), 6),
-    ],
-)
-def test_a_convolution(device, changes, window, kernel, boxes):
+@pytest.mark.parametrize("changes", [{}, {"overlap": True}, {"teams": 2, "group_rows": 1}])
+def test_a_convolution_copies_its_pixels_as_vectors_and_its_weights_as_a_box(device, changes):
+    window, kernel = "pads = [1, 1, 1, 1], strides = [1, 2]", (3, 3)
     feeds = {"x": random(2, 3, 13, 11)}
     source = graph(
         f"t = Conv(x, v)  y = Conv<{window}>(t, w)",
@@ -94,13 +83,15 @@ def test_a_convolution(device, changes, window, kernel, boxes):
         w=random(64, 24, *kernel),
     )
     actual, copies = run(device, source, feeds, PRODUCT | changes)
-    assert copies[0] == boxes
+    assert copies == (1, 4 * (PRODUCT | changes)["group_rows"])
     assert_close(actual, reference(source, feeds)[0])
 
 
 def test_one_plan_serves_any_number_of_rows(device, monkeypatch):
-    monkeypatch.setattr(Tiled, "is_suited", lambda _: True)
-    monkeypatch.setattr(Tiled, "default", lambda _: TiledConfig(64, 32, 2, depth=64, asynchronous=True, teams=1))
+    monkeypatch.setattr(ProductWithProducer, "is_suited", lambda _: True)
+    monkeypatch.setattr(
+        ProductWithProducer, "default", lambda _: TiledConfig(64, 32, 2, depth=64, asynchronous=True, teams=1)
+    )
     source = parsed("g (float16[n, 72] a) => (y) { y = MatMul(a, b) }", b=(weight := halves(72, 64)))
     (program,) = contents_of(texelc.compile(source, target=TARGET, shapes={"a": (range(100, 800), 72)})).programs
     assert "ptx_copy_box(a" in program.plan.kernels[0].source
@@ -123,7 +114,7 @@ def attended(q, k, v, is_causal):
         ({"overlap": True}, 40, 150, False),
         ({"teams": 3, "keys": 48, "buffers": 2}, 80, 75, False),
         ({"overlap": True, "keys": 128}, 16, 530, True),
-        ({"keys": 144, "buffers": 2}, 32, 530, True),
+        ({"keys": 112, "buffers": 2}, 32, 530, True),
     ],
 )
 def test_attention(device, changes, depth, tokens, is_causal):
@@ -146,9 +137,24 @@ def test_a_producer_computes_the_queries(device):
 
 @pytest.mark.parametrize(
     ("first", "changes", "complaint"),
-    [("Relu", {}, "each operand that it computes"), ("Identity", {"teams": 3}, "from 2 to 4 warpgroups")],
+    [("Relu", {}, "does not apply"), ("Identity", {"group_rows": 1}, "from 2 to 4 warpgroups")],
 )
 def test_a_config_that_cannot_work_is_refused(first, changes, complaint):
     source = graph(f"r = {first}(a)  y = MatMul(r, b)", {"a": halves(150, 200)}, b=halves(200, 64))
     with pytest.raises(PassError, match=complaint):
         with_config(source, {"a": (150, 200)}, 0, PRODUCT | changes, TARGET)
+
+
+@pytest.mark.parametrize(("rows", "has_producer"), [(64, False), (8192, True)])
+def test_only_a_long_product_takes_a_producer_by_default(rows, has_producer):
+    source = parsed(f"g (float16[{rows}, 1024] a) => (y) {{ y = MatMul(a, b) }}", b=halves(1024, 1024))
+    program = with_config(source, {"a": (rows, 1024)}, 0, None, replace(TARGET, compute_units=132))
+    assert ("setmaxnreg" in program.plan.kernels[0].source) == has_producer
+
+
+def test_scores_that_are_huge_and_close_keep_their_softmax(device):
+    """Scaled apart, a score and the peak would each be rounded by more than their difference."""
+    feeds = {name: halves(1, 1, 70, 32) for name in "qkv"}
+    feeds["q"][..., :16], feeds["k"][..., :16] = 60000, 60000
+    actual, _ = run(device, graph("y = Attention(q, k, v)", feeds, opset=23), feeds, ATTENTION)
+    assert np.isfinite(actual).all() and np.abs(actual).max() <= np.abs(feeds["v"]).max()

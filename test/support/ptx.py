@@ -7,10 +7,12 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
+from support.plans import fixed_model
 from texelc.compiler.chains.dispatcher import MAX_MEMBERS
 from texelc.compiler.emit.printing import dots, matrix_units, preludes
 from texelc.runtime.format.plan import Chain, Kernel, Launch, Program, Scalar
 from texelc.runtime.format.steps import with_leaves
+from texelc.runtime.opencl import description
 
 EMULATED = ("ptx_async_copy", "ptx_dp4a", "ptx_mma", "ptx_shuffle", "ptx_wgmma")
 MMA = {"schedule": "tiled-mma", "rows": 16, "columns": 32, "asynchronous": True}
@@ -262,6 +264,11 @@ def emulated(program):
         return replace(step, global_size=(groups * items,), local_size=(items,))
 
     return _changed(program, EMULATED, kernels=kernels, steps=tuple(map(without_producer, program.plan.steps)))
+
+
+def loaded(device, program):
+    """The model of a program, as it is on a device that has all the instructions, and emulated on any other."""
+    return fixed_model(device, program if description.describe(device).has(*EMULATED) else emulated(program))
 
 
 def _one_member(source, member):

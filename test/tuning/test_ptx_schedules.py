@@ -274,7 +274,8 @@ def test_an_activation_in_half_takes_the_quick_instructions(device, body, instru
 @pytest.mark.parametrize(
     ("body", "depth", "message"),
     [
-        ("y = MatMul(a, w)", 20, 'not the faster "tiled-mma": its 20 input channels are no multiple of 8'),
+        ("t = Transpose<perm = [0, 1, 3, 2]>(a)  y = MatMul(a, t)", 21, "its 21 channels are no multiple of 2"),
+        ("y = MatMul(a, w)", 21, None),
         ("y = Attention(a, x, a)", 64, 'not the faster "attention-tiled-mma": an operand is not stored in fp16'),
         ("y = MatMul(a, w)", 24, None),
         ("m = ReduceSum(a, last)  s = Sub(a, m)  y = MatMul(s, w)", 64, None),

@@ -17,7 +17,6 @@ from texelc.compiler.kernels.tiles.warpgroups import Running, Totals, Warpgroup,
 
 MODEST_POWER = 2.0**10
 """Below this, rounding a scaled peak changes no weight by as much as rounding it to half does."""
-FMA = True
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,6 @@ class QuickExponential(RoughExponential):
 
     def of_differences(self, scores: Tile, peaks: Sequence[Val]) -> Tile:
         """One multiply-add scales a score and subtracts the scaled peak. A huge peak is subtracted first."""
-        if not FMA:
-            return super().of_differences(scores, peaks)
         factor = self.factor * math.log2(math.e)
         offsets = [peak * -factor for peak in peaks]
 

@@ -15,7 +15,6 @@ from texelc.compiler.kernels.base.schedule import LATENCY_NS
 from texelc.compiler.kernels.tiles.costs import attention_costs, product_costs
 from texelc.compiler.kernels.tiles.fragments import layout_for
 from texelc.compiler.kernels.tiles.local import VECTOR, FloatRows, Layout
-from texelc.compiler.kernels.tiles.producer import has_registers
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit, limits_for
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
 from texelc.runtime.format.target import Target
@@ -37,8 +36,6 @@ class AttentionConfig:
     """With more than one, the next keys and values are copied without passing through registers."""
     overlap: bool = False
     """The unit adds the values of one block while the work-items take the softmax of the next."""
-    producer: bool = False
-    """A work-group stays for many tiles of queries, and one more warpgroup does its copies."""
 
     @property
     def span(self) -> int:
@@ -125,7 +122,6 @@ class OnLanes(Shapes):
             "split": [1],
             "buffers": [1, 2] if self.target.has("ptx_async_copy") and self.is_float32 else [1],
             "overlap": [False],
-            "producer": [False],
         }
 
     def candidates(self) -> Iterator[AttentionConfig]:
@@ -193,10 +189,6 @@ _SCHEDULERS = 4
 """A compute unit runs this many warps side by side."""
 PANEL_DEPTHS = 32, 64, 128, 192, 256
 """A unit that reads local memory by itself takes rows of these lengths."""
-_CONSUMER_SPARE = 8
-"""A consumer needs so many registers beside those for data."""
-_MOST_KEYS = 128
-"""Only a consumer has registers for more in a step."""
 _MOST_KEPT = 96
 """With so many registers of queries and results, queries move to local memory. With `ldmatrix` it takes twice that."""
 
@@ -215,37 +207,20 @@ class OnUnit(Shapes):
             "team": [unit.lanes],
             "teams": [1, 2, 3, 4] if unit.reads_panels else [1, 2, 3, 4, 5, 6, 7, 8, 12, *[16] * (unit.lanes < WARP)],
             "queries": [unit.rows, 2 * unit.rows],
-            "keys": list(range(TERMS, (256 if unit.reads_panels else _MOST_KEYS) + 1, TERMS)),
+            "keys": list(range(TERMS, 129, TERMS)),
             "split": [1, 2, 3, 4, 8],
-            "buffers": [2, 3, 4, 5, 6] if can_copy else [1],
+            "buffers": [2, 3, 4] if can_copy else [1],
             "overlap": [False, True] if unit.reads_panels else [False],
-            "producer": [False, True] if unit.reads_panels else [False],
         }
 
     def candidates(self) -> Iterator[AttentionConfig]:
         return (
-            each
-            for each in super().candidates()
-            if each.block < self.keys + TERMS * each.split
-            and each.buffers < 4
-            and not each.producer
-            and each.keys <= _MOST_KEYS
+            each for each in super().candidates() if each.block < self.keys + TERMS * each.split and each.buffers < 4
         )
 
     def complaints(self, config: AttentionConfig) -> Iterator[str]:
         budget = limits_for(self.target, self.unit).register_budget
-        if config.producer:
-            if config.split > 1 or config.teams < 2:
-                yield "a producer feeds two teams or more, which do not share queries"
-            elif not has_registers(
-                self.target.unit,
-                config.teams,
-                self.registers(config) + _CONSUMER_SPARE,
-                max(config.keys, self.depths()[1]),
-                False,
-            ):
-                yield "it needs too many registers"
-        elif self.registers(config) > min(_MOST_REGISTERS_ON_UNITS, budget):
+        if self.registers(config) > min(_MOST_REGISTERS_ON_UNITS, budget):
             yield "it needs too many registers"
 
     def depths(self, config: Any = None) -> tuple[int, int]:
@@ -283,17 +258,9 @@ class OnUnit(Shapes):
         return words if words + results >= _MOST_KEPT * (1 if self._gathers else 2) else 0
 
     def streamed_elements(self, config: AttentionConfig) -> int:
-        used = config.buffers if config.producer else upper(self.steps(config)) + config.overlap
-        return min(config.buffers, used) * self.buffer_size(config)
-
-    def query_buffers(self, config: AttentionConfig) -> int:
-        """A producer brings the next queries early, if there is room."""
-        words = self.streamed_elements(config) + 2 * self.query_layout(config).size
-        return 2 if 4 * words <= self.target.largest_local_memory else 1
+        return min(config.buffers, upper(self.steps(config)) + config.overlap) * self.buffer_size(config)
 
     def local_elements(self, config: AttentionConfig) -> int:
-        if config.producer:
-            return self.streamed_elements(config) + self.query_buffers(config) * self.query_layout(config).size
         joined = config.split * config.span * (self.depths()[1] + HALVES) * self.joins_in_memory(config)
         queries = self.query_layout(config).size + config.items * self.parked_words(config)
         return max(self.streamed_elements(config) + queries, joined)

@@ -13,11 +13,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
-from texelc.compiler.builder.control import clamp, holds, narrow, repeat, when
-from texelc.compiler.builder.index import Index, as_index, at_least_zero, lane, unflatten, variable, within
+from texelc.compiler.builder.control import clamp, narrow
+from texelc.compiler.builder.index import Index, as_index, at_least_zero, lane, unflatten, within
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val, as_val, constant, join, larger, select
+from texelc.compiler.builder.values import Val, constant, join, larger
 from texelc.compiler.kernels.attention.common import Attention, Blocks
 from texelc.compiler.kernels.attention.scores import Scores
 from texelc.compiler.kernels.attention.softmax import (
@@ -35,8 +35,7 @@ from texelc.compiler.kernels.tiles.fragments import Fragments, Parking, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Multiplier, Share
-from texelc.compiler.kernels.tiles.pipeline import Pipeline, Rest, Turn
-from texelc.compiler.kernels.tiles.producer import PRODUCER, RingFeed, Roles, Turns
+from texelc.compiler.kernels.tiles.pipeline import Feed, Pipeline, Rest, Turn
 from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 from texelc.compiler.kernels.tiles.units import HALVES, UNITS, MatrixUnit, limits_for, units_of
@@ -46,9 +45,7 @@ from texelc.compiler.kernels.views.view import Access
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import itemsize
 from texelc.runtime.format.costs import AttentionCosts, ProductCosts
-from texelc.runtime.sizes.dim import upper
 
-TURNS = True
 MAX_DEPTH = 256
 """A matrix unit takes no deeper heads."""
 PANELS_MARGIN = 0.85
@@ -62,7 +59,7 @@ class _Product(NamedTuple):
     result: Distribution
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     """The queries of one head from `top` on, which a work-group takes together, and the keys that they need."""
 
     head: Index
@@ -126,12 +123,13 @@ class TiledAttention(Attention[AttentionConfig]):
     def choices(self) -> Mapping[str, Sequence[int]]:
         return self._shapes.choices()
 
+    def _has_registers(self, config: AttentionConfig) -> bool:
+        return self._needs(config).resident(limits_for(self.target, self.unit)) > 0
+
     def complaints(self, config: AttentionConfig) -> Iterator[str]:
         yield from super().complaints(config)
         yield from self._shapes.complaints(config)
-        if config.producer and any(self.dispatch.moved_from(x) is None for x in (self.anchor.key, self.anchor.value)):
-            yield "a producer would wait for each key or value that it computes"
-        if not config.producer and not self._needs(config).resident(limits_for(self.target, self.unit)):
+        if not self._has_registers(config):
             yield "it needs too many registers"
         if config.overlap and self._summation(config).is_blocked:
             yield "its sum is so long that it must be taken in blocks"
@@ -145,7 +143,7 @@ class TiledAttention(Attention[AttentionConfig]):
         return 4 if self.unit else 1
 
     def work_group(self, config: AttentionConfig) -> int:
-        return config.items + PRODUCER * config.producer
+        return config.items
 
     def local_elements(self, config: AttentionConfig) -> int:
         return self._shapes.local_elements(config)
@@ -160,13 +158,14 @@ class TiledAttention(Attention[AttentionConfig]):
     def _needs(self, config: AttentionConfig) -> Needs:
         return Needs(config.items, self.registers(config), 4 * self.local_elements(config))
 
+    def _jobs(self, config: AttentionConfig) -> int:
+        return self.sizes[0] * ceil_div(self.sizes[1], config.span)
+
     def _groups(self, config: AttentionConfig) -> int:
         """Returns the work-groups of the busiest compute unit."""
-        return ceil_div(self.sizes[0] * ceil_div(self.sizes[1], config.span), self.target.compute_units)
+        return ceil_div(self._jobs(config), self.target.compute_units)
 
     def _resident(self, config: AttentionConfig) -> int:
-        if config.producer:
-            return 1
         return max(1, min(self._groups(config), self._needs(config).resident(limits_for(self.target, self.unit))))
 
     def max_registers(self, config: AttentionConfig) -> int | None:
@@ -248,42 +247,38 @@ class TiledAttention(Attention[AttentionConfig]):
             return Exponential(factor)
         return QuickExponential(factor) if self.target.has("ptx_mma") else RoughExponential(factor)
 
-    def _job(self, kernel: Kernel, config: AttentionConfig, number: Index) -> _Job:
+    def _job(self, kernel: Kernel, config: AttentionConfig, number: Index) -> Job:
         heads, tiles = self.sizes[0], ceil_div(self.sizes[1], config.span)
         head, tile = unflatten(number, [heads, tiles])
         if self.anchor.spans is not None:  # Under a causal mask the last queries take longest, so they start first.
             tile, head = unflatten(number, [tiles, heads])
             tile = tiles - 1 - tile
-        return _Job(head, tile * config.span, self.blocks(kernel, head, tile * config.span, config.span, config.block))
+        return Job(head, tile * config.span, self.blocks(kernel, head, tile * config.span, config.span, config.block))
 
     def _tiles(self, config: AttentionConfig, shared: Array) -> tuple[LocalTile, LocalTile]:
         """Returns the keys and the values in the first buffer."""
         keys, values = self._shapes.layouts(config)
         return LocalTile(shared, Index(), keys, False), LocalTile(shared, as_index(keys.size), values, True)
 
-    def _streams(self, kernel: Kernel, config: AttentionConfig, job: _Job, shared: Array) -> list[Stream]:
+    def _streams(self, kernel: Kernel, config: AttentionConfig, job: Job, shared: Array) -> list[Stream]:
         (keys, values), (depth, width) = self._tiles(config, shared), self._shapes.depths(config)
         return [
             self._stream(kernel, self.anchor.key, job.head, job.blocks.first, keys, depth),
             self._stream(kernel, self.anchor.value, job.head, job.blocks.first, values, width, config.overlap),
         ]
 
-    def _query_at(self, job: _Job, row: Index) -> Index:
+    def _query_at(self, job: Job, row: Index) -> Index:
         return clamp(job.top + row, 0, self.sizes[1] - 1)
 
     def build(self, kernel: Kernel, config: AttentionConfig) -> None:
-        shapes, jobs = self._shapes, self.sizes[0] * ceil_div(self.sizes[1], config.span)
-        if config.producer:
-            return self._build_with_producer(kernel, config, jobs)
-        group, item = kernel.launch(jobs, config.items)
+        shapes, (group, item) = self._shapes, kernel.launch(self._jobs(config), config.items)
         job, elements = self._job(kernel, config, group), self.local_elements(config)
         is_large = self._reads_panels or elements * itemsize(self.dtype) > self.target.local_memory
         elements -= shapes.exchanged_elements(config) if isinstance(shapes, OnLanes) else 0
         shared = kernel.local(elements, self.dtype, is_large)
         sizes = config.buffers, shapes.buffer_size(config), job.blocks.count + config.overlap
-        pipeline = Pipeline(
-            kernel, item, self._streams(kernel, config, job, shared), shared, *sizes, self._reads_panels
-        )
+        streams = self._streams(kernel, config, job, shared)
+        pipeline = Pipeline(kernel, item, streams, shared, *sizes, self._reads_panels)
         pipeline.start(config.buffers - 1)
         products = scoring, _ = self._products(kernel, config, item, shared)
         query = scoring.multiplier.hold(
@@ -302,64 +297,13 @@ class TiledAttention(Attention[AttentionConfig]):
     def _normalised(self, softmax: RunningSoftmax) -> Tile:
         return softmax.results.map_rows(self.normalised, [1 / total for total in softmax.whole_sums])
 
-    def _build_with_producer(self, kernel: Kernel, config: AttentionConfig, jobs: int) -> None:
-        shapes = self._shapes
-        assert isinstance(shapes, OnUnit)
-        groups, shared = min(upper(jobs), self.target.compute_units), self.local(kernel, config, True)
-        roles, (keys, values) = Roles(kernel, groups, config.teams, shared), self._tiles(config, shared)
-        queries, (depth, width) = LocalTile(shared, Index(), shapes.query_layout(config), False), shapes.depths()
-        ring, turns = (
-            roles.ring(0, config.buffers, shapes.buffer_size(config), config.teams),
-            Turns(roles, config.teams if TURNS else 1, 1),
-        )
-        sizes = shapes.streamed_elements(config), shapes.query_buffers(config), queries.layout.size
-        query_ring = roles.ring(*sizes, config.teams)
-
-        def for_each_job(work: Callable[[Index, _Job, Index], None], item: Index) -> None:
-            """Every other round goes backwards, which evens out jobs that are sorted by their length."""
-
-            def take(turn: Index) -> None:
-                number = turn * groups + roles.group
-                if self.anchor.spans is not None:
-                    own = select(holds([turn % 2 - 1]), as_val(groups - 1 - roles.group), as_val(roles.group))
-                    number = turn * groups + variable(own, 0, groups - 1)
-                with when(within([number], [jobs])):
-                    job = self._job(kernel, config, narrow(number, 0, jobs - 1))
-                    work(item, job, steps := job.blocks.count + config.overlap)
-                    ring.skip(steps)
-                    query_ring.skip(1)
-
-            repeat(ceil_div(jobs, groups), take, unroll=1)
-
-        def copy(item: Index, job: _Job, steps: Index) -> None:
-            stream = self._stream(kernel, self.anchor.query, job.head, job.top // config.span, queries, depth)
-            query_ring.fill([stream], Index(), item)
-            streams = self._streams(kernel, config, job, shared)
-            repeat(steps, lambda step: ring.fill(streams, step, item), unroll=1)
-
-        def compute(item: Index, job: _Job, steps: Index) -> None:
-            team, products = item // config.team, self._products(kernel, config, item, shared)
-            feed = RingFeed(ring, steps, lambda _: turns.take(team), lambda _: turns.pass_on(team))
-            operands = queries.in_buffer(query_ring.acquire(Index())), keys, values
-            softmax = self._attend(kernel, config, job, Index(), feed, products, operands)
-            query_ring.release(Index())
-            (unit, own), results = products[1], self._normalised(softmax)
-            if width % shapes.unit.span:
-                stored = [((own.rows[row], columns), value) for (row, columns), value in results.runs()]
-            else:
-                stored = list(zip(unit.spots(own), unit.in_vectors(results, values), strict=True))
-            for (row, columns), value in stored:
-                self.store(kernel, job.head, job.top + row, columns, value)
-
-        roles.run(partial(for_each_job, copy), partial(for_each_job, compute))
-
     def _attend(
         self,
         kernel: Kernel,
         config: AttentionConfig,
-        job: _Job,
+        job: Job,
         part: Index,
-        feed: Pipeline | RingFeed,
+        feed: Feed,
         products: tuple[_Product, _Product],
         operands: tuple[Any, LocalTile, LocalTile],
     ) -> RunningSoftmax:
@@ -404,12 +348,14 @@ class TiledAttention(Attention[AttentionConfig]):
                 return lambda later: finish(products.finish(later))
 
             def start_block(step: Index, buffer: Index, carried: list[Val]) -> Rest:
+                running = start_scores(step, buffer)
+
                 def rest() -> list[Val]:
-                    updated = with_values(*empty.holding(carried).weighed(running(0)), buffer)
+                    softmax, weights = empty.holding(carried).weighed(running(0))
+                    updated = with_values(softmax, weights, buffer)
                     feed.release(step)
                     return updated
 
-                running = start_scores(step, buffer)
                 return rest
 
             def start_values(results: Totals, weights: Fragments, buffer: Index) -> None:

@@ -22,11 +22,11 @@ from texelc.compiler.kernels.views.view import Access, View
 from texelc.compiler.kernels.views.words import BYTES
 from texelc.dialects import mem, nn
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import Layout
+from texelc.dialects.layout import WEAVE, Layout
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
 from texelc.dialects.typical import typical
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import is_long
+from texelc.runtime.sizes.dim import divides, is_long
 
 
 def packable_weight(dispatch: Dispatch) -> int | None:
@@ -180,6 +180,16 @@ class Contraction(Schedule[C]):
     def plain_rows(self, width: int) -> dict[int, Layout]:
         """Packs the weight as a row-major `[k, n]` matrix, with rows padded to a multiple of `width`."""
         return self._packed(channels_last(*weight_axes(self.anchor)), width)
+
+    @property
+    def layout_for_units(self) -> Layout:
+        """The weight has a row for each column of the result. Every schedule that may share it with a unit packs it so.
+
+        Woven, the lines of a tile are neighbours in memory, and NVIDIA's copy engine can fetch them.
+        """
+        order, columns = weight_axes(self.anchor)
+        is_woven = self.target.has("ptx_wgmma") and divides(prod(WEAVE), self.product.n)
+        return Layout(order=order, woven_axis=columns if is_woven else -1)
 
     @property
     def factors(self) -> list[ir.Value]:

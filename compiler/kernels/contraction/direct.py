@@ -32,12 +32,22 @@ CACHED_PANEL = 448 << 10
 """Bytes of one panel of weights that stay in a core's cache beside the next one."""
 CACHED_WEIGHTS = 256 << 10
 """Bytes of weights that stay in a core's cache while the input streams past."""
+THIN_FILTERS, THIN_OUTPUTS = 32, 16384
+"""A thin convolution has fewer filters than the first, and gives each compute unit as many results as the second."""
 
 
 def tile_registers(rows: int, width: int, depth: int, in_halves: bool) -> int:
     """Returns the 32-bit registers of a tile on a GPU, with the inputs of a step and the weights of two channels."""
     loaded = rows * depth + 2 * width
     return rows * width + ((rows * width + loaded) // 2 if in_halves else loaded) + rows
+
+
+def is_thin(schedule: Contraction) -> bool:
+    """Tells whether a large convolution on a desktop GPU has so few channels that tiles of it are not worth copying."""
+    product, target = schedule.product, schedule.target
+    outputs = product.batches * product.m * product.n // target.compute_units
+    has_few = product.taps > 1 and product.channels <= TEXEL and product.n < THIN_FILTERS
+    return target.kind == "desktop" and not schedule.in_words and has_few and outputs >= THIN_OUTPUTS
 
 
 class Direct(Contraction[DirectConfig]):
@@ -56,7 +66,7 @@ class Direct(Contraction[DirectConfig]):
         return {
             "vector": self.vectors(),
             "rows": [count for count in rows if count <= upper(product.m)],
-            "columns": [1, 2, 3, 4, 5, 6] if self.on_cpu else [1, 2, 3, 4],
+            "columns": [1, 2, 3, 4, 5, 6] if self.on_cpu else [1, 2],
             "depth": [1, TEXEL],
             "unroll": [1, 2, 4, 8],
             "group_rows": groups,
@@ -98,7 +108,19 @@ class Direct(Contraction[DirectConfig]):
         return self.panels(config.vector * config.columns) if self.on_cpu else self.plain_rows(8)
 
     def default(self) -> DirectConfig:
+        if is_thin(self) and self.is_valid(config := self._for_thin()):
+            return config
         return self._for_cpu() if self.on_cpu else self._for_gpu()
+
+    def _for_thin(self) -> DirectConfig:
+        """Neighbouring work-items take neighbouring groups, so that together they read and write whole pixels."""
+        product = self.product
+        vector = min(self.vectors()[-1], max(self.narrowest, power_above(product.n)), 2 * TEXEL)
+        across = power_above(ceil_div(product.n, vector))
+        batches = min(power_above(product.batches), 32 // across)
+        rows = 1 if product.n % vector else 32 // max(vector, TEXEL)
+        depth = TEXEL if self.lhs_is_contiguous else 1
+        return DirectConfig(vector, rows, 1, depth, 2, min(64, 128 // (across * batches)), across, 1, batches)
 
     def promising(self) -> Sequence[DirectConfig]:
         default = self.default()

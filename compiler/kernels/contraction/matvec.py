@@ -70,7 +70,7 @@ class FloatMatvec(PanelProduct):
 
     def packing(self, config: PanelConfig) -> dict[int, Layout]:
         if self.is_along_sum:
-            return {self.dispatch.reads[self.anchor.rhs]: Layout(order=weight_axes(self.anchor)[0])}
+            return {self.dispatch.reads[self.anchor.rhs]: self.layout_for_units}
         return self.plain_rows(8)
 
     def lanes(self) -> list[int]:

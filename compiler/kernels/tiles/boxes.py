@@ -1,15 +1,16 @@
 """Finds the boxes of a stream: rectangles of its tile that NVIDIA's copy engine can fetch, each with one instruction.
 
 In a box, the rows lie a fixed distance apart in their tensor, and those inside its bounds come first. So do the
-vectors of a row. A convolution's padded pixels are no box, but its weights are one for each tap.
+vectors of a row. So a convolution's weights are boxes, but its padded pixels are not.
 """
 
+import itertools
 from typing import NamedTuple
 
 from texelc.compiler.builder.control import clamp, holds
 from texelc.compiler.builder.index import Atom, Index, as_index, lane, variable
+from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import as_address, as_val, create, minimum, once, select
-from texelc.compiler.kernels.tiles.local import STRIP
 from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
@@ -19,8 +20,6 @@ from texelc.dialects.types import dtype_of, itemsize
 from texelc.runtime.sizes.dim import is_open
 
 VECTOR_BYTES = 16
-MOST_PIECES = 16
-"""A tile is cut into no more boxes than this, down its rows."""
 
 
 def _holds_variable(atom: Atom, unknown: Index) -> bool:
@@ -102,15 +101,10 @@ def _box(stream: Stream, step: Index, top: int, rows: int, first: int) -> Box | 
 
 
 def boxes_of(stream: Stream, step: Index) -> list[Box] | None:
-    """Returns the fewest boxes of equal height that make up the tile of a step, or None if there are none."""
-    firsts = range(0, stream.inner // stream.lanes, stream.panel or stream.inner)
-    for pieces in range(1, MOST_PIECES + 1) if stream.panel and stream.vector_bytes == VECTOR_BYTES else ():
-        if stream.outer % (pieces * STRIP) == 0 and (rows := stream.outer // pieces) <= BOX_ROWS:
-            found = []
-            for top, first in ((top, first) for top in range(0, stream.outer, rows) for first in firsts):
-                if (box := _box(stream, step, top, rows, first)) is None:
-                    break
-                found.append(box)
-            else:
-                return found
-    return None
+    """Returns the boxes that make up the tile of a step, or None if some part of it is no box."""
+    if not stream.panel or stream.vector_bytes != VECTOR_BYTES:
+        return None
+    rows = stream.outer // ceil_div(stream.outer, BOX_ROWS)
+    corners = itertools.product(range(0, stream.outer, rows), range(0, stream.inner // stream.lanes, stream.panel))
+    boxes = [_box(stream, step, top, rows, first) for top, first in corners]
+    return list(filter(None, boxes)) if all(boxes) else None

@@ -1,7 +1,8 @@
 """The costs by which default tiles are chosen, for each unit that multiplies.
 
 A target's profile may hold costs that `benchmarks/fit_costs.py` has fitted on its device. NVIDIA's GPUs otherwise take
-those below, which were fitted on an H200. Any other GPU takes nominal ones, which follow from its own peak rates.
+those below, which were fitted on an H200, or for a producer on an H100. Any other GPU takes nominal ones, which follow
+from its own peak rates.
 """
 
 from dataclasses import replace
@@ -16,7 +17,7 @@ PLAIN = "lanes"
 MULTIPLY_ADDS = 1024
 """On a matrix unit, `ProductCosts.multiply` is the time of this many."""
 
-_PRODUCTS_ON_H200 = (
+_PRODUCTS_ON_HOPPER = (
     ProductCosts(
         PLAIN,
         multiply=0.0951,
@@ -82,12 +83,28 @@ _PRODUCTS_ON_H200 = (
         byte_of_taps=0.0,
         warps_to_fill=6.26,
     ),
+    ProductCosts(
+        "producer-wgmma",
+        multiply=0.273,
+        read=0.0008,
+        byte=0.00621,
+        barrier=80.8,
+        latency=183.0,
+        result=0.059,
+        byte_in_registers=0.0,
+        partial_sector=0.0,
+        byte_of_taps=0.00356,
+        warps_to_fill=8.43,
+    ),
 )
-_ATTENTION_ON_H200 = (
+_ATTENTION_ON_HOPPER = (
     AttentionCosts(
         "mma", score=0.05, multiply=0.00046875, read=0.005, row=0.625, copy=0.03, result=0.05, latency=200.0
     ),
     AttentionCosts("wgmma", score=0.04, multiply=0.00028125, read=0.0, row=1.4, copy=0.035, result=0.05, latency=200.0),
+    AttentionCosts(
+        "producer-wgmma", score=0.0588, multiply=0.000306, read=0.0, row=0.112, copy=0.04, result=0.05, latency=523.0
+    ),
 )
 
 # The nominal costs rest on what GPUs have in common. In a slot, a compute unit does one multiply-add of a warp.
@@ -127,20 +144,20 @@ def _nominal_product(target: Target, unit: MatrixUnit | None) -> ProductCosts:
 
 def product_costs(target: Target, unit: MatrixUnit | None, prefix: str = "") -> ProductCosts:
     """A schedule with costs of its own gives a `prefix` for their name. Without such, it takes the unit's."""
-    known = *target.product_costs, *(_PRODUCTS_ON_H200 if target.has("ptx_shuffle") else ())
+    known = *target.product_costs, *(_PRODUCTS_ON_HOPPER if target.has("ptx_shuffle") else ())
     name = prefix + (unit.name if unit else PLAIN)
     if found := next((each for each in known if each.unit == name), None):
         return found
     return replace(product_costs(target, unit), unit=name) if prefix else _nominal_product(target, unit)
 
 
-def attention_costs(target: Target, unit: MatrixUnit) -> AttentionCosts:
-    known = *target.attention_costs, *(_ATTENTION_ON_H200 if target.has("ptx_shuffle") else ())
-    if found := next((each for each in known if each.unit == unit.name), None):
+def attention_costs(target: Target, unit: MatrixUnit, prefix: str = "") -> AttentionCosts:
+    known = *target.attention_costs, *(_ATTENTION_ON_HOPPER if target.has("ptx_shuffle") else ())
+    if found := next((each for each in known if each.unit == prefix + unit.name), None):
         return found
     costs, slot = product_costs(target, unit), _slot(target)
     return AttentionCosts(
-        unit.name,
+        prefix + unit.name,
         score=slot * _SLOTS_PER_SCORE / WARP,
         multiply=slot / WARP / unit.speedup,
         read=costs.read * unit.rhs.size / (2 * unit.columns * TERMS),

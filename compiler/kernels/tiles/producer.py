@@ -4,9 +4,10 @@ The *producer* fills a ring of buffers in local memory, and runs ahead into the 
 a barrier, so one can store its results or take its softmax while another keeps the matrix unit busy.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from texelc.compiler.builder.control import branch, holds, narrow, when
 from texelc.compiler.builder.index import Index, Indexish, at_least_zero, lane, variable
@@ -25,6 +26,9 @@ from texelc.runtime.format.target import UnitLimits
 PRODUCER = WGMMA.lanes
 """The producer has so many work-items."""
 MOST_CONSUMERS = 4
+LEAST_NANOSECONDS = 6000
+"""A shorter kernel would wait for the host to launch it."""
+UNCHAINED_NANOSECONDS = 500
 _WARPS = PRODUCER // WARP
 _FETCHED_AT_ONCE = 4
 _BESIDE_A_PRODUCT = 32
@@ -47,6 +51,13 @@ def has_registers(limits: UnitLimits, consumers: int, needed: int, columns: int,
     at_launch = registers_within(limits, PRODUCER * (consumers + 1), 1)
     has_room = WGMMA.rows * columns // WGMMA.lanes + _BESIDE_A_PRODUCT <= at_launch
     return has_room and needed <= _consumer_registers(limits, consumers, copies_vectors)
+
+
+def pays(schedule: Any, rivals: Iterable[Any]) -> bool:
+    """Tells whether a schedule with a producer promises to save more time than it loses by joining no chain."""
+    if (config := next(schedule.ranked(), None)) is None or schedule.estimate(config) < LEAST_NANOSECONDS:
+        return False
+    return all(schedule.estimate(config) + UNCHAINED_NANOSECONDS < each.estimate(each.default()) for each in rivals)
 
 
 class _Signals:
@@ -174,15 +185,12 @@ class RingFeed:
 
     ring: Ring
     steps: Index
-    before: Callable[[Index], None] = lambda step: None
-    after: Callable[[Index], None] = lambda step: None
-    """They are called before the products of each step are started, and after."""
+    after_start: Callable[[Index], None] = lambda step: None
+    """It is called once the products of a step have been started."""
 
     def _turn(self, start: Start, step: Index, carried: list[Val]) -> list[Val]:
-        buffer = self.ring.acquire(step)
-        self.before(step)
-        rest = start(step, buffer, carried)
-        self.after(step)
+        rest = start(step, self.ring.acquire(step), carried)
+        self.after_start(step)
         return rest()
 
     def run_beside(

@@ -99,36 +99,28 @@ class WithHalo(Tiled):
     def is_suited(self) -> bool:
         rivals = (TILED[unit.name](self.dispatch, self.target) for unit in units_of(self.target))
         best = min(each.estimate(each.default()) for each in rivals if each.applies())
-        return self.estimate(self.default()) < MARGIN * best
+        return self._fills_unit and self.estimate(self.default()) < MARGIN * best
 
     def packing(self, config: TiledConfig) -> dict[int, Layout]:
         """The weights of a step lie together, tap after tap."""
-        layout = Layout(order=(0, 2, 3, 4, 1), axis=2, block=config.tile[2], woven_axis=self._woven_axis)
+        layout = Layout(order=(0, 2, 3, 4, 1), axis=2, block=config.tile[2])
         return {self.dispatch.reads[self.anchor.weight]: layout}
 
     def _streams(self, kernel: Kernel, config: TiledConfig, place: Place, tiles: Sequence[LocalTile]) -> list[Stream]:
-        (m, n, k), product, (pixels, weights), unit = config.tile, self.product, tiles, self.unit
+        (m, n, k), product, (pixels, weights), unit = config.tile, self.product, tiles, self._feeding.unit
         assert unit is not None
 
         def pixel(step: Index, line: Index, c: Index) -> Access:
             return product.patch(place.batch, place.top, line, step * k + c)
 
         def weight(step: Index, line: Index, c: Index) -> Access:
-            return self._feeding.weight_access(
-                place.batch, line // n, step * k + c, place.left + column_of(unit, line % n)
-            )
+            column = place.left + column_of(unit, line % n)
+            return self._feeding.weight_access(place.batch, line // n, step * k + c, column)
 
+        lines, piece = product.halo.lines(m), self._feeding.pieces[0]
         return [
-            Stream(
-                self.operand(kernel, 0),
-                product.halo.lines(m),
-                k,
-                self._feeding.pieces[0],
-                pixel,
-                pixels.offset,
-                in_halves=True,
-            ),
-            Stream(self.operand(kernel, 1), product.taps * n, k, HALVES, weight, weights.offset, True, weights.panel),
+            Stream(self.operand(kernel, 0), lines, k, piece, pixel, pixels.offset, in_halves=True),
+            Stream(self.operand(kernel, 1), product.taps * n, k, HALVES, weight, weights.offset, in_halves=True),
         ]
 
     def _factors(self, config: TiledConfig, lhs: Any, rhs: Any) -> Factors:

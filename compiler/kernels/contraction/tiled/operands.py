@@ -5,6 +5,7 @@ take any number of channels: the sum pads them to whole vectors, which are copie
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 
 from texelc.compiler.builder.control import clamp
@@ -81,6 +82,15 @@ class Feeding:
     def _rhs_by_terms(self) -> bool:
         return self._unit is None or not (self._rhs_lies_along_sum or self._is_packed)
 
+    @cached_property
+    def unit(self) -> MatrixUnit | None:
+        """Where rows of results are not aligned, a work-item stores fewer columns at once, and not one by one."""
+        schedule, unit = self._schedule, self._unit
+        if unit is None or not self._takes_pieces or schedule.output_layout.is_texture:
+            return unit
+        stored = self._piece(schedule.product.n)
+        return unit if stored >= HALVES else replace(unit, stored=_PAIR if self._rhs_by_terms else stored)
+
     @property
     def pieces(self) -> tuple[int, int]:
         """The halves in one copy of each operand."""
@@ -136,7 +146,7 @@ class Feeding:
         self, kernel: Kernel, config: TiledConfig, place: Place, lhs: LocalTile, rhs: LocalTile
     ) -> list[Stream]:
         """Each is copied along the axis on which its operand is contiguous."""
-        schedule, product, unit, (m, n, k) = self._schedule, self._schedule.product, self._unit, config.tile
+        schedule, product, unit, (m, n, k) = self._schedule, self._schedule.product, self.unit, config.tile
         in_words = unit is not None and schedule.in_words
         k //= 2 if in_words else 1
         is_copied = config.asynchronous and not (unit and self.operands.computes_lhs)

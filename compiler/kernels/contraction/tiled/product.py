@@ -7,19 +7,18 @@ device, as at batch 1, a work-group also splits the sum among its sub-groups, wh
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from typing import Any, ClassVar
 
-from texelc.compiler.builder.control import narrow, repeat, when
-from texelc.compiler.builder.index import Index, as_index, at_least_zero, unflatten
-from texelc.compiler.builder.rounding import ceil_div, power_above
+from texelc.compiler.builder.index import Index, as_index, unflatten
+from texelc.compiler.builder.rounding import power_above
 from texelc.compiler.builder.summation import Summation
 from texelc.compiler.ir import ops
-from texelc.compiler.ir.geometry import weight_axes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import Pace, registers_within
 from texelc.compiler.kernels.contraction.common import Contraction, packable_weight
+from texelc.compiler.kernels.contraction.direct import is_thin
 from texelc.compiler.kernels.contraction.tiled import norms
 from texelc.compiler.kernels.contraction.tiled.operands import Feeding
 from texelc.compiler.kernels.contraction.tiled.results import Results
@@ -37,17 +36,16 @@ from texelc.compiler.kernels.tiles.fragments import GlobalTile, SubGroup
 from texelc.compiler.kernels.tiles.lanes import PlainLanes
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Factors, Multiplier, Share
-from texelc.compiler.kernels.tiles.pipeline import Pipeline, Steps, Unstaged
-from texelc.compiler.kernels.tiles.producer import RingFeed, Roles, Turns, has_registers
+from texelc.compiler.kernels.tiles.pipeline import Pipeline, Unstaged
 from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, UNITS, MatrixUnit, limits_for, units_of
 from texelc.compiler.kernels.tiles.warpgroups import Warpgroup
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects import nn
 from texelc.dialects.bindings import ir
-from texelc.dialects.layout import WEAVE, Layout
+from texelc.dialects.layout import Layout
 from texelc.runtime.format.costs import ProductCosts
-from texelc.runtime.sizes.dim import is_open, upper
+from texelc.runtime.sizes.dim import is_open
 
 DATA_SHARE = 0.692
 """At most this share of a work-item's registers can hold data without spills."""
@@ -56,8 +54,6 @@ BAND = 8
 more of their operands in the cache."""
 UNROLLED_TERMS = 16
 """On plain lanes, the code for this many terms is written out."""
-EPILOGUE_REGISTERS = 24
-"""A consumer needs so many beside its sums."""
 PANELS_MARGIN = 0.92
 """A unit that reads local memory itself must promise this share of the time of the next best. Its kernels take longer
 to build, and seldom join a chain."""
@@ -69,6 +65,7 @@ class Tiled(Contraction[TiledConfig]):
     name = "tiled"
     Config = TiledConfig
     unit: ClassVar[MatrixUnit | None] = None
+    _Estimator = Estimator
 
     @cached_property
     def multiplies_halves(self) -> bool:
@@ -122,10 +119,15 @@ class Tiled(Contraction[TiledConfig]):
             return None
         return self.obstacle() if self.unit == units_of(self.target)[-1] or not self._feeding.obstacle() else None
 
+    @property
+    def _fills_unit(self) -> bool:
+        return not self._feeding.is_padded or min(self.product.n, self.product.k) >= HALVES
+
     def is_suited(self) -> bool:
         if self.unit is None:
-            return self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
-        if self._feeding.is_padded and min(self.product.n, self.product.k) < HALVES:
+            is_large = self.product.m >= 8 and self.product.k >= 16 and self.product.m * self.product.n > 256
+            return is_large and not is_thin(self)
+        if not self._fills_unit:
             return False
         if not self._reads_panels:
             return True
@@ -137,39 +139,27 @@ class Tiled(Contraction[TiledConfig]):
     def choices(self) -> Mapping[str, Sequence[int]]:
         return self._shapes.choices()
 
+    def _has_registers(self, config: TiledConfig) -> bool:
+        registers, limits = self.registers(config), limits_for(self.target, self.unit)
+        most = min(limits.register_budget, limits.registers_per_item * DATA_SHARE)
+        return registers <= most and (registers + 32) * self.work_group(config) <= limits.registers
+
     def complaints(self, config: TiledConfig) -> Iterator[str]:
         yield from super().complaints(config)
-        registers, limits = self.registers(config), limits_for(self.target, self.unit)
-        if config.teams:
-            yield from self._complaints_of_teams(config)
-        elif (
-            registers > min(limits.register_budget, limits.registers_per_item * DATA_SHARE)
-            or (registers + 32) * self.work_group(config) > limits.registers
-        ):
+        if not self._has_registers(config):
             yield "it needs too many registers"
-        if self.work_group(config) > limits.items:
+        if self.work_group(config) > limits_for(self.target, self.unit).items:
             yield "the work-group is too large"
         if self.dispatch.norm is not None and self.work_group(config) < config.tile[0]:
             yield "a norm needs a work-item for each row"
         yield from self._shapes.complaints(config)
-
-    def _complaints_of_teams(self, config: TiledConfig) -> Iterator[str]:
-        needs = (
-            self.registers(config) + EPILOGUE_REGISTERS,
-            config.columns,
-            self.product.taps > 1 or self._feeding.is_padded,
-        )
-        if not has_registers(self.target.unit, config.teams * config.sub_groups, *needs):
-            yield "it needs too many registers"
-        if self.dispatch.norm is not None:
-            yield "a norm needs barriers, which consumers lack"
 
     @cached_property
     def _estimator(self) -> Estimator:
         inside = {self.dispatch.computed, *(op.result for op, _ in self.dispatch.epilogue)}
         others = {value for op, _ in self.dispatch.epilogue for value in ops.tensor_inputs(op)} - inside
         product, has_norm = self.product, self.dispatch.norm is not None
-        return Estimator(
+        return self._Estimator(
             Family(self._shapes, self.costs, product.taps > self._feeding.operands.taps, has_norm),
             self.target.compute_units,
             limits_for(self.target, self.unit),
@@ -190,23 +180,16 @@ class Tiled(Contraction[TiledConfig]):
     def max_registers(self, config: TiledConfig) -> int | None:
         if not self._reads_panels:
             return None
-        return registers_within(self.target.unit, self.work_group(config), 1 if config.teams else self.resident(config))
+        return registers_within(self.target.unit, self.work_group(config), self.resident(config))
 
     def explicit_lanes(self, config: TiledConfig) -> int:
         return 1
 
-    @property
-    def _woven_axis(self) -> int:
-        """The lines of a tile are then neighbours in memory, so the copy engine can fetch them."""
-        is_woven = self.target.has("ptx_wgmma") and self.product.n % prod(WEAVE) == 0
-        return weight_axes(self.anchor)[1] if is_woven else -1
-
     def packing(self, config: TiledConfig) -> dict[int, Layout]:
         if self.unit is None:
             return self.plain_rows(8)
-        number, order = packable_weight(self.dispatch), weight_axes(self.anchor)[0]
-        layout = Layout(order=order, woven_axis=self._woven_axis)
-        layout = replace(layout, axis=order[-1], block=HALVES) if self._feeding.is_padded else layout
+        number, layout = packable_weight(self.dispatch), self.layout_for_units
+        layout = replace(layout, axis=layout.order[-1], block=HALVES) if self._feeding.is_padded else layout
         return {} if number is None else {number: layout}
 
     def local_elements(self, config: TiledConfig) -> int:
@@ -230,8 +213,7 @@ class Tiled(Contraction[TiledConfig]):
         return self._estimator.nanoseconds(self._demand(config))
 
     def pace(self, config: TiledConfig, groups: int) -> Pace:
-        tiles = ceil_div(prod(self._grid(config)), groups) if config.teams else 1
-        return Pace(*(tiles * each for each in self._estimator.pace(self._demand(config))))
+        return self._estimator.pace(self._demand(config))
 
     def ranked(self) -> Iterator[TiledConfig]:
         return filter(self.is_valid, ranking(self._estimator))
@@ -271,21 +253,22 @@ class Tiled(Contraction[TiledConfig]):
         return Pipeline(kernel, place.item, streams, place.shared, *sizes, self._reads_panels)
 
     def _multiplier(self, kernel: Kernel, config: TiledConfig, item: Index, member: Index) -> Multiplier:
-        if self.unit is None:
+        if (unit := self._feeding.unit) is None:
             in_runs = config.transpose and config.rows == power_above(config.rows)
             return PlainLanes(kernel, item, min(config.rows, VECTOR) if in_runs else 1, VECTOR, self.add_product)
         if self._reads_panels:
-            return Warpgroup(self.target, self.unit, member, kernel.private, config.overlap)
-        return SubGroup(self.target, self.unit, member)
+            return Warpgroup(self.target, unit, member, kernel.private, config.overlap)
+        return SubGroup(self.target, unit, member)
 
     def _compute_tile(
         self,
         kernel: Kernel,
         config: TiledConfig,
         place: Place,
-        steps: Steps | RingFeed,
+        steps: Any,
         operands: Sequence[LocalTile | GlobalTile],
     ) -> None:
+        """`steps` is a `Feed` for a unit that reads local memory by itself, and else `Steps`."""
         counts = [config.split, config.group_rows, config.group_columns, self.unit.lanes if self.unit else 1]
         part, down, across, member = unflatten(place.item, counts)
         multiplier = self._multiplier(kernel, config, place.item, member)
@@ -304,42 +287,7 @@ class Tiled(Contraction[TiledConfig]):
         results.finish_statistics()
         results.store(part, multiplier.in_vectors(totals, operands[1]))
 
-    def _build_with_producer(self, kernel: Kernel, config: TiledConfig) -> None:
-        count, steps, teams = prod(self._grid(config)), self._estimator.steps(config.tile), config.teams
-        groups, shared = min(upper(count), self.target.compute_units), self.local(kernel, config, True)
-        roles, tiles = Roles(kernel, groups, teams * config.sub_groups, shared), self._tiles(config, shared)
-        ring = roles.ring(0, config.buffers, self._demand(config).buffer_size, config.sub_groups)
-        turns, own = Turns(roles, teams, config.sub_groups), (count + groups - 1 - roles.group) // groups
-
-        def place_of(turn: Index, item: Index) -> Place:
-            return self._place(config, narrow(roles.group + turn * groups, 0, count - 1), item, shared)
-
-        def copy_tile(item: Index, turn: Index) -> None:
-            streams = self._streams(kernel, config, place_of(turn, item), tiles)
-            repeat(steps, lambda step: ring.fill(streams, step, item), unroll=1)
-            ring.skip(steps)
-
-        def consume(item: Index) -> None:
-            team, member = unflatten(item, [teams, (item.high + 1) // teams])
-
-            def after(step: Index) -> None:
-                with when(at_least_zero(step + 1 - steps)):
-                    turns.pass_on(team)
-
-            def compute(turn: Index) -> None:
-                turns.take(team)
-                feed = RingFeed(ring, as_index(steps), after=after)
-                self._compute_tile(kernel, config, place_of(turn * teams + team, member), feed, tiles)
-                ring.skip(teams * steps)
-
-            ring.skip(team * steps)
-            repeat((own + teams - 1 - team) // teams, compute, unroll=1)
-
-        roles.run(lambda item: repeat(own, partial(copy_tile, item), unroll=1), consume)
-
     def build(self, kernel: Kernel, config: TiledConfig) -> None:
-        if config.teams:
-            return self._build_with_producer(kernel, config)
         group, item = kernel.launch(prod(self._grid(config)), self.work_group(config))
         shared: Any = self.local(kernel, config, self._reads_panels) if config.buffers else None
         place, tiles = self._place(config, group, item, shared), self._tiles(config, shared)

@@ -14,7 +14,6 @@ from texelc.compiler.kernels.base.occupancy import WARP
 from texelc.compiler.kernels.tiles.costs import MULTIPLY_ADDS
 from texelc.compiler.kernels.tiles.fragments import layout_for
 from texelc.compiler.kernels.tiles.local import PANEL, STRIP, VECTOR, FloatRows, HalfRows, Layout
-from texelc.compiler.kernels.tiles.producer import MOST_CONSUMERS, PRODUCER
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
 from texelc.compiler.kernels.views.arrays import Array
 
@@ -38,9 +37,8 @@ class TiledConfig:
     """The first operand lies in local memory with a row for each term."""
     overlap: bool = False
     """One step's products are still running when the next are started, which takes a buffer from the copies."""
-    teams: int = 0
-    """If not 0, a work-group stays for many tiles, which so many sets of its sub-groups take in turn, and a producer
-    does the copies."""
+    teams: int = 1
+    """Beside a producer, so many sets of sub-groups take the tiles of a work-group in turn."""
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -176,7 +174,7 @@ class OnLanes(Shapes):
             "asynchronous": [False, True] if self.operands.can_copy else [False],
             "transpose": [False, True],
             "overlap": [False],
-            "teams": [0],
+            "teams": [1],
         }
 
     def candidates(self) -> Iterator[TiledConfig]:
@@ -250,7 +248,7 @@ class OnSubGroups(Shapes):
             "buffers": self._buffers,
             "asynchronous": [self.operands.can_copy],
             **{name: [False] for name in ("transpose", "overlap")},
-            "teams": [0],
+            "teams": [1],
         }
 
     def candidates(self) -> Iterator[TiledConfig]:
@@ -308,9 +306,6 @@ class OnSubGroups(Shapes):
 class OnWarpgroups(OnSubGroups):
     """The unit reads both operands by itself, so no work-item holds a fragment of them."""
 
-    def items(self, config: TiledConfig) -> int:
-        return super().items(config) * config.teams + PRODUCER if config.teams else super().items(config)
-
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {
             **super().choices(),
@@ -320,9 +315,8 @@ class OnWarpgroups(OnSubGroups):
             "group_columns": [1],
             "split": [1],
             "depth": [16, 32, 64] if self.operands.halo else [32, 64, 128],
-            "buffers": [2, 3, 4, 5, 6, 7, 8],
+            "buffers": [2, 3, 4, 5, 6, 8],
             "overlap": [False, True],
-            "teams": [0, 1, 2, 3, 4],
         }
 
     def candidates(self) -> Iterator[TiledConfig]:
@@ -338,11 +332,7 @@ class OnWarpgroups(OnSubGroups):
             yield "overlapping steps need three buffers"
         if self.operands.rhs_by_terms and config.columns > PANEL and config.columns % PANEL:
             yield f"the second operand comes in panels of {PANEL} columns"
-        if config.teams and not 2 <= config.teams * config.sub_groups <= MOST_CONSUMERS:
-            yield f"a producer feeds from 2 to {MOST_CONSUMERS} warpgroups"
-        if config.teams and self.operands.computes_lhs:
-            yield "a producer would wait for each operand that it computes"
-        if not config.teams and self._copied(config) > 20 * HALVES:
+        if self._copied(config) > 20 * HALVES:
             yield _COPIES_TOO_MUCH
 
     def registers(self, config: TiledConfig) -> int:

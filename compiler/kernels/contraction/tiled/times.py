@@ -88,8 +88,7 @@ class Estimator:
 
     def local_words(self, demand: Demand) -> int:
         (m, n, _), config = demand.tile, demand.config
-        buffers = config.buffers if config.teams else min(config.buffers, upper(self.steps(demand.tile)))
-        staged = buffers * demand.buffer_size
+        staged = min(config.buffers, upper(self.steps(demand.tile))) * demand.buffer_size
         return max(staged, m * n * config.split if config.split > 1 else 0)
 
     def _occupancy(self, demand: Demand) -> tuple[int, int]:
