@@ -49,8 +49,8 @@ class Layout:
     winograd: bool = False
     """The last two axes are a 3×3 filter, which is stored as 4×4: each axis as `WINOGRAD` times it."""
     woven_axis: int = -1
-    """If not negative, each 32 indices of this axis are four by four pairs, and lie transposed. The columns of a
-    weight lie so for NVIDIA's matrix units, whose work-items then end with eight neighbours each."""
+    """If not negative, this axis is padded to blocks of 32, which are four by four pairs that lie transposed. The
+    columns of a weight lie so for NVIDIA's matrix units, whose work-items then end with eight neighbours each."""
 
     @property
     def is_texture(self) -> bool:
@@ -84,8 +84,17 @@ class Layout:
         axes = range(len(shape))
         return sorted(axes, key=lambda axis: -upper(self.strides[axis])) if self.strides else self.permute(axes)
 
+    def padded_shape(self, shape: Shape) -> list[int]:
+        """Returns how far each logical axis reaches in memory."""
+        sizes = [*shape[:-2], 4, 4] if self.winograd else list(shape)
+        for axis, multiple in (*self.splits, *[(self.woven_axis, prod(WEAVE))] * (self.woven_axis >= 0)):
+            sizes[axis] += -shape[axis] % multiple
+        return sizes
+
     def stored_shape(self, shape: Shape) -> Shape:
         sizes = [*shape[:-2], 4, 4] if self.winograd else list(shape)
+        if self.woven_axis >= 0:
+            sizes[self.woven_axis] = self.padded_shape(shape)[self.woven_axis]
         if self.ring:
             sizes[self.ring_axis] = self.ring
         for axis, inner in self.splits:
@@ -124,8 +133,8 @@ class Layout:
             return "strides that do not give one distance for each plain axis"
         if self.winograd and (tuple(shape[-2:]) != (3, 3) or self.strides):
             return "a Winograd transform, which only a packed 3×3 filter can have"
-        if self.woven_axis >= 0 and (self.woven_axis not in axes or shape[self.woven_axis] % prod(WEAVE)):
-            return f"a woven axis that is no multiple of {prod(WEAVE)} long"
+        if self.woven_axis >= 0 and (self.woven_axis not in axes or self.woven_axis in dict(self.splits)):
+            return "a weave that lies on none of its whole axes"
         if self.is_texture and (self.block * self.run % self.texel or lower(self.width) < 1):
             return "a texture that lacks a width or whole texels"
         return None

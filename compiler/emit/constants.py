@@ -1,6 +1,7 @@
 """Evaluates constants with numpy: the folding that the IR describes, then the cast and the layout."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -49,6 +50,8 @@ def _interleaved(array: np.ndarray) -> np.ndarray:
 
 
 def _woven(array: np.ndarray, axis: int) -> np.ndarray:
+    if missing := -array.shape[axis] % math.prod(WEAVE):
+        array = np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])
     result = np.empty_like(array)
     to, source = (each.reshape(*array.shape[:axis], -1, *WEAVE, *array.shape[axis + 1 :]) for each in (result, array))
     np.copyto(to, source.swapaxes(axis + 1, axis + 2))  # Splitting an axis always gives a view.

@@ -50,13 +50,14 @@ def assert_close(actual, expected):
         ({"overlap": True, "depth": 32, "group_rows": 3, "buffers": 5}, 96, (2, 0)),
         ({"rows": 128, "group_rows": 3, "buffers": 2}, 32, (3, 0)),
         ({}, 72, (1, 2)),
+        ({"columns": 64}, 136, (2, 0)),
         ({"teams": 2, "group_rows": 1, "overlap": True}, 96, (2, 0)),
         ({"teams": 3, "group_rows": 1}, 72, (1, 2)),
         ({"teams": 2, "overlap": True, "buffers": 7}, 160, (2, 0)),
     ],
 )
 def test_a_product_with_ragged_rows_columns_and_terms(device, changes, columns, copies):
-    """Columns that are no multiple of 32 cannot be woven, so they are no box."""
+    """A few columns that are no multiple of 32 are not woven, so they are no box."""
     feeds, weight = {"a": halves(3, 131, 200), "c": halves(3, 131, columns)}, halves(200, columns)
     actual, found = run(device, graph("p = MatMul(a, b)  y = Add(p, c)", feeds, b=weight), feeds, PRODUCT | changes)
     assert found == copies

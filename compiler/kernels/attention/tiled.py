@@ -158,12 +158,12 @@ class TiledAttention(Attention[AttentionConfig]):
     def _needs(self, config: AttentionConfig) -> Needs:
         return Needs(config.items, self.registers(config), 4 * self.local_elements(config))
 
-    def _jobs(self, config: AttentionConfig) -> int:
+    def jobs(self, config: AttentionConfig) -> int:
         return self.sizes[0] * ceil_div(self.sizes[1], config.span)
 
     def _groups(self, config: AttentionConfig) -> int:
         """Returns the work-groups of the busiest compute unit."""
-        return ceil_div(self._jobs(config), self.target.compute_units)
+        return ceil_div(self.jobs(config), self.target.compute_units)
 
     def _resident(self, config: AttentionConfig) -> int:
         return max(1, min(self._groups(config), self._needs(config).resident(limits_for(self.target, self.unit))))
@@ -271,7 +271,7 @@ class TiledAttention(Attention[AttentionConfig]):
         return clamp(job.top + row, 0, self.sizes[1] - 1)
 
     def build(self, kernel: Kernel, config: AttentionConfig) -> None:
-        shapes, (group, item) = self._shapes, kernel.launch(self._jobs(config), config.items)
+        shapes, (group, item) = self._shapes, kernel.launch(self.jobs(config), config.items)
         job, elements = self._job(kernel, config, group), self.local_elements(config)
         is_large = self._reads_panels or elements * itemsize(self.dtype) > self.target.local_memory
         elements -= shapes.exchanged_elements(config) if isinstance(shapes, OnLanes) else 0

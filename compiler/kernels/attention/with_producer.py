@@ -119,10 +119,10 @@ class AttentionWithProducer(TiledAttention):
             own = roles.group
             if self.anchor.spans is not None:
                 own = variable(select(holds([turn % 2 - 1]), as_val(groups - 1 - own), as_val(own)), 0, groups - 1)
-            with when(within([number := turn * groups + own], [self._jobs(config)])):
-                work(item, self._job(roles.kernel, config, narrow(number, 0, self._jobs(config) - 1)))
+            with when(within([number := turn * groups + own], [self.jobs(config)])):
+                work(item, self._job(roles.kernel, config, narrow(number, 0, self.jobs(config) - 1)))
 
-        repeat(ceil_div(self._jobs(config), groups), take, unroll=1)
+        repeat(ceil_div(self.jobs(config), groups), take, unroll=1)
 
     def _store(self, kernel: Kernel, job: Job, softmax: RunningSoftmax, unit: Multiplier, values: LocalTile) -> None:
         results, own = self._normalised(softmax), softmax.results.distribution
@@ -135,7 +135,7 @@ class AttentionWithProducer(TiledAttention):
 
     def build(self, kernel: Kernel, config: AttentionConfig) -> None:
         shapes, shared = self._shapes, self.local(kernel, config, True)
-        roles = Roles(kernel, min(upper(self._jobs(config)), self.target.compute_units), config.teams, shared)
+        roles = Roles(kernel, min(upper(self.jobs(config)), self.target.compute_units), config.teams, shared)
         queries = LocalTile(shared, Index(), shapes.query_layout(config), False)
         ring = roles.ring(0, config.buffers, shapes.buffer_size(config), config.teams)
         sizes = shapes.streamed_elements(config), shapes.query_buffers(config), queries.layout.size

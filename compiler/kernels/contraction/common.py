@@ -18,6 +18,7 @@ from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, w
 from texelc.compiler.kernels.base.dots import dot_bytes
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import C, Schedule
+from texelc.compiler.kernels.tiles.units import HALVES
 from texelc.compiler.kernels.views.view import Access, View
 from texelc.compiler.kernels.views.words import BYTES
 from texelc.dialects import mem, nn
@@ -26,7 +27,10 @@ from texelc.dialects.layout import WEAVE, Layout
 from texelc.dialects.types import Shape, dtype_of, is_float, shape_of
 from texelc.dialects.typical import typical
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import divides, is_long
+from texelc.runtime.sizes.dim import divides, is_long, lower
+
+MANY_COLUMNS = 128
+"""A weight with so many is worth padding to be woven."""
 
 
 def packable_weight(dispatch: Dispatch) -> int | None:
@@ -188,7 +192,8 @@ class Contraction(Schedule[C]):
         Woven, the lines of a tile are neighbours in memory, and NVIDIA's copy engine can fetch them.
         """
         order, columns = weight_axes(self.anchor)
-        is_woven = self.target.has("ptx_wgmma") and divides(prod(WEAVE), self.product.n)
+        multiple = HALVES if lower(self.product.n) >= MANY_COLUMNS else prod(WEAVE)
+        is_woven = self.target.has("ptx_wgmma") and divides(multiple, self.product.n)
         return Layout(order=order, woven_axis=columns if is_woven else -1)
 
     @property

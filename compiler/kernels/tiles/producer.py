@@ -28,7 +28,8 @@ PRODUCER = WGMMA.lanes
 MOST_CONSUMERS = 4
 LEAST_NANOSECONDS = 6000
 """A shorter kernel would wait for the host to launch it."""
-UNCHAINED_NANOSECONDS = 500
+UNCHAINED_NANOSECONDS = {False: 3000, True: 500}
+"""A kernel loses so much by a launch of its own. With more jobs than units, its rival would seldom be chained."""
 _WARPS = PRODUCER // WARP
 _FETCHED_AT_ONCE = 4
 _BESIDE_A_PRODUCT = 32
@@ -55,9 +56,10 @@ def has_registers(limits: UnitLimits, consumers: int, needed: int, columns: int,
 
 def pays(schedule: Any, rivals: Iterable[Any]) -> bool:
     """Tells whether a schedule with a producer promises to save more time than it loses by joining no chain."""
-    if (config := next(schedule.ranked(), None)) is None or schedule.estimate(config) < LEAST_NANOSECONDS:
+    if (config := next(schedule.ranked(), None)) is None or (own := schedule.estimate(config)) < LEAST_NANOSECONDS:
         return False
-    return all(schedule.estimate(config) + UNCHAINED_NANOSECONDS < each.estimate(each.default()) for each in rivals)
+    own += UNCHAINED_NANOSECONDS[schedule.jobs(config) > schedule.target.compute_units]
+    return all(own < each.estimate(each.default()) for each in rivals)
 
 
 class _Signals:

@@ -71,9 +71,7 @@ class Stored(View):
         self.memory, self.layout, self._private = memory, mem.layout_of(memory), private
         self._array = Array(memory, self.dtype)
         self.fits_half = dtype_of(memory) == "float16"
-        self._extent = [*self.shape[:-2], 4, 4] if self.layout.winograd else list(self.shape)
-        for axis, inner in self.layout.splits:
-            self._extent[axis] += -self.shape[axis] % inner
+        self._extent = self.layout.padded_shape(self.shape)
 
     @functools.cached_property
     def in_halves(self) -> View:

@@ -14,6 +14,7 @@ from texelc.compiler.builder.index import Index, as_index, at_least_zero, unflat
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.schedule import Schedule
+from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.compiler.kernels.contraction.tiled import halo
 from texelc.compiler.kernels.contraction.tiled.product import ON_UNITS, Tiled
 from texelc.compiler.kernels.contraction.tiled.shapes import OnWarpgroups, Place, Shapes, TiledConfig
@@ -30,13 +31,15 @@ from texelc.compiler.kernels.tiles.producer import (
     pays,
 )
 from texelc.compiler.kernels.tiles.units import WGMMA, units_of
+from texelc.dialects import nn
+from texelc.dialects.types import shape_of
 from texelc.runtime.format.costs import ProductCosts
 from texelc.runtime.sizes.dim import lower, upper
 
 _RING_BYTES = 224 << 10
 _MOST_BUFFERS = 8
 _ARRANGEMENTS = {(64, 2, 1): 256, (64, 3, 1): 192, (128, 2, 1): 128, (64, 1, 2): 192, (128, 1, 2): 128}
-_ARRANGEMENTS |= {(64, 2, 2): 96, (64, 1, 3): 128, (64, 1, 4): 96}
+_ARRANGEMENTS |= {(64, 2, 2): 64, (64, 1, 3): 128, (64, 1, 4): 64}
 """For the rows of a warpgroup, the warpgroups of a team and the teams, this gives the most columns that have paid."""
 _START_NS = 1500
 """A work-group takes so long to set up its signals and to get its first tiles."""
@@ -116,22 +119,39 @@ class ProductWithProducer(Tiled):
         return None
 
     def is_suited(self) -> bool:
-        """The costs were fitted on halves in whole vectors, and on convolutions whose steps lie within one tap."""
+        """The costs were fitted on halves in whole vectors, on several steps, and on steps that lie within one tap."""
         product, is_in_vectors = self.product, not self.in_words and self._feeding.operands.copies == (1, 1)
-        if not is_in_vectors or product.m < 2 * WGMMA.rows or (product.taps > 1 and product.channels % PANEL):
+        is_within_taps = product.taps == 1 or product.channels % PANEL == 0
+        is_large = product.m >= 2 * WGMMA.rows and product.n >= PANEL and product.k > PANEL
+        if not (is_in_vectors and is_large and is_within_taps and self._weight_has_boxes):
             return False
         kinds: list[type[Schedule]] = [ON_UNITS[unit.name] for unit in units_of(self.target)]
         kinds += [each for each in halo.ON_UNITS if self.dispatch.traits.kind in each.kinds]
         rivals = (kind(self.dispatch, self.target) for kind in kinds)
         return pays(self, (each for each in rivals if each.applies()))
 
+    def jobs(self, config: TiledConfig) -> int:
+        return prod(self._grid(config))
+
+    @cached_property
+    def _weight_has_boxes(self) -> bool:
+        is_packed = packable_weight(self.dispatch) is not None
+        return self.layout_for_units.woven_axis >= 0 if is_packed else self._feeding.operands.rhs_by_terms
+
+    @cached_property
+    def _has_only_boxes(self) -> bool:
+        """Tells whether the producer is sure to need few registers. It may find boxes in other operands too."""
+        lhs, is_conv = self.factors[0], isinstance(self.anchor, nn.ConvOp)
+        keeps_pixels = not is_conv or (self.product.taps == 1 and shape_of(lhs)[2:] == self.shape[2:])
+        is_plain = keeps_pixels and self.dispatch.argument_of(lhs) is not None and not self.dispatch.stripe
+        return is_plain and self._weight_has_boxes and self._feeding.operands.copies == (1, 1)
+
     def _has_registers(self, config: TiledConfig) -> bool:
         needs = self.registers(config) + _EPILOGUE_REGISTERS, config.columns
-        copies_vectors = self.product.taps > 1 or self._feeding.is_padded
-        return has_registers(self.target.unit, config.teams * config.sub_groups, *needs, copies_vectors)
+        return has_registers(self.target.unit, config.teams * config.sub_groups, *needs, not self._has_only_boxes)
 
     def build(self, kernel: Kernel, config: TiledConfig) -> None:
-        count, steps, teams = prod(self._grid(config)), self._estimator.steps(config.tile), config.teams
+        count, steps, teams = self.jobs(config), self._estimator.steps(config.tile), config.teams
         groups, shared = min(upper(count), self.target.compute_units), self.local(kernel, config, True)
         roles, tiles = Roles(kernel, groups, teams * config.sub_groups, shared), self._tiles(config, shared)
         ring = roles.ring(0, config.buffers, self._demand(config).buffer_size, config.sub_groups)

@@ -3,7 +3,7 @@
     conv(x: 3 channels, w: 7x7)    ->    conv(u: 32 channels, w: 7x1)
 
 The channels of `u` are the taps along the last axis for each pixel of the result, and then some zeros. An input of
-the model is unfolded even if it has more channels, since they are not neighbours in memory.
+the model, moved or not, is unfolded even if it has more channels, since they are not neighbours in memory.
 """
 
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def _unfold(in_halves: bool, op: ir.OpView) -> Tensor | None:
     multiple = 2 * HALVES if is_bytes else HALVES
     if groups > 1 or not (is_bytes or (in_halves and is_float(dtype))) or not geometry.kernel:
         return None
-    taps, is_input = geometry.kernel[-1] * inputs, isinstance(op.input.owner, ir.Block) and not is_bytes
+    taps, is_input = geometry.kernel[-1] * inputs, isinstance(ops.origin(op.input).owner, ir.Block) and not is_bytes
     if inputs >= multiple and not (is_input and taps <= MOST_CHANNELS):
         return None
     products = typical(prod(shape)) * prod(weight.shape[2:])
