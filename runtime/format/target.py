@@ -29,7 +29,7 @@ FEATURES = {
     "ptx_dp4a": "NVIDIA's `dp4a` sums the products of four bytes.",
     "ptx_mma": "NVIDIA's matrix units multiply halves and bytes.",
     "ptx_shuffle": "The work-items of a warp can exchange values, through NVIDIA's `shfl`.",
-    "ptx_wgmma": "Hopper's `wgmma` multiplies whole tiles, and a work-group may take all a unit's local memory.",
+    "ptx_wgmma": "Hopper's `wgmma` and copy engine handle whole tiles, in up to all of a unit's local memory.",
     "x86_pairs": "The driver's compiler finds `pmaddwd`, which sums the products of two 16-bit integers.",
     "x86_avx2": "The driver reaches the processor's AVX2 instructions, which sum the products of two bytes.",
     "x86_vnni": "The driver reaches the processor's VNNI instructions, which sum the products of four bytes.",

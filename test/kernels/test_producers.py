@@ -88,6 +88,16 @@ def test_a_convolution_copies_its_pixels_as_vectors_and_its_weights_as_a_box(dev
     assert_close(actual, reference(source, feeds)[0])
 
 
+@pytest.mark.parametrize("channels", [13, 22])
+@pytest.mark.parametrize("changes", [{"buffers": 2, "depth": 32}, {"teams": 2, "group_rows": 1, "overlap": True}])
+def test_a_producer_refills_its_ring_through_registers_or_in_small_pieces(device, changes, channels):
+    if not description.describe(device).has("ptx_wgmma"):
+        pytest.skip("so many copies cannot be emulated")
+    feeds, weights = {"x": random(3, 3, 17, 15)}, {"v": random(channels, 3, 1, 1), "w": random(40, channels, 5, 5)}
+    source = graph("t = Conv(x, v)  y = Conv<pads = [2, 2, 2, 2]>(t, w)", feeds, **weights)
+    assert_close(run(device, source, feeds, PRODUCT | changes)[0], reference(source, feeds)[0])
+
+
 def test_one_plan_serves_any_number_of_rows(device, monkeypatch):
     monkeypatch.setattr(ProductWithProducer, "is_suited", lambda _: True)
     monkeypatch.setattr(

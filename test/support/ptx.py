@@ -206,7 +206,9 @@ PRODUCER = 128
 
 
 def _with_roles_in_turn(source):
-    """Several teams of a product cannot be emulated, since they would not meet at its barriers."""
+    """This cannot emulate several teams of a product, which would not meet at its barriers, nor over 256 copies by one
+    work-item, nor a buffer that is filled twice through registers.
+    """
     boxes = []
 
     def describe(match):

@@ -50,6 +50,30 @@ func.func @main(%a: memref<4xf32>, %b: index, %c: memref<4xf32>, %d: index, %e: 
 
 // -----
 
+func.func @main(%a: memref<4xi64>, %b: index) {
+  // expected-error @below {{needs signals of i64 in local memory}}
+  "ocl.arrive"(%a, %b) {count = 1} : (memref<4xi64>, index) -> ()
+  return
+}
+
+// -----
+
+func.func @main() {
+  // expected-error @below {{needs rows that lie a multiple of 16 bytes apart}}
+  %0 = "ocl.describe_box"() {rows = 64, row = 128, stride = 200} : () -> i64
+  return
+}
+
+// -----
+
+func.func @main() {
+  // expected-error @below {{needs a multiple of 8 from 24 to 256}}
+  "ocl.set_registers"() {count = 100, grows = 1} : () -> ()
+  return
+}
+
+// -----
+
 func.func @main(%a: memref<256xf16>, %b: index) {
   // expected-error @below {{needs local memory and gives a vector<4xi32>}}
   %0 = "ocl.load_matrices"(%a, %b) : (memref<256xf16>, index) -> vector<4xi32>
