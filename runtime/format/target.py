@@ -141,11 +141,8 @@ class Target:
 
     @property
     def largest_local_memory(self) -> int:
-        """A work-group may take so many bytes, if it takes them as one large array.
-
-        Alone on its unit, it also gets the 3% that is set aside for other work-groups' alignment and the driver's use.
-        """
-        return self.unit.local_memory * 33 // 32 if self.has("ptx_wgmma") else self.local_memory
+        """A work-group may take so many bytes, if it takes them as one large array."""
+        return self.unit.local_memory if self.has("ptx_wgmma") else self.local_memory
 
     def roofline(self, flops: float, traffic: float) -> float:
         """Returns the seconds that some operations or some bytes take at its rates, whichever is longer."""

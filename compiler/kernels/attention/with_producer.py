@@ -20,7 +20,7 @@ from texelc.compiler.kernels.base.occupancy import Pace
 from texelc.compiler.kernels.tiles.costs import attention_costs
 from texelc.compiler.kernels.tiles.local import LocalTile
 from texelc.compiler.kernels.tiles.multiplier import Multiplier
-from texelc.compiler.kernels.tiles.producer import PRODUCER, RingFeed, Roles, has_registers, pays
+from texelc.compiler.kernels.tiles.producer import PRODUCER, RingFeed, Roles, has_registers, lone_local_memory, pays
 from texelc.compiler.kernels.tiles.units import TERMS, WGMMA, units_of
 from texelc.runtime.format.costs import AttentionCosts
 from texelc.runtime.sizes.dim import upper
@@ -53,7 +53,7 @@ class _Fed(OnUnit):
         return self.streamed_elements(config) + query_buffers * self.query_layout(config).size
 
     def _fits(self, config: AttentionConfig, query_buffers: int) -> bool:
-        return 4 * self._words(config, query_buffers) <= self.target.largest_local_memory
+        return 4 * self._words(config, query_buffers) <= lone_local_memory(self.target.unit)
 
     def query_buffers(self, config: AttentionConfig) -> int:
         """The producer brings the next queries early, if there is room."""
@@ -102,6 +102,10 @@ class AttentionWithProducer(TiledAttention):
     def _has_registers(self, config: AttentionConfig) -> bool:
         needs = round(self.registers(config) / DATA_SHARE), max(config.keys, self._shapes.depths()[1])
         return has_registers(self.target.unit, config.teams, *needs, copies_vectors=False)
+
+    @property
+    def local_limit(self) -> int:
+        return lone_local_memory(self.target.unit)
 
     def work_group(self, config: AttentionConfig) -> int:
         return config.items + PRODUCER

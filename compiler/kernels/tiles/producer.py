@@ -37,6 +37,11 @@ _REGISTERS_FOR_BOXES, _REGISTERS_FOR_VECTORS = 32, 80
 """A work-item of the producer keeps so many, by what it copies, and gives the rest to the consumers."""
 
 
+def lone_local_memory(limits: UnitLimits) -> int:
+    """Returns the bytes for a work-group that has its unit to itself. It also gets the 3% that others would waste."""
+    return limits.local_memory * 33 // 32
+
+
 def _consumer_registers(limits: UnitLimits, consumers: int, copies_vectors: bool) -> int:
     """Returns the registers of a work-item in one of so many warpgroups."""
     each = registers_within(limits, PRODUCER * (consumers + 1), 1)

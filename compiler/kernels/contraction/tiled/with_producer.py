@@ -18,7 +18,7 @@ from texelc.compiler.kernels.contraction.common import packable_weight
 from texelc.compiler.kernels.contraction.tiled import halo
 from texelc.compiler.kernels.contraction.tiled.product import ON_UNITS, Tiled
 from texelc.compiler.kernels.contraction.tiled.shapes import OnWarpgroups, Place, Shapes, TiledConfig
-from texelc.compiler.kernels.contraction.tiled.times import Demand, Estimator
+from texelc.compiler.kernels.contraction.tiled.times import SECTOR, Demand, Estimator
 from texelc.compiler.kernels.tiles.costs import MULTIPLY_ADDS, product_costs
 from texelc.compiler.kernels.tiles.local import PANEL
 from texelc.compiler.kernels.tiles.producer import (
@@ -28,6 +28,7 @@ from texelc.compiler.kernels.tiles.producer import (
     Roles,
     Turns,
     has_registers,
+    lone_local_memory,
     pays,
 )
 from texelc.compiler.kernels.tiles.units import WGMMA, units_of
@@ -119,16 +120,20 @@ class ProductWithProducer(Tiled):
         return None
 
     def is_suited(self) -> bool:
-        """The costs were fitted on halves in whole vectors, on several steps, and on steps that lie within one tap."""
+        """The costs hold for several steps that each lie within one tap, and for rows of halves in whole sectors."""
         product, is_in_vectors = self.product, not self.in_words and self._feeding.operands.copies == (1, 1)
-        is_within_taps = product.taps == 1 or product.channels % PANEL == 0
+        is_aligned = (product.taps == 1 or product.channels % PANEL == 0) and 2 * product.n % SECTOR == 0
         is_large = product.m >= 2 * WGMMA.rows and product.n >= PANEL and product.k > PANEL
-        if not (is_in_vectors and is_large and is_within_taps and self._weight_has_boxes):
+        if not (is_in_vectors and is_large and is_aligned and self._weight_has_boxes):
             return False
         kinds: list[type[Schedule]] = [ON_UNITS[unit.name] for unit in units_of(self.target)]
         kinds += [each for each in halo.ON_UNITS if self.dispatch.traits.kind in each.kinds]
         rivals = (kind(self.dispatch, self.target) for kind in kinds)
         return pays(self, (each for each in rivals if each.applies()))
+
+    @property
+    def local_limit(self) -> int:
+        return lone_local_memory(self.target.unit)
 
     def jobs(self, config: TiledConfig) -> int:
         return prod(self._grid(config))
