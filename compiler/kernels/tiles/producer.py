@@ -28,8 +28,8 @@ PRODUCER = WGMMA.lanes
 MOST_CONSUMERS = 4
 LEAST_NANOSECONDS = 6000
 """A shorter kernel would wait for the host to launch it."""
-UNCHAINED_NANOSECONDS = {False: 3000, True: 500}
-"""A kernel loses so much by a launch of its own. With more jobs than units, its rival would seldom be chained."""
+UNCHAINED_NANOSECONDS = {False: 2500, True: 500}
+"""A kernel loses so much by a launch of its own. With a job for every unit, its rival would seldom be chained."""
 _WARPS = PRODUCER // WARP
 _FETCHED_AT_ONCE = 4
 _BESIDE_A_PRODUCT = 32
@@ -63,7 +63,7 @@ def pays(schedule: Any, rivals: Iterable[Any]) -> bool:
     """Tells whether a schedule with a producer promises to save more time than it loses by joining no chain."""
     if (config := next(schedule.ranked(), None)) is None or (own := schedule.estimate(config)) < LEAST_NANOSECONDS:
         return False
-    own += UNCHAINED_NANOSECONDS[schedule.jobs(config) > schedule.target.compute_units]
+    own += UNCHAINED_NANOSECONDS[schedule.jobs(config) >= schedule.target.compute_units]
     return all(own < each.estimate(each.default()) for each in rivals)
 
 
