@@ -10,10 +10,12 @@ from support.onnx_graphs import graph, parsed, random, reference
 from support.ptx import loaded
 
 import texelc
+from texelc.compiler.emit.printing.producers import tensor_map
 from texelc.compiler.ir.diagnostics import PassError
 from texelc.compiler.kernels.contraction.tiled.shapes import TiledConfig
 from texelc.compiler.kernels.contraction.tiled.with_producer import ProductWithProducer
 from texelc.compiler.settings import targets
+from texelc.runtime.format.steps import weights_of
 from texelc.runtime.model import contents_of
 from texelc.runtime.opencl import description
 
@@ -169,3 +171,28 @@ def test_scores_that_are_huge_and_close_keep_their_softmax(device):
     feeds["q"][..., :16], feeds["k"][..., :16] = 60000, 60000
     actual, _ = run(device, graph("y = Attention(q, k, v)", feeds, opset=23), feeds, ATTENTION)
     assert np.isfinite(actual).all() and np.abs(actual).max() <= np.abs(feeds["v"]).max()
+
+
+def test_a_tensor_map_has_the_words_that_cudas_driver_encodes():
+    """These are from `cuTensorMapEncodeTiled` of driver 580, for the same axes."""
+    words = [0, 0, 0x6030, 0x60, 1, 0x10000000, 0, 0, 0x7F, 0x3F, 0xFFFFFFF, 0xFFFFFFF, 0, 0x7F000000, 0x3F]
+    assert tensor_map(rows=64, row=128, stride=1536) == words
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_lookup_and_a_product_share_one_woven_and_padded_table(device, tokens):
+    table, feeds = halves(136, 64), {"ids": np.arange(tokens) * 37 % 136}
+    source = graph("e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t)", feeds, table=table)
+    program = with_config(source, {"ids": (tokens,)}, 0, None, TARGET)
+    assert [each.size for each in set(weights_of(program.plan))] == [2 * 160 * 64]
+    assert_close(loaded(device, program).run(feeds)["y"], table[feeds["ids"]].astype("f") @ table.T)
+
+
+@pytest.mark.parametrize("hidden", [25, 26])
+def test_a_gate_keeps_its_pairs_in_narrow_stores(device, hidden):
+    feeds, weights = {"x": halves(70, 24, scale=0.3)}, {"u": halves(24, hidden), "v": halves(24, hidden)[::-1]}
+    source = graph("a = MatMul(x, u)  b = MatMul(x, v)  s = Sigmoid(a)  y = Mul(s, b)", feeds, **weights)
+    program = with_config(source, {"x": (70, 24)}, 0, ptx.WGMMA, TARGET)
+    a, b = (feeds["x"].astype("f") @ each for each in weights.values())
+    assert len(program.plan.steps) == 1
+    assert_close(loaded(device, program).run(feeds)["y"], b / (1 + np.exp(-a)))

@@ -26,6 +26,7 @@ from texelc.runtime.format.costs import AttentionCosts
 from texelc.runtime.sizes.dim import upper
 
 _DEEP = 256
+"""With so many elements in a key and a value together, the products take longer than the softmax."""
 DATA_SHARE = 0.83
 """With more of its registers taken by data, a consumer spills, and takes several times as long."""
 
@@ -35,7 +36,7 @@ class _Fed(OnUnit):
         return {**super().choices(), "teams": [2, 3], "split": [1]}
 
     def candidates(self) -> Iterator[AttentionConfig]:
-        """Each takes all the buffers that fit. `overlap` pays only where the products take longer than the softmax."""
+        """Each takes all the buffers that fit. `overlap` pays only for deep heads."""
         choices, overlaps = self.choices(), [False, True] if sum(self.depths()) >= _DEEP else [False]
         for teams, queries, keys, overlap in product(choices["teams"], choices["queries"], choices["keys"], overlaps):
             configs = (AttentionConfig(WGMMA.lanes, teams, queries, keys, 1, count, overlap) for count in (4, 3, 2))
@@ -44,6 +45,7 @@ class _Fed(OnUnit):
                 yield config
 
     def complaints(self, config: AttentionConfig) -> Iterator[str]:
+        """A consumer's registers have a limit of their own, which the schedule checks."""
         yield from ()
 
     def streamed_elements(self, config: AttentionConfig) -> int:
