@@ -242,6 +242,11 @@ def create(name: str, dtype: str, lanes: int, operands: Sequence[Val], **attribu
     return Val(op.result, dtype, lanes)
 
 
+def statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) -> ir.Operation:
+    """Appends an op that has no result."""
+    return ir.Operation.create(name, [], list(operands), {key: to_attribute(each) for key, each in attributes.items()})
+
+
 def constant(number: float, dtype: str, lanes: int = 1) -> Val:
     def build() -> Val:
         if is_float(dtype):

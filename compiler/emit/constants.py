@@ -1,7 +1,6 @@
 """Evaluates constants with numpy: the folding that the IR describes, then the cast and the layout."""
 
 import hashlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -50,8 +49,6 @@ def _interleaved(array: np.ndarray) -> np.ndarray:
 
 
 def _woven(array: np.ndarray, axis: int) -> np.ndarray:
-    if missing := -array.shape[axis] % math.prod(WEAVE):
-        array = np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])
     result = np.empty_like(array)
     to, source = (each.reshape(*array.shape[:axis], -1, *WEAVE, *array.shape[axis + 1 :]) for each in (result, array))
     np.copyto(to, source.swapaxes(axis + 1, axis + 2))  # Splitting an axis always gives a view.
@@ -133,11 +130,12 @@ def arrange(array: np.ndarray, layout: Layout) -> np.ndarray:
     if layout.winograd:
         transform = np.kron(WINOGRAD, WINOGRAD).T.astype(array.dtype)
         array = np.einsum("nk,kt->nt", array.reshape(-1, 9), transform).reshape(*shape[:-2], 4, 4)
+    missing = [(0, padded - size) for padded, size in zip(layout.padded_shape(shape), array.shape, strict=True)]
+    if any(after for _, after in missing):
+        array = np.pad(array, missing)
     if (axis := layout.woven_axis) >= 0:
         array = _woven(array, axis)
     for axis, inner in layout.splits:
-        if missing := -shape[axis] % inner:
-            array = np.pad(array, [(0, missing if other == axis else 0) for other in range(array.ndim)])
         array = np.moveaxis(array.reshape(*array.shape[:axis], -1, inner, *array.shape[axis + 1 :]), axis + 1, -1)
         order.append(len(order))
     flat = _contiguous(array.transpose(order)).reshape(-1)

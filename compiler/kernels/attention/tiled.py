@@ -65,6 +65,8 @@ class Job(NamedTuple):
     head: Index
     top: Index
     blocks: Blocks
+    steps: Index
+    """With `overlap`, the last values take one more than the blocks."""
 
 
 class TiledAttention(Attention[AttentionConfig]):
@@ -253,7 +255,8 @@ class TiledAttention(Attention[AttentionConfig]):
         if self.anchor.spans is not None:  # Under a causal mask the last queries take longest, so they start first.
             tile, head = unflatten(number, [tiles, heads])
             tile = tiles - 1 - tile
-        return Job(head, tile * config.span, self.blocks(kernel, head, tile * config.span, config.span, config.block))
+        blocks = self.blocks(kernel, head, top := tile * config.span, config.span, config.block)
+        return Job(head, top, blocks, blocks.count + config.overlap)
 
     def _tiles(self, config: AttentionConfig, shared: Array) -> tuple[LocalTile, LocalTile]:
         """Returns the keys and the values in the first buffer."""
@@ -276,7 +279,7 @@ class TiledAttention(Attention[AttentionConfig]):
         is_large = self._reads_panels or elements * itemsize(self.dtype) > self.target.local_memory
         elements -= shapes.exchanged_elements(config) if isinstance(shapes, OnLanes) else 0
         shared = kernel.local(elements, self.dtype, is_large)
-        sizes = config.buffers, shapes.buffer_size(config), job.blocks.count + config.overlap
+        sizes = config.buffers, shapes.buffer_size(config), job.steps
         streams = self._streams(kernel, config, job, shared)
         pipeline = Pipeline(kernel, item, streams, shared, *sizes, self._reads_panels)
         pipeline.start(config.buffers - 1)
@@ -290,7 +293,9 @@ class TiledAttention(Attention[AttentionConfig]):
         softmax = self._attend(kernel, config, job, part, pipeline, products, (query, *self._tiles(config, shared)))
         if isinstance(shapes, OnUnit) and shapes.joins_in_memory(config):
             return self._join_and_store(kernel, config, softmax, shared, (job.head, job.top, item, part))
-        results = self._normalised(softmax)
+        self._store_runs(kernel, job, self._normalised(softmax))
+
+    def _store_runs(self, kernel: Kernel, job: Job, results: Tile) -> None:
         for (row, columns), value in results.runs():
             self.store(kernel, job.head, job.top + results.distribution.rows[row], columns, value)
 
@@ -308,7 +313,7 @@ class TiledAttention(Attention[AttentionConfig]):
         operands: tuple[Any, LocalTile, LocalTile],
     ) -> RunningSoftmax:
         """Returns the softmax over one `part` of each block of keys. `operands` are the queries, keys and values."""
-        (scoring, weighing), (query, keys, values), (head, _, blocks) = products, operands, job
+        (scoring, weighing), (query, keys, values), (head, _, blocks, _) = products, operands, job
         shapes, depth, query_at = self._shapes, self._shapes.depths(config)[0], partial(self._query_at, job)
         unrolled = (1, 1) if self.target.unit.is_small else (UNROLLED_TERMS, UNROLLED_KEYS)
 

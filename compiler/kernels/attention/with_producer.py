@@ -131,12 +131,12 @@ class AttentionWithProducer(TiledAttention):
         repeat(ceil_div(self.jobs(config), groups), take, unroll=1)
 
     def _store(self, kernel: Kernel, job: Job, softmax: RunningSoftmax, unit: Multiplier, values: LocalTile) -> None:
-        results, own = self._normalised(softmax), softmax.results.distribution
+        results = self._normalised(softmax)
         if self._shapes.depths()[1] % WGMMA.span:
-            stored = [((own.rows[row], columns), value) for (row, columns), value in results.runs()]
-        else:
-            stored = list(zip(unit.spots(own), unit.in_vectors(results, values), strict=True))
-        for (row, columns), value in stored:
+            return self._store_runs(kernel, job, results)
+        for (row, columns), value in zip(
+            unit.spots(results.distribution), unit.in_vectors(results, values), strict=True
+        ):
             self.store(kernel, job.head, job.top + row, columns, value)
 
     def build(self, kernel: Kernel, config: AttentionConfig) -> None:
@@ -148,21 +148,18 @@ class AttentionWithProducer(TiledAttention):
         query_ring = roles.ring(*sizes, config.teams)
 
         def move_on(job: Job) -> None:
-            ring.skip(job.blocks.count + config.overlap)
+            ring.skip(job.steps)
             query_ring.skip(1)
 
         def copy(item: Index, job: Job) -> None:
             place = job.head, job.top // config.span, queries, shapes.depths()[0]
             query_ring.fill([self._stream(kernel, self.anchor.query, *place)], Index(), item)
             streams = self._streams(kernel, config, job, shared)
-            repeat(job.blocks.count + config.overlap, lambda step: ring.fill(streams, step, item), unroll=1)
+            repeat(job.steps, lambda step: ring.fill(streams, step, item), unroll=1)
             move_on(job)
 
         def compute(item: Index, job: Job) -> None:
-            products, feed = (
-                self._products(kernel, config, item, shared),
-                RingFeed(ring, job.blocks.count + config.overlap),
-            )
+            products, feed = self._products(kernel, config, item, shared), RingFeed(ring, job.steps)
             operands = queries.in_buffer(query_ring.acquire(Index())), *self._tiles(config, shared)
             softmax = self._attend(kernel, config, job, Index(), feed, products, operands)
             query_ring.release(Index())

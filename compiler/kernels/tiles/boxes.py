@@ -10,7 +10,7 @@ from typing import NamedTuple
 from texelc.compiler.builder.control import clamp, holds
 from texelc.compiler.builder.index import Atom, Index, as_index, lane, variable
 from texelc.compiler.builder.rounding import ceil_div
-from texelc.compiler.builder.values import as_address, as_val, create, minimum, once, select
+from texelc.compiler.builder.values import as_address, as_val, create, minimum, once, select, statement
 from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
@@ -69,7 +69,7 @@ class Box(NamedTuple):
         shape = once(("box", *given.values()), lambda: create("ocl.describe_box", "uint64", 1, [], **attributes))
         operands = [shared.memory, as_val(buffer + self.to).value, self.memory, as_address(self.offset).value]
         operands += [shape.value, rows.value, inside[1].value, signals.memory, as_val(signal).value]
-        ir.Operation.create("ocl.copy_box", operands=operands)
+        statement("ocl.copy_box", operands)
 
 
 def _box(stream: Stream, step: Index, top: int, rows: int, first: int) -> Box | None:

@@ -7,12 +7,10 @@ from typing import NamedTuple, Protocol, TypeVar
 from texelc.compiler.builder.control import clamp, when
 from texelc.compiler.builder.index import Index, Indexish, as_index, at_least_zero, variable
 from texelc.compiler.builder.summation import Summation
-from texelc.compiler.builder.values import Val
+from texelc.compiler.builder.values import Val, statement
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.tiles.streams import Portion, Stream, portions
 from texelc.compiler.kernels.views.arrays import Array
-from texelc.dialects.attributes import to_attribute
-from texelc.dialects.bindings import ir
 
 T = TypeVar("T")
 Turn = Callable[[Index, list[Val]], list[Val]]
@@ -52,10 +50,6 @@ class Unstaged(NamedTuple):
 
     def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
         return Summation.of_products(self.steps * terms, totals[0].dtype).fold(self.steps, totals, compute, 1, terms)
-
-
-def _await_copies(pending: int) -> None:
-    ir.Operation.create("ocl.await_copies", attributes={"pending": to_attribute(pending)})
 
 
 def _interleaved(*lists: Sequence[T]) -> list[T]:
@@ -137,7 +131,7 @@ class Pipeline:
         for step in range(ahead):
             for copy in self._copies(as_index(step)):
                 copy()
-            ir.Operation.create("ocl.commit_copies")
+            statement("ocl.commit_copies")
         self._first = self._fetch(Index())
 
     def add_up(self, totals: list[Val], compute: Turn, terms: int) -> list[Val]:
@@ -147,15 +141,15 @@ class Pipeline:
     def _turn_with_copies(self, start: Start, step: Index, carried: list[Val]) -> list[Val]:
         has_next = self._fetched and self.steps.high > 1
         values = self._fetch(clamp(step + 1, 0, self.steps.most - 1)) if has_next else []
-        _await_copies(self._ahead - 1)
+        statement("ocl.await_copies", pending=self._ahead - 1)
         if self._is_read_by_unit:
-            ir.Operation.create("ocl.publish_tiles")
+            statement("ocl.publish_tiles")
         self._kernel.barrier()
         readings = [partial(read, step, self._buffer(step)) for read in self.readers]
         self._chores, self._done = _interleaved(readings, self._copies(step + self._ahead)), 0
         rest = start(step, self._buffer(step), carried)
         self.advance(1)
-        ir.Operation.create("ocl.commit_copies")
+        statement("ocl.commit_copies")
 
         def put() -> None:
             if values:

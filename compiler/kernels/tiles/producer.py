@@ -11,14 +11,13 @@ from typing import Any
 
 from texelc.compiler.builder.control import branch, holds, narrow, when
 from texelc.compiler.builder.index import Index, Indexish, at_least_zero, lane, variable
-from texelc.compiler.builder.values import Val, as_val, create
+from texelc.compiler.builder.values import Val, as_val, create, statement
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.base.occupancy import WARP, registers_within
 from texelc.compiler.kernels.tiles.boxes import boxes_of
 from texelc.compiler.kernels.tiles.pipeline import Start, Turn
-from texelc.compiler.kernels.tiles.streams import Stream, portions
+from texelc.compiler.kernels.tiles.streams import Portion, Stream, portions
 from texelc.compiler.kernels.tiles.units import WGMMA
-from texelc.compiler.kernels.tiles.warpgroups import statement
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import put
 from texelc.runtime.format.target import UnitLimits
@@ -123,7 +122,10 @@ class Ring:
         found = [boxes_of(stream, step) for stream in streams]
         boxes = [box for each in found for box in each or ()]
         own = list(portions([stream for stream, each in zip(streams, found, strict=True) if each is None], item))
-        fetched = [each for each in own if not each.source(step)]
+        copied: list[Portion] = []
+        fetched: list[Portion] = []
+        for each in own:
+            (copied if each.source(step) else fetched).append(each)
         self.copies_vectors |= bool(own)
         (slot, buffer, uses), is_first_warp = self._place(step), [-1 * (item // WARP)]
         with when([] if own else is_first_warp):
@@ -133,9 +135,8 @@ class Ring:
                     self._full.do("ocl.expect_bytes", slot, bytes=sum(box.size for box in boxes))
                 for box in boxes:
                     box.copy(self._shared, buffer, self._full.array, slot)
-            for each in own:
-                if each.source(step):
-                    each.copy(self._shared, buffer, step)
+            for each in copied:
+                each.copy(self._shared, buffer, step)
             for first in range(0, len(fetched), _FETCHED_AT_ONCE):
                 for each, value in [(each, each.fetch(step)) for each in fetched[first : first + _FETCHED_AT_ONCE]]:
                     each.put(self._shared, buffer, value)

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from texelc.compiler.builder.control import branch, clamp, holds, when
 from texelc.compiler.builder.index import Bounds, Index, lane, within
-from texelc.compiler.builder.values import Val, as_address, as_val, constant, create
+from texelc.compiler.builder.values import Val, as_address, as_val, constant, create, statement
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.producers import origin
 from texelc.compiler.kernels.views.storage import Stored, load_words
 from texelc.compiler.kernels.views.view import Access, View
 from texelc.compiler.kernels.views.words import BYTES, InWords
-from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
@@ -116,7 +115,7 @@ class Portion(NamedTuple):
         to = as_val(buffer + self.stream.offset(self.outer, self.inner.at_lane(0)).at_lane(0))
         tests = (holds(each) if each else constant(1, "bool") for each in (bounds, [*wanted, *self.bounds]))
         operands = [shared.memory, to.value, memory, as_address(offset).value, *(each.value for each in tests)]
-        ir.Operation.create("ocl.copy_async", [], operands, {"bytes": to_attribute(self.stream.vector_bytes)})
+        statement("ocl.copy_async", operands, bytes=self.stream.vector_bytes)
 
 
 def portions(streams: Sequence[Stream], item: Index) -> Iterator[Portion]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from texelc.compiler.builder.control import fold
 from texelc.compiler.builder.index import Index, lane
-from texelc.compiler.builder.values import Val, as_val, join
+from texelc.compiler.builder.values import Val, as_val, join, statement
 from texelc.compiler.kernels.base.cooperate import bits_as, shares
 from texelc.compiler.kernels.tiles.fragments import Fragments, SubGroup
 from texelc.compiler.kernels.tiles.local import STRIP, VECTOR, LocalTile
@@ -21,18 +21,12 @@ from texelc.compiler.kernels.tiles.streams import to_halves
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
 from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
 from texelc.compiler.kernels.views.arrays import Array
-from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 
 Running = Callable[[int], Tile]
 """A product that has been started. Given how many were started after it, it waits and returns the result."""
 Between = Callable[[float], None]
 """It does other work after each instruction of a product, given the share of those that have been started."""
-
-
-def statement(name: str, operands: Sequence[ir.Value] = (), **attributes: int) -> ir.Operation:
-    """Appends an op that has no result."""
-    return ir.Operation.create(name, [], list(operands), {key: to_attribute(each) for key, each in attributes.items()})
 
 
 def _corner(tile: Any, line: Index, term: Index) -> ir.Value:
