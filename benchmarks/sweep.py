@@ -9,6 +9,7 @@ its exporter cannot export, or whose file onnxruntime cannot open, is skipped. T
 
 import argparse
 import contextlib
+import copy
 import os
 import re
 import statistics
@@ -76,7 +77,8 @@ class Case:
             options = {"dynamo": self.exporter == "dynamo", "external_data": False, "verbose": False}
             with torch.no_grad():
                 inputs = tuple(map(torch.from_numpy, feeds.values()))
-                torch.onnx.export(module, inputs, file, input_names=list(feeds), **options)
+                # A module may keep tensors from its first run, which would not follow it to a GPU.
+                torch.onnx.export(copy.deepcopy(module), inputs, file, input_names=list(feeds), **options)
             with replacing(file.with_suffix(".npz")) as saved:
                 np.savez(saved, **feeds)
         return file, dict(np.load(file.with_suffix(".npz")))

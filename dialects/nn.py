@@ -261,6 +261,7 @@ class FoldedNormOp(Dialect.Operation, name="folded_norm", traits=[ext.Pure]):
     """Does as `nn.norm` along the last axis, for the product in its dispatch.
 
     If it is to `center`, then `sums` has the sum of each column of that product's weight, as the weight is stored.
+    Its `nn.result` number 1 has two numbers for each row: the mean, and the factor that normalises the row.
     """
 
     input: Operand
@@ -583,6 +584,10 @@ class ResultOp(Dialect.Operation, name="result", traits=[ext.Pure]):
             rows = shape_of(owner.rows)
             wanted = owner.rows.type if number == 1 else tensor_type(rows[: get(owner, "axis", 1)], "int32")
             if self.output.type != wanted:
+                yield f"must be {wanted}, but is {self.output.type}"
+            return
+        if isinstance(owner, FoldedNormOp) and number == 1:
+            if self.output.type != (wanted := tensor_type((*shape_of(self.first)[:-1], 2), "float32")):
                 yield f"must be {wanted}, but is {self.output.type}"
             return
         if not isinstance(owner, CustomOp) or not 0 < number < len(definition_of(owner).outputs):

@@ -443,6 +443,22 @@ def select(condition: Val, if_true: Operand, if_false: Operand) -> Val:
     return create("arith.select", values[0].dtype, lanes, [condition, *(v.spread(lanes) for v in values)])
 
 
+class Choice(Val):
+    """One of two numbers, as the element of a mask is."""
+
+    __slots__ = ("condition", "options")
+
+    def __init__(self, condition: Val, if_true: Val, if_false: Val) -> None:
+        chosen = select(condition, if_true, if_false)
+        super().__init__(chosen.value, chosen.dtype, chosen.lanes)
+        self.condition, self.options = condition, (if_true, if_false)
+
+
+def by_cases(function: Callable[[Val], Val], value: Val) -> Val:
+    """Returns `function(value)`. It takes each number of a `Choice` apart, so that a driver can fold its arithmetic."""
+    return select(value.condition, *map(function, value.options)) if isinstance(value, Choice) else function(value)
+
+
 def join(parts: Sequence[Val]) -> Val:
     """One vector of the lanes of a power of two of equally wide parts."""
     first = parts[0]

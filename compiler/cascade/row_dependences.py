@@ -220,12 +220,12 @@ def stripe_axes(dispatch: Dispatch) -> dict[int, int]:
     """Each axis of the result along which the kernel can run in stripes, with that axis of the computed tensor."""
     shape, anchor = shape_of(dispatch.computed), dispatch.anchor
     axes = [axis for axis, size in enumerate(shape) if is_long(size) and axis != dispatch.channel_axis]
+    if dispatch.traits.stripes is None or len(dispatch.writes) > 1:
+        return {}
     if dispatch.traits.stripes == "space":
         axes = [axis for axis in axes if axis >= 2]
     elif anchor is not None and dispatch.traits.stripes == "rows":
         axes = [axis for axis in axes if axis == len(shape) - 2 or _along(anchor, anchor.rhs, axis) is None]
-    elif dispatch.traits.stripes is None:
-        return {}
     return {found: axis for axis in axes if (found := dispatch.output_axis(axis, _EQUALLY_LONG)) is not None}
 
 

@@ -243,14 +243,19 @@ class Dispatch:
         """Returns the argument that holds the elements of `value`, in any arrangement."""
         return self.argument_of(ops.origin(value))
 
+    def made_from(self, value: ir.Value) -> set[ir.Value]:
+        """Returns `value` and the tensors on which it depends."""
+        wanted = {value}
+        for op in reversed(self.ops):
+            wanted |= set(ops.tensor_inputs(op)) if op.result in wanted else set()
+        return wanted
+
     def is_in_halves(self, value: ir.Value) -> bool:
         """Tells whether `value` is made from tensors that are stored in half.
 
         Constants do not count, nor do tensors that are spread over far more elements, such as a norm's statistics.
         """
-        wanted = {value}
-        for op in reversed(self.ops):
-            wanted |= set(ops.tensor_inputs(op)) if op.result in wanted else set()
+        wanted = self.made_from(value)
         numbers = [number for tensor, number in self.reads.items() if tensor in wanted]
         data = [number for number in numbers if number not in self.constants] or numbers
         sizes = {number: upper(ops.elements(self.arguments[number])) for number in data}

@@ -26,9 +26,9 @@ def weights(dtype="float32", **changed):
     return {name: random(*shape, seed=ord(name), dtype=dtype) for name, shape in shapes.items()} | changed
 
 
-def run(device, source, feeds, config=None, target=TARGET, **options):
+def run(device, source, feeds, config=None, target=TARGET, call=-1, **options):
     """Returns the names of the kernels, and the result."""
-    program = with_config(source, {name: x.shape for name, x in feeds.items()}, -1, config, target, **options)
+    program = with_config(source, {name: x.shape for name, x in feeds.items()}, call, config, target, **options)
     names = [program.plan.kernels[each.kernel].name for each in steps.launches(program.plan)]
     is_native = description.describe(device).has(*EMULATED)
     return names, fixed_model(device, program if is_native else emulated(program)).run(feeds)["y"]
@@ -43,26 +43,56 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3 * np.nanmax(np.abs(expected)))
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        WGMMA,
-        WGMMA | {"depth": 32, "group_rows": 2, "overlap": True},
-        MMA | {"depth": 32},
-        MMA | {"group_columns": 3, "split": 2},
-        {"schedule": "matvec", "vector": 1, "rows": 2, "split": 16, "group_columns": 4},
-    ],
-)
-def test_rows_with_large_means_constant_rows_and_nans_are_normalised_as_alone(device, config):
-    x, constants = random(ROWS, CHANNELS, dtype="float16"), weights("float16")
+def awkward_rows():
+    x = random(ROWS, CHANNELS, dtype="float16")
     x[1] += 300
     x[2], x[3], x[4, 0], x[5, 50], x[6, 9] = 77, 0, 6e4, np.nan, np.inf
     x[7] /= 1000
+    return x
+
+
+CONFIGS = [
+    WGMMA,
+    WGMMA | {"depth": 32, "group_rows": 2, "overlap": True},
+    MMA | {"depth": 32},
+    MMA | {"group_columns": 3, "split": 2},
+    {"schedule": "matvec", "vector": 1, "rows": 2, "split": 16, "group_columns": 4},
+]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_rows_with_large_means_constant_rows_and_nans_are_normalised_as_alone(device, config):
+    x, constants = awkward_rows(), weights("float16")
     body = "n = LayerNormalization<epsilon = 1e-12>(x, g, b)  p = MatMul(n, w)  y = Add(p, c)"
     names, actual = run(device, graph(body, {"x": x}, **constants), {"x": x}, config)
     assert names == ["matmul"]
     with np.errstate(invalid="ignore"):
         assert_close(actual, in_float64(x, **constants, epsilon=1e-12))
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_norm_that_is_also_a_residual_needs_no_kernel(device, config):
+    x, constants = awkward_rows(), weights("float16")
+    back = random(COLUMNS, CHANNELS, dtype="float16") / 512
+    body = "n = LayerNormalization<epsilon = 1e-12>(x, g, b)  p = MatMul(n, w)  h = Add(p, c)  q = MatMul(h, back)"
+    source = graph(body + "  y = Add(q, n)", {"x": x}, back=back, **constants)
+    names, actual = run(device, source, {"x": x}, config, call=0)
+    assert names == ["matmul"] * 2
+    with np.errstate(invalid="ignore"):
+        residual = in_float64(x, **constants | {"w": np.eye(CHANNELS), "c": 0}, epsilon=1e-12)
+        assert_close(actual, in_float64(x, **constants, epsilon=1e-12) @ back + residual)
+
+
+@pytest.mark.parametrize(("moved", "norms"), [("Identity(n)", 0), ("Transpose<perm = [1, 0, 2]>(n)", 1)])
+def test_statistics_are_kept_only_by_a_product_that_takes_the_rows_in_order(device, moved, norms):
+    feeds = {"x": random(6, 6, 8)}
+    square = {name: random(CHANNELS, CHANNELS, seed=ord(name)) / 10 for name in "wkmo"}
+    body = f"""t = MatMul(x, v)  n = LayerNormalization(t, g, b)  u = {moved}  p = MatMul(u, w)  q = MatMul(p, k)
+        s = Add(q, n)  l = RMSNormalization(s, g)  h = MatMul(l, m)  r = Relu(h)  z = MatMul(r, o)  y = Add(z, l)"""
+    source = graph(body, feeds, opset=23, v=random(8, CHANNELS), **weights(**square))
+    names, actual = run(device, source, feeds, precision="fp16")
+    assert names.count("norm") == norms
+    assert_close(actual, reference(source, feeds)[0])
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1e3])
@@ -96,8 +126,8 @@ def test_rows_may_be_moved_between_the_norm_and_two_products(device, norm):
 
 
 def test_a_general_plan_folds_its_norm_for_one_row_and_for_many(device):
-    body = "t = MatMul(x, v)  n = LayerNormalization(t, g, b)  y = MatMul(n, w)"
-    constants = weights(w=random(128, COLUMNS), g=random(128), b=random(128, seed=1))
+    body = "t = MatMul(x, v)  n = LayerNormalization(t, g, b)  p = MatMul(n, w)  q = MatMul(p, k)  y = Add(q, n)"
+    constants = weights(w=random(128, COLUMNS), k=random(COLUMNS, 128) / 64, g=random(128), b=random(128, seed=1))
     source = parsed(f"g (float[rows, 8] x) => (y) {{ {body} }}", v=random(8, 128), **constants)
     model = texelc.compile(source, target=TARGET, precision="fp16", shapes={"x": (range(1, 90), 8)})
     (program,) = contents_of(model).programs

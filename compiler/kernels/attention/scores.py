@@ -9,7 +9,7 @@ import numpy as np
 
 from texelc.compiler.builder.control import branch, clamp, holds
 from texelc.compiler.builder.index import Index, lane, within
-from texelc.compiler.builder.values import Val, apply, constant, join, larger, select
+from texelc.compiler.builder.values import Val, apply, by_cases, constant, join, larger, select
 from texelc.compiler.kernels.attention.common import Attention, Blocks
 from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.tiles.tile import Distribution, Tile
@@ -58,9 +58,15 @@ class Scores:
             return self.schedule.bias(*place, clamp(key // lanes, 0, keys // lanes - 1) * lanes + lane(lanes))
         return join([self.schedule.bias(*place, clamp(key.at_lane(one), 0, keys - 1)) for one in range(lanes)])
 
-    def _biases(self, first: Index) -> Tile:
-        tile = self.distribution.load(lambda row, at: self._bias_at(row, first + at))
-        return tile.map(self._unscaled) if self._defers_scale else tile
+    def _biases(self, first: Index) -> list[Val]:
+        """Returns the bias of each run of the block from key `first` on."""
+        rows, vectors = self.distribution.rows, self.distribution.vectors
+        return [self._bias_at(rows[row], first + at) for runs in vectors for row, at in runs]
+
+    def _biased(self, score: Val, bias: Val) -> Val:
+        return by_cases(
+            lambda own: self.schedule.biased(score, self._unscaled(own) if self._defers_scale else own), bias
+        )
 
     def _without_excess(self, scores: Tile, first: Index) -> Tile:
         keys = self.schedule.sizes[2:3]
@@ -84,7 +90,8 @@ class Scores:
 
         def biased(scores: Tile) -> Tile:
             def added() -> list[Val]:
-                return list(scores.map(schedule.biased, early or self._biases(first)).values)
+                own = (value for _, value in scores.runs())
+                return list(scores.holding_runs(map(self._biased, own, early or self._biases(first))).values)
 
             return scores.holding(branch(self.blocks.has_bias(first, self.block), scores.values, added))
 

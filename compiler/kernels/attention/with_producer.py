@@ -86,8 +86,10 @@ class AttentionWithProducer(TiledAttention):
 
     @cached_property
     def _shapes(self) -> _Fed:
-        """A consumer has no spare registers for the bias of a masked block, so those count too."""
-        return _Fed(self.target, *self.sizes[2:], WGMMA, self.anchor.bias is not None)  # type: ignore[arg-type, call-arg]
+        """A consumer has no spare registers for a masked block's bias, so a stored one counts too."""
+        bias = self.anchor.bias
+        holds_bias = bias is not None and (self.anchor.spans is None or self.dispatch.moved_from(bias) is not None)
+        return _Fed(self.target, *self.sizes[2:], WGMMA, holds_bias)  # type: ignore[arg-type, call-arg]
 
     def applies(self) -> bool:
         """A producer would wait for each key or value that it computes."""

@@ -5,13 +5,14 @@ A product of bytes takes four channels in a word, and the schedules see each wor
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
 from typing import ClassVar
 
-from texelc.compiler.builder.index import Bounds, Index, broadcast, unflatten, within
-from texelc.compiler.builder.values import Val, multiply_add
+from texelc.compiler.builder.index import Bounds, Index, broadcast, lane, unflatten, within
+from texelc.compiler.builder.values import Val, join, multiply_add
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.geometry import Geometry, channels_last, is_depthwise, weight_axes
@@ -235,6 +236,11 @@ class Contraction(Schedule[C]):
     def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
         inside = [*within([m, n], [self.product.m, self.product.n]), *self.product.outside_gaps(m)]
         kernel.store(kernel.place(self.product.output(batch, m, n)), value.cast(self._result_dtype), [*bounds, *inside])
+
+    def store_statistics(self, kernel: Kernel, batch: Index, m: Index, pair: Sequence[Val]) -> None:
+        """Stores the mean and the factor of a row, for a dispatch that has those of its norm as a second result."""
+        coords, _ = self.product.lhs(kernel, batch, m, Index(), lane(2))
+        kernel.outputs[1].store(coords, join(pair), within([m], [self.product.m]))
 
     def exit_past_stripe(self, kernel: Kernel, batch: Index, top: Index) -> None:
         """Ends a work-group whose rows, from `top`, all lie beyond the stripe. A tile may span images of a batch."""

@@ -128,6 +128,10 @@ class PanelTile:
         if view.mean is not None:
             view.mean, squares = corrected_moments(view.mean, self._row_sum(item, centred), squares, length)
         view.scale = 1 / apply("math.sqrt", squares / length + get(view.op, "epsilon"))
+        if len(self.kernel.outputs) > 1:  # The work-groups that share a row store the same numbers.
+            pair = constant(0, view.scale.dtype) if view.mean is None else view.mean, view.scale
+            with when([-1 * item]):
+                self.schedule.store_statistics(self.kernel, self.batch, self.top + row, pair)
 
     def stage(self, item: Index, is_needed: bool) -> None:
         """Copies the rows near the work-items, so that padding, conversion and fused producers run once, on vectors."""

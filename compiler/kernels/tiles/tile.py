@@ -1,7 +1,7 @@
 """`Tile`: a matrix in the registers of many work-items, as one of them sees it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -72,8 +72,11 @@ class Tile:
 
     def map_runs(self, function: Callable[[Index, Val], Val]) -> "Tile":
         """Applies a function to the columns and the elements of each run."""
-        mapped = (function(run.columns, value) for run, value in self.runs())
-        return self.holding([join([next(mapped) for _ in runs]) for runs in self.distribution.vectors])
+        return self.holding_runs(function(run.columns, value) for run, value in self.runs())
+
+    def holding_runs(self, values: Iterable[Val]) -> "Tile":
+        each = iter(values)
+        return self.holding([join([next(each) for _ in runs]) for runs in self.distribution.vectors])
 
     def own_totals(self, combine: Combine) -> list[Val]:
         """Combines the elements that this work-item has of each of its rows."""

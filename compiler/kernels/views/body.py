@@ -10,7 +10,7 @@ from typing import Any
 
 from texelc.compiler.builder.control import clamp, fold, holds, unproven
 from texelc.compiler.builder.index import Bounds, Coords, Index, as_index, variable
-from texelc.compiler.builder.values import Val, apply, as_val, create, join, maximum, minimum, select
+from texelc.compiler.builder.values import Choice, Val, apply, as_val, by_cases, create, join, maximum, minimum, select
 from texelc.compiler.builder.widths import fits_32_bits
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
@@ -114,8 +114,14 @@ class Body:
     def evaluate(self, loops: Coords, elements: Sequence[Val], inside: Callable[[], Bounds]) -> Val:
         """Returns the body's result. `inside` gives the bounds beyond which that is padding, and no check can fail."""
         self._inside = inside
-        known: dict[ir.Value, Term] = dict(zip(self._block.arguments, elements, strict=False))
-        return self._run(self._block, loops, known)[0]
+
+        def of(*given: Val) -> Val:
+            return self._run(self._block, loops, dict(zip(self._block.arguments, given, strict=False)))[0]
+
+        is_choice = len(elements) == 1 and isinstance(elements[0], Choice)
+        if is_choice and all(ops.name_of(op).startswith("arith.") for op in list(self._block.operations)[:-1]):
+            return by_cases(of, elements[0])
+        return of(*elements)
 
     def _run(self, block: ir.Block, loops: Coords, known: dict[ir.Value, Term]) -> list[Val]:
         def term(value: ir.Value) -> Term:
@@ -177,6 +183,8 @@ def _compute(op: ir.OpView, terms: list[Term], values: Callable[[], list[Val]]) 
     if name in ("arith.maximumf", "arith.minimumf") and isinstance(last, float) and not math.isnan(last):
         value, limit = operands
         return select(value < limit if name == "arith.maximumf" else value > limit, limit, value)
+    if name == "arith.select" and all(isinstance(each, float) for each in terms[1:]):
+        return Choice(*operands)
     if name in _DIVISIONS and not (isinstance(last, int) and last > 0):
         return _divide(name, *operands)
     if name in ("arith.extf", "arith.truncf"):

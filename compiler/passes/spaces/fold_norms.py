@@ -4,21 +4,24 @@
     call @matmul(%y, %w, %z)
 
 The scale goes into the weight, and the shift into a bias. The matrix unit multiplies the rows as they are, and each
-result is then corrected by its row's mean and deviation.
+result is then corrected by its row's mean and deviation. If the norm is also a residual, as in BERT, one product stores
+those two numbers, and the epilogue that adds the residual normalises its own elements with them.
 """
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 
+from texelc.compiler.builder.values import Val
 from texelc.compiler.chains.eligibility import launch_nanoseconds
 from texelc.compiler.ir import ops, program, tensors
 from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import fused_location, remark
-from texelc.compiler.ir.dispatch import WIDE_OPERANDS, Dispatch
+from texelc.compiler.ir.dispatch import WIDE_OPERANDS
 from texelc.compiler.ir.module import (
     body_of,
-    create_call,
     generality_of,
     is_short_of_memory,
     main_of,
@@ -26,7 +29,6 @@ from texelc.compiler.ir.module import (
     root_of,
     state_of,
     target_of,
-    update_signature,
 )
 from texelc.compiler.ir.quantized import number, untransposed
 from texelc.compiler.ir.rewriting import erase_unused, has_one_user, operands_of, permutation, same, uncast
@@ -34,12 +36,13 @@ from texelc.compiler.ir.tensors import Tensor, cast_constant
 from texelc.compiler.kernels.contraction.matvec import FEW_ROWS
 from texelc.compiler.kernels.contraction.panels import staged_limit
 from texelc.compiler.kernels.tiles.units import HALVES, unit_gflops, units_of
+from texelc.compiler.memory.calls import Call
 from texelc.compiler.memory.value_ranges import of_constant
 from texelc.dialects import mem, nn
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
-from texelc.dialects.types import dtype_of, shape_of, tensor_type
+from texelc.dialects.types import dtype_of, shape_of
 from texelc.dialects.typical import assuming, typical
 from texelc.runtime.format.target import Target
 from texelc.runtime.sizes.dim import is_open
@@ -76,57 +79,44 @@ def _column_sums(matrix: Tensor) -> Tensor:
     return tensors.derive("sum", matrix.shape[1:], matrix, axes=(0,))
 
 
-@dataclass
-class _Call:
-    op: ir.OpView
-    dispatch: Dispatch
-
-    def memory(self, tensor: object) -> ir.Value | None:
-        """Returns what a tensor of the dispatch is read from."""
-        is_read = isinstance(tensor, ir.Value) and tensor in self.dispatch.reads
-        return self.op.operands[self.dispatch.reads[tensor]] if is_read else None
-
-    def constant(self, tensor: object) -> ir.Value | None:
-        """Returns the constant that a tensor holds, if it is finite."""
-        memory = self.memory(tensor)
-        if memory is None or not isinstance(memory.owner, mem.PackOp):
-            return None
-        return memory.owner.input if math.isfinite(of_constant(memory.owner.input).magnitude) else None
-
-    def with_row(self, value: ir.Value, name: str) -> tuple[ir.Value, ir.Value] | None:
-        """Returns a tensor and a constant with an element for each of its columns, if `value` is this op of them."""
-        for rows, row in operands_of(value, name):
-            constant = self.constant(uncast(row))
-            if constant is None or not isinstance(rows, ir.Value) or shape_of(rows) != shape_of(value):
-                continue
-            if shape_of(constant)[-1:] == (ops.elements(constant),) == shape_of(value)[-1:]:
-                return rows, constant
-        return None
+def _with_row(call: Call, value: ir.Value, name: str) -> tuple[ir.Value, ir.Value] | None:
+    """Returns a tensor and a constant with an element for each of its columns, if `value` is this op of them."""
+    for rows, row in operands_of(value, name):
+        constant = call.constant(uncast(row))
+        if constant is None or not isinstance(rows, ir.Value) or shape_of(rows) != shape_of(value):
+            continue
+        if shape_of(constant)[-1:] == (ops.elements(constant),) == shape_of(value)[-1:]:
+            return rows, constant
+    return None
 
 
 @dataclass
 class _Norm:
     """A dispatch that gives `norm(source) · scale + shift`, with its rows moved about."""
 
-    call: _Call
+    call: Call
     source: ir.Value
     scale: ir.Value | None
     shift: ir.Value | None
     moves: list[ir.OpView]
 
     @staticmethod
-    def of(call: _Call) -> "_Norm | None":
+    def of(call: Call) -> "_Norm | None":
         norm, value, moves = call.dispatch.anchor, call.dispatch.result, list[ir.OpView]()
         if not isinstance(norm, nn.NormOp) or get(norm, "axis") != len(shape_of(norm.input)) - 1:
             return None
         constants: list[ir.Value | None] = []
         for name in "arith.addf", "arith.mulf":
-            value, constant = call.with_row(value := _before_moves(value, moves), name) or (value, None)
+            value, constant = _with_row(call, value := _before_moves(value, moves), name) or (value, None)
             constants.append(constant)
         if not same(_before_moves(value, moves), norm.result):
             return None
         memory = call.memory(_before_moves(norm.input, moves, may_round=False))
         return None if memory is None else _Norm(call, memory, constants[1], constants[0], moves[::-1])
+
+    def read_by(self, call: Call) -> Tensor:
+        """Gives another dispatch the rows before the norm, in the order that they have after it."""
+        return reduce(_moved, self.moves, call.read(self.source))
 
 
 def _before_moves(value: ir.Value, moves: list[ir.OpView], may_round: bool = True) -> ir.Value:
@@ -143,13 +133,13 @@ def _before_moves(value: ir.Value, moves: list[ir.OpView], may_round: bool = Tru
 class _Product:
     """A dispatch that multiplies the rows of one tensor by a weight in half."""
 
-    call: _Call
+    call: Call
     rows: ir.Value
     weight: ir.Value
     moves: list[ir.OpView]
 
     @staticmethod
-    def of(call: _Call, memory: ir.Value) -> "_Product | None":
+    def of(call: Call, memory: ir.Value) -> "_Product | None":
         dispatch, matmul, moves = call.dispatch, call.dispatch.anchor, list[ir.OpView]()
         if not isinstance(matmul, nn.MatmulOp) or len(dispatch.layers) > 1 or get(dispatch.function, WIDE_OPERANDS):
             return None
@@ -186,42 +176,21 @@ def _holds_rows_of_halves(memory: ir.Value) -> bool:
     return dtype_of(memory) == "float16" and layout == Layout() and not is_open(shape[-1])
 
 
-def _argument(product: _Product, operands: list[ir.Value], memory: ir.Value) -> Tensor:
-    """Gives a dispatch one more input, and returns it as floats. `operands` are those of its next call."""
-    body = body_of(product.call.dispatch.function)
-    argument = body.add_argument(memory.type, product.call.op.location)
-    operands.append(memory)
-    return Tensor.of(mem.ReadOp(argument, tensor_type(shape_of(memory), "float32")).output)
+def _residual_in(call: Call, memory: ir.Value) -> ir.Value | None:
+    """Returns the tensor that holds `memory` in a product's dispatch, if only its epilogue reads that."""
+    dispatch = call.dispatch
+    tensor, *others = (each for each in dispatch.reads if same(call.memory(each), memory))
+    is_lone_product = dispatch.traits.is_product and len(dispatch.layers) == 1
+    return tensor if is_lone_product and not others and tensor not in dispatch.made_from(dispatch.computed) else None
 
 
-def _put_in_order(function: ir.OpView, operands: list[ir.Value]) -> list[ir.Value]:
-    """Drops the arguments that a dispatch no longer uses, and puts its results last. Returns its call's operands."""
-    body = body_of(function)
-    erase_unused(body)
-    old = list(body.arguments)
-    used = [(each, operand) for each, operand in zip(old, operands, strict=True) if ops.users(each)]
-    used.sort(key=lambda pair: isinstance(ops.users(pair[0])[0], mem.WriteOp))
-    for argument, _ in used:
-        argument.replace_all_uses_with(body.add_argument(argument.type, function.location))
-    for _ in old:
-        body.erase_argument(0)
-    update_signature(function)
-    return [operand for _, operand in used]
-
-
-def _fold(norm: _Norm, product: _Product) -> None:
+def _fold(norm: _Norm, product: _Product, keeps_statistics: bool) -> ir.Value | None:
+    """Returns the memory that gets the statistics of the rows, if the product is to keep them."""
     call, matmul, anchor = product.call, product.call.dispatch.anchor, norm.call.dispatch.anchor
     assert matmul is not None and anchor is not None
-    operands, location = list(call.op.operands), fused_location([call.op, norm.call.op])
-    user = ops.users(matmul.result)[0]
-    biased = call.with_row(user.result, "arith.addf") if has_one_user(matmul.result) and user.results else None
-    end = user.result if biased else matmul.result
-
-    def argument(constant: Tensor, dtype: str = "float32") -> Tensor:
-        with ir.InsertionPoint(call.op):
-            packed = mem.PackOp(constant.value, mem.memref_type(constant.shape, dtype, Layout())).output
-        return _argument(product, operands, packed)
-
+    location, user = fused_location([call.op, norm.call.op]), ops.users(matmul.result)[0]
+    biased = _with_row(call, user.result, "arith.addf") if has_one_user(matmul.result) and user.results else None
+    end, statistics = user.result if biased else matmul.result, None
     with ir.InsertionPoint(call.op), location:
         weight = scaled = _floats(product.weight)
         biases, factor = [tensors.reshape(_floats(biased[1]), weight.shape[1:])] if biased else [], 1.0
@@ -235,23 +204,43 @@ def _fold(norm: _Norm, product: _Product) -> None:
         sums = _column_sums(_floats(cast_constant(scaled, "float16").value)) if get(anchor, "center") else None
         bias = reduce(partial(tensors.derive, "add", weight.shape[1:]), biases) if biases else None
     with ir.InsertionPoint(matmul), location:
-        rows = _argument(product, operands, norm.source)
-        for op in *norm.moves, *product.moves:
-            rows = _moved(rows, op)
+        rows = reduce(_moved, product.moves, norm.read_by(call))
         kept = {name: get(anchor, name) for name in ("epsilon", "center")}
-        rows = tensors.build("nn.folded_norm", rows.shape, rows.dtype, [rows, sums and argument(sums)], **kept)
-        result = tensors.build("nn.matmul", shape_of(end), "float32", [rows, argument(scaled, "float16")])
+        rows = tensors.build(
+            "nn.folded_norm", rows.shape, rows.dtype, [rows, sums and call.read_constant(sums)], **kept
+        )
+        if keeps_statistics:
+            statistics = call.write(tensors.result(rows, 1, (*rows.shape[:-1], 2), rows.dtype))
+        result = tensors.build("nn.matmul", shape_of(end), "float32", [rows, call.read_constant(scaled, "float16")])
         if bias is None:
             result = tensors.pointwise(lambda each: each * factor, result, dtype=dtype_of(end))
         else:
-            parts = result, argument(bias)
+            parts = result, call.read_constant(bias)
             result = tensors.pointwise(lambda each, b: each * factor + b, *parts, dtype=dtype_of(end))
     end.replace_all_uses_with(result.value)
-    with ir.InsertionPoint(call.op), location:
-        replacement = create_call(get(call.op, "callee"), _put_in_order(call.dispatch.function, operands))
-    for name in call.op.attributes:
-        replacement.attributes[name] = call.op.attributes[name]
-    call.op.erase()
+    call.commit(location)
+    return statistics
+
+
+def _normalise_in_epilogue(norm: _Norm, call: Call, residual: ir.Value, statistics: ir.Value) -> None:
+    location, (*rows, length) = fused_location([call.op, norm.call.op]), shape_of(residual)
+    steps: list[tuple[Callable[[Val, Val], Val], Tensor]] = []
+    with ir.InsertionPoint(residual.owner), location:
+        pairs = tensors.reshape(call.read(statistics), (*rows, 2))
+        mean, factor = (tensors.extract(pairs, [*[0] * len(rows), at], (*rows, 1)) for at in range(2))
+        steps += [(operator.sub, mean)] * get(norm.call.dispatch.anchor, "center") + [(operator.mul, factor)]
+        for function, constant in (operator.mul, norm.scale), (operator.add, norm.shift):
+            if constant is not None:
+                with ir.InsertionPoint(call.op):
+                    row = tensors.reshape(_floats(constant), (length,))
+                steps.append((function, call.read_constant(row)))
+        result = norm.read_by(call)
+        for function, operand in steps:
+            result = tensors.pointwise(function, result, operand)
+        if dtype_of(residual) != result.dtype:
+            result = tensors.pointwise(lambda each: each, result, dtype=dtype_of(residual))
+    residual.replace_all_uses_with(result.value)
+    call.commit(location)
 
 
 def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product]) -> str | None:
@@ -267,22 +256,54 @@ def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product]) -> str |
     return "they would lose more time than it takes" if lost > launch_nanoseconds(module) else None
 
 
+@dataclass
+class _Readers:
+    """The dispatches that read the result of a norm."""
+
+    products: list[_Product]
+    residuals: list[tuple[Call, ir.Value]]
+    keeper: _Product | None
+    """It stores the statistics for the residuals, so it runs before them, and takes the rows in their order."""
+    has_others: bool
+
+    @staticmethod
+    def of(norm: _Norm, memory: ir.Value, calls: list[Call]) -> "_Readers":
+        """`calls` are in the order in which they run."""
+        readers = _Readers([], [], None, False)
+        for call in calls:
+            if norm.source in list(call.op.operands):
+                readers.has_others = True
+            elif product := _Product.of(call, memory):
+                readers.products.append(product)
+            elif (keeper := readers._able_keeper()) and (residual := _residual_in(call, memory)) is not None:
+                readers.keeper = keeper
+                readers.residuals.append((call, residual))
+            else:
+                readers.has_others = True
+        return readers
+
+    def _able_keeper(self) -> _Product | None:
+        return next((each for each in self.products if all(ops.name_of(op) == "nn.reshape" for op in each.moves)), None)
+
+
 def _fold_all(module: ir.Module) -> None:
     flow = Dataflow(module)
-    folded: list[tuple[_Norm, list[_Product]]] = []
-    for call, memory in flow.temporaries():
-        if (norm := _Norm.of(_Call(call, flow.dispatch(call)))) is None:
+    calls = {op: Call(op, flow.dispatch(op)) for op in flow.calls}
+    folded: list[tuple[_Norm, _Readers]] = []
+    for op, memory in flow.temporaries():
+        if (norm := _Norm.of(calls[op])) is None:
             continue
-        readers = [_Product.of(_Call(each, flow.dispatch(each)), memory) for each, _ in flow.readers[memory]]
-        if not (products := [each for each in readers if each and norm.source not in list(each.call.op.operands)]):
+        if not (readers := _Readers.of(norm, memory, [calls[each] for each, _ in flow.readers[memory]])).products:
             continue
-        if obstacle := "other ops read it too" if len(products) < len(readers) else _obstacle(module, norm, products):
-            remark(call, f"not folded into the products that read it: {obstacle}")
+        if obstacle := "other ops read it too" if readers.has_others else _obstacle(module, norm, readers.products):
+            remark(op, f"not folded into the products that read it: {obstacle}")
         else:
-            folded.append((norm, products))
-    for norm, products in folded:
-        for product in products:
-            _fold(norm, product)
+            folded.append((norm, readers))
+    for norm, readers in folded:
+        for product in readers.products:
+            if (statistics := _fold(norm, product, product is readers.keeper)) is not None:
+                for call, residual in readers.residuals:
+                    _normalise_in_epilogue(norm, call, residual, statistics)
         norm.call.op.erase()
         norm.call.dispatch.function.erase()
     erase_unused(body_of(flow.main))

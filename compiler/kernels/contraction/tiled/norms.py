@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 
-from texelc.compiler.builder.control import holds
+from texelc.compiler.builder.control import holds, when
 from texelc.compiler.builder.index import Index, lane, within
 from texelc.compiler.builder.values import Val, across_lanes, apply, create, join, multiply_add, select
 from texelc.compiler.kernels.base.cooperate import bits_as
@@ -75,11 +75,19 @@ class RowStatistics:
         return means[0] + shares[0][2], factor * (variance > 0).cast("float32")
 
     def finish(self, rows: Iterable[Index]) -> None:
-        """Has the work-items share their totals, and keeps the statistics of some rows of the tile."""
+        """Has the work-items share their totals, and keeps the statistics of some rows of the tile.
+
+        If they are a result, the work-groups of the first columns store them.
+        """
         own = [across_lanes(operator.add, self._totals[at + lane(VECTOR)]) for at in (_SUMS, _SQUARES)]
         self._kernel.barrier()
         self._place.shared[self._slot(self._row, self._member)] = join([*own, *[self._totals[_FIRST]] * 2])
         self._kernel.barrier()
+        if len(self._kernel.outputs) > 1:
+            place = self._place
+            with when([-1 * place.left, *within([place.item], [self._rows])]):
+                pair = self._of_row(self._row)
+                self._schedule.store_statistics(self._kernel, place.batch, place.top + self._row, pair)
         distinct = {row.key: row for row in rows}
         self._kept = {key: self._of_row(row) for key, row in distinct.items()}
 
