@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from texelc.dialects import host, mem, nn_decoding, ocl, size
+from texelc.dialects import host, mem, nn_decoding, ocl_ptx, size
 from texelc.dialects.bindings import ir
 from texelc.runtime.common import forks
 
@@ -19,7 +19,7 @@ def _context() -> ir.Context:
     context = ir.Context()
     context.enable_multithreading(False)
     with context:
-        for dialect in (size.Dialect, nn_decoding.Dialect, mem.Dialect, ocl.Dialect, host.Dialect):
+        for dialect in (size.Dialect, nn_decoding.Dialect, mem.Dialect, ocl_ptx.Dialect, host.Dialect):
             dialect.load()
     return context
 

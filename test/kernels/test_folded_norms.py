@@ -71,7 +71,7 @@ def test_rows_with_large_means_constant_rows_and_nans_are_normalised_as_alone(de
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-def test_a_norm_that_is_also_a_residual_needs_no_kernel(device, config):
+def test_a_norm_that_is_also_a_residual_needs_no_kernel(device, layers_apart, config):
     x, constants = awkward_rows(), weights("float16")
     back = random(COLUMNS, CHANNELS, dtype="float16") / 512
     body = "n = LayerNormalization<epsilon = 1e-12>(x, g, b)  p = MatMul(n, w)  h = Add(p, c)  q = MatMul(h, back)"
@@ -84,7 +84,7 @@ def test_a_norm_that_is_also_a_residual_needs_no_kernel(device, config):
 
 
 @pytest.mark.parametrize(("moved", "norms"), [("Identity(n)", 0), ("Transpose<perm = [1, 0, 2]>(n)", 1)])
-def test_statistics_are_kept_only_by_a_product_that_takes_the_rows_in_order(device, moved, norms):
+def test_statistics_are_kept_only_by_a_product_that_takes_the_rows_in_order(device, layers_apart, moved, norms):
     feeds = {"x": random(6, 6, 8)}
     square = {name: random(CHANNELS, CHANNELS, seed=ord(name)) / 10 for name in "wkmo"}
     body = f"""t = MatMul(x, v)  n = LayerNormalization(t, g, b)  u = {moved}  p = MatMul(u, w)  q = MatMul(p, k)
@@ -125,7 +125,7 @@ def test_rows_may_be_moved_between_the_norm_and_two_products(device, norm):
     assert_close(actual, reference(source, feeds)[0])
 
 
-def test_a_general_plan_folds_its_norm_for_one_row_and_for_many(device):
+def test_a_general_plan_folds_its_norm_for_one_row_and_for_many(device, layers_apart):
     body = "t = MatMul(x, v)  n = LayerNormalization(t, g, b)  p = MatMul(n, w)  q = MatMul(p, k)  y = Add(q, n)"
     constants = weights(w=random(128, COLUMNS), k=random(COLUMNS, 128) / 64, g=random(128), b=random(128, seed=1))
     source = parsed(f"g (float[rows, 8] x) => (y) {{ {body} }}", v=random(8, 128), **constants)

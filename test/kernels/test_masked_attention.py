@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import matrix_units
-from support.onnx_graphs import graph, random
+from support.onnx_graphs import graph, random, reference
 from support.shaped import run_shaped
 
 import texelc
@@ -46,6 +46,17 @@ def test_on_the_matrix_unit_of_the_device_or_an_emulated_one(device):
     unit = "wmma12" if matrix_units.can_emulate(device) else None
     (actual,) = run_shaped(device, source, feeds, "desktop", unit=unit, precision="fp16")
     np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize(("shape", "schedule"), [("cpu16", "attention-lanes"), ("desktop", "attention-tiled")])
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -3])
+def test_a_mask_that_is_a_choice_between_two_numbers(device, shape, schedule, hidden):
+    feeds = {name: random(1, 2, 512, 16, seed=ord(name)) for name in "qkv"}
+    feeds |= {"rows": np.arange(512)[:, None] - 5 * (hidden > -np.inf), "columns": np.arange(512)}
+    mask = "c = LessOrEqual(columns, rows)  mask = Where(c, zero, hidden)  "
+    source = graph(mask + BODY, feeds, zero=np.float32(0), hidden=np.float32(hidden))
+    (actual,) = run_shaped(device, source, feeds, shape, schedule=schedule)
+    np.testing.assert_allclose(actual, reference(source, feeds)[0], rtol=0, atol=2e-5)
 
 
 def test_hidden_blocks_are_never_read_at_any_size(device):

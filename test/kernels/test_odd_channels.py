@@ -1,4 +1,4 @@
-"""NVIDIA's matrix units take channels that are no multiple of eight. The instructions are emulated."""
+"""NVIDIA's matrix units take channels that are no multiple of eight, or no neighbours. The PTX is emulated."""
 
 from dataclasses import replace
 
@@ -57,6 +57,16 @@ def test_the_padding_of_a_row_takes_nothing_from_the_next(device, config, terms,
     feeds = {"a": a, "b": b.swapaxes(1, 2).copy() if is_transposed else b}
     source = graph(f"t = Transpose<perm = {[0, 2, 1] if is_transposed else [0, 1, 2]}>(b)  y = MatMul(a, t)", feeds)
     assert_close(run(device, source, feeds, config)[0], a.astype("f") @ b)
+
+
+@pytest.mark.parametrize("config", [None, MMA | {"split": 2}, ptx.WGMMA | {"depth": 32}])
+@pytest.mark.parametrize(("terms", "order"), [(40, [0, 2, 1]), (49, [0, 2, 1]), (36, [1, 2, 0])])
+def test_a_transposed_input_is_gathered(device, config, terms, order):
+    a, w = random(2, 70, terms, dtype="float16"), random(terms, 24, dtype="float16")
+    a[0, 1, 0] = np.nan
+    feeds = {"a": a.transpose(order).copy()}
+    source = graph(f"t = Transpose<perm = {np.argsort(order).tolist()}>(a)  y = MatMul(t, w)", feeds, w=w)
+    assert_close(run(device, source, feeds, config)[0], a.astype("f") @ w)
 
 
 @pytest.mark.parametrize("config", [MMA | {"split": 2}, ptx.WGMMA, ptx.WGMMA | HALO])

@@ -10,6 +10,7 @@ from support.onnx_graphs import check, graph, random, reference, run, single
 from support.shaped import run_shaped
 
 import texelc
+from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.passes.spaces import cheapen_erf
 
 FREQUENCIES = (1e4 ** (-np.arange(32) / 32)).astype(np.float32)
@@ -55,6 +56,25 @@ def test_only_the_square_of_a_relu_is_stored_in_half(layers_apart, activation, s
     feeds = {"x": random(64, 64)}
     model = graph(f"a = MatMul(x, w)  r = {activation}(a)  s = Mul(r, r)  y = MatMul(s, w)", feeds, w=random(64, 64))
     assert texelc.compile(model, target="cpu", precision="fp16").stats()["activation_bytes"] == 64 * 64 * size
+
+
+@pytest.mark.parametrize(
+    ("computed", "is_halved"),
+    [
+        ("n = ReduceL2(a, last)  c = Max(n, eps)  s = Div(a, c)", True),
+        ("n = ReduceL2(a, last)  s = Mul(a, n)", False),
+        ("n = ReduceSum(a, last)  s = Div(a, n)", False),
+        ("n = ReduceSum(a, short)  s = Mul(a, n)", True),
+    ],
+)
+def test_what_is_computed_from_a_sum_is_halved_only_if_its_size_is_usual(layers_apart, computed, is_halved):
+    feeds = {"x": random(16, 2, 64) * 300}
+    constants = {"w": random(64, 64), "last": [-1], "short": [1], "eps": np.float32(1e-12)}
+    model = graph(f"a = Tanh(x)  {computed}  p = MatMul(s, w)  q = Softmax(s)  y = Mul(p, q)", feeds, **constants)
+    with collecting_remarks() as remarks:
+        texelc.compile(model, target="cpu", precision="fp16")
+    stays = [each for each in remarks if "stays in fp32" in each.message and "Reduce" not in str(each)]
+    assert (not stays) == is_halved, stays
 
 
 def test_the_layers_before_the_last_product_of_a_classifier_are_still_halved(layers_apart):

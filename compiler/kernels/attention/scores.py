@@ -64,9 +64,10 @@ class Scores:
         return [self._bias_at(rows[row], first + at) for runs in vectors for row, at in runs]
 
     def _biased(self, score: Val, bias: Val) -> Val:
-        return by_cases(
-            lambda own: self.schedule.biased(score, self._unscaled(own) if self._defers_scale else own), bias
-        )
+        def added(own: Val) -> Val:
+            return self.schedule.biased(score, self._unscaled(own) if self._defers_scale else own)
+
+        return by_cases(added, bias)
 
     def _without_excess(self, scores: Tile, first: Index) -> Tile:
         keys = self.schedule.sizes[2:3]

@@ -223,15 +223,13 @@ class Contraction(Schedule[C]):
         coords, bounds = self.product.lhs(kernel, batch, m, tap, c)
         return coords, [*bounds, *self._in_sum(tap, c)]
 
-    def rhs_access(self, batch: Index, tap: Index, c: Index, n: Index) -> Access:
-        """Zero past the end of the sum; unspecified past the last column."""
-        return self.product.rhs(batch, tap, c, n), self._in_sum(tap, c)
-
     def load_lhs(self, kernel: Kernel, batch: Index, m: Index, tap: Index, c: Index) -> Val:
         return self.operand(kernel, 0).masked(*self.lhs_access(kernel, batch, m, tap, c)).cast(self.factor_dtype)
 
     def load_rhs(self, kernel: Kernel, batch: Index, tap: Index, c: Index, n: Index) -> Val:
-        return self.operand(kernel, 1).masked(*self.rhs_access(batch, tap, c, n)).cast(self.factor_dtype)
+        """Zero past the end of the sum; unspecified past the last column."""
+        coords = self.product.rhs(batch, tap, c, n)
+        return self.operand(kernel, 1).masked(coords, self._in_sum(tap, c)).cast(self.factor_dtype)
 
     def store(self, kernel: Kernel, batch: Index, m: Index, n: Index, value: Val, bounds: Bounds = ()) -> None:
         inside = [*within([m, n], [self.product.m, self.product.n]), *self.product.outside_gaps(m)]

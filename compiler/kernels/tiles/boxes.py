@@ -15,7 +15,7 @@ from texelc.compiler.kernels.tiles.streams import Stream
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
-from texelc.dialects.ocl import BOX_ROWS
+from texelc.dialects.ocl_ptx import BOX_ROWS
 from texelc.dialects.types import dtype_of, itemsize
 from texelc.runtime.sizes.dim import is_open
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from texelc.compiler.builder.control import branch, clamp, holds, when
-from texelc.compiler.builder.index import Bounds, Index, lane, within
+from texelc.compiler.builder.index import Bounds, Index, lane, unflatten, within
 from texelc.compiler.builder.values import Val, as_address, as_val, constant, create, statement
 from texelc.compiler.kernels.views.arrays import Array
 from texelc.compiler.kernels.views.producers import origin
@@ -40,6 +40,8 @@ class Stream:
     """Local memory holds the elements as halves."""
     panel: int = 0
     """If local memory holds it as `HalfPanels`, a row of one has so many vectors."""
+    is_gathered: bool = False
+    """Its tensor is contiguous along `outer`, so neighbouring work-items take neighbouring rows instead."""
 
     @property
     def vector_bytes(self) -> int:
@@ -124,5 +126,8 @@ def portions(streams: Sequence[Stream], item: Index) -> Iterator[Portion]:
         count, per_row = stream.outer * stream.inner // stream.lanes, stream.inner // stream.lanes
         for start in range(0, count, item.high + 1):
             at = clamp(item + start, 0, count - 1)
-            inner = at % per_row * stream.lanes + lane(stream.lanes)
-            yield Portion(stream, at // per_row, inner, within([item + start], [count]))
+            if stream.is_gathered:
+                vector, row = unflatten(at, [per_row, stream.outer])
+            else:
+                row, vector = at // per_row, at % per_row
+            yield Portion(stream, row, vector * stream.lanes + lane(stream.lanes), within([item + start], [count]))

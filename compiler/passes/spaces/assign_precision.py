@@ -16,11 +16,13 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.diagnostics import node_names, remark
 from texelc.compiler.ir.dispatch import LIMIT, WIDE_OPERANDS, Dispatch
 from texelc.compiler.ir.module import options_of
-from texelc.compiler.memory.precision import HALF_MAX, WideTensors, bound_of
+from texelc.compiler.ir.rewriting import operands_of
+from texelc.compiler.memory.precision import FEW_TERMS, HALF_MAX, WideTensors, bound_of
 from texelc.dialects import mem
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
+from texelc.runtime.sizes.dim import upper
 
 HALF_NORMAL = 2.0**-14
 """Below this, half has fewer bits the smaller a number is."""
@@ -34,9 +36,11 @@ class Reach(IntEnum):
     """How large the elements of a tensor may be."""
 
     USUAL = 0
-    SUM = 1
+    LENGTH = 1
+    """It comes from the root of a sum, as a vector's length does. A usual tensor that it divides stays usual."""
+    SUM = 2
     """It adds up usual ones, so its mean is usual again."""
-    LARGE = 2
+    LARGE = 3
 
 
 def _has_large_constant(op: ir.OpView) -> bool:
@@ -45,10 +49,18 @@ def _has_large_constant(op: ir.OpView) -> bool:
 
 
 def _adds_up(op: ir.OpView) -> bool:
-    """Tells whether an op is a reduction, a sum over a window, or a running sum in a loop."""
-    if ops.is_reduction(op) or (ops.name_of(op) == "nn.pool" and get(op, "kind") == "sum"):
+    """Tells whether an op is a reduction of more than a few terms, a sum over a window, or a running sum in a loop."""
+    if ops.is_reduction(op):
+        is_sum = ops.body_names(op) == ["arith.addf"]
+        return not is_sum or upper(ops.elements(op.operands[0]) - FEW_TERMS * ops.elements(op.result)) > 0
+    if ops.name_of(op) == "nn.pool" and get(op, "kind") == "sum":
         return True
     return ops.name_of(op) == ops.GENERIC and {"scf.for", "arith.addf"} <= set(ops.body_names(op))
+
+
+def _divides_usual(op: ir.OpView, reach: Mapping[ir.Value, Reach]) -> bool:
+    dividends = (dividend for dividend, _ in operands_of(op.result, "arith.divf"))
+    return any(isinstance(each, ir.Value) and reach.get(each, Reach.USUAL) == Reach.USUAL for each in dividends)
 
 
 def _reach(dispatch: Dispatch, arguments: Mapping[int, Reach]) -> Reach:
@@ -64,7 +76,9 @@ def _reach(dispatch: Dispatch, arguments: Mapping[int, Reach]) -> Reach:
             found = max(found, Reach.SUM)
         elif found == Reach.SUM and names:
             is_mean = "arith.divf" in names and op.operands[0] == dispatch.computed
-            found = Reach.USUAL if is_mean else Reach.LARGE
+            found = Reach.USUAL if is_mean else Reach.LENGTH if names == ["math.sqrt"] else Reach.LARGE
+        elif found == Reach.LENGTH and _divides_usual(op, reach):
+            found = Reach.USUAL
         reach[op.result] = found
     return reach.get(dispatch.result, Reach.USUAL)
 

@@ -206,9 +206,8 @@ def _fold(norm: _Norm, product: _Product, keeps_statistics: bool) -> ir.Value | 
     with ir.InsertionPoint(matmul), location:
         rows = reduce(_moved, product.moves, norm.read_by(call))
         kept = {name: get(anchor, name) for name in ("epsilon", "center")}
-        rows = tensors.build(
-            "nn.folded_norm", rows.shape, rows.dtype, [rows, sums and call.read_constant(sums)], **kept
-        )
+        operands = [rows, sums and call.read_constant(sums)]
+        rows = tensors.build("nn.folded_norm", rows.shape, rows.dtype, operands, **kept)
         if keeps_statistics:
             statistics = call.write(tensors.result(rows, 1, (*rows.shape[:-1], 2), rows.dtype))
         result = tensors.build("nn.matmul", shape_of(end), "float32", [rows, call.read_constant(scaled, "float16")])

@@ -2,6 +2,7 @@
 
 For a unit, an operand that is computed as it is read is rounded to f16, as if it were stored. NVIDIA's units
 take any number of channels: the sum pads them to whole vectors, which are copied in the pieces that stay aligned.
+A first operand whose channels are no neighbours in memory, such as a transposed one, is gathered through registers.
 """
 
 import math
@@ -18,11 +19,11 @@ from texelc.compiler.kernels.contraction.tiled.shapes import Halo, Operands, Pla
 from texelc.compiler.kernels.tiles.fragments import column_of
 from texelc.compiler.kernels.tiles.local import VECTOR, LocalTile
 from texelc.compiler.kernels.tiles.streams import Stream
-from texelc.compiler.kernels.tiles.units import HALVES, MatrixUnit
+from texelc.compiler.kernels.tiles.units import HALVES, TERMS, MatrixUnit
 from texelc.compiler.kernels.views.view import Access
 from texelc.dialects import mem
 from texelc.dialects.types import dtype_of, shape_of
-from texelc.runtime.sizes.dim import is_open
+from texelc.runtime.sizes.dim import is_open, upper
 
 _PAIR = 2
 
@@ -39,6 +40,12 @@ class Feeding:
     @cached_property
     def _rhs_lies_along_sum(self) -> bool:
         return self._dispatch.is_contiguous(self._rhs, self._sum_axis)
+
+    @cached_property
+    def _lhs_lies_along_rows(self) -> bool:
+        channel_axis = self._schedule.product.lhs_axis
+        row_axis = max(axis for axis in range(len(shape_of(self._lhs))) if axis != channel_axis)
+        return not self._schedule.lhs_is_contiguous and self._dispatch.is_contiguous(self._lhs, row_axis)
 
     def _lies_in_vectors(self, operand: int) -> bool:
         """Tells whether an operand lies in a buffer of floats, in whole vectors, or can be packed so."""
@@ -113,9 +120,10 @@ class Feeding:
         schedule, is_plain = self._schedule, self._unit is None
         can_copy = schedule.target.has("ptx_async_copy")
         is_odd = self.is_padded and schedule.product.channels % _PAIR > 0
+        is_gathered = not is_plain and not schedule.lhs_is_contiguous
         return Operands(
             can_copy=can_copy and all(map(self._lies_in_vectors, (0, 1))) if is_plain else can_copy,
-            computes_lhs=self._dispatch.moved_from(self._lhs) is None or is_odd,
+            computes_lhs=self._dispatch.moved_from(self._lhs) is None or is_odd or is_gathered,
             rhs_by_terms=self._rhs_by_terms,
             halo=self._halo,
             copies=(HALVES // self.pieces[0], HALVES // self.pieces[1]),
@@ -135,7 +143,7 @@ class Feeding:
             return "an operand is not stored in fp16"
         if self._channels % HALVES:
             return f"its {product.channels} input channels are no multiple of {HALVES}"
-        if not schedule.lhs_is_contiguous:
+        if not schedule.lhs_is_contiguous and (product.taps > 1 or upper(product.channels) < TERMS):
             return "its input channels are not neighbours in memory"
         length, kind = (product.n, "columns") if by_terms else (product.channels, "channels")
         if not self._is_packed and length % self.pieces[1]:
@@ -182,7 +190,7 @@ class Feeding:
                 Stream(view, lines, k, VECTOR, access, partial(_word_offset, tile), panel=tile.panel)
                 for view, lines, access, tile in ((first, m, lhs_access, lhs), (second, n, by_lines, rhs))
             ]
-        left = Stream(first, m, k, self.pieces[0], lhs_access, lhs.offset, True, lhs.panel)
+        left = Stream(first, m, k, self.pieces[0], lhs_access, lhs.offset, True, lhs.panel, self._lhs_lies_along_rows)
         if rhs.by_terms:
             return [left, Stream(second, k, n, self.pieces[1], by_terms, rhs_offset, True, rhs.panel)]
         return [left, Stream(second, n, k, self.pieces[1], by_lines, rhs.offset, True, rhs.panel)]

@@ -6,6 +6,7 @@ results while the next multiplies.
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
 
@@ -37,7 +38,6 @@ from texelc.dialects.types import shape_of
 from texelc.runtime.format.costs import ProductCosts
 from texelc.runtime.sizes.dim import lower, upper
 
-_RING_BYTES = 224 << 10
 _MOST_BUFFERS = 8
 _ARRANGEMENTS = {(64, 2, 1): 256, (64, 3, 1): 192, (128, 2, 1): 128, (64, 1, 2): 192, (128, 1, 2): 128}
 _ARRANGEMENTS |= {(64, 2, 2): 64, (64, 1, 3): 128, (64, 1, 4): 64}
@@ -48,7 +48,10 @@ _EPILOGUE_REGISTERS = 48
 """With fewer beside its sums, a consumer may spill, and take ten times as long."""
 
 
+@dataclass(frozen=True)
 class _Fed(OnWarpgroups):
+    ring_bytes: int
+
     def items(self, config: TiledConfig) -> int:
         return super().items(config) * config.teams + PRODUCER
 
@@ -59,7 +62,7 @@ class _Fed(OnWarpgroups):
         """Each takes all the buffers that fit."""
         for ((rows, groups, teams), most), depth in itertools.product(_ARRANGEMENTS.items(), (PANEL, PANEL // 2)):
             for columns in (each for each in (64, 96, 128, 192, 256) if each <= most):
-                buffers = min(_MOST_BUFFERS, _RING_BYTES // (2 * depth * (rows * groups + columns)))
+                buffers = min(_MOST_BUFFERS, self.ring_bytes // (2 * depth * (rows * groups + columns)))
                 yield TiledConfig(rows, columns, groups, 1, 1, depth, buffers, True, overlap=True, teams=teams)
 
     def _copied(self, config: TiledConfig) -> int:
@@ -103,18 +106,19 @@ class ProductWithProducer(Tiled):
 
     @cached_property
     def _shapes(self) -> Shapes:
-        return _Fed(self._feeding.operands, WGMMA)
+        return _Fed(self._feeding.operands, WGMMA, self.local_limit)
 
     @cached_property
     def costs(self) -> ProductCosts:
         return product_costs(self.target, WGMMA, "producer-")
 
     def applies(self) -> bool:
-        """A producer would wait for each operand that it computes, and a norm needs barriers."""
+        """A producer would wait for each operand that it computes or gathers, and a norm needs barriers."""
         if not super().applies() or self.dispatch.norm is not None or lower(self.product.k) < 1:
             return False
         has_items = self.target.max_work_group >= 3 * PRODUCER
-        return has_items and all(self.dispatch.moved_from(each) is not None for each in self.factors)
+        are_stored = all(self.dispatch.moved_from(each) is not None for each in self.factors)
+        return has_items and are_stored and self.lhs_is_contiguous
 
     def excuse(self) -> str | None:
         return None
