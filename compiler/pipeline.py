@@ -38,7 +38,13 @@ from texelc.compiler.passes.simplify import (
     widen_sums,
 )
 from texelc.compiler.passes.simplify.attention import find_key_spans, narrow_masks, recognise_attention
-from texelc.compiler.passes.simplify.convolution import fold_batch_norm, fold_pads, fold_upsampling, unfold_stems
+from texelc.compiler.passes.simplify.convolution import (
+    fold_batch_norm,
+    fold_pads,
+    fold_upsampling,
+    order_phases,
+    unfold_stems,
+)
 from texelc.compiler.passes.simplify.decoding import batch_states, link_experts
 from texelc.compiler.passes.simplify.quantised import fold_dequantize, multiply_bytes, quantize_weights, spell_out_codes
 from texelc.compiler.passes.spaces import (
@@ -157,6 +163,7 @@ PHASES: dict[str, tuple[Pass, ...]] = {
         plan_scatters,
         split_sums,
         split_rows,
+        order_phases,
         fold_upsampling,
         unfold_stems,
         stage_inputs,

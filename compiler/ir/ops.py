@@ -203,6 +203,23 @@ def yielded(op: ir.OpView) -> ir.Value:
     return body_of(op).operations[-1].operands[0]
 
 
+def _loop_of(index: ir.Value) -> int | None:
+    """Returns the loop whose position an index is, unless that lies outside a tensor."""
+    while (clamp := producer(index, "arith.maxsi") or producer(index, "arith.minsi")) is not None:
+        index = clamp.operands[0]
+    return None if (position := producer(index, "linalg.index")) is None else get(position, "dim")
+
+
+def _gathered_axis(op: ir.OpView, tensor: ir.Value, loop: int | None) -> int | None:
+    """Returns the axis of a tensor that a body reads in step with a loop. Smaller tensors are tables, and have none."""
+    tensors = gathered(op)
+    if loop is None or not tensors or tensor != max(tensors, key=lambda each: upper(elements(each))):
+        return None
+    reads = (each for each in nested(op) if name_of(each) == "tensor.extract" and each.operands[0] == tensor)
+    by_axis = zip(*(map(_loop_of, list(each.operands)[1:]) for each in reads), strict=True)
+    return next((axis for axis, loops in enumerate(by_axis) if set(loops) == {loop}), None)
+
+
 def follow_axis(op: ir.OpView, source: ir.Value, target: ir.Value, axis: int, whole: int = 1) -> int | None:
     """The axis of `target` that advances with `axis` of `source`. One is the op's result, the other an operand.
 
@@ -214,7 +231,7 @@ def follow_axis(op: ir.OpView, source: ir.Value, target: ir.Value, axis: int, wh
     if name == GENERIC:
         maps = dict(zip([*list(op.operands)[:-1], op.result], axis_maps(op), strict=True))
         if source not in maps or target not in maps:
-            return None
+            return _gathered_axis(op, target, maps[source][axis]) if source == op.result else None
         loop = maps[source][axis]
         return maps[target].index(loop) if loop is not None and loop in maps[target] else None
     before, after = shape_of(source), shape_of(target)

@@ -12,10 +12,12 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import options_of, target_of
 from texelc.compiler.kernels.tiles.units import units_of
+from texelc.dialects import mem
 from texelc.dialects.attributes import get
 from texelc.dialects.bindings import ir
 from texelc.dialects.layout import Layout
 from texelc.dialects.types import shape_of
+from texelc.runtime.sizes.dim import upper
 
 
 def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
@@ -24,6 +26,13 @@ def _vector_operands(dispatch: Dispatch) -> list[tuple[ir.Value, int]]:
         return []
     operands = list(dispatch.anchor.operands)[: dispatch.traits.vector_operands]
     return [(operand, axis % len(shape_of(operand))) for operand in operands]
+
+
+def _enlarges_to_output(flow: Dataflow, call: ir.OpView, memory: ir.Value) -> bool:
+    """An output has the logical order. A change to that costs less before a picture is enlarged than after."""
+    result = flow.written(call)
+    is_larger = upper(ops.elements(result)) > upper(ops.elements(memory))
+    return is_larger and flow.dispatch(call).anchor is None and not isinstance(result.owner, mem.AllocOp)
 
 
 def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value, on_units: bool) -> Iterator[int | None]:
@@ -40,6 +49,8 @@ def _wishes(flow: Dataflow, writer: Dispatch, memory: ir.Value, on_units: bool) 
     if writer.channel_axis is not None:
         yield writer.output_axis(writer.channel_axis)
     yield from (axis for _, axis in wanted)
+    if any(_enlarges_to_output(flow, call, memory) for call, _ in flow.readers[memory]):
+        yield len(shape_of(memory)) - 1
     for axis in reversed(range(len(shape_of(memory)))):
         if writer.is_contiguous(writer.result, axis):
             yield axis
