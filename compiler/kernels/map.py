@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -16,10 +17,12 @@ from texelc.dialects.attributes import get
 from texelc.dialects.layout import TEXEL
 from texelc.dialects.types import shape_of
 from texelc.runtime.format.target import Target
-from texelc.runtime.sizes.dim import is_open, upper
+from texelc.runtime.sizes.dim import divides, is_open, upper
 
-MANY_GROUPS = 64
-"""With so many for each unit, a GPU moves halves faster than it can start work-groups."""
+GROUPS_TO_WIDEN, GROUPS_TO_REPEAT = 8, 64
+"""With so many work-groups for each unit, halves move faster in the widest vectors, or else in two narrow ones."""
+LEAST_TRANSPOSED = 16
+"""A transposition of shorter axes finds its lines in the cache."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,25 @@ class Map(Schedule[MapConfig]):
         each, items = prod(self.shape) // vector // self.target.compute_units, self.default_work_group()
         if self.on_cpu:
             return MapConfig(vector, powers(1, max(1, min(each // 8, 64)))[-1], items)
-        is_narrow = self.target.kind == "desktop" and self.vectors()[-1] > vector
-        return MapConfig(vector, 2 if is_narrow and each >= MANY_GROUPS * items else 1, items)
+        is_large = self.target.kind == "desktop" and (each >= GROUPS_TO_WIDEN * items or self._read_axis is not None)
+        if not is_large or self.choices()["vector"][-1] <= vector:
+            return MapConfig(vector, 1, items)
+        if divides(2 * vector, self.shape[self._axes()[-1]]):
+            return MapConfig(2 * vector, 1, items)
+        return MapConfig(vector, 2 if self._read_axis is None and each >= GROUPS_TO_REPEAT * items else 1, items)
+
+    @cached_property
+    def _read_axis(self) -> int | None:
+        """Gives the axis along which the inputs are contiguous, if a GPU has to transpose them.
+
+        Neighbouring work-items then go along that. They load whole lines together, and each stores a vector.
+        """
+        if self.on_cpu or self.output_layout.is_texture or self.dispatch.anchor is not None or not self.shape:
+            return None
+        *others, stored = self._axes()
+        long = [axis for axis in others if min(upper(self.shape[axis]), upper(self.shape[stored])) >= LEAST_TRANSPOSED]
+        is_contiguous = partial(self.dispatch.is_contiguous, self.dispatch.result)
+        return None if not long or is_contiguous(stored) else next(filter(is_contiguous, long), None)
 
     def _axes(self) -> list[int]:
         """In the order of the output, so that stores are contiguous."""
@@ -68,11 +88,14 @@ class Map(Schedule[MapConfig]):
         sizes = [self.shape[axis] for axis in axes]
         is_flat = not sizes or self._is_flat(vector)
         grid = [ceil_div(prod(sizes), vector)] if is_flat else [*sizes[:-1], ceil_div(sizes[-1], vector)]
-        count = prod(grid)
+        count, order = prod(grid), list(range(len(grid)))
+        if not is_flat:
+            order.sort(key=lambda place: axes[place] == self._read_axis)
 
         def compute(number: Index) -> None:
             with when(within([number], [count])):
-                *outer, last = unflatten(narrow(number, 0, count - 1), grid)
+                found = unflatten(narrow(number, 0, count - 1), [grid[place] for place in order])
+                *outer, last = (found[order.index(place)] for place in range(len(grid)))
                 last = last * vector + lane(vector)
                 stored = unflatten(last, sizes) if is_flat else [*outer, last]
                 coords = [stored[axes.index(axis)] for axis in range(len(axes))]

@@ -12,6 +12,7 @@ from support.shaped import run_shaped
 import texelc
 from texelc.compiler.ir.diagnostics import collecting_remarks
 from texelc.compiler.passes.spaces import cheapen_erf
+from texelc.runtime.model import contents_of
 
 FREQUENCIES = (1e4 ** (-np.arange(32) / 32)).astype(np.float32)
 
@@ -144,3 +145,18 @@ def test_a_gelu_in_half_on_a_gpu(device):
     source = graph("a = Erf(x) s = Softmax(x) b = Add(a, s) y = MatMul(b, b)", feeds)
     (y,) = run_shaped(device, source, feeds, "desktop", precision="fp16")
     np.testing.assert_allclose(y, reference(source, feeds)[0], atol=5e-3)
+
+
+def test_the_short_sine_keeps_its_stated_error():
+    turns = np.linspace(-0.5, 0.5, 100_001)
+    sines = np.polyval(cheapen_erf._SINE_OF_TURNS, turns**2) * turns * (0.25 - turns**2)
+    assert np.abs(sines - np.sin(math.tau * turns)).max() < 1e-6
+
+
+def test_the_sine_of_a_product_in_half_on_a_gpu(device, layers_apart):
+    feeds = {"x": np.float32([0, 2**-10, -0.5, 3.125, -7, 100, 1000, np.inf])[:, None].repeat(16, 1)}
+    source = graph("a = MatMul(x, w)  s = Sin(a)  y = MatMul(s, w)", feeds, w=np.eye(16, dtype=np.float32))
+    (program,) = contents_of(texelc.compile(source, target="desktop-gpu", precision="fp16")).programs
+    assert not any("sin(" in kernel.source for kernel in program.plan.kernels)
+    (y,) = run_shaped(device, source, feeds, "desktop", precision="fp16")
+    np.testing.assert_allclose(y, reference(source, feeds)[0], rtol=1e-3, atol=1e-6)

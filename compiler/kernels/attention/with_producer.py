@@ -4,6 +4,7 @@ Its teams meet at no barrier, so one takes its softmax while the unit multiplies
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from math import hypot
@@ -31,14 +32,21 @@ DATA_SHARE = 0.83
 """With more of its registers taken by data, a consumer spills, and takes several times as long."""
 
 
+@dataclass(frozen=True)
 class _Fed(OnUnit):
+    is_masked: bool = False
+
     def choices(self) -> Mapping[str, Sequence[int]]:
         return {**super().choices(), "teams": [2, 3], "split": [1]}
 
     def candidates(self) -> Iterator[AttentionConfig]:
-        """Each takes all the buffers that fit. `overlap` pays only for deep heads."""
+        """Each takes all the buffers that fit. `overlap` pays only for deep heads.
+
+        Under a mask, jobs differ in length, and only the smallest can be dealt out evenly.
+        """
         choices, overlaps = self.choices(), [False, True] if sum(self.depths()) >= _DEEP else [False]
-        for teams, queries, keys, overlap in product(choices["teams"], choices["queries"], choices["keys"], overlaps):
+        spans = list(product(choices["teams"], choices["queries"]))[: 1 if self.is_masked else None]
+        for (teams, queries), keys, overlap in product(spans, choices["keys"], overlaps):
             configs = (AttentionConfig(WGMMA.lanes, teams, queries, keys, 1, count, overlap) for count in (4, 3, 2))
             config = next(filter(lambda each: self._fits(each, 1), configs), None)
             if config and config.buffers > 1 + overlap and keys < self.keys + TERMS:
@@ -86,10 +94,9 @@ class AttentionWithProducer(TiledAttention):
 
     @cached_property
     def _shapes(self) -> _Fed:
-        """A consumer has no spare registers for a masked block's bias, so a stored one counts too."""
-        bias = self.anchor.bias
-        holds_bias = bias is not None and (self.anchor.spans is None or self.dispatch.moved_from(bias) is not None)
-        return _Fed(self.target, *self.sizes[2:], WGMMA, holds_bias)  # type: ignore[arg-type, call-arg]
+        """A consumer has no spare registers for the bias of a masked block, so those count too."""
+        given = self.anchor.bias is not None, self.anchor.spans is not None
+        return _Fed(self.target, *self.sizes[2:], WGMMA, *given)  # type: ignore[arg-type, call-arg]
 
     def applies(self) -> bool:
         """A producer would wait for each key or value that it computes."""

@@ -27,6 +27,8 @@ _BYTES_MOVED = 4
 """A stored half is written once and read once more."""
 _MOST_GAIN = 32
 """A weight may magnify the errors of its inputs so much. The least of half are then a few of its last places."""
+_COMPUTED_AGAIN = 192
+"""Only 2-D convolutions keep a patch. Others compute an element for each tap, in the time of so many filters."""
 _LEAST_ROWS = 16
 """With fewer, a product waits for its weights, whatever multiplies them."""
 
@@ -37,6 +39,8 @@ def _cost_of_storing(module: ir.Module, tensor: ir.Value) -> float:
 
 def _gains(module: ir.Module, product: ir.OpView, terms: int, operand: ir.Value) -> bool:
     lost = 2 * typical(ops.elements(product.result) * terms) / unit_gflops(target_of(module))
+    if isinstance(product, nn.ConvOp) and len(shape := shape_of(product.weight)) != 5 and math.prod(shape[3:]) > 1:
+        lost *= max(1, _COMPUTED_AGAIN / shape[1])
     return lost > _cost_of_storing(module, operand)
 
 

@@ -1,4 +1,4 @@
-"""On a GPU, replaces erf and exp, and on a mobile one tanh too, by short formulas where their errors cannot show.
+"""On a GPU, replaces erf, exp and sin, and on a mobile one tanh, by short formulas where their errors cannot show.
 
     erf(y)    ->    2 / (1 + exp2(-y · (a + b·y² + c·y⁴))) - 1
 
@@ -17,7 +17,7 @@ from texelc.compiler.ir.dataflow import Dataflow
 from texelc.compiler.ir.dispatch import Dispatch
 from texelc.compiler.ir.module import body_of, options_of, target_of
 from texelc.compiler.ir.rewriting import erase_unused, operands_of, same
-from texelc.compiler.memory.precision import DELICATE, feeders
+from texelc.compiler.memory.precision import DELICATE, averages, feeders
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import dtype_of
 
@@ -37,6 +37,8 @@ _LOG_OF_REST = (
     -1.62790859,
 )
 """This polynomial, highest power first, is `log2(1 - erf(y)) / y` from 0 to 4."""
+_SINE_OF_TURNS = 12.108551, -38.077541, 67.039627, -64.834663, 25.132734
+"""This polynomial in `t²`, highest power first, is `sin(2π·t) / (t · (1/4 - t²))` for half a turn each way."""
 _BOUNDS = {"arith.maximumf": "ocl.quick_maximum", "arith.minimumf": "ocl.quick_minimum"}
 _SMALL = 1 / 64
 """Below this, tanh is its argument to within a sixth of a half's last place."""
@@ -64,6 +66,22 @@ def _exp(x: Val) -> Val:
 
 def _tanh(x: Val) -> Val:
     return select(apply("math.absf", x) < _SMALL, x, 1 - 2 / (_exp(x * 2) + 1))
+
+
+def _sine(x: Val) -> Val:
+    """It rounds the angle once more, in turns. That is less than the error of a product that gave the angle."""
+    turns = x * (1 / math.tau)
+    turns -= apply("math.roundeven", turns)
+    square, (first, second, *rest) = turns * turns, _SINE_OF_TURNS
+    return reduce(lambda total, term: total * square + term, rest, square * first + second) * turns * (0.25 - square)
+
+
+def _after_product(dispatch: Dispatch, op: ir.OpView) -> Formula | None:
+    """A library's sine takes any angle, with a long branch that would stand in each copy of an epilogue."""
+    if ops.name_of(op) != "math.sin" or not dispatch.traits.is_product or not averages(dispatch.products[0]):
+        return None
+    angles = feeders(ops.outermost(op), op.operands)[1]
+    return _sine if any(dispatch.computed in dispatch.made_from(each) for each in angles) else None
 
 
 def _meets_one(value: ir.Value) -> bool:
@@ -181,6 +199,8 @@ def run(module: ir.Module) -> None:
         in_halves = options_of(module).precision == "fp16" and dtype_of(dispatch.output) == "float16"
         if has_ptx := in_halves and target.has("ptx_mma"):
             _replace(dispatch, _with_quick_tanh)
+        if in_halves:
+            _replace(dispatch, partial(_after_product, dispatch))
         _replace(dispatch, partial(_portable, target.kind == "mobile", in_halves))
         if has_ptx:
             _replace(dispatch, _in_ptx)

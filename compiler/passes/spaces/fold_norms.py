@@ -49,6 +49,8 @@ from texelc.runtime.sizes.dim import is_open
 
 SLOWDOWN = 0.5
 """A product takes longer by this share of its least time, as measured on an H200. So only short ones gain."""
+LONGEST_RESIDUAL = 384
+"""A norm that is also a residual gains only in rows of up to so many elements."""
 LARGEST_WEIGHT = 2.0**14
 """A scaled weight is brought near this by a power of two, so that half holds it with all its bits."""
 
@@ -242,8 +244,10 @@ def _normalise_in_epilogue(norm: _Norm, call: Call, residual: ir.Value, statisti
     call.commit(location)
 
 
-def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product]) -> str | None:
-    target, (*_, length) = target_of(module), shape_of(norm.source)
+def _obstacle(module: ir.Module, norm: _Norm, readers: "_Readers") -> str | None:
+    target, (*_, length), products = target_of(module), shape_of(norm.source), readers.products
+    if readers.has_others:
+        return "other ops read it too"
     if not _holds_rows_of_halves(norm.source) or length % HALVES or length > staged_limit(target):
         return f"its input is not stored in fp16, in rows of a multiple of {HALVES} up to {staged_limit(target)}"
     options, is_short = options_of(module), is_short_of_memory(module, 2 * mem.size_of(norm.source))
@@ -252,7 +256,8 @@ def _obstacle(module: ir.Module, norm: _Norm, products: list[_Product]) -> str |
     if state_of(main_of(module)) or any(each.shares_weight(module) for each in products):
         return "a weight would be stored twice, once scaled and once as it is"
     lost = SLOWDOWN * sum(each.nanoseconds(target) for each in products)
-    return "they would lose more time than it takes" if lost > launch_nanoseconds(module) else None
+    is_slower = lost > launch_nanoseconds(module) or (readers.residuals and length > LONGEST_RESIDUAL)
+    return "they would lose more time than it takes" if is_slower else None
 
 
 @dataclass
@@ -294,7 +299,7 @@ def _fold_all(module: ir.Module) -> None:
             continue
         if not (readers := _Readers.of(norm, memory, [calls[each] for each, _ in flow.readers[memory]])).products:
             continue
-        if obstacle := "other ops read it too" if readers.has_others else _obstacle(module, norm, readers.products):
+        if obstacle := _obstacle(module, norm, readers):
             remark(op, f"not folded into the products that read it: {obstacle}")
         else:
             folded.append((norm, readers))
