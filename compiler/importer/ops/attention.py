@@ -52,7 +52,7 @@ def position_bias(
         batch, _, query, key = at
         count = read_count(batch).cast("index")
         ahead = key - query - (past if lengths is None else count - queries)
-        visible = key < count
+        visible = s.as_scalar(True, "bool") if lengths is None else key < count
         visible &= ahead >= -min(left, queries + keys) if left >= 0 else True
         visible &= ahead <= min(right, queries + keys) if right >= 0 else True
         return select(visible, s.as_scalar(0, dtype), -math.inf)
