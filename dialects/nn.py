@@ -467,7 +467,7 @@ class AttentionOp(Dialect.Operation, name="attention", traits=[ext.Pure]):
 
     `spans` tells of the bias, so that a kernel may skip work. For each `SPAN_QUERIES` of its rows it has four numbers:
     those rows hide all keys but the last so many; they hide all from this one on; and their bias is zero from this
-    key on, up to so many before the end.
+    key up to that one.
     """
 
     query: Operand

@@ -115,10 +115,13 @@ class Planner:
         def best_in(order: Sequence[str]) -> list[Family]:
             return min((self._families(*each, order) for each in product(worths, FAMILY_SIZES)), key=self._time)
 
-        # Where the commonest kernels choose first, those of a block that repeats end in one family.
-        in_turn, by_count = (
-            best_in(list(self._members)),
-            best_in(sorted(self._members, key=lambda name: -self._launches[name])),
-        )
-        has_fewer = len(by_count) <= len(in_turn) and sum(map(self._saved, by_count)) > sum(map(self._saved, in_turn))
-        return min(in_turn, by_count, key=self._time) if has_fewer else in_turn
+        def is_rival(families: list[Family]) -> bool:
+            """Each family is one more program to build."""
+            saves_more = sum(map(self._saved, families)) > sum(map(self._saved, in_turn))
+            return saves_more and len(families) <= max(2, len(in_turn))
+
+        # Where the commonest kernels choose first, or the last ones, those of a block that repeats end in one family.
+        by_count = sorted(self._members, key=lambda name: -self._launches[name])
+        from_end = [name for name in dict.fromkeys(reversed(self._names)) if name in self._members]
+        in_turn, *others = map(best_in, (list(self._members), by_count, from_end))
+        return min([in_turn, *filter(is_rival, others)], key=self._time)

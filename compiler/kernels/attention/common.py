@@ -99,10 +99,12 @@ class Attention(Schedule[C]):
         view = kernel.view(self.anchor.spans)
         groups = ceil_div(queries, SPAN_QUERIES) + bool(queries % SPAN_QUERIES) if upper(view.shape[-2]) > 1 else 1
         rows = (clamp(top // SPAN_QUERIES + group, 0, view.shape[-2] - 1) for group in range(groups))
-        spans = reduce(maximum, (view.load(self.coords(view, head, row, lane(4))) for row in rows))
-        tail, end, start, rest = (variable(minimum(spans[at].cast("index"), keys), 0, keys) for at in range(4))
+        spans = [view.load(self.coords(view, head, row, lane(4))) for row in rows]
+        greatest, least = reduce(maximum, spans), reduce(minimum, [each[3] for each in spans])
+        numbers = greatest[0], greatest[1], greatest[2], least
+        tail, end, *zeros = (variable(minimum(each.cast("index"), keys), 0, keys) for each in numbers)
         first = clamp((keys - tail) // block, 0, every - 1)
-        return Blocks(first, clamp((end + (block - 1)) // block - first, 1, every), (start, keys - rest))
+        return Blocks(first, clamp((end + (block - 1)) // block - first, 1, every), (zeros[0], zeros[1]))
 
     def scaled(self, product: Val) -> Val:
         score, cap = product * get(self.anchor, "scale"), get(self.anchor, CAP)

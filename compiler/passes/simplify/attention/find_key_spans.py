@@ -25,14 +25,15 @@ from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
 from texelc.dialects.types import shape_of
 from texelc.dialects.typical import assuming, typical
-from texelc.runtime.sizes.dim import divides, upper
+from texelc.runtime.sizes.dim import divides, is_long, upper
 
 LEAST_QUERIES, LEAST_KEYS = 256, 512
 """With fewer, attention has too few blocks to pay for three more launches."""
 RUN = 32
 """Keys are judged in runs of so many."""
 MAX_FORMULA_OPS = 24
-_VISIBLE, _BIASED = 1, 2
+_SEEN, _BIASED = (1 << nn.SPAN_QUERIES) - 1, 1 << nn.SPAN_QUERIES
+"""The flags of a run have a bit for each query of a group that sees one of its keys, and one for any bias."""
 
 
 def _number(index: Index) -> Val:
@@ -43,53 +44,45 @@ def _choose(which: Index, values: Sequence[Val]) -> Val:
     return values[0] if len(values) == 1 else select(holds([which - 1]), _choose(which - 1, values[1:]), values[0])
 
 
-def _of_each_run(bias: Tensor) -> Tensor:
-    """Returns the flags of each run of keys of each query. This alone reads the whole bias."""
-    *outer, keys = bias.shape
-
-    def flags(element: Val) -> Val:
-        shown = select((own := element.cast("float32")).eq(0), constant(_VISIBLE, "int32"), _VISIBLE | _BIASED)
-        return select(own <= nn.HIDING, constant(_BIASED, "int32"), shown)
+def _flags(bias: Tensor) -> Tensor:
+    """Returns those of each run of keys, for each group of queries. This alone reads the whole bias."""
+    *batch, queries, keys = bias.shape
+    members = nn.SPAN_QUERIES if is_long(queries) else 1
 
     def padded(coords: Sequence[Index]) -> Val:
-        *row, run, member = coords
-        return bias.at(*row, clamp(run * RUN + member, 0, keys - 1))
+        *head, group, member, run, key = coords
+        return bias.at(*head, clamp(group * members + member, 0, queries - 1), clamp(run * RUN + key, 0, keys - 1))
 
-    shape = *outer, ceil_div(keys, RUN), RUN
-    runs = tensors.reshape(bias, shape) if divides(RUN, keys) else tensors.indexed(shape, bias.dtype, padded)
-    return tensors.reduce(tensors.pointwise(flags, runs, dtype="int32"), [len(outer) + 1], 0, operator.or_)
+    def for_all(element: Val) -> Val:
+        shown = select((own := element.cast("float32")).eq(0), constant(_SEEN, "int32"), _SEEN | _BIASED)
+        return select(own <= nn.HIDING, constant(_BIASED, "int32"), shown)
 
+    def for_own(coords: Sequence[Index], flags: Val) -> Val:
+        return flags & (constant(1, "int32") << _number(coords[-3]) | _BIASED) if members > 1 else flags
 
-def _of_each_query(bias: Tensor) -> Tensor:
-    """Returns the keys from the first visible one on, the end of the last, and the start and end of the last zeros."""
-    keys, flags = bias.shape[-1], _of_each_run(bias)
-    *outer, runs = flags.shape
-
-    def claim(coords: Sequence[Index]) -> Val:
-        *row, which, run = coords
-        own, before = (flags.at(*row, each) for each in (run, clamp(run - 1, 0, runs - 1)))
-        start, end, is_zero = run * RUN, clamp((run + 1) * RUN, 0, keys), own.eq(_VISIBLE)
-        visible = [select(own.eq(_BIASED), 0, _number(each)) for each in (keys - start, end)]
-        zeros = [select(is_zero & before.ne(_VISIBLE), _number(start), 0), select(is_zero, _number(end), 0)]
-        return _choose(which, [*visible, *zeros])
-
-    return tensors.reduce(tensors.indexed((*outer, 4, runs), "int32", claim), [len(outer) + 1], 0, maximum)
+    shape = *batch, ceil_div(queries, members), members, ceil_div(keys, RUN), RUN
+    is_whole = divides(members, queries) and divides(RUN, keys)
+    blocks = tensors.reshape(bias, shape) if is_whole else tensors.indexed(shape, bias.dtype, padded)
+    flags = tensors.indexed(shape, "int32", for_own, tensors.pointwise(for_all, blocks, dtype="int32"))
+    return tensors.reduce(flags, [len(shape) - 3, len(shape) - 1], 0, operator.or_)
 
 
 def _spans(bias: Tensor) -> Tensor:
-    (*batch, queries, keys), own = bias.shape, _of_each_query(bias)
+    keys, flags = bias.shape[-1], _flags(bias)
+    *groups, runs = flags.shape
+    of_any_run = tensors.reduce(flags, [len(groups)], 0, operator.or_)
 
     def claim(coords: Sequence[Index]) -> Val:
-        """A query that sees no key weighs them all alike."""
-        *head, group, which, member = coords
-        query, all_keys = clamp(group * nn.SPAN_QUERIES + member, 0, queries - 1), _number(Index() + keys)
-        tail, end, zeros_start, zeros_end = (own.at(*head, query, each) for each in range(4))
-        return _choose(
-            which, [*(select(end > 0, each, all_keys) for each in (tail, end)), zeros_start, all_keys - zeros_end]
-        )
+        """A query that sees no key weighs them all alike. The zeros are the last stretch of runs without a bias."""
+        *group, which, run = coords
+        own, before = (flags.at(*group, each) for each in (run, clamp(run - 1, 0, runs - 1)))
+        start, end = run * RUN, clamp((run + 1) * RUN, 0, keys)
+        is_needed = (own & _SEEN).ne(0) | (of_any_run.at(*group) & _SEEN).ne(_SEEN)
+        visible = [select(is_needed, _number(each), 0) for each in (keys - start, end)]
+        zeros = [select(own.eq(_SEEN) & before.ne(_SEEN), _number(start), 0), select(own.eq(_SEEN), _number(end), 0)]
+        return _choose(which, [*visible, *zeros])
 
-    shape = *batch, ceil_div(queries, nn.SPAN_QUERIES), 4, nn.SPAN_QUERIES
-    return tensors.reduce(tensors.indexed(shape, "int32", claim), [len(shape) - 1], 0, maximum)
+    return tensors.reduce(tensors.indexed((*groups, 4, runs), "int32", claim), [len(groups) + 1], 0, maximum)
 
 
 def _formula(bias: ir.Value) -> list[ir.OpView]:
