@@ -73,14 +73,56 @@ def test_hidden_blocks_are_never_read_at_any_size(device):
             v[:, :, 768:] = np.nan
             actual = model.run({"q": q, "k": k, "v": v})["y"]
             np.testing.assert_allclose(actual[:, :, :512], expected[:, :, :512], rtol=0, atol=2e-5)
+        assert model.stats()["launches"] == 1
 
 
-def test_a_mask_of_positions_takes_no_memory_and_is_searched_once_for_all_layers():
-    feeds = {"x": random(1, 2, 1024, 16)}
+def test_a_spelled_out_mask_of_positions_takes_no_memory_and_is_searched_once_for_all_layers():
+    feeds = {"x": random(1, 2, 1024, 16), "rows": np.arange(1024)[:, None], "columns": np.arange(1024)}
 
     def stats(body):
-        return texelc.compile(graph(body, feeds, opset=23), target="desktop-gpu").stats()
+        mask = "c = LessOrEqual(columns, rows)  m = Where(c, zero, hidden)  "
+        source = graph(mask + body, feeds, opset=23, zero=np.float32(0), hidden=np.float32(-np.inf))
+        return texelc.compile(source, target="desktop-gpu").stats()
 
-    one = stats("y = Attention<is_causal = 1>(x, x, x)")
-    two = stats("h = Attention<is_causal = 1>(x, x, x)  y = Attention<is_causal = 1>(h, h, h)")
+    one = stats("y = Attention(x, x, x, m)")
+    two = stats("h = Attention(x, x, x, m)  y = Attention(h, h, h, m)")
     assert two["activation_bytes"] < 1024 * 1024 and two["launches"] == one["launches"] + 1
+
+
+def banded(q, k, v, past, left, right):
+    """Returns attention over the keys from `left` before each query to `right` after it, or else zeros."""
+    ahead = np.arange(k.shape[2]) - past - np.arange(q.shape[2])[:, None]
+    k, v = (np.repeat(each, q.shape[1] // k.shape[1], 1) for each in (k, v))
+    weights = np.where((-left <= ahead) & (ahead <= right), np.exp(q @ k.mT / 4), 0)
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-30) @ v
+
+
+@pytest.mark.parametrize(
+    ("shape", "queries", "past", "keys", "left", "right"),
+    [
+        ("cpu16", 261, 272, 261, 9999, 0),
+        ("desktop", 261, 272, 261, 150, 0),
+        ("cpu8", 533, 1, 533, 0, 0),
+        ("mobile", 300, 3, 533, 17, 200),
+        ("desktop", 700, 2, 520, 70, 9),
+    ],
+    ids=["causal", "window", "only itself", "both sides", "last queries see nothing"],
+)
+def test_a_band_of_keys(device, shape, queries, past, keys, left, right):
+    sizes = {"q": (4, queries), "k": (2, keys), "v": (2, keys), "old_k": (2, past), "old_v": (2, past)}
+    feeds = {name: random(1, *size, 16, seed=seed) for seed, (name, size) in enumerate(sizes.items())}
+    body = f'y = Attention<left_window_size = {left}, right_window_size = {right}>(q, k, v, "", old_k, old_v)'
+    (actual,) = run_shaped(device, graph(body, feeds, opset=25), feeds, shape)
+    k, v = (np.concatenate([feeds[f"old_{name}"], feeds[name]], 2) for name in "kv")
+    np.testing.assert_allclose(actual, banded(feeds["q"], k, v, past, left, right), rtol=0, atol=2e-5)
+
+
+def test_a_band_takes_no_launch_and_no_memory_and_the_keys_outside_it_are_not_read(device):
+    feeds = {name: random(1, heads, 1024, 16, seed=ord(name)) for name, heads in zip("qkv", (4, 2, 2), strict=True)}
+    expected = banded(*feeds.values(), 0, 100, 0)
+    feeds["v"][:, :, :128] = feeds["v"][:, :, 896:] = np.nan
+    source = graph("y = Attention<is_causal = 1, left_window_size = 100>(q, k, v)", feeds, opset=25)
+    with texelc.compile(source, device=device) as model:
+        np.testing.assert_allclose(model.run(feeds)["y"][:, :, 512:640], expected[:, :, 512:640], rtol=0, atol=2e-5)
+    stats = texelc.compile(source, target="desktop-gpu").stats()
+    assert (stats["launches"], stats["activation_bytes"], stats["weight_bytes"]) == (1, 0, 0)

@@ -232,6 +232,11 @@ def indexed(shape: Sequence[int], dtype: str, body: Callable[..., Operand], *sou
         grid = [Scalar(axis, "index") for axis in np.indices(shape, np.int64, sparse=True)]
         with suppress(NotGeneral):  # the body may use an open size
             return _evaluate(body, shape, dtype, grid, *map(_host_reader, arrays))
+    return formula(shape, dtype, body, *sources)
+
+
+def formula(shape: Sequence[int], dtype: str, body: Callable[..., Operand], *sources: Value) -> Tensor:
+    """Does as `indexed` does, but never folds."""
     readers = [_device_reader(source) for source in sources]
 
     def build(coords: Sequence[Index]) -> Val:

@@ -1,19 +1,23 @@
 """Attention, spelled out so that the pass that recognises it in any model also finds it here."""
 
+import functools
 import math
 import operator
 
 from texelc.compiler.importer.lowering import caches, values
 from texelc.compiler.importer.lowering import scalars as s
 from texelc.compiler.importer.lowering.indices import lengths_up_to
-from texelc.compiler.importer.lowering.known import array_of, whole_numbers
 from texelc.compiler.importer.lowering.registry import Site, check, check_choice, check_rank, check_shape, op
 from texelc.compiler.importer.lowering.scalars import Scalar, select
 from texelc.compiler.importer.lowering.values import Reader, Value, cast, dtype_of, pointwise, reshape
 from texelc.compiler.importer.ops.linear import multiply, swap_last
 from texelc.compiler.importer.ops.norms import softmax_along
 from texelc.compiler.importer.ops.reductions import keep_axes
-from texelc.runtime.sizes.dim import is_long
+from texelc.compiler.importer.reading.limits import checked_shape
+from texelc.runtime.sizes.dim import is_long, upper
+
+_MAX_STORED_MASK = 2**17
+"""A mask of positions with more elements stays a formula: it then takes no memory, and tells which keys to skip."""
 
 
 def split_heads(x: Value, name: str, heads: int) -> Value:
@@ -46,18 +50,20 @@ def position_bias(
     queries: int, keys: int, past: int, lengths: Value | None, left: int, right: int, dtype: str
 ) -> Value:
     """Hides keys that are padding, or more than `left` before or `right` after the query. -1 is no bound."""
-    counts = whole_numbers(array_of([keys])) if lengths is None else lengths
 
-    def body(at: list[Scalar], read_count: Reader) -> Scalar:
+    def body(at: list[Scalar], read_length: Reader | None = None) -> Scalar:
         batch, _, query, key = at
-        count = read_count(batch).cast("index")
-        ahead = key - query - (past if lengths is None else count - queries)
-        visible = s.as_scalar(True, "bool") if lengths is None else key < count
-        visible &= ahead >= -min(left, queries + keys) if left >= 0 else True
-        visible &= ahead <= min(right, queries + keys) if right >= 0 else True
-        return select(visible, s.as_scalar(0, dtype), -math.inf)
+        length = None if read_length is None else read_length(batch).cast("index")
+        ahead = key - query - (past if length is None else length - queries)
+        tests = [] if length is None else [key < length]
+        tests += [ahead >= -min(left, queries + keys)] if left >= 0 else []
+        tests += [ahead <= min(right, queries + keys)] if right >= 0 else []
+        return select(functools.reduce(operator.and_, tests), s.as_scalar(0, dtype), -math.inf)
 
-    return values.indexed((counts.shape[0], 1, queries if max(left, right) >= 0 else 1, keys), dtype, body, counts)
+    batch, sources = (1, []) if lengths is None else (lengths.shape[0], [lengths])
+    shape = checked_shape((batch, 1, queries if max(left, right) >= 0 else 1, keys))
+    is_large = all(shape) and upper(math.prod(shape)) > _MAX_STORED_MASK
+    return (values.formula if is_large else values.indexed)(shape, dtype, body, *sources)
 
 
 def _group_heads(x: Value, groups: int) -> Value:
@@ -159,6 +165,6 @@ def attention(
         placed = position_bias(queries, keys, keys - new_keys, lengths, left_window_size, right, dtype)
         bias = placed if bias is None else pointwise(operator.add, bias, placed)
     stage = qk_matmul_output_mode if site.wants(3) else None
-    may_hide = mask is not None or lengths is not None or left_window_size >= 0
+    may_hide = mask is not None or lengths is not None or 0 <= left_window_size < upper(queries - new_keys)
     y, *shown = attend(query, key, value, bias, scale, softcap, visible=filled, may_hide_rows=may_hide, stage=stage)
     return [merge_heads(y) if len(q.shape) == 3 else y, key, value, *shown]

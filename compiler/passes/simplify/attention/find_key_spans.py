@@ -4,7 +4,8 @@
 
 The device finds them from the mask's values, once for all heads and layers. So it does not matter how the exporter
 spelled a causal or windowed mask, or whether an input adds padding to it. A mask that is a short formula of
-the positions is never stored: it is marked `texelc.recompute`.
+the positions is never stored: it is marked `texelc.recompute`. The spans of a band are such a formula too, and take
+no launch.
 """
 
 import operator
@@ -13,10 +14,11 @@ from functools import partial
 from math import prod
 
 from texelc.compiler.builder.control import clamp, holds
-from texelc.compiler.builder.index import Index
+from texelc.compiler.builder.index import Index, as_index
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, as_val, constant, maximum, select
 from texelc.compiler.ir import ops, tensors
+from texelc.compiler.ir.bands import Band, band_of
 from texelc.compiler.ir.module import generality_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
@@ -67,7 +69,7 @@ def _flags(bias: Tensor) -> Tensor:
     return tensors.reduce(flags, [len(shape) - 3, len(shape) - 1], 0, operator.or_)
 
 
-def _spans(bias: Tensor) -> Tensor:
+def _searched(bias: Tensor) -> Tensor:
     keys, flags = bias.shape[-1], _flags(bias)
     *groups, runs = flags.shape
     of_any_run = tensors.reduce(flags, [len(groups)], 0, operator.or_)
@@ -83,6 +85,23 @@ def _spans(bias: Tensor) -> Tensor:
         return _choose(which, [*visible, *zeros])
 
     return tensors.reduce(tensors.indexed((*groups, 4, runs), "int32", claim), [len(groups) + 1], 0, maximum)
+
+
+def _of_band(bias: Tensor, band: Band) -> Tensor:
+    *batch, queries, keys = bias.shape
+
+    def span(coords: Sequence[Index]) -> Val:
+        first = coords[-2] * nn.SPAN_QUERIES
+        last = clamp(first + (nn.SPAN_QUERIES - 1), 0, queries - 1)
+        start, zeros_start = (clamp(query + band.least, 0, keys) for query in (first, last))
+        zeros_end, end = (clamp(query + (band.most + 1), 0, keys) for query in (first, last))
+        all_see = (_number(start) < _number(zeros_end)) & (_number(zeros_start) < _number(end))
+        visible = [select(all_see, _number(each), _number(as_index(keys))) for each in (keys - start, end)]
+        return _choose(coords[-1], [*visible, _number(zeros_start), _number(zeros_end)])
+
+    spans = tensors.indexed((*batch, ceil_div(queries, nn.SPAN_QUERIES), 4), "int32", span)
+    put(spans.value.owner, ops.RECOMPUTE, ir.UnitAttr.get())
+    return spans
 
 
 def _formula(bias: ir.Value) -> list[ir.OpView]:
@@ -110,7 +129,7 @@ def _with_spans(known: dict[ir.Value, Tensor], op: ir.OpView) -> Tensor | None:
         return None
     with replacing(op):
         if op.bias not in known:
-            known[op.bias] = _spans(bias)
+            known[op.bias] = _of_band(bias, band) if (band := band_of(op.bias)) else _searched(bias)
             for each in _formula(op.bias):
                 put(each, ops.RECOMPUTE, ir.UnitAttr.get())
         operands = [*map(Tensor.of, op.operands), known[op.bias]]
