@@ -22,10 +22,10 @@ from texelc.compiler.importer.reading.limits import checked_shape
 from texelc.compiler.importer.reading.nodes import domain_of
 from texelc.compiler.ir import tensors
 from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.settings.custom_source import check_open_macros
 from texelc.dialects.attributes import to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter
-from texelc.dialects.custom_source import check_open_macros
 from texelc.dialects.types import Shape, tensor_type
 from texelc.runtime.common.errors import ModelError, OptionError, UnsupportedError
 from texelc.runtime.custom import (

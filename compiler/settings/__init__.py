@@ -1,1 +1,1 @@
-"""What a compilation is told: its options, and the built-in targets."""
+"""What a compilation is told: its options, the built-in targets, and the source of a user's kernels."""

@@ -13,10 +13,10 @@ from typing import TypeVar
 from texelc.compiler.emit.printing.expressions import Expr, Form, literal, stored_type
 from texelc.compiler.ir import ops
 from texelc.compiler.ir.module import body_of
+from texelc.compiler.settings.custom_source import in_parameters, with_size_parameters
 from texelc.dialects import mem
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import COMMENT, Constant, Definition, Parameter, definition_of
-from texelc.dialects.custom_source import in_parameters, with_size_parameters
 from texelc.dialects.layout import TEXEL, Layout
 from texelc.runtime.sizes.dim import Dim
 

@@ -36,11 +36,11 @@ from texelc.compiler.kernels.base.kernel import Kernel
 from texelc.compiler.kernels.selection import Choice, configured
 from texelc.compiler.kernels.tiles import self_tests
 from texelc.compiler.kernels.views.status import status_type
+from texelc.compiler.settings.custom_source import symbols_of
 from texelc.dialects import mem, ocl
 from texelc.dialects.attributes import get, put, to_attribute
 from texelc.dialects.bindings import ir
 from texelc.dialects.custom import Definition, definition_of
-from texelc.dialects.custom_source import symbols_of
 from texelc.dialects.types import dtype_of, itemsize, shape_of
 from texelc.dialects.typical import typical
 from texelc.runtime.common.errors import UnsupportedError

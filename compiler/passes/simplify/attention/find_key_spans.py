@@ -18,10 +18,10 @@ from texelc.compiler.builder.index import Index, as_index
 from texelc.compiler.builder.rounding import ceil_div
 from texelc.compiler.builder.values import Val, as_val, constant, maximum, select
 from texelc.compiler.ir import ops, tensors
-from texelc.compiler.ir.bands import Band, band_of
 from texelc.compiler.ir.module import generality_of
 from texelc.compiler.ir.rewriting import replacing, rewrite
 from texelc.compiler.ir.tensors import Tensor
+from texelc.compiler.kernels.attention.bands import Band, band_of
 from texelc.dialects import nn
 from texelc.dialects.attributes import get, put
 from texelc.dialects.bindings import ir
