@@ -16,9 +16,10 @@ from support.plans import fixed_model, signature_of
 from support.ptx import in_stages
 
 import texelc
+from texelc.compiler.chains.chain_cost import Member, Planner
 from texelc.compiler.chains.dispatcher import MAX_MEMBERS
 from texelc.compiler.driver import Compiler
-from texelc.compiler.kernels.base.occupancy import registers_within
+from texelc.compiler.kernels.base.occupancy import Needs, Pace, registers_within
 from texelc.compiler.kernels.map import Map, MapConfig
 from texelc.compiler.kernels.rows import Normalise, RowsConfig
 from texelc.compiler.passes.kernels import chain_launches
@@ -170,6 +171,13 @@ def test_small_constants_share_one_argument(layers_apart, device):
 def test_one_program_serves_every_chain_of_a_family():
     stats = statistics(compiled(*tower(30)).plan)
     assert (stats["launches"], stats["kernels"]) == (3, 1)
+
+
+def test_the_kernels_before_a_block_that_repeats_do_not_crowd_it_out_of_their_family():
+    stem, block = ["s0", "s1", "s2"], [f"b{number}" for number in range(10)]
+    light = Member(64, Needs(128, 32, 0), Pace(1000, 0), can_share_group=False)
+    (family,) = Planner(stem + block + block, dict.fromkeys(stem + block, light), CHAINED).best()
+    assert set(block) <= set(family)
 
 
 def test_kernels_that_take_images_keep_their_own_launches():

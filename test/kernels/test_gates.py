@@ -65,7 +65,7 @@ def test_each_schedule_brings_both_columns_of_a_pair_together(device, config):
     assert_close(model.run(feeds)["y"], reference(source, feeds)[0], 2e-3)
 
 
-@pytest.mark.parametrize("unit", list(matrix_units.TARGETS))
+@pytest.mark.parametrize("unit", matrix_units.ONE_OF_EACH_MAKER)
 def test_so_does_each_matrix_unit(unit):
     source, feeds = case(f"t = Softmax(x)  {CHUNKED.replace('(x,', '(t,')}", 40, 22)
     program = with_config(source, {"x": feeds["x"].shape}, -1, None, matrix_units.target(unit), precision="fp16")

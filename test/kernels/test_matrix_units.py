@@ -21,6 +21,9 @@ def unit(request):
     return RECORDS[request.param]
 
 
+one_of_each_maker = pytest.mark.parametrize("unit", matrix_units.ONE_OF_EACH_MAKER, indirect=True)
+
+
 def run(unit, source, feeds, config=None, call=-1, uses="matrix_mad(", **options):
     shapes = {name: array.shape for name, array in feeds.items()}
     program = with_config(source, shapes, call, config, matrix_units.target(unit.name), **options)
@@ -48,6 +51,7 @@ def test_a_padded_and_strided_convolution_with_ragged_tiles(unit):
         assert_close(run(unit, source, feeds, config, precision="fp16"), reference(source, feeds)[0], 2e-3)
 
 
+@one_of_each_maker
 @pytest.mark.parametrize("second", ["Identity(b)", pytest.param("Transpose(t)", marks=pytest.mark.slow)])
 def test_a_product_of_two_computed_matrices(unit, second):
     shapes = {"a": (70, 200), "c": (70, 136)} | ({"b": (200, 136)} if "b" in second else {"t": (136, 200)})
@@ -124,6 +128,7 @@ def run_in_python_and_c(program, device, feeds, place):
     return (result, [str(each.message) for each in caught]), in_c
 
 
+@one_of_each_maker
 def test_a_device_without_the_unit_runs_the_twins(unit, device, tmp_path):
     program, feeds, expected = layers(unit)
     assert sum("matrix_mad" in program.plan.kernels[step.kernel].source for step in program.plan.steps) == 3
@@ -136,7 +141,7 @@ def test_a_device_without_the_unit_runs_the_twins(unit, device, tmp_path):
     ("name", "right", "wrong"),
     [
         ("dpas16", "x.even * y.x + x.odd * y.y", "x.even * y.y + x.odd * y.x"),
-        ("wmma12", "is_a_signed, column[k]", "false, column[k]"),
+        pytest.param("wmma12", "is_a_signed, column[k]", "false, column[k]", marks=pytest.mark.slow),
         ("mmul", "k * 4 + LANE % 4);", "LANE % 4 * 4 + k);"),
     ],
     ids=["swapped terms", "lost sign", "transposed"],

@@ -12,6 +12,7 @@ NAMES = ("resnet50", "mobilenetv2", "minilm")
 slow = pytest.mark.slow
 
 
+@drivers.pocl_is_slow
 @pytest.mark.parametrize("memory", ["buffer", pytest.param("texture", marks=slow)])
 @pytest.mark.parametrize("name", NAMES)
 def test_on_each_driver(each_device, name, memory):

@@ -130,6 +130,7 @@ def test_a_kernel_holds_each_form_of_the_dot_product_and_needs_none(device):
     np.testing.assert_array_equal(fixed_model(device, program).run(feeds)["y"], expected)
 
 
+@drivers.pocl_is_slow
 @pytest.mark.parametrize("width", [8, 16])
 def test_without_vnni_the_greatest_bytes_do_not_saturate(each_device, width):
     target = replace(description.describe(each_device), kind="cpu", vector_width=width, features=("x86_pairs",))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings, strategies
-from support import matrix_units
+from support import drivers, matrix_units
 from support.generator.builder import Builder
 from support.generator.graphs import FAMILIES, graph_of
 from support.generator.settings import RandomCompiler, Settings, random_settings
@@ -24,6 +24,7 @@ def check(trial, device):
 
 
 # `Trial.reduced` shrinks a failure in far fewer compilations than Hypothesis would.
+@drivers.pocl_is_slow
 @settings(max_examples=8, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
 @given(strategies.randoms(use_true_random=True).map(Trial.draw))
 def test_random_graphs(each_device, trial):

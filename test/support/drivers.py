@@ -11,6 +11,10 @@ from texelc.runtime.format.target import Target
 from texelc.runtime.opencl import description, devices
 
 PLATFORMS = {"intel": "Intel(R) OpenCL", "pocl": "Portable Computing Language"}
+pocl_is_slow = pytest.mark.parametrize(
+    "each_device", ["intel", pytest.param("pocl", marks=pytest.mark.slow)], indirect=True
+)
+"""PoCL takes long to build kernels, so a test with many leaves it to the slow suite."""
 
 
 def find(driver: str) -> cl.Device:

@@ -23,6 +23,8 @@ TARGETS = {
     "mmul": "mali-g720",
 }
 """A built-in target that has each unit."""
+ONE_OF_EACH_MAKER = [pytest.param(unit, marks=[pytest.mark.slow] * (unit in ("dpas8", "wmma12"))) for unit in TARGETS]
+"""Emulated kernels take long to build. So for some tests, the quick suite leaves out each maker's second unit."""
 LANES = {"dpas16": 16, "dpas8": 8, "wmma11": 32, "wmma12": 32, "mmul": 16}
 
 _COMMON = """
@@ -49,7 +51,7 @@ int8 OVERLOADED word_of_rows(short8 a, int word) {
   return FROM(wide, 2 * word) | FROM(wide, 2 * word + 1) << 16;
 }
 #define DPAS(A) \\
-  float8 OVERLOADED dpas(A a, int8 b, float8 c) { \\
+  __attribute__((noinline)) float8 OVERLOADED dpas(A a, int8 b, float8 c) { \\
     for (int word = 0; word < 8; word++) { \\
       const float16 x = convert_float16(as_half16(word_of_rows(a, word))); \\
       const float2 y = convert_float2(as_half2(b[word])); \\
@@ -57,7 +59,7 @@ int8 OVERLOADED word_of_rows(short8 a, int word) {
     } \\
     return c; \\
   } \\
-  int8 OVERLOADED dpas_bytes(A a, uint8 b, int8 c) { \\
+  __attribute__((noinline)) int8 OVERLOADED dpas_bytes(A a, uint8 b, int8 c) { \\
     for (int word = 0; word < 8; word++) { \\
       const int8 x = word_of_rows(a, word); \\
       for (int row = 0; row < 8; row++) c[row] += dot_of_bytes(x[row], true, b[word], false); \\
@@ -93,7 +95,7 @@ __attribute__((noinline)) int8 wmma_bytes(bool is_a_signed, int4 a, bool is_b_si
 _WMMA_12 = """
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 wmma
 #define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 wmma_bytes
-float8 wmma(half8 a, half8 b, float8 c) {
+__attribute__((noinline)) float8 wmma(half8 a, half8 b, float8 c) {
   for (int side = 0; side < 32; side += 16) {
     const float8 column = convert_float8(as_half8(FROM(as_int4(b), LANE % 16 + side)));
     for (int e = 0; e < 8; e++) {
@@ -103,6 +105,7 @@ float8 wmma(half8 a, half8 b, float8 c) {
   }
   return c;
 }
+__attribute__((noinline))
 int8 wmma_bytes(bool is_a_signed, int2 a, bool is_b_signed, int2 b, int8 c, bool saturates) {
   for (int side = 0; side < 32; side += 16) {
     const int2 column = FROM(b, LANE % 16 + side);

@@ -59,3 +59,33 @@ module attributes {
     return %0, %1, %2, %output, %3 : !x, !x, !x, !x, !few
   }
 }
+
+// -----
+
+// A convolution along one axis would compute each element again for each tap. One of pictures keeps a patch.
+// CHECK-LABEL: func.func @main
+// CHECK: tensor.pad %arg0
+// CHECK: } {texelc.stored}
+// CHECK: tensor.pad %arg1
+// CHECK-NOT: texelc.stored
+!sound = tensor<1x32x65536xf16>
+!picture = tensor<1x32x256x256xf16>
+module attributes {
+  texelc.target = {name = "gpu", kind = "desktop", gflops = 40000.0, bandwidth_gbs = 3000.0, launch_us = 6.0,
+                   features = ["ptx_async_copy", "ptx_mma", "ptx_shuffle"]}
+} {
+  func.func @main(%s: tensor<1x32x65528xf16>, %p: tensor<1x32x248x256xf16>, %v: tensor<1x32x32x9xf16>,
+                  %w: tensor<1x32x32x3x3xf16>) -> (!sound, !picture) {
+    %zero = arith.constant 0.0 : f16
+    %a = tensor.pad %s low[0, 0, 0] high[0, 0, 8] {
+      ^bb0(%i: index, %j: index, %k: index): tensor.yield %zero : f16
+    } : tensor<1x32x65528xf16> to !sound
+    %y = "nn.conv"(%a, %v) {dilations = [1], pads = [4], strides = [1]} : (!sound, tensor<1x32x32x9xf16>) -> !sound
+    %b = tensor.pad %p low[0, 0, 0, 0] high[0, 0, 8, 0] {
+      ^bb0(%i: index, %j: index, %k: index, %l: index): tensor.yield %zero : f16
+    } : tensor<1x32x248x256xf16> to !picture
+    %z = "nn.conv"(%b, %w) {dilations = [1, 1], pads = [1, 1], strides = [1, 1]}
+      : (!picture, tensor<1x32x32x3x3xf16>) -> !picture
+    return %y, %z : !sound, !picture
+  }
+}
