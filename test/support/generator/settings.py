@@ -7,6 +7,7 @@ import texelc
 from support import matrix_units
 from support.ptx import in_stages
 from texelc.compiler.driver import Compiler
+from texelc.compiler.ir import ops
 from texelc.compiler.ir.dataflow import Dataflow, mark_constants
 from texelc.compiler.ir.launches import kernels_of
 from texelc.compiler.ir.module import generality_of
@@ -166,8 +167,10 @@ class RandomCompiler(Compiler):
     def emit(self, module, store):
         if self.target.kind != "cpu":
             # This keeps a CPU driver from vectorising across work-items, which takes minutes on some GPU kernels.
+            # Intel's runtime is more often wrong about barriers when it does not vectorise.
             for kernel in (each for leaf in leaves_of(module) for each in kernels_of(leaf).values()):
-                put(kernel, "ocl.vector", 4)
+                if all(ops.name_of(op) != "gpu.barrier" for op in ops.nested(kernel)):
+                    put(kernel, "ocl.vector", 4)
         program = super().emit(module, store)
         program = matrix_units.emulated(program, self._unit) if self._unit else program
         return program if self._has_chains else in_stages(program)
